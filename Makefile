@@ -1,0 +1,45 @@
+PYTHON ?= python3
+# Extra pip arguments for installing torch alone, such as the index of its CPU build.
+TORCH_SOURCE ?=
+JOBS ?= 2
+
+BIN := .venv/bin
+INSTALLED := .venv/.installed
+PYTEST := $(BIN)/python -m pytest -n $(JOBS) --dist loadfile
+
+.PHONY: install demo test test-all style quality benchmark check-upstream
+
+install: $(INSTALLED)
+
+$(INSTALLED): requirements-dev.txt pyproject.toml setup.py
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet $(TORCH_SOURCE) $$(grep '^torch==' requirements-dev.txt)
+	$(BIN)/python -m pip install --quiet --requirement requirements-dev.txt --editable .
+	touch $@
+
+demo: install
+	$(BIN)/python docs/examples/demo.py
+
+test: install
+	$(BIN)/python -m utils.releases 4.57.6
+	$(PYTEST) -m "not slow"
+
+test-all: test
+	$(BIN)/python -m utils.releases
+	$(PYTEST) -m slow
+
+style: install
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+
+quality: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+benchmark: install
+	$(BIN)/python -m utils.releases 4.57.6
+	$(BIN)/python -m utils.benchmark
+
+check-upstream: install
+	$(BIN)/python -m utils.check_upstream $(VERSION)

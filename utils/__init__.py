@@ -1,0 +1,1 @@
+"""Tools for contributors and maintainers. None of this is installed."""

@@ -1,0 +1,63 @@
+"""Other releases of transformers, each in a folder that goes in front of `.venv` on PYTHONPATH.
+
+`python -m utils.releases [VERSION ...]` installs them; without arguments, all that the tests use.
+"""
+
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from importlib import metadata
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+FOLDER = ROOT / ".releases"
+
+# 4.x needs the old hub, and its Trainer a `datasets` that fits that hub.
+_BESIDE_4X = ["huggingface-hub==0.36.2", "datasets==4.8.5", "httpx==0.28.1", "httpcore==1.0.9"]
+_TOKENIZERS = {"4.41.2": "0.19.1", "4.49.0": "0.21.4", "4.50.3": "0.21.4", "4.57.6": "0.22.2"}
+
+
+def release_folder(version: str) -> Path:
+    """The folder that holds this release's `transformers` package, installed first if need be."""
+    if version == metadata.version("transformers"):
+        return Path(str(metadata.distribution("transformers").locate_file("")))
+    folder = FOLDER / version
+    if version == "latest":
+        shutil.rmtree(folder, ignore_errors=True)
+    if not folder.exists():
+        _install(version, folder)
+    return folder
+
+
+def _install(version: str, folder: Path) -> None:
+    packages = ["transformers" if version == "latest" else f"transformers=={version}"]
+    if version in _TOKENIZERS:
+        packages += ["--no-deps", f"tokenizers=={_TOKENIZERS[version]}", *_BESIDE_4X]
+    FOLDER.mkdir(exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=FOLDER) as staging:
+        target = Path(staging, "release")
+        pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-compile", "--no-warn-conflicts"]
+        subprocess.run([*pip, "--target", str(target), *packages], check=True)
+        if not folder.exists():  # another test process may have been quicker
+            target.rename(folder)
+
+
+def environment(version: str, overlay: bool, tensorflow: bool = False) -> dict[str, str]:
+    """The environment of a process that runs on this release."""
+    folder = release_folder(version)
+    paths = [str(ROOT), *([str(folder)] if folder.is_relative_to(FOLDER) else [])]
+    settings = {
+        "PYTHONPATH": os.pathsep.join(paths),
+        "COLLATEKIT_OVERLAY": "1" if overlay else "0",
+        "TF_CPP_MIN_LOG_LEVEL": "3",
+    }
+    # 4.x imports every framework that it finds, unless it is told which to use.
+    frameworks = {"USE_TORCH": "auto", "USE_TF": "auto"} if tensorflow else {"USE_TF": "0", "USE_FLAX": "0"}
+    return os.environ | settings | frameworks
+
+
+if __name__ == "__main__":
+    for wanted in sys.argv[1:] or _TOKENIZERS:
+        release_folder(wanted)
