@@ -1,0 +1,78 @@
+"""One module per framework, imported only when that framework is asked for or its tensors turn up."""
+
+import functools
+import importlib
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from .base import Array, ArrayOps, Backend, Ops, Stream, Tensor
+from .numpy import BACKEND as NUMPY
+
+__all__ = ["NUMPY", "Array", "ArrayOps", "Backend", "Ops", "Stream", "Tensor"]
+
+# Each framework's package, module here and extra share one name.
+_FRAMEWORKS = {"pt": "torch", "tf": "tensorflow", "np": "numpy", "jax": "jax", "mlx": "mlx"}
+_NAMES_BY_PACKAGE = {package: name for name, package in _FRAMEWORKS.items()} | {"jaxlib": "jax"}
+_loaded: dict[str, Backend] = {"np": NUMPY}
+_containers: list[Callable[[dict[str, Any]], Any]] = []
+
+
+def backend_name(return_tensors: object) -> str:
+    """The plain name of a framework, from a string or a member of anybody's `TensorType`."""
+    name = getattr(return_tensors, "value", return_tensors)
+    if not isinstance(name, str) or name not in _FRAMEWORKS:
+        raise ValueError(f'return_tensors={return_tensors!r} names no framework. Use "pt", "tf", "np" or "jax".')
+    return name
+
+
+def get_backend(return_tensors: object) -> Backend:
+    name = backend_name(return_tensors)
+    if name not in _loaded:
+        package = _FRAMEWORKS[name]
+        try:
+            backend: Backend = importlib.import_module(f"{__name__}.{package}").BACKEND
+        except ModuleNotFoundError as error:
+            if (error.name or package).partition(".")[0] != package:
+                raise
+            raise ImportError(
+                f"return_tensors={name!r} needs {package}, which is not installed. Install the extra "
+                f'collatekit[{package}], or use return_tensors="np".'
+            ) from error
+        for container in _containers:
+            backend.register_container(container)
+        _loaded[name] = backend
+    return _loaded[name]
+
+
+def imported_backend(name: str) -> Backend | None:
+    """The backend, if the program has imported its framework already."""
+    return get_backend(name) if sys.modules.get(_FRAMEWORKS[name]) is not None else None
+
+
+def register_container(container: Callable[[dict[str, Any]], Any]) -> None:
+    """Have each framework, on its first use, learn to look inside this mapping class."""
+    _containers.append(container)
+
+
+@functools.lru_cache(maxsize=256)
+def _framework_of(kind: type) -> str | None:
+    packages = (base.__module__.partition(".")[0] for base in kind.__mro__)
+    return next((_NAMES_BY_PACKAGE[package] for package in packages if package in _NAMES_BY_PACKAGE), None)
+
+
+def backend_of(value: object) -> Backend | None:
+    """The backend whose array or tensor this is."""
+    name = _framework_of(type(value))  # type: ignore[arg-type]
+    if name is None:
+        return None
+    backend = _loaded.get(name) or get_backend(name)
+    return backend if backend.owns(value) else None
+
+
+def to_numpy(x: Any) -> Array:
+    """Any framework's tensor, or nested sequences, as an array that may share its memory."""
+    backend = backend_of(x)
+    return np.asarray(x) if backend is None else backend.to_numpy(x)

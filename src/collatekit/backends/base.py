@@ -1,0 +1,159 @@
+"""What a framework has to offer: conversion (`Backend`), random numbers (`Stream`) and arithmetic (`Ops`)."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+Tensor = Any
+
+WORD_MASK = 0xFFFFFFFF
+
+
+class Stream(ABC):
+    """Draws from one of the framework's generators or, given `None`, from its global one."""
+
+    generator_type: ClassVar[type]
+    # Whether upstream draws a random id for every cell, or for the replaced ones alone.
+    draws_every_id: ClassVar[bool] = True
+
+    def __init__(self, generator: Any) -> None:
+        self.generator = generator
+
+    @staticmethod
+    @abstractmethod
+    def new_generator(seed: int) -> Any: ...
+
+    @staticmethod
+    @abstractmethod
+    def save(generator: Any) -> Any:
+        """The generator's state, as values that pickle to the same bytes in every run."""
+
+    @staticmethod
+    @abstractmethod
+    def load(state: Any) -> Any: ...
+
+    @abstractmethod
+    def bernoulli(self, like: Tensor, probability: float) -> Tensor:
+        """One coin for each cell of `like`."""
+
+    def bernoulli_among(self, allowed: Tensor, probability: float) -> Tensor:
+        return self.bernoulli(allowed, probability) & allowed
+
+    @abstractmethod
+    def integers(self, like: Tensor, high: int) -> Tensor:
+        """One integer below `high` for each cell of `like`."""
+
+    @abstractmethod
+    def below(self, high: int) -> int: ...
+
+    @abstractmethod
+    def permutation(self, size: int) -> Array: ...
+
+
+class Ops:
+    """Arithmetic on 32-bit words, here held in wider signed integers such as Python's own."""
+
+    def word(self, value: Any, like: Tensor = None) -> Tensor:
+        """The low 32 bits of an integer or tensor, in a form that combines with the words in `like`."""
+        return value & WORD_MASK
+
+    def wrap(self, words: Tensor) -> Tensor:
+        return words & WORD_MASK
+
+    def shift_right(self, words: Tensor, bits: int) -> Tensor:
+        return words >> bits
+
+    def rotate(self, words: Tensor, bits: int) -> Tensor:
+        return self.wrap(words << bits) | self.shift_right(words, 32 - bits)
+
+
+class ArrayOps(Ops, ABC):
+    """The few operations that the masking kernel needs. None may read a value, so that all of them can be traced."""
+
+    @abstractmethod
+    def token_ids(self, ids: Tensor) -> Tensor:
+        """The ids in a signed type that holds any id and the label -100."""
+
+    @abstractmethod
+    def cast_like(self, values: Any, like: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def where(self, condition: Tensor, chosen: Any, other: Any) -> Tensor: ...
+
+    @abstractmethod
+    def row_cumsum(self, words: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def row_sum(self, words: Tensor) -> Tensor:
+        """The sum over the last axis, which is kept with size 1."""
+
+
+class Backend(ABC):
+    name: ClassVar[str]
+    tensor_types: ClassVar[tuple[type, ...]]
+    stream: ClassVar[type[Stream]]
+    ops: ClassVar[ArrayOps]
+    holds_text: ClassVar[bool] = False
+    # Whether a list of NumPy's integers gets the dtype that a list of Python's would.
+    narrows_listed_integers: ClassVar[bool] = False
+
+    def owns(self, value: object) -> bool:
+        return isinstance(value, self.tensor_types)
+
+    def to_numpy(self, tensor: Tensor) -> Array:
+        array = np.asarray(tensor)
+        return array.astype(np.float32) if array.dtype.name == "bfloat16" else array
+
+    @abstractmethod
+    def from_numpy(self, array: Array) -> Tensor: ...
+
+    def literal_dtype(self, array: Array) -> type:
+        """The dtype that the framework gives to these numbers when they come as Python's ints or floats."""
+        return np.float32 if array.dtype.kind == "f" else np.int64
+
+    def integer_limits(self) -> tuple[int, int] | None:
+        """The range of integers that survive `from_numpy`, if it narrows them."""
+        return None
+
+    def stack(self, rows: Sequence[Tensor]) -> Tensor | None:
+        """The rows as one tensor, if the framework can keep what NumPy would lose, such as a device."""
+        return None
+
+    def concatenate(self, rows: Sequence[Tensor]) -> tuple[Array, list[int]] | None:
+        """The values and lengths of rows of one dtype, if there is a quicker way than converting each."""
+        return None
+
+    def overwrite(self, tensor: Tensor, array: Array) -> Tensor:
+        """`tensor` with new values: the same object where tensors can change."""
+        return self.beside(array, tensor)
+
+    def beside(self, array: Array, tensor: Tensor) -> Tensor:
+        """The array as a tensor on the device of another."""
+        return self.from_numpy(array)
+
+    def register_container(self, container: Callable[[dict[str, Any]], Any]) -> None:
+        return None
+
+    def is_device(self, value: object) -> bool:
+        return False
+
+    def is_model(self, value: object) -> bool:
+        return False
+
+    def move(self, tensor: Tensor, device: Any, non_blocking: bool, dtype: Any) -> Tensor:
+        return tensor
+
+    def worker_id(self) -> int | None:
+        """Which of the framework's data-loading workers this process is."""
+        return None
+
+    def rank(self) -> int | None:
+        return None
+
+
+def fits_int32(array: Array) -> bool:
+    return not array.size or bool(array.min() >= -(2**31) and array.max() < 2**31)

@@ -1,0 +1,63 @@
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from .base import WORD_MASK, Array, ArrayOps, Backend, Tensor
+from .numpy import NumpyStream
+
+
+class JaxOps(ArrayOps):
+    def word(self, value: Any, like: Tensor = None) -> Tensor:
+        return jnp.uint32(value & WORD_MASK) if isinstance(value, int) else jnp.asarray(value).astype(jnp.uint32)
+
+    def wrap(self, words: Tensor) -> Tensor:
+        return words
+
+    def token_ids(self, ids: Tensor) -> Tensor:
+        return ids if ids.dtype == jnp.int32 else ids.astype(int)
+
+    def cast_like(self, values: Any, like: Tensor) -> Tensor:
+        return jnp.asarray(values).astype(like.dtype)
+
+    def where(self, condition: Tensor, chosen: Any, other: Any) -> Tensor:
+        return jnp.where(condition, chosen, other)
+
+    def row_cumsum(self, words: Tensor) -> Tensor:
+        return jnp.cumsum(words, -1, dtype=jnp.uint32)
+
+    def row_sum(self, words: Tensor) -> Tensor:
+        return jnp.sum(words, -1, dtype=jnp.uint32, keepdims=True)
+
+
+class JaxBackend(Backend):
+    name = "jax"
+    tensor_types = (jax.Array,)
+    stream = NumpyStream
+    ops = JaxOps()
+
+    def from_numpy(self, array: Array) -> Tensor:
+        return jax.device_put(array)
+
+    def literal_dtype(self, array: Array) -> type:
+        return np.float64 if array.dtype.kind == "f" else np.int64  # `from_numpy` narrows outside 64-bit mode
+
+    def integer_limits(self) -> tuple[int, int] | None:
+        return None if jax.config.jax_enable_x64 else (-(2**31), 2**31 - 1)
+
+    def register_container(self, container: Callable[[dict[str, Any]], Any]) -> None:
+        def flatten(batch: Any) -> tuple[list[tuple[Any, Any]], tuple[str, ...]]:
+            names = tuple(sorted(batch))  # as for a dict, the order of the keys is no part of the structure
+            return [(jax.tree_util.DictKey(name), batch[name]) for name in names], names
+
+        def unflatten(names: tuple[str, ...], values: Any) -> Any:
+            return container(dict(zip(names, values, strict=True)))
+
+        # Programs written for transformers register the class themselves, and JAX refuses a second time.
+        if jax.tree_util.all_leaves([container({})]):
+            jax.tree_util.register_pytree_with_keys(container, flatten, unflatten)
+
+
+BACKEND = JaxBackend()

@@ -1,0 +1,115 @@
+import copy
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from .base import WORD_MASK, Array, ArrayOps, Backend, Stream, Tensor
+
+
+class NumpyStream(Stream):
+    generator_type = np.random.Generator
+    draws_every_id = False
+
+    def __init__(self, generator: Any) -> None:
+        super().__init__(generator)
+        self._source = np.random if generator is None else generator
+        self._integers = getattr(self._source, "integers", None) or self._source.randint
+
+    @staticmethod
+    def new_generator(seed: int) -> Any:
+        return np.random.default_rng(seed)
+
+    @staticmethod
+    def save(generator: Any) -> Any:
+        return copy.deepcopy(generator)
+
+    @staticmethod
+    def load(state: Any) -> Any:
+        return state
+
+    def bernoulli(self, like: Array, probability: float) -> Tensor:
+        return self._source.binomial(1, probability, like.shape).astype(bool)
+
+    def bernoulli_among(self, allowed: Array, probability: float) -> Tensor:
+        # A `Generator` draws nothing where the probability is zero, so upstream's bits need the zeros.
+        return self._source.binomial(1, allowed * probability).astype(bool)
+
+    def integers(self, like: Array, high: int) -> Tensor:
+        return self._integers(0, high, like.shape, dtype=np.int64)
+
+    def below(self, high: int) -> int:
+        return int(self._integers(0, high))
+
+    def permutation(self, size: int) -> Array:
+        return np.asarray(self._source.permutation(size))
+
+
+@functools.lru_cache(maxsize=256)
+def _constant(value: int) -> Array:
+    """NumPy combines an array with one of no axes faster than with a Python integer."""
+    return np.array(value & WORD_MASK, np.uint32)
+
+
+class NumpyOps(ArrayOps):
+    def word(self, value: Any, like: Tensor = None) -> Tensor:
+        return _constant(value) if isinstance(value, int) else value.astype(np.uint32)
+
+    def wrap(self, words: Tensor) -> Tensor:
+        return words
+
+    def shift_right(self, words: Tensor, bits: int) -> Tensor:
+        return words >> _constant(bits)
+
+    def rotate(self, words: Tensor, bits: int) -> Tensor:
+        rotated = words << _constant(bits)
+        rotated |= words >> _constant(32 - bits)
+        return rotated
+
+    def token_ids(self, ids: Array) -> Tensor:
+        return ids if ids.dtype == np.int32 else ids.astype(np.int64, copy=False)
+
+    def cast_like(self, values: Any, like: Array) -> Tensor:
+        return np.asarray(values).astype(like.dtype, copy=False)
+
+    def where(self, condition: Tensor, chosen: Any, other: Any) -> Tensor:
+        return np.where(condition, chosen, other)
+
+    def row_cumsum(self, words: Array) -> Tensor:
+        return words.cumsum(-1, dtype=np.uint32)
+
+    def row_sum(self, words: Array) -> Tensor:
+        return words.sum(-1, dtype=np.uint32, keepdims=True)
+
+
+class NumpyBackend(Backend):
+    name = "np"
+    tensor_types = (np.ndarray,)
+    stream = NumpyStream
+    ops = NumpyOps()
+    holds_text = True
+
+    def to_numpy(self, tensor: Tensor) -> Array:
+        return np.asarray(tensor)
+
+    def from_numpy(self, array: Array) -> Tensor:
+        return array
+
+    def literal_dtype(self, array: Array) -> type:
+        return np.float64 if array.dtype.kind == "f" else np.int64
+
+    def concatenate(self, rows: Sequence[Array]) -> tuple[Array, list[int]] | None:
+        try:
+            return np.concatenate(rows, casting="no"), list(map(len, rows))
+        except (TypeError, ValueError):
+            return None
+
+    def overwrite(self, tensor: Array, array: Array) -> Tensor:
+        if not tensor.flags.writeable:
+            return array
+        tensor[...] = array
+        return tensor
+
+
+BACKEND = NumpyBackend()

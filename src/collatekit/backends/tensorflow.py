@@ -1,0 +1,108 @@
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from .base import WORD_MASK, Array, ArrayOps, Backend, Stream, Tensor, fits_int32
+
+
+class TensorFlowStream(Stream):
+    """Answers an array with an array and a tensor with a tensor, so that it also draws inside a graph."""
+
+    generator_type = tf.random.Generator
+
+    @staticmethod
+    def new_generator(seed: int) -> Any:
+        return tf.random.Generator.from_seed(seed)
+
+    @staticmethod
+    def save(generator: Any) -> Any:
+        return generator.state.numpy().tolist(), int(generator.algorithm)
+
+    @staticmethod
+    def load(state: Any) -> Any:
+        return tf.random.Generator.from_state(*state)
+
+    def _uniform(self, shape: Any, high: Any, dtype: Any) -> Tensor:
+        source = tf.random if self.generator is None else self.generator
+        return source.uniform(shape, 0, high, dtype)
+
+    def coins(self, shape: Any, probability: float) -> Tensor:
+        return self._uniform(shape, 1, tf.float32) <= probability
+
+    def bernoulli(self, like: Tensor, probability: float) -> Tensor:
+        if isinstance(like, np.ndarray):
+            return np.asarray(self._uniform(like.shape, 1, tf.float32)) <= np.float32(probability)
+        return self.coins(tf.shape(like), probability)
+
+    def integers(self, like: Tensor, high: int) -> Tensor:
+        if isinstance(like, np.ndarray):
+            return np.asarray(self._uniform(like.shape, high, tf.int64))
+        return self._uniform(tf.shape(like), high, like.dtype)
+
+    def below(self, high: int) -> int:
+        return int(self._uniform((), high, tf.int64))
+
+    def permutation(self, size: int) -> Array:
+        order = tf.range(size)
+        if self.generator is None:
+            return np.asarray(tf.random.shuffle(order))
+        return np.asarray(tf.random.experimental.stateless_shuffle(order, self.generator.make_seeds(2)[0]))
+
+
+class TensorFlowOps(ArrayOps):
+    def word(self, value: Any, like: Tensor = None) -> Tensor:
+        return tf.constant(value & WORD_MASK, tf.uint32) if isinstance(value, int) else tf.cast(value, tf.uint32)
+
+    def wrap(self, words: Tensor) -> Tensor:
+        return words
+
+    def shift_right(self, words: Tensor, bits: int) -> Tensor:
+        return tf.bitwise.right_shift(words, bits)
+
+    def rotate(self, words: Tensor, bits: int) -> Tensor:
+        return tf.bitwise.left_shift(words, bits) | self.shift_right(words, 32 - bits)
+
+    def token_ids(self, ids: Tensor) -> Tensor:
+        return tf.cast(ids, tf.int32 if ids.dtype == tf.int32 else tf.int64)
+
+    def cast_like(self, values: Any, like: Tensor) -> Tensor:
+        return tf.cast(values, like.dtype)
+
+    def where(self, condition: Tensor, chosen: Any, other: Any) -> Tensor:
+        return tf.where(condition, chosen, other)
+
+    def row_cumsum(self, words: Tensor) -> Tensor:
+        return tf.cast(tf.cumsum(tf.cast(words, tf.int32), axis=-1), tf.uint32)
+
+    def row_sum(self, words: Tensor) -> Tensor:
+        return tf.reduce_sum(words, axis=-1, keepdims=True)
+
+
+class TensorFlowBackend(Backend):
+    name = "tf"
+    tensor_types = (tf.Tensor, tf.Variable)
+    stream = TensorFlowStream
+    ops = TensorFlowOps()
+    holds_text = True
+    narrows_listed_integers = True
+
+    def to_numpy(self, tensor: Tensor) -> Array:
+        if tensor.dtype is tf.string:
+            return np.asarray(np.char.decode(np.asarray(tensor.numpy(), bytes), "utf-8", "surrogateescape"))
+        return super().to_numpy(tensor)
+
+    def from_numpy(self, array: Array) -> Tensor:
+        return tf.constant(array)
+
+    def literal_dtype(self, array: Array) -> type:
+        return np.int32 if array.dtype.kind != "f" and fits_int32(array) else super().literal_dtype(array)
+
+    def stack(self, rows: Any) -> Tensor | None:
+        try:
+            return tf.stack(rows)
+        except (TypeError, ValueError, tf.errors.InvalidArgumentError):
+            return None
+
+
+BACKEND = TensorFlowBackend()

@@ -1,0 +1,128 @@
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from .base import WORD_MASK, Array, ArrayOps, Backend, Stream, Tensor
+
+
+def _default_float() -> Any:
+    return torch.float64 if torch.get_default_dtype() is torch.float64 else torch.float32
+
+
+class TorchStream(Stream):
+    generator_type = torch.Generator
+
+    @staticmethod
+    def new_generator(seed: int) -> Any:
+        return torch.Generator().manual_seed(seed)
+
+    @staticmethod
+    def save(generator: Any) -> Any:
+        return generator.get_state().numpy().tobytes()
+
+    @staticmethod
+    def load(state: Any) -> Any:
+        return torch.Generator().set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
+
+    def bernoulli(self, like: Array, probability: float) -> Tensor:
+        # The bits of `torch.bernoulli` on a tensor of probabilities, sooner. The parity tests guard this.
+        uniform = torch.rand(like.shape, generator=self.generator, dtype=_default_float(), device="cpu").numpy()
+        return uniform < uniform.dtype.type(probability)
+
+    def integers(self, like: Array, high: int) -> Tensor:
+        return torch.randint(high, like.shape, generator=self.generator, device="cpu").numpy()
+
+    def below(self, high: int) -> int:
+        return int(torch.randint(high, (), generator=self.generator, device="cpu").item())
+
+    def permutation(self, size: int) -> Array:
+        return np.asarray(torch.randperm(size, generator=self.generator, device="cpu").numpy())
+
+
+class TorchOps(ArrayOps):
+    """torch has next to no uint32 arithmetic, so words live in int64."""
+
+    def word(self, value: Any, like: Tensor = None) -> Tensor:
+        if isinstance(value, int):
+            return value & WORD_MASK
+        return torch.as_tensor(value, device=None if like is None else like.device).long() & WORD_MASK
+
+    def token_ids(self, ids: Tensor) -> Tensor:
+        return ids.long()
+
+    def cast_like(self, values: Any, like: Tensor) -> Tensor:
+        return torch.as_tensor(values, dtype=like.dtype, device=like.device)
+
+    def where(self, condition: Tensor, chosen: Any, other: Any) -> Tensor:
+        return torch.where(condition, chosen, other)
+
+    def row_cumsum(self, words: Tensor) -> Tensor:
+        return words.cumsum(-1)
+
+    def row_sum(self, words: Tensor) -> Tensor:
+        return self.wrap(words.sum(-1, keepdim=True))
+
+
+class TorchBackend(Backend):
+    name = "pt"
+    tensor_types = (torch.Tensor,)
+    stream = TorchStream
+    ops = TorchOps()
+
+    def to_numpy(self, tensor: Tensor) -> Array:
+        array: Array = (tensor.float() if tensor.dtype is torch.bfloat16 else tensor).numpy(force=True)
+        return array
+
+    def from_numpy(self, array: Array) -> Tensor:
+        return torch.from_numpy(array)
+
+    def literal_dtype(self, array: Array) -> type:
+        if array.dtype.kind == "f" and _default_float() is torch.float64:
+            return np.float64
+        return super().literal_dtype(array)
+
+    def stack(self, rows: Sequence[Tensor]) -> Tensor | None:
+        try:
+            return torch.stack(tuple(rows))
+        except (TypeError, RuntimeError):
+            return None
+
+    def concatenate(self, rows: Sequence[Tensor]) -> tuple[Array, list[int]] | None:
+        try:
+            joined = torch.cat(tuple(rows))
+        except RuntimeError:
+            return None
+        if joined.ndim != 1:
+            return None
+        lengths = list(map(torch.Tensor.numel, rows))
+        # An empty row is often a float tensor, which would make floats of the others.
+        return (self.to_numpy(joined), lengths) if all(lengths) else None
+
+    def overwrite(self, tensor: Tensor, array: Array) -> Tensor:
+        return tensor.copy_(torch.from_numpy(array))
+
+    def beside(self, array: Array, tensor: Tensor) -> Tensor:
+        return torch.from_numpy(array).to(tensor.device)
+
+    def is_device(self, value: object) -> bool:
+        return isinstance(value, torch.device)
+
+    def is_model(self, value: object) -> bool:
+        return isinstance(value, torch.nn.Module)
+
+    def move(self, tensor: Tensor, device: Any, non_blocking: bool, dtype: Any) -> Tensor:
+        cast = {"dtype": dtype} if dtype is not None and tensor.is_floating_point() else {}
+        return tensor.to(device=device, non_blocking=non_blocking, **cast)
+
+    def worker_id(self) -> int | None:
+        worker = torch.utils.data.get_worker_info()
+        return None if worker is None else int(worker.id)
+
+    def rank(self) -> int | None:
+        distributed = torch.distributed
+        return int(distributed.get_rank()) if distributed.is_available() and distributed.is_initialized() else None
+
+
+BACKEND = TorchBackend()

@@ -1,0 +1,77 @@
+"""Where each row's values go in a padded array."""
+
+from typing import Any
+
+import numpy as np
+
+from ..backends import Array
+from .errors import bad_length, check_count, check_size
+
+
+def round_up(width: int, multiple: int | None) -> int:
+    if multiple is None:
+        return width
+    multiple = check_count("pad_to_multiple_of", multiple)
+    return -(-width // multiple) * multiple
+
+
+def pads_left(side: object) -> bool:
+    if side not in ("left", "right"):
+        raise ValueError(f'padding_side={side!r} is not a side. Use "left" or "right".')
+    return side == "left"
+
+
+def fits_one_width(lengths: list[int], width: int | None) -> bool:
+    """Whether padding to `width`, or not at all, leaves the rows equally long."""
+    longest = max(lengths)
+    return (width is not None and longest <= width) or min(lengths) == longest
+
+
+class Layout:
+    """Rows of the given lengths in an array of one width. Equally long rows may be longer than the width asked for."""
+
+    def __init__(self, name: str, lengths: list[int], width: int | None, left: bool, columns: int = 1) -> None:
+        longest = max(lengths)
+        if not fits_one_width(lengths, width):
+            if width is None:
+                row = next(index for index, length in enumerate(lengths) if length != lengths[0])
+                fix = 'Pass padding=True, or a max_length with padding="max_length".'
+                raise bad_length(name, row, lengths[row], f"but row 0 has {lengths[0]} and nothing is padded", fix)
+            fix = "Tokenize with truncation=True, or raise max_length."
+            raise bad_length(name, lengths.index(longest), longest, f"over the max_length of {width}", fix)
+        self.lengths = lengths
+        self.width = max(width or 0, longest)
+        self.left = left
+        self.shape = (len(lengths), self.width)
+        self.is_full = min(lengths) == self.width
+        check_size(name, self.shape, len(lengths) * self.width * 8 * columns)
+        counter: Any = np.int16 if self.width < 2**15 else np.int64  # narrow integers compare faster
+        cells = np.arange(self.width - 1, -1, -1, dtype=counter) if left else np.arange(self.width, dtype=counter)
+        self.filled: Array = cells < np.array(lengths, counter)[:, None]
+
+    def place(self, values: Array, filler: Any) -> Array:
+        """The padded array. It may share memory with `values`."""
+        shape = self.shape + values.shape[1:]
+        if self.is_full:
+            return values.reshape(shape)
+        dtype = _dtype_holding(values.dtype, filler)
+        if values.ndim > 1:
+            check_size("a nested column", shape, int(np.prod(shape)) * dtype.itemsize)
+        padded = np.empty(shape, dtype)
+        padded[...] = filler
+        if values.ndim == 1:
+            padded[self.filled] = values
+        elif values.size:  # NumPy's masked assignment is fast for single items only, so each entry becomes one
+            entry = np.dtype((np.void, dtype.itemsize * (values.size // len(values))))
+            entries = np.ascontiguousarray(values, dtype).reshape(-1).view(entry)
+            padded.reshape(-1).view(entry)[self.filled.reshape(-1)] = entries
+        return padded
+
+
+def _dtype_holding(dtype: np.dtype[Any], filler: Any) -> np.dtype[Any]:
+    if dtype == np.int64 and type(filler) is int:
+        return dtype
+    wanted = np.asarray(filler)
+    if dtype.kind == "f" or (np.isfinite(wanted).all() and (wanted.astype(dtype) == wanted).all()):
+        return dtype
+    return np.result_type(dtype, np.float32 if wanted.dtype.kind == "f" else np.int64)

@@ -1,0 +1,102 @@
+"""Single values as they are stored: Python's, NumPy's or a framework's."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from ..backends import Array, backend_of, to_numpy
+from .errors import bad_value
+
+NUMERIC = "biufc"
+PYTHON_NUMBERS = (int, float, bool)
+
+
+def is_sequence(value: Any) -> bool:
+    if isinstance(value, (list, tuple)):
+        return True
+    shape = getattr(value, "shape", None)
+    if shape is not None:
+        return len(shape) > 0
+    return hasattr(value, "__len__") and not isinstance(value, (str, bytes)) and not hasattr(value, "keys")
+
+
+def first_leaf(value: Any) -> Any:
+    """The first thing inside nested lists and tuples, or the integer 0 if they are empty."""
+    while isinstance(value, (list, tuple)):
+        value = next((item for item in value if not isinstance(item, (list, tuple)) or item), 0)
+    return value
+
+
+def depth(value: Any) -> int:
+    """How many axes a value has, going by its first entries."""
+    if not is_sequence(value):
+        return 0
+    if backend_of(value) is not None and getattr(value.dtype, "kind", "") != "O":
+        return len(value.shape)
+    return 1 + depth(next(iter(value), None))
+
+
+def to_python(value: Any) -> Any:
+    """Arrays and tensors as lists or scalars, wherever they are nested."""
+    if isinstance(value, (list, tuple)):
+        return list(value) if not value or type(value[0]) in PYTHON_NUMBERS else [to_python(item) for item in value]
+    if backend_of(value) is not None:
+        array = to_numpy(value)
+        return to_python(array.tolist()) if array.dtype.kind == "O" else array.tolist()
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+def leaves(value: Any) -> Iterator[Any]:
+    if isinstance(value, (list, tuple)):
+        for item in value:
+            yield from leaves(item)
+    else:
+        yield value
+
+
+def not_numbers(column: str, row: int, value: Any) -> ValueError:
+    """The error for a value that does not make an array of numbers."""
+    for leaf in leaves(to_python(value)):
+        if leaf is None:
+            return bad_value(column, row, leaf, "is not a number", "Fill in the value, or filter such rows out.")
+        if not isinstance(leaf, (int, float, complex, np.number)):
+            return bad_value(column, row, leaf, "is not a number", "Encode the column as numbers, or remove it.")
+        if isinstance(leaf, int) and not -(2**63) <= leaf < 2**63:
+            return bad_value(column, row, leaf, "does not fit in 64 bits", "Store it as text, or remove the column.")
+    fix = "Give them one length or, for multiple choice, use DataCollatorForMultipleChoice."
+    return bad_value(column, row, value, "holds sequences of different lengths", fix)
+
+
+def to_numbers(column: str, row: int, value: Any) -> Array:
+    try:
+        array = to_numpy(value)
+        if array.dtype.kind == "O":
+            array = np.array(to_python(array))
+    except (ValueError, TypeError):
+        raise not_numbers(column, row, value) from None
+    if array.dtype.kind not in NUMERIC or (array.dtype == np.uint64 and array.size and array.max() >= 2**63):
+        raise not_numbers(column, row, value)
+    return array
+
+
+def first_fraction(array: Array) -> int | None:
+    """The flat index of the first value that int64 cannot hold exactly."""
+    if array.dtype.kind == "f":
+        wrong = ~((array == np.rint(array)) & (np.abs(array.astype(np.float64, copy=False)) < 2.0**63))
+    elif array.dtype == np.uint64:
+        wrong = array >= 2**63
+    else:
+        return None
+    return int(wrong.argmax()) if wrong.any() else None
+
+
+def to_integers(column: str, array: Array, lengths: list[int] | None = None) -> Array:
+    """The array as int64. Its first axis is the rows or, given their `lengths`, their values end to end."""
+    index = first_fraction(array)
+    if index is not None:
+        entry = index // (array.size // len(array))
+        row = entry if lengths is None else int(np.searchsorted(np.cumsum(lengths), entry, "right"))
+        fix = "Ids and class labels are whole numbers: round them first, or keep such values in another column."
+        raise bad_value(column, row, array.flat[index].item(), "is not a 64-bit integer", fix)
+    return array.astype(np.int64, copy=False)
