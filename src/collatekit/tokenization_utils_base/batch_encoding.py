@@ -1,0 +1,133 @@
+import copy
+import numbers
+import warnings
+from collections import UserDict
+from collections.abc import Mapping, MutableMapping, Sequence
+from typing import Any, Generic, Self, TypeVar
+
+from ..backends import backend_of, get_backend, imported_backend, register_container
+from ..columns.stacking import to_tensor
+from ..columns.values import first_leaf
+from .alignment import Alignment
+from .enums import TensorType
+
+_Value = TypeVar("_Value")
+
+
+class BatchEncoding(Alignment, UserDict[str, Any], Generic[_Value]):
+    """A mapping of column names to values, which also knows how a fast tokenizer's tokens line up with the text."""
+
+    def __init__(
+        self,
+        data: Mapping[str, Any] | None = None,
+        encoding: Any = None,
+        tensor_type: str | TensorType | None = None,
+        prepend_batch_axis: bool = False,
+        n_sequences: int | None = None,
+    ) -> None:
+        if type(self) is BatchEncoding and type(data) is dict:
+            self.data = data.copy()  # UserDict would set the items one by one
+        else:
+            UserDict.__init__(self, data)
+        self._encodings = [encoding] if hasattr(encoding, "n_sequences") else encoding
+        self._n_sequences = self._encoded_sequences() if n_sequences is None else n_sequences
+        self.convert_to_tensors(tensor_type=tensor_type, prepend_batch_axis=prepend_batch_axis)
+
+    def _encoded_sequences(self) -> int | None:
+        return self._encodings[0].n_sequences if self._encodings else None
+
+    @property
+    def n_sequences(self) -> int | None:
+        """1 for single texts, 2 for pairs, `None` if unknown."""
+        return self._n_sequences
+
+    @property
+    def is_fast(self) -> bool:
+        return self._encodings is not None
+
+    @property
+    def encodings(self) -> Sequence[Any] | None:
+        """The `tokenizers.Encoding` of each row, if a fast tokenizer made this batch."""
+        return self._encodings
+
+    def __getitem__(self, item: str | int | slice) -> Any:
+        """A column by name. An index or slice gives `Encoding`s; without those, a slice cuts every column."""
+        if isinstance(item, str):
+            return self.data[item]
+        if self._encodings is not None:
+            return self._encodings[item]
+        if isinstance(item, slice):
+            return {name: None if value is None else value[item] for name, value in self.data.items()}
+        raise KeyError(f"{item!r}: only a fast tokenizer's output has rows to index. Use a column name or a slice.")
+
+    def __getattr__(self, item: str) -> Any:
+        columns = self.__dict__.get("data", ())
+        if item not in columns:
+            raise AttributeError(f"{type(self).__name__} has no attribute or column {item!r}")
+        return columns[item]
+
+    def __getstate__(self) -> dict[str, Any]:
+        state: dict[str, Any] = {"data": self.data, "encodings": self._encodings}
+        if self._n_sequences != self._encoded_sequences():
+            state["n_sequences"] = self._n_sequences  # upstream ignores the key
+        return state
+
+    def __setstate__(self, state: Mapping[str, Any]) -> None:
+        self.data = state.get("data", {})
+        self._encodings = state.get("encodings")
+        self._n_sequences = state.get("n_sequences", self._encoded_sequences())
+
+    def convert_to_tensors(self, tensor_type: str | TensorType | None = None, prepend_batch_axis: bool = False) -> Self:
+        """Convert every column in place, or none if one fails. Without a `tensor_type`, nothing happens at all."""
+        if tensor_type is not None:
+            backend = get_backend(tensor_type)
+            converted = {
+                name: to_tensor(name, [value] if prepend_batch_axis and value is not None else value, backend)
+                for name, value in self.data.items()
+            }
+            self.update(converted)
+        return self
+
+    def to(self, device: Any, *, non_blocking: bool = False, keep_none: bool = False, dtype: Any = None) -> Self:
+        """Move the torch tensors in place, also those inside dicts and lists, and return the batch.
+
+        Entries that are `None` are left out unless `keep_none` is set. `dtype` casts floating tensors alone.
+        """
+        torch = imported_backend("pt")
+        if not (isinstance(device, (str, int)) or (torch is not None and torch.is_device(device))):
+            warnings.warn(
+                f"BatchEncoding.to got {device!r}, which is not a device, and changed nothing. "
+                "To cast floating tensors, call .to(device, dtype=...).",
+                stacklevel=2,
+            )
+            return self
+
+        def moved(value: Any) -> Any:
+            if (backend := backend_of(value)) is not None:
+                return backend.move(value, device, non_blocking, dtype)
+            if isinstance(value, BatchEncoding):
+                return value.to(device, non_blocking=non_blocking, keep_none=keep_none, dtype=dtype)
+            if callable(getattr(value, "to", None)):
+                return value.to(device=device, non_blocking=non_blocking)
+            return _rebuilt(value, moved)
+
+        self.data = {name: moved(value) for name, value in self.data.items() if keep_none or value is not None}
+        return self
+
+
+def _rebuilt(value: Any, change: Any) -> Any:
+    """A container of the same type with its items changed, or the value itself if none of them changes."""
+    if isinstance(value, MutableMapping):
+        changed = {key: new for key, item in value.items() if (new := change(item)) is not item}
+        if changed:
+            value = copy.copy(value)
+            for key, item in changed.items():
+                value[key] = item
+    elif isinstance(value, (list, tuple)) and not isinstance(first_leaf(value), numbers.Number):
+        items = [change(item) for item in value]
+        if any(new is not old for new, old in zip(items, value, strict=True)):
+            return getattr(value, "_make", type(value))(items)
+    return value
+
+
+register_container(BatchEncoding)

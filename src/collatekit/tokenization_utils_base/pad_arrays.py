@@ -1,0 +1,76 @@
+"""Padding a table into NumPy arrays that are ready for a backend."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from ..backends import NUMPY, Backend, backend_of
+from ..columns.errors import bad_value
+from ..columns.layout import Layout, fits_one_width, pads_left
+from ..columns.padding import Padder
+from ..columns.ragged import read_ragged
+from ..columns.stacking import stack_column, stack_loosely
+from ..columns.table import Table, all_none
+from ..columns.values import first_leaf, to_integers, to_python
+from .overrides import is_stock
+from .pad_lists import pad_rows
+from .pad_request import PadRequest
+
+
+def check_ids(name: str, ids: Any) -> Backend | None:
+    """The framework that the ids are stored in, if any."""
+    leaf = first_leaf(ids)
+    if type(leaf) is int:
+        return None
+    if isinstance(leaf, (float, str, bytes)):
+        raise bad_value(name, 0, leaf, "is not a token id", "Pass the integers that the tokenizer returns.")
+    return backend_of(leaf)
+
+
+def take_square_masks(table: Table) -> Any:
+    """Remove and return per-row attention masks of two or more axes, which are stacked as they are."""
+    masks = table.get("attention_mask")
+    if type(masks) is list and len(getattr(masks[0], "shape", ())) > 1:
+        return table.pop("attention_mask")
+    return None
+
+
+def pad_to_arrays(
+    tokenizer: Any, table: Table, request: PadRequest, backend: Backend, pad_values: Mapping[str, Any] | None
+) -> tuple[dict[str, Any], Layout | None]:
+    """The padded columns and their layout. There is none where NumPy holds rows that stayed ragged."""
+    main = tokenizer.model_input_names[0]
+    via_lists = check_ids(main, table.require(main)) is not None
+    left = pads_left(request.side or tokenizer.padding_side)
+    table = Table(table)
+    square_masks = take_square_masks(table)
+    fillers = request.fillers(tokenizer)
+    if "attention_mask" in table and all_none(table["attention_mask"]):
+        del table["attention_mask"]
+
+    vectorised = is_stock(tokenizer, "_pad")
+    if vectorised:
+        ids = read_ragged(main, table[main])
+        if ids.values.dtype.kind == "f" and main == "input_ids":
+            to_integers(main, ids.values, ids.lengths)  # only to refuse fractions: upstream keeps the dtype
+        lengths, width = ids.lengths, request.width(max(ids.lengths))
+        vectorised = backend is not NUMPY or fits_one_width(lengths, width)
+    if vectorised:
+        table[main] = ids
+    else:
+        if via_lists:
+            table = Table({name: [to_python(row) for row in rows] for name, rows in table.items()})
+        table, lengths = pad_rows(tokenizer, table, request)
+        widths = list(map(len, table[main]))
+        if backend is NUMPY and len(set(widths)) > 1:
+            return {name: stack_loosely(name, rows) for name, rows in table.items()}, None
+        width = Layout(main, widths, request.width(max(lengths)), left).width
+        fillers = {}
+
+    layout = Layout(main, lengths, width, left, len(table))
+    padder = Padder(layout, backend, request.pad_id, pad_values or {}, via_lists)
+    batch = padder.pad_table(table, fillers)
+    if square_masks is not None:
+        batch["attention_mask"] = stack_column("attention_mask", square_masks, backend)
+    elif "attention_mask" in fillers and "attention_mask" not in batch:
+        batch["attention_mask"] = padder.attention_mask()
+    return batch, layout

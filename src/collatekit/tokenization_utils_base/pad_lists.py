@@ -1,0 +1,111 @@
+"""Padding that stays in Python lists: one example, a batch without tensors, or a tokenizer with its own `_pad`."""
+
+from collections.abc import Mapping, MutableMapping
+from typing import Any
+
+from ..columns.errors import bad_value, check_size
+from ..columns.layout import pads_left
+from ..columns.table import Table
+from ..columns.values import PYTHON_NUMBERS, is_sequence, to_python
+from .enums import PaddingStrategy
+from .overrides import accepted, is_stock
+from .pad_request import PadRequest
+
+
+def as_list(name: str, index: int, row: Any) -> list[Any]:
+    if type(row) is list and (not row or type(row[0]) in PYTHON_NUMBERS):
+        return row
+    if not is_sequence(row):
+        raise bad_value(name, index, row, "is not a sequence", "Give every row a list, or filter such rows out.")
+    return list(to_python(row))
+
+
+def extended(row: list[Any], filler: Any, count: int, left: bool) -> list[Any]:
+    return [filler] * count + row if left else row + [filler] * count
+
+
+def pad_example(tokenizer: Any, example: MutableMapping[str, Any], request: PadRequest) -> None:
+    """What the stock `_pad` does, in place."""
+    main = tokenizer.model_input_names[0]
+    length = len(example[main])
+    width = request.width(length)
+    padded = {}
+    if "attention_mask" not in example and request.wants_mask(tokenizer):
+        padded["attention_mask"] = [1] * length
+    if width is not None and width > length:
+        check_size(main, (width,), width * 8 * len(example))
+        left = pads_left(request.side or tokenizer.padding_side)
+        for name, filler in request.fillers(tokenizer).items():
+            row = padded.get(name, example.get(name))
+            if row is not None:
+                padded[name] = extended(as_list(name, 0, row), filler, width - length, left)
+    for name, row in padded.items():
+        example[name] = row
+
+
+def pad_with_override(tokenizer: Any, example: Any, request: PadRequest) -> Any:
+    side = accepted(tokenizer._pad, padding_side=request.side)
+    if not side and request.side not in (None, tokenizer.padding_side):
+        raise ValueError(
+            f"{type(tokenizer).__name__}._pad takes no padding_side. Set tokenizer.padding_side = {request.side!r}."
+        )
+    strategy: Any = request.strategy
+    if hasattr(tokenizer, "_get_padding_truncation_strategies"):
+        # The override may test for the very members of the enum that it was written with.
+        strategy = type(tokenizer._get_padding_truncation_strategies()[0])(strategy.value)
+    return tokenizer._pad(
+        example,
+        padding_strategy=strategy,
+        max_length=request.max_length,
+        return_attention_mask=request.with_mask,
+        pad_to_multiple_of=request.multiple,
+        **side,
+    )
+
+
+def pad_rows(tokenizer: Any, table: Table, request: PadRequest) -> tuple[Table, list[int]]:
+    """The padded table, and the lengths that the ids had."""
+    main = tokenizer.model_input_names[0]
+    fillers = request.fillers(tokenizer)
+    table = Table(table)
+    for name in fillers:
+        if name == main or (name in table and table[name][0] is not None):
+            table[name] = [as_list(name, index, row) for index, row in enumerate(table[name])]
+    lengths = list(map(len, table[main]))
+    width = request.width(max(lengths)) or 0
+    check_size(main, (len(lengths), width), len(lengths) * width * 8 * len(table))
+
+    if not is_stock(tokenizer, "_pad"):
+        if request.strategy is PaddingStrategy.LONGEST:
+            request = request._replace(strategy=PaddingStrategy.MAX_LENGTH, max_length=max(lengths))
+        padded = Table()
+        for row in table.rows():
+            for name, value in pad_with_override(tokenizer, row, request).items():
+                padded.setdefault(name, []).append(value)
+        return padded, lengths
+
+    if "attention_mask" in fillers and "attention_mask" not in table:
+        table["attention_mask"] = [[1] * length for length in lengths]
+    if width > min(lengths):
+        left = pads_left(request.side or tokenizer.padding_side)
+        for name, filler in fillers.items():
+            if name in table and table[name][0] is not None:
+                rows = zip(table[name], lengths, strict=True)
+                table[name] = [extended(row, filler, width - length, left) for row, length in rows]
+    return table, lengths
+
+
+def pad_named_columns(
+    table: Table, fillers: Mapping[str, Any], id_lengths: list[int], widths: list[int], left: bool
+) -> None:
+    """Pad other columns as far as the ids were if they were as long, and otherwise to their own longest row."""
+    for name, filler in fillers.items():
+        if name in table:
+            rows = [as_list(name, index, row) for index, row in enumerate(table[name])]
+            lengths = list(map(len, rows))
+            targets = widths if lengths == id_lengths else [max(lengths)] * len(rows)
+            if name == "offset_mapping" and not is_sequence(filler):
+                filler = (filler, filler)
+            table[name] = [
+                extended(row, filler, target - len(row), left) for row, target in zip(rows, targets, strict=True)
+            ]

@@ -1,0 +1,80 @@
+"""The arguments of `pad`, checked and completed from the tokenizer."""
+
+import warnings
+from typing import Any, NamedTuple
+
+from ..columns.errors import check_count
+from ..columns.layout import round_up
+from .enums import PaddingStrategy
+
+# A `model_max_length` above this means that the model has none.
+NO_LIMIT = int(1e20)
+
+_LONGEST, _MAX_LENGTH, _DO_NOT_PAD = PaddingStrategy.LONGEST, PaddingStrategy.MAX_LENGTH, PaddingStrategy.DO_NOT_PAD
+
+
+class PadRequest(NamedTuple):
+    strategy: PaddingStrategy
+    max_length: int | None = None
+    multiple: int | None = None
+    side: str | None = None  # `None` is the tokenizer's
+    with_mask: bool | None = None  # `None` is the tokenizer's
+    pad_id: int | None = None
+
+    def width(self, longest: int) -> int | None:
+        """The length to pad to, if any."""
+        if self.strategy == _LONGEST:
+            return round_up(longest, self.multiple)
+        if self.strategy == _DO_NOT_PAD or self.max_length is None:
+            return None
+        return round_up(self.max_length, self.multiple)
+
+    def wants_mask(self, tokenizer: Any) -> bool:
+        return "attention_mask" in tokenizer.model_input_names if self.with_mask is None else self.with_mask
+
+    def fillers(self, tokenizer: Any) -> dict[str, Any]:
+        """What the columns that always go with the ids are padded with."""
+        fillers = {"token_type_ids": tokenizer.pad_token_type_id, "special_tokens_mask": 1}
+        if self.wants_mask(tokenizer):
+            fillers["attention_mask"] = 0
+        fillers[tokenizer.model_input_names[0]] = self.pad_id
+        return fillers
+
+
+def padding_strategy(padding: Any) -> PaddingStrategy:
+    if padding is True:
+        return _LONGEST
+    return _DO_NOT_PAD if padding is False else PaddingStrategy(getattr(padding, "value", padding))
+
+
+def required_pad_id(tokenizer: Any) -> int:
+    pad_id: int | None = tokenizer.pad_token_id
+    if pad_id is None or pad_id < 0:
+        raise ValueError(
+            f"Padding needs a pad token, and this {type(tokenizer).__name__} has none. Set "
+            'tokenizer.pad_token = tokenizer.eos_token, or call tokenizer.add_special_tokens({"pad_token": "[PAD]"}).'
+        )
+    return pad_id
+
+
+def pad_request(
+    tokenizer: Any,
+    padding: Any = True,
+    max_length: int | None = None,
+    multiple: int | None = None,
+    side: str | None = None,
+    with_mask: bool | None = None,
+    verbose: bool = True,
+) -> PadRequest:
+    strategy = padding_strategy(padding)
+    if strategy is _MAX_LENGTH:
+        max_length = tokenizer.model_max_length if max_length is None else max_length
+        if max_length > NO_LIMIT:
+            strategy, max_length = _DO_NOT_PAD, None
+        else:
+            max_length = check_count("max_length", max_length, least=0)
+    elif padding is True and max_length is not None and verbose:
+        message = 'padding=True pads to the longest row, so max_length has no effect. Pass padding="max_length".'
+        warnings.warn(message, stacklevel=3)
+    pad_id = None if strategy is _DO_NOT_PAD else required_pad_id(tokenizer)
+    return PadRequest(strategy, max_length, multiple, side, with_mask, pad_id)

@@ -1,0 +1,108 @@
+"""`pad`: works out what it was given, and hands it to the list or the array path."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from ..backends import NUMPY, Backend, backend_of, get_backend
+from ..columns.conventions import POSITIONAL_FILLERS
+from ..columns.layout import pads_left
+from ..columns.stacking import to_tensor
+from ..columns.table import Table, read_columns, read_features, sized, unwrap_single_texts
+from ..columns.values import is_sequence, to_python
+from .batch_encoding import BatchEncoding
+from .overrides import is_stock
+from .pad_arrays import check_ids, pad_to_arrays, take_square_masks
+from .pad_lists import pad_example, pad_named_columns, pad_rows, pad_with_override
+from .pad_request import PadRequest
+
+# The overlay rebinds this if it has to leave the host's class in place: a process must hold one such class.
+batch_class: Any = BatchEncoding
+
+
+def new_batch(columns: dict[str, Any]) -> Any:
+    return batch_class(columns)
+
+
+def convert_arrays(batch: Any, backend: Backend) -> Any:
+    """Hand the arrays of a batch to the backend, in place."""
+    if backend is not NUMPY:
+        columns = getattr(batch, "data", batch)
+        for name, value in columns.items():
+            if isinstance(value, np.ndarray):
+                columns[name] = backend.from_numpy(value)
+    return batch
+
+
+def pad(
+    tokenizer: Any, inputs: Any, request: PadRequest, return_tensors: Any, pad_values: Mapping[str, Any] | None
+) -> Any:
+    main = tokenizer.model_input_names[0]
+    backend = None if return_tensors is None else get_backend(return_tensors)
+    if type(inputs) is dict or isinstance(inputs, Mapping):
+        ids = sized(inputs[main]) if main in inputs else Table(inputs).require(main)
+        if ids is None or (is_sequence(ids) and not len(ids)):
+            # The empty text of a slow tokenizer, which gets its own mapping back.
+            if request.with_mask:
+                inputs["attention_mask"] = []  # type: ignore[index]
+            return inputs
+        if is_sequence(ids) and (type(ids[0]) is int or not is_sequence(ids[0])):
+            return _pad_one(tokenizer, inputs, request, backend, pad_values)
+        table = read_columns(inputs)
+    else:
+        table = read_features(inputs, main=main)
+    return pad_table(tokenizer, table, request, backend, pad_values)
+
+
+def pad_table(
+    tokenizer: Any, table: Table, request: PadRequest, backend: Backend | None, pad_values: Mapping[str, Any] | None
+) -> Any:
+    main = tokenizer.model_input_names[0]
+    backend = backend or check_ids(main, table.require(main))
+    if backend is not None:
+        unwrap_single_texts(table, main)
+        return convert_arrays(new_batch(pad_to_arrays(tokenizer, table, request, backend, pad_values)[0]), backend)
+
+    square_masks = take_square_masks(table)
+    table, lengths = pad_rows(tokenizer, table, request)
+    if pad_values:
+        left = pads_left(request.side or tokenizer.padding_side)
+        pad_named_columns(table, pad_values, lengths, list(map(len, table[main])), left)
+    if square_masks is not None:
+        table["attention_mask"] = to_tensor("attention_mask", square_masks, backend_of(square_masks[0]) or NUMPY)
+    return new_batch(dict(table))
+
+
+def _pad_one(
+    tokenizer: Any, example: Any, request: PadRequest, backend: Backend | None, pad_values: Mapping[str, Any] | None
+) -> Any:
+    """Pad one example in place. Slow tokenizers come here for every text."""
+    main = tokenizer.model_input_names[0]
+    ids = example[main]
+    length = len(ids)
+    if type(ids) is not list or type(ids[0]) is not int:
+        stored_in = check_ids(main, ids)
+        backend = backend or stored_in
+        for name in list(example) if stored_in else [main]:
+            example[name] = to_python(example[name])
+    if is_stock(tokenizer, "_pad"):
+        pad_example(tokenizer, example, request)
+    else:
+        example = pad_with_override(tokenizer, example, request)
+    columns = dict(example)
+    if backend is None and not pad_values:
+        return batch_class(columns)
+
+    fillers = dict(pad_values or {})
+    if backend is not None and len(columns[main]) > length:
+        positional = POSITIONAL_FILLERS.keys() & columns.keys()
+        fillers = {name: POSITIONAL_FILLERS[name] for name in positional if is_sequence(columns[name])} | fillers
+    if fillers:
+        table = Table({name: [columns[name]] for name in fillers if name in columns})
+        left = pads_left(request.side or tokenizer.padding_side)
+        pad_named_columns(table, fillers, [length], [len(columns[main])], left)
+        columns.update({name: rows[0] for name, rows in table.items()})
+    if backend is not None:
+        columns = {name: to_tensor(name, value, backend) for name, value in columns.items()}
+    return batch_class(columns)

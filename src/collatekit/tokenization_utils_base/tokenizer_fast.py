@@ -1,0 +1,214 @@
+import copy
+import json
+import os
+from pathlib import Path
+from typing import Any, Self
+
+from tokenizers import Tokenizer
+
+from ..columns.errors import check_size
+from ..columns.values import to_python
+from .batch_encoding import BatchEncoding
+from .encoding import ATTRIBUTES, as_batch, configure
+from .enums import PaddingStrategy, TensorType, TruncationStrategy
+from .special_tokens import EXTRA_KEYS, ROLES
+from .tokenizer_base import PreTrainedTokenizerBase
+from .tokenizer_files import CONFIG_FILE, SETTINGS, TOKENIZER_FILE, read_pretrained, read_tokenizer
+
+_HUB_OPTIONS = ("revision", "token", "cache_dir", "subfolder", "local_files_only", "force_download")
+_CLINGING = (".", "?", "!", ",", "' ", "n't", "'m", "'s", "'ve", "'re")
+
+
+class PreTrainedTokenizerFast(PreTrainedTokenizerBase):
+    """A thin tokenizer over the `tokenizers` library, for programs without transformers.
+
+    Further keywords are special tokens, such as `pad_token="[PAD]"`, and settings, such as `padding_side="left"`.
+    """
+
+    is_fast = True
+    clean_up_tokenization_spaces = False
+
+    def __init__(
+        self,
+        tokenizer_object: Tokenizer | None = None,
+        *,
+        tokenizer_file: str | os.PathLike[str] | None = None,
+        add_prefix_space: bool | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__()
+        unknown = kwargs.keys() - {*ROLES, *EXTRA_KEYS, *SETTINGS}
+        if unknown:
+            raise TypeError(f"Unknown keywords {sorted(unknown)}. Use {[*ROLES, *EXTRA_KEYS, *SETTINGS]}.")
+        if tokenizer_file is not None:
+            backend = read_tokenizer(Path(tokenizer_file))
+        elif isinstance(tokenizer_object, Tokenizer):
+            backend = copy.deepcopy(tokenizer_object)
+        else:
+            raise ValueError("Pass tokenizer_object=Tokenizer(...) or tokenizer_file=..., or call from_pretrained.")
+        self.backend_tokenizer = backend
+        if add_prefix_space is not None:
+            if not hasattr(backend.pre_tokenizer, "add_prefix_space"):
+                raise ValueError("add_prefix_space is for byte-level tokenizers, such as GPT-2's. Leave it out.")
+            backend.pre_tokenizer.add_prefix_space = add_prefix_space
+        if stored := backend.padding:
+            kwargs = {"pad_token": stored["pad_token"], "padding_side": stored["direction"]} | kwargs
+        for key in SETTINGS:
+            if key in kwargs:
+                setattr(self, key, kwargs.pop(key))
+        self.add_special_tokens(kwargs)
+
+    @classmethod
+    def from_pretrained(cls, pretrained_model_name_or_path: str | os.PathLike[str], **kwargs: Any) -> Self:
+        """Load from a folder or a hub name. Keywords are the constructor's, or the hub's, such as `revision`."""
+        hub_options = {key: kwargs.pop(key) for key in _HUB_OPTIONS if key in kwargs}
+        backend, settings = read_pretrained(pretrained_model_name_or_path, **hub_options)
+        return cls(backend, **settings | kwargs)
+
+    def save_pretrained(self, save_directory: str | os.PathLike[str]) -> tuple[str, ...]:
+        """Write a folder that `from_pretrained` loads, here and in transformers. `Trainer` calls this."""
+        folder = Path(save_directory)
+        folder.mkdir(parents=True, exist_ok=True)
+        config = {key: getattr(self, key) for key in (*SETTINGS, *ROLES, "additional_special_tokens")}
+        config["tokenizer_class"] = "PreTrainedTokenizerFast"
+        (folder / CONFIG_FILE).write_text(json.dumps(config, indent=2))
+        self._unconfigured_backend().save(str(folder / TOKENIZER_FILE))
+        return str(folder / CONFIG_FILE), str(folder / TOKENIZER_FILE)
+
+    def _unconfigured_backend(self) -> Tokenizer:
+        self.backend_tokenizer.no_padding()
+        self.backend_tokenizer.no_truncation()
+        return self.backend_tokenizer
+
+    def __getstate__(self) -> dict[str, Any]:
+        # The settings of the last call must not change the pickle, which `datasets` hashes.
+        return self.__dict__ | {"backend_tokenizer": self._unconfigured_backend()}
+
+    def __len__(self) -> int:
+        return int(self.backend_tokenizer.get_vocab_size())
+
+    @property
+    def vocab_size(self) -> int:
+        """The size of the vocabulary without added tokens."""
+        return int(self.backend_tokenizer.get_vocab_size(with_added_tokens=False))
+
+    def get_vocab(self) -> dict[str, int]:
+        return dict(self.backend_tokenizer.get_vocab())
+
+    def get_added_vocab(self) -> dict[str, int]:
+        return {token.content: index for index, token in self.backend_tokenizer.get_added_tokens_decoder().items()}
+
+    def add_tokens(self, new_tokens: Any, special_tokens: bool = False) -> int:
+        tokens = list(new_tokens) if isinstance(new_tokens, (list, tuple)) else [new_tokens]
+        # Adding a token again would reset its options, such as stripping the space before RoBERTa's mask.
+        added = self.get_added_vocab()
+        tokens = [token for token in tokens if not isinstance(token, str) or token not in added]
+        if not tokens:
+            return 0
+        before = len(self)
+        (self.backend_tokenizer.add_special_tokens if special_tokens else self.backend_tokenizer.add_tokens)(tokens)
+        return len(self) - before
+
+    def convert_tokens_to_ids(self, tokens: Any) -> Any:
+        if not isinstance(tokens, str):
+            return None if tokens is None else [self.convert_tokens_to_ids(token) for token in tokens]
+        index = self.backend_tokenizer.token_to_id(tokens)
+        if index is None and self.unk_token is not None:
+            return self.backend_tokenizer.token_to_id(self.unk_token)
+        return index
+
+    def convert_ids_to_tokens(self, ids: Any, skip_special_tokens: bool = False) -> Any:
+        ids = to_python(ids)
+        if isinstance(ids, int):
+            return self.backend_tokenizer.id_to_token(ids)
+        skipped = set(self.all_special_ids if skip_special_tokens else ())
+        return [self.backend_tokenizer.id_to_token(index) for index in ids if index not in skipped]
+
+    def __call__(
+        self,
+        text: Any = None,
+        text_pair: Any = None,
+        text_target: Any = None,
+        text_pair_target: Any = None,
+        add_special_tokens: bool = True,
+        padding: bool | str | PaddingStrategy = False,
+        truncation: bool | str | TruncationStrategy | None = None,
+        max_length: int | None = None,
+        stride: int = 0,
+        is_split_into_words: bool = False,
+        pad_to_multiple_of: int | None = None,
+        padding_side: str | None = None,
+        return_tensors: str | TensorType | None = None,
+        return_token_type_ids: bool | None = None,
+        return_attention_mask: bool | None = None,
+        return_overflowing_tokens: bool = False,
+        return_special_tokens_mask: bool = False,
+        return_offsets_mapping: bool = False,
+        return_length: bool = False,
+        verbose: bool = True,
+    ) -> BatchEncoding[Any]:
+        """Encode a text or a batch of texts, alone or in pairs. The ids of `text_target` become `labels`."""
+        if text is None and text_target is None:
+            raise ValueError("There is nothing to encode. Pass text, text_target or both.")
+        width = configure(self, padding, truncation, max_length, stride, pad_to_multiple_of, padding_side, verbose)
+        asked = [True, return_token_type_ids, return_attention_mask, return_special_tokens_mask, return_offsets_mapping]
+        names = [
+            name
+            for name, wanted in zip(ATTRIBUTES, asked, strict=True)
+            if wanted or (wanted is None and name in self.model_input_names)
+        ]
+
+        def encode(first: Any, second: Any) -> BatchEncoding[Any]:
+            inputs, batched = as_batch(first, second, is_split_into_words)
+            check_size("input_ids", (len(inputs), width), len(inputs) * width * 8 * len(names))
+            encoded = self.backend_tokenizer.encode_batch(
+                inputs, is_pretokenized=is_split_into_words, add_special_tokens=add_special_tokens
+            )
+            windows = [[row, *row.overflowing] if return_overflowing_tokens else [row] for row in encoded]
+            rows = [row for group in windows for row in group]
+            columns = {name: [getattr(row, ATTRIBUTES[name]) for row in rows] for name in names}
+            if not (batched or return_tensors or return_overflowing_tokens):
+                columns = {name: values[0] for name, values in columns.items()}
+            if return_length:
+                columns["length"] = list(map(len, rows))
+            if return_overflowing_tokens:
+                columns["overflow_to_sample_mapping"] = [index for index, group in enumerate(windows) for _ in group]
+            return BatchEncoding(columns, rows, return_tensors)
+
+        if text is None:
+            return encode(text_target, text_pair_target)
+        batch = encode(text, text_pair)
+        if text_target is not None:
+            batch["labels"] = encode(text_target, text_pair_target)["input_ids"]
+        return batch
+
+    def encode(self, text: Any, text_pair: Any = None, **kwargs: Any) -> Any:
+        """The ids alone."""
+        return self(text, text_pair, **kwargs)["input_ids"]
+
+    def tokenize(self, text: str, pair: str | None = None, add_special_tokens: bool = False) -> list[str]:
+        return self(text, pair, add_special_tokens=add_special_tokens).tokens()
+
+    def decode(
+        self, token_ids: Any, skip_special_tokens: bool = False, clean_up_tokenization_spaces: bool | None = None
+    ) -> Any:
+        """The text of a row of ids, or a list of texts for a batch."""
+        ids = to_python(token_ids)
+        ids = [ids] if isinstance(ids, int) else ids
+        if ids and isinstance(ids[0], list):
+            return self.batch_decode(ids, skip_special_tokens, clean_up_tokenization_spaces)
+        text = self.backend_tokenizer.decode(ids, skip_special_tokens=skip_special_tokens)
+        if clean_up_tokenization_spaces is None:
+            clean_up_tokenization_spaces = self.clean_up_tokenization_spaces
+        # BPE keeps the text's own spaces, so there is nothing to clean up.
+        if clean_up_tokenization_spaces and type(self.backend_tokenizer.model).__name__ != "BPE":
+            for piece in _CLINGING:
+                text = text.replace(" " + piece, piece.strip())
+        return text
+
+    def batch_decode(
+        self, sequences: Any, skip_special_tokens: bool = False, clean_up_tokenization_spaces: bool | None = None
+    ) -> list[str]:
+        rows = to_python(sequences)
+        rows = [rows] if rows and isinstance(rows[0], int) else rows
+        return [self.decode(row, skip_special_tokens, clean_up_tokenization_spaces) for row in rows]
