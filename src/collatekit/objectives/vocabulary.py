@@ -1,0 +1,63 @@
+"""The facts about a tokenizer that objectives need. Users change tokenizers, so nothing here may go stale."""
+
+import functools
+import weakref
+from collections.abc import Hashable
+from typing import Any, NamedTuple
+
+from ..backends import Tensor
+from ..randomness.draws import Runs
+
+_sizes: weakref.WeakKeyDictionary[Any, tuple[int, int]] = weakref.WeakKeyDictionary()
+
+
+class Vocabulary(NamedTuple):
+    size: int
+    mask_id: int
+    special: Runs
+
+    @classmethod
+    def of(cls, tokenizer: Any) -> "Vocabulary":
+        return cls(vocabulary_size(tokenizer), required_mask_id(tokenizer), special_runs(tokenizer))
+
+
+def required_mask_id(tokenizer: Any) -> int:
+    if tokenizer.mask_token is None:
+        raise ValueError(
+            f"Masking needs a mask token, and this {type(tokenizer).__name__} has none. Add one with "
+            'tokenizer.add_special_tokens({"mask_token": "[MASK]"}) or, for a causal model, pass mlm=False.'
+        )
+    return int(tokenizer.convert_tokens_to_ids(tokenizer.mask_token))
+
+
+def vocabulary_size(tokenizer: Any) -> int:
+    """`len(tokenizer)`, which before tokenizers 0.23 builds the whole vocabulary."""
+    backend = getattr(tokenizer, "backend_tokenizer", None)
+    if backend is None or not isinstance(tokenizer, Hashable):
+        return len(tokenizer)
+    owner, size = _sizes.get(tokenizer, (0, 0))
+    # Added tokens take the next free id.
+    if owner != id(backend) or backend.id_to_token(size) is not None:
+        size = len(tokenizer)
+        _sizes[tokenizer] = id(backend), size
+    return size
+
+
+def special_runs(tokenizer: Any) -> Runs:
+    return _runs(tuple(getattr(tokenizer, "all_special_ids", ())))
+
+
+@functools.lru_cache(maxsize=64)
+def _runs(ids: tuple[int | None, ...]) -> Runs:
+    known = {index for index in ids if index is not None}
+    starts = sorted(index for index in known if index - 1 not in known)
+    ends = sorted(index + 1 for index in known if index + 1 not in known)
+    return tuple(zip(starts, ends, strict=True))
+
+
+def is_special(ids: Tensor, special: Runs) -> Tensor:
+    """Special ids come in a few runs, so comparing is as fast as a table and works in any framework."""
+    found = ids != ids
+    for start, end in special:
+        found = found | (ids == start if end == start + 1 else (ids >= start) & (ids < end))
+    return found

@@ -1,0 +1,1 @@
+"""Where random numbers come from: a generator's stream, or a function of seed, epoch and example."""

@@ -1,0 +1,120 @@
+"""`rng="example"`: draws that are a function of seed, epoch and example.
+
+This is a stored format, specified in docs/mask-format.md. A change to any number here is a new version.
+"""
+
+import functools
+import hashlib
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from ..backends import NUMPY, Array, ArrayOps, Tensor
+from ..columns.segments import Segments
+from .draws import Runs, TokenDraws
+from .murmur import INTEGERS, Pair, derive_key, murmur, scramble
+
+FORMAT_VERSION = 1
+
+
+@functools.lru_cache(maxsize=16)
+def _epoch_key(seed: int, epoch: int) -> Pair:
+    return derive_key(INTEGERS, seed, epoch, FORMAT_VERSION)
+
+
+def _digest(name: int | str) -> bytes:
+    text = f"i{name}" if isinstance(name, int) else f"s{name}"
+    return hashlib.blake2s(text.encode("utf-8", "surrogateescape"), digest_size=8).digest()
+
+
+class ExampleDraws:
+    """Every token has two words of its own: the first selects it, and the second says what happens to it.
+
+    `keys` are its example's, and `places` are its scrambled position in that example.
+    """
+
+    def __init__(self, ops: ArrayOps, keys: Pair, places: Tensor, first: Tensor) -> None:
+        self.ops, self._keys, self._places, self.first = ops, keys, places, first
+
+    @classmethod
+    def for_padded(cls, ops: ArrayOps, seed: int, epoch: Tensor, ids: Tensor, real: Tensor) -> "ExampleDraws":
+        """For padded arrays of any framework. `real` marks the examples' tokens; `epoch` may be a traced scalar."""
+        if isinstance(epoch, int):
+            lanes = tuple(map(ops.word, _epoch_key(seed, epoch)))
+        else:
+            lanes = derive_key(ops, seed, ops.word(epoch, ids), ops.word(FORMAT_VERSION))
+        ones = ops.word(real)
+        places, tokens = scramble(ops, ops.wrap(ops.row_cumsum(ones) - ones)), scramble(ops, ops.word(ids))
+        low, high = (ops.row_sum(murmur(ops, lane, places, tokens) * ones) for lane in lanes)
+        return cls(ops, (low, high), places, murmur(ops, low, places, scramble(ops, high)))
+
+    def _below(self, words: Tensor, probability: float) -> Tensor:
+        bound = int(probability * 2**32)
+        return words < self.ops.word(bound) if bound < 2**32 else words >= self.ops.word(0)
+
+    def select(self, candidates: Tensor, probability: float) -> Tensor:
+        return self._below(self.first, probability) & candidates
+
+    def actions(self, like: Tensor, hide: float, swap: float) -> tuple[Tensor, Tensor | None]:
+        self.second = murmur(self.ops, self._keys[1], self._places, scramble(self.ops, self._keys[0]))
+        hidden = self._below(self.second, hide)
+        return hidden, None if hide == 1 or swap == 0 else self._below(self.second, hide + swap) & ~hidden
+
+    def random_ids(self, ids: Tensor, chosen: Tensor, size: int, special: Runs) -> Tensor:
+        ops = self.ops
+        ordinary = size - sum(min(end, size) - start for start, end in special if start < size)
+        if ordinary < 1:
+            raise ValueError("The vocabulary has no ordinary token to draw. Pass random_replace_prob=0.")
+        drawn = ops.cast_like((self.first ^ self.second) % ops.word(ordinary), ids)
+        for start, end in special:  # from "the n-th ordinary token" to its id
+            drawn = ops.where(drawn >= start, drawn + (end - start), drawn)
+        return drawn
+
+
+@functools.lru_cache(maxsize=4)
+def _scrambled_positions(size: int) -> Array:
+    return np.asarray(scramble(NUMPY.ops, np.arange(size, dtype=np.uint32)))
+
+
+class RowDraws(ExampleDraws):
+    """For NumPy arrays that hold the examples' tokens end to end."""
+
+    def __init__(self, seed: int, epoch: int, ids: Array, rows: Segments, names: Sequence[int | str] | None) -> None:
+        ops = NUMPY.ops
+        lengths = rows.lengths.tolist()
+        table = _scrambled_positions(1 << max(lengths).bit_length())
+        places = np.concatenate([table[:length] for length in lengths])
+        lanes = np.array(_epoch_key(seed, epoch), np.uint32)[:, None]  # both halves of the key in one pass
+        if names is None:
+            keys = rows.sum(murmur(ops, lanes, places, scramble(ops, ops.word(ids))), np.uint32)
+        else:
+            words = scramble(ops, np.frombuffer(b"".join(map(_digest, names)), "<u4"))
+            keys = murmur(ops, lanes, words[0::2], words[1::2])
+        self._rows = rows
+        low, high = keys
+        super().__init__(
+            ops, (low, high), places, murmur(ops, rows.spread(low), places, rows.spread(scramble(ops, high)))
+        )
+
+    def narrowed(self, like: Array, indices: Array) -> TokenDraws:
+        counts = indices.searchsorted(self._rows.ends) - indices.searchsorted(self._rows.starts)
+        keys = self._keys[0].repeat(counts), self._keys[1].repeat(counts)
+        return ExampleDraws(self.ops, keys, self._places[indices], self.first[indices])
+
+    def fingerprints(self) -> Array:
+        """64 bits for each example that has tokens."""
+        joined = self._keys[0].astype(np.uint64) << np.uint64(32) | self._keys[1]
+        return np.compress(self._rows.lengths, joined)
+
+    def priorities(self, like: Array) -> Array:
+        return np.asarray(self.first)
+
+    def permutation(self, row: int, size: int) -> Array:
+        start = self._rows.starts[row]
+        return np.argsort(self.first[start : start + size], kind="stable")
+
+    def row_integers(self, row: int) -> Callable[[int], int]:
+        places = _scrambled_positions(1 << int(2 * self._rows.lengths[row]).bit_length())
+        low, high = (key[row : row + 1] for key in self._keys)
+        words = iter(murmur(self.ops, high, places, scramble(self.ops, low)))
+        return lambda bound: int(next(words)) % bound
