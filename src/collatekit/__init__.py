@@ -1,0 +1,71 @@
+"""Turn tokenized rows into batches: right, reproducible and fast. Importing this imports no framework."""
+
+from .data.data_collator import (
+    DataCollator,
+    DataCollatorForCausalLM,
+    DataCollatorForLanguageModeling,
+    DataCollatorForMultipleChoice,
+    DataCollatorForPermutationLanguageModeling,
+    DataCollatorForSeq2Seq,
+    DataCollatorForSOP,
+    DataCollatorForSpanCorruption,
+    DataCollatorForTokenClassification,
+    DataCollatorForWholeWordMask,
+    DataCollatorMixin,
+    DataCollatorWithFlattening,
+    DataCollatorWithPadding,
+    DefaultDataCollator,
+    InputDataClass,
+    default_data_collator,
+    numpy_default_data_collator,
+    pad_without_fast_tokenizer_warning,
+    tf_default_data_collator,
+    torch_default_data_collator,
+)
+from .display import show
+from .integrations.trainer import EpochCallback
+from .tokenization_utils_base import (
+    BatchEncoding,
+    CharSpan,
+    PaddingStrategy,
+    PreTrainedTokenizerBase,
+    PreTrainedTokenizerFast,
+    TensorType,
+    TokenSpan,
+    TruncationStrategy,
+)
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "BatchEncoding",
+    "CharSpan",
+    "DataCollator",
+    "DataCollatorForCausalLM",
+    "DataCollatorForLanguageModeling",
+    "DataCollatorForMultipleChoice",
+    "DataCollatorForPermutationLanguageModeling",
+    "DataCollatorForSOP",
+    "DataCollatorForSeq2Seq",
+    "DataCollatorForSpanCorruption",
+    "DataCollatorForTokenClassification",
+    "DataCollatorForWholeWordMask",
+    "DataCollatorMixin",
+    "DataCollatorWithFlattening",
+    "DataCollatorWithPadding",
+    "DefaultDataCollator",
+    "EpochCallback",
+    "InputDataClass",
+    "PaddingStrategy",
+    "PreTrainedTokenizerBase",
+    "PreTrainedTokenizerFast",
+    "TensorType",
+    "TokenSpan",
+    "TruncationStrategy",
+    "default_data_collator",
+    "numpy_default_data_collator",
+    "pad_without_fast_tokenizer_warning",
+    "show",
+    "tf_default_data_collator",
+    "torch_default_data_collator",
+]

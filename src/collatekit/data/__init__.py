@@ -1,0 +1,1 @@
+"""The mirror of `transformers.data`, of which the collators are all that collatekit has."""

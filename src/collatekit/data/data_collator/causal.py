@@ -1,0 +1,88 @@
+from collections.abc import Mapping
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+import numpy as np
+
+from ...backends import Backend
+from ...columns.conventions import IGNORED_LABEL
+from ...columns.errors import check_count
+from ...columns.layout import Layout, round_up
+from ...columns.padding import Padder
+from ...columns.ragged import Ragged
+from ...columns.segments import Segments
+from ...columns.stacking import for_backend
+from ...columns.table import Table
+from ...columns.tokens import TokenColumns, drop_padding, take_token_columns, truncate
+from ...columns.values import to_integers
+from ...tokenization_utils_base.pad_request import required_pad_id
+from ...tokenization_utils_base.padding import convert_arrays, new_batch
+from .base import Collator, deliver, read_batch
+from .packing import pack
+from .tokenizer_padding import pads_on_left
+
+_LOSS_MASKS = ("completion_mask", "assistant_masks")
+
+
+@dataclass
+class DataCollatorForCausalLM(Collator):
+    """Next-token prediction that knows padding by its position, so that a real EOS is always learned.
+
+    Labels are the supplied `labels` or else the ids, and -100 wherever `attention_mask`, `completion_mask` or
+    `assistant_masks` is 0. Rows are cut to `max_length` on the tokenizer's `truncation_side`.
+    """
+
+    tokenizer: Any
+    _: KW_ONLY
+    max_length: int | None = None
+    pad_to_multiple_of: int | None = None
+    padding_free: bool = False
+    return_tensors: str = "pt"
+    pad_values: Mapping[str, Any] | None = None
+
+    def _collate(self, features: Any, backend: Backend) -> Any:
+        table = read_batch(features, self)
+        table.require("input_ids")
+        for name in ("special_tokens_mask", "offset_mapping"):
+            table.pop(name, None)
+        columns = take_token_columns(table, ("attention_mask", "labels", *_LOSS_MASKS), self.pad_values or ())
+        columns["labels"] = _labels(columns)
+        limit = None if self.max_length is None else check_count("max_length", self.max_length)
+        too_long = limit is not None and max(columns["input_ids"].lengths) > limit
+        if too_long or self.padding_free:
+            columns = drop_padding(columns)  # padding must not take the place of tokens
+        if too_long and limit is not None:
+            columns = truncate(columns, limit, getattr(self.tokenizer, "truncation_side", "right") == "left")
+        if self.padding_free:
+            labels = columns["labels"]
+            labels.values[Segments(labels.lengths).firsts()] = IGNORED_LABEL
+            return convert_arrays(new_batch(pack(columns, table, backend, self.pad_to_multiple_of)), backend)
+        return deliver(new_batch(self._padded(columns, table, backend)), backend, table)
+
+    def _padded(self, columns: TokenColumns, others: Table, backend: Backend) -> dict[str, Any]:
+        ids = columns.pop("input_ids")
+        width = round_up(max(ids.lengths), self.pad_to_multiple_of)
+        layout = Layout("input_ids", ids.lengths, width, pads_on_left(self.tokenizer), len(columns) + 2)
+        # Padding is never read or scored, so EOS serves where there is no pad token.
+        filler = self.tokenizer.pad_token_id
+        filler = self.tokenizer.eos_token_id if filler is None else filler
+        if filler is None and not layout.is_full:
+            required_pad_id(self.tokenizer)
+        attention = columns.pop("attention_mask", None)
+        fixed = {
+            "input_ids": layout.place(ids.values, filler),
+            "attention_mask": layout.filled if attention is None else layout.place(attention.values, 0),
+            "labels": layout.place(columns.pop("labels").values, IGNORED_LABEL),
+        }
+        batch = {name: for_backend(name, array.astype(np.int64, copy=False), backend) for name, array in fixed.items()}
+        return batch | Padder(layout, backend, filler, self.pad_values or {}).pad_table(columns | others, {})
+
+
+def _labels(columns: TokenColumns) -> Ragged:
+    values, lengths, _ = columns.get("labels", columns["input_ids"])
+    labels = to_integers("labels", values, lengths).copy()
+    masks = [columns.get("attention_mask"), *(columns.pop(name, None) for name in _LOSS_MASKS)]
+    for mask in masks:
+        if mask is not None:
+            labels[mask.values == 0] = IGNORED_LABEL
+    return Ragged(labels, lengths)

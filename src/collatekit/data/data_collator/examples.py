@@ -1,0 +1,137 @@
+"""A batch's ids as examples that lie end to end, which is how objectives take them, and the way back."""
+
+import contextlib
+import contextvars
+import itertools
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ...backends import Array, Backend, Tensor, to_numpy
+from ...columns.conventions import IGNORED_LABEL
+from ...columns.errors import bad_value
+from ...columns.segments import Segments
+from ...columns.table import Table
+from ...columns.values import to_integers, to_python
+from ...objectives.vocabulary import is_special, special_runs
+from ...tokenization_utils_base.overrides import is_stock
+
+_in_progress: contextvars.ContextVar["Grid | None"] = contextvars.ContextVar("grid", default=None)
+
+
+class Grid(NamedTuple):
+    """The padded or packed ids of a batch, and what is known about them. All arrays have the shape of the ids."""
+
+    ids: Array
+    present: Array | None = None  # not padding, by position or by attention mask
+    packed_lengths: list[int] | None = None
+    names: list[int | str] | None = None  # from `id_column`
+    offset_mapping: Array | None = None  # with a last axis of 2
+    word_ids: Array | None = None
+    chinese_ref: Array | None = None
+
+    @classmethod
+    def of(cls, inputs: Any) -> "Grid":
+        """For a `*_mask_tokens` method. If an override is calling it, what the collator knows of the batch holds."""
+        ids = np.atleast_2d(to_numpy(inputs))
+        ids = ids.reshape(int(np.prod(ids.shape[:-1])), ids.shape[-1])
+        ids = ids if ids.dtype == np.int32 else to_integers("input_ids", ids)
+        known = _in_progress.get()
+        return known._replace(ids=ids) if known is not None and known.ids.shape == ids.shape else cls(ids)
+
+    @contextlib.contextmanager
+    def in_progress(self) -> Iterator[None]:
+        token = _in_progress.set(self)
+        try:
+            yield
+        finally:
+            _in_progress.reset(token)
+
+
+class Examples:
+    """Every cell of a grid, as upstream draws for them, or with `tokens_only` the examples without any padding."""
+
+    def __init__(self, grid: Grid, tokenizer: Any, tokens_only: bool) -> None:
+        self.grid = grid
+        self.tokens_only = tokens_only
+        self._tokenizer = tokenizer
+        count, width = grid.ids.shape
+        self.ids = grid.ids.reshape(-1)
+        self._cells: Array | None = None
+        lengths: Any = [width] * count if grid.packed_lengths is None else grid.packed_lengths
+        if tokens_only:
+            real = np.ones(grid.ids.shape, bool) if grid.present is None else grid.present
+            if (pad_id := tokenizer.pad_token_id) is not None:
+                real = real & (grid.ids != pad_id)
+            self._cells = real.reshape(-1).nonzero()[0]
+            self.ids = self.ids.take(self._cells)
+            edges = self._cells.searchsorted([0, *itertools.accumulate(lengths)])
+            lengths = edges[1:] - edges[:-1]
+        self.rows = Segments(lengths)
+
+    def gather(self, values: Array) -> Array:
+        flat = values.reshape(self.grid.ids.size, *values.shape[2:])
+        return flat if self._cells is None else flat[self._cells]
+
+    def scatter(self, values: Array, background: Any) -> Array:
+        """Back into the grid's shape, with `background` for padding."""
+        if self._cells is None:
+            return values.reshape(self.grid.ids.shape)
+        array = np.full(self.grid.ids.shape, background, values.dtype)
+        array.put(self._cells, values)
+        return array
+
+    def masked(self, targets: Array, replacements: Array) -> tuple[Array, Array]:
+        """The grid's inputs and labels, given the indices of the targets and what they are shown as."""
+        cells = targets if self._cells is None else self._cells[targets]
+        inputs = self.grid.ids.copy()
+        labels = np.empty(inputs.shape, inputs.dtype)
+        labels.fill(IGNORED_LABEL)
+        labels.reshape(-1)[cells] = self.ids[targets]
+        inputs.reshape(-1)[cells] = replacements
+        return inputs, labels
+
+    def special(self, given: Any = None) -> Array:
+        """The tokens that are never masked. Without padding they are known from the ids alone."""
+        tokenizer = self._tokenizer
+        if given is not None and not self.tokens_only:
+            return to_numpy(given).reshape(-1) != 0  # type: ignore[no-any-return]
+        if self.tokens_only or is_stock(tokenizer, "get_special_tokens_mask"):
+            return np.asarray(is_special(self.ids, special_runs(tokenizer)))
+        rows = self.grid.ids.tolist()
+        marks = [tokenizer.get_special_tokens_mask(row, already_has_special_tokens=True) for row in rows]
+        return np.array(marks, bool).reshape(-1)
+
+    def special_or_padding(self) -> Array:
+        pad_id = self._tokenizer.pad_token_id
+        return self.special() if pad_id is None else self.special() | (self.ids == pad_id)
+
+
+def written_back(backend: Backend, inputs: Any, masked: Array, labels: Array) -> tuple[Tensor, Tensor]:
+    """The results of a `*_mask_tokens` method. As upstream's, it changes `inputs` in place where that can be done."""
+    if not backend.owns(inputs):
+        return backend.from_numpy(masked), backend.from_numpy(labels)
+    shape, dtype = tuple(inputs.shape), to_numpy(inputs[:0]).dtype
+    masked, labels = masked.reshape(shape), labels.reshape(shape)
+    if (masked.astype(dtype) != masked).any():
+        return backend.beside(masked, inputs), backend.beside(labels, inputs)
+    labels = labels.astype(dtype, copy=False) if dtype.kind == "i" else labels
+    return backend.overwrite(inputs, masked.astype(dtype, copy=False)), backend.beside(labels, inputs)
+
+
+def take_names(table: Table, id_column: str | None) -> list[int | str] | None:
+    """Remove `id_column` from the table, and return its values."""
+    if id_column is None:
+        return None
+    if id_column not in table:
+        raise ValueError(
+            f"Column {id_column!r}, the id_column, is missing: row 0 has {list(table)}. "
+            "Trainer drops it unless you pass remove_unused_columns=False."
+        )
+    names = []
+    for row, name in enumerate(to_python(table.pop(id_column))):
+        if isinstance(name, bool) or not isinstance(name, (int, str, bytes)):
+            raise bad_value(id_column, row, name, "is no id", "Give every row an integer or a string.")
+        names.append(name.decode("utf-8", "surrogateescape") if isinstance(name, bytes) else name)
+    return names

@@ -1,0 +1,62 @@
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+import numpy as np
+
+from ...backends import Array, get_backend
+from ...columns.ragged import Ragged, check_aligned, read_integers
+from ...columns.segments import Segments
+from ...columns.stacking import for_backend, stack_numbers
+from ...columns.tokens import boundaries, packed_rows
+from ...columns.values import is_sequence
+from ...tokenization_utils_base.padding import convert_arrays
+from .base import collator_framework, read_batch
+from .default import DefaultDataCollator
+
+
+@dataclass
+class DataCollatorWithFlattening(DefaultDataCollator):
+    """Packs the rows into one, with no padding. Position ids start again at each example.
+
+    The first label of each example becomes `separator_id`, so that none is predicted from the one before it.
+    """
+
+    _: KW_ONLY
+    return_position_ids: bool = True
+    separator_id: int = -100
+    return_flash_attn_kwargs: bool = False
+    return_seq_idx: bool = False
+    position_ids_start: int = 0
+
+    def __call__(self, features: Any, return_tensors: str | None = None, separator_id: int | None = None) -> Any:
+        backend = get_backend(collator_framework(self.return_tensors if return_tensors is None else return_tensors))
+        table = read_batch(features, self)
+        ids = read_integers("input_ids", table.require("input_ids"))
+        rows = packed_rows(ids.lengths)
+        separator = self.separator_id if separator_id is None else separator_id
+        batch = {"input_ids": ids.values[None], "labels": _labels(table.take("labels"), ids, rows, separator)}
+        if self.return_position_ids:
+            batch["position_ids"] = (rows.positions() + self.position_ids_start)[None]
+        if self.return_seq_idx:
+            batch["seq_idx"] = rows.spread(np.arange(len(rows), dtype=np.int32))[None]
+        batch = {name: for_backend(name, values, backend) for name, values in batch.items()}
+        if self.return_flash_attn_kwargs:
+            batch |= boundaries(rows)
+        return convert_arrays(batch, backend)
+
+
+def _labels(given: Any, ids: Ragged, rows: Segments, separator: int) -> Array:
+    if given is None:
+        labels = ids.values.copy()
+    elif is_sequence(given[0]):
+        labels, lengths, _ = read_integers("labels", given)
+        # An empty example is dropped with whatever labels it has.
+        kept = [own if count else 0 for own, count in zip(lengths, ids.lengths, strict=True)]
+        check_aligned("labels", kept, ids.lengths)
+        if lengths != ids.lengths:
+            labels = labels[Segments(lengths).spread(np.array(ids.lengths) > 0)]
+    else:
+        classes = stack_numbers("labels", given)[np.array(ids.lengths) > 0]
+        return classes.astype(np.float32 if classes.dtype.kind == "f" else np.int64)
+    labels[rows.starts] = separator
+    return labels[None]

@@ -1,0 +1,104 @@
+"""From rows to the padded or packed batch that the language-modeling collators mask."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from ...backends import Array, Backend, to_numpy
+from ...columns.errors import bad_value
+from ...columns.layout import Layout
+from ...columns.ragged import Ragged, check_aligned, read_integers, read_ragged
+from ...columns.segments import Segments
+from ...columns.stacking import for_backend
+from ...columns.table import Table
+from ...columns.tokens import drop_padding, take_token_columns
+from ...columns.values import to_integers
+from ...tokenization_utils_base.padding import new_batch
+from .bare_rows import pad_bare_rows, pad_ids
+from .examples import Grid, take_names
+from .packing import pack
+from .tokenizer_padding import pad_with, rectangular
+
+# They guide the masking, and are no inputs of a model.
+GUIDES = ("offset_mapping", "word_ids", "chinese_ref")
+
+
+def _read_guide(name: str, rows: Any, id_lengths: list[int]) -> Ragged:
+    if name != "chinese_ref":
+        column = read_ragged(name, rows)
+        check_aligned(name, column.lengths, id_lengths)
+        if name == "offset_mapping" and column.values.shape[1:] != (2,):
+            if column.values.size:
+                raise bad_value(name, 0, rows[0], "holds no pairs", "Give each token its start and end.")
+            return column._replace(values=column.values.reshape(0, 2))
+        return column
+    # The positions of the tokens that go on with a word. Truncation leaves some behind the end of their row.
+    positions, counts, _ = read_integers(name, rows)
+    tokens, listed = Segments(id_lengths), Segments(counts)
+    within = (positions >= 0) & (positions < listed.spread(tokens.lengths))
+    flags = np.zeros(tokens.total, bool)
+    flags[(positions + listed.spread(tokens.starts))[within]] = True
+    return Ragged(flags, id_lengths)
+
+
+def _take_guides(table: Table, wanted: tuple[str, ...]) -> dict[str, Any]:
+    return {name: rows for name in wanted if (rows := table.take(name)) is not None}
+
+
+def _placed_guides(guides: Mapping[str, Any], layout: Layout) -> dict[str, Array]:
+    return {name: layout.place(_read_guide(name, rows, layout.lengths).values, 0) for name, rows in guides.items()}
+
+
+def _present(layout: Layout, attention: Any) -> Array:
+    attention = None if attention is None else to_numpy(attention)
+    if attention is None or attention.shape != layout.shape:
+        return layout.filled
+    return layout.filled & (attention != 0)  # type: ignore[no-any-return]
+
+
+def _grid(ids: Any, guides: Mapping[str, Any], **known: Any) -> Grid:
+    ids = to_numpy(ids)
+    if ids.ndim != 2:
+        raise bad_value("input_ids", 0, ids.shape[1:], "is its shape", "Give each row one flat sequence of ids.")
+    return Grid(ids if ids.dtype.kind == "i" else to_integers("input_ids", ids), **guides, **known)
+
+
+def padded_batch(collator: Any, table: Table, backend: Backend, guides: tuple[str, ...]) -> tuple[Any, Grid]:
+    """All columns padded. The `guides` go into the grid instead."""
+    names, taken = take_names(table, collator.id_column), _take_guides(table, guides)
+    multiple = collator.pad_to_multiple_of
+    if table.bare:
+        ids, layout = pad_bare_rows(collator.tokenizer, table["input_ids"], multiple, backend)
+        batch: Any = {"input_ids": ids}
+    else:
+        batch, known = pad_with(collator.tokenizer, table, backend, collator.pad_values, pad_to_multiple_of=multiple)
+        layout = rectangular(known, table)
+    present = _present(layout, batch.get("attention_mask"))
+    return batch, _grid(batch["input_ids"], _placed_guides(taken, layout), present=present, names=names)
+
+
+def packed_batch(collator: Any, table: Table, backend: Backend, guides: tuple[str, ...]) -> tuple[Any, Grid]:
+    """As `padded_batch`, for `padding_free=True`."""
+    names, taken = take_names(table, collator.id_column), _take_guides(table, guides)
+    columns = take_token_columns(table, ("attention_mask", "special_tokens_mask"), collator.pad_values or ())
+    lengths = columns["input_ids"].lengths
+    columns = drop_padding(columns | {name: _read_guide(name, rows, lengths) for name, rows in taken.items()})
+    placed = {name: columns.pop(name).values[None] for name in taken}
+    batch = new_batch(pack(columns, table, backend, collator.pad_to_multiple_of))
+    return batch, _grid(batch["input_ids"], placed, packed_lengths=columns["input_ids"].lengths, names=names)
+
+
+def ids_grid(
+    collator: Any, table: Table, backend: Backend, multiple: int | None, guides: tuple[str, ...] = ()
+) -> tuple[Grid, Layout]:
+    """For the collators that return nothing of the other columns."""
+    names, taken = take_names(table, collator.id_column), _take_guides(table, guides)
+    ids, layout = pad_ids(collator.tokenizer, table.require("input_ids"), multiple)
+    present = layout.filled
+    if collator.rng == "example" and (rows := table.take("attention_mask")) is not None:
+        attention = read_ragged("attention_mask", rows)
+        check_aligned("attention_mask", attention.lengths, layout.lengths)
+        present = _present(layout, layout.place(attention.values, 0))
+    ids = for_backend("input_ids", ids, backend)
+    return _grid(ids, _placed_guides(taken, layout), present=present, names=names), layout

@@ -1,0 +1,74 @@
+from collections.abc import Mapping
+from dataclasses import KW_ONLY, dataclass
+from itertools import chain
+from typing import Any
+
+from ...backends import Backend, to_numpy
+from ...columns.errors import bad_value
+from ...columns.stacking import for_backend, is_text, row_lengths, stack_column, stack_numbers
+from ...columns.table import Table, all_none, read_features
+from ...columns.values import depth, is_sequence, to_integers
+from ...tokenization_utils_base import PaddingStrategy
+from .base import Collator, deliver
+from .tokenizer_padding import pad_with, padding_settings, rectangular
+
+
+@dataclass
+class DataCollatorForMultipleChoice(Collator):
+    """Pads rows that hold one sequence for each choice into arrays of (rows, choices, width)."""
+
+    tokenizer: Any
+    padding: bool | str | PaddingStrategy = True
+    max_length: int | None = None
+    pad_to_multiple_of: int | None = None
+    return_tensors: str = "pt"
+    _: KW_ONLY
+    pad_values: Mapping[str, Any] | None = None
+
+    def tf_call(self, features: Any) -> Any:  # upstream's name for the argument
+        return super().tf_call(features)
+
+    def _collate(self, features: Any, backend: Backend) -> Any:
+        table = read_features(features, self, row_depth=2)
+        label_name = "label" if "label" in table else "labels"
+        labels = table.take(label_name)
+        count, choices = len(table.require("input_ids")), _count_choices(table)
+        per_choice = Table()
+        per_row = {}
+        for name, rows in table.items():
+            if name == "input_ids" or (row_lengths(rows) is not None and not is_text(rows)):
+                _check_choices(name, rows, choices)
+                per_choice[name] = list(chain.from_iterable(map(_listed, rows)))
+            elif not all_none(rows):
+                per_row[name] = stack_column(name, rows, backend)
+
+        padded, layout = pad_with(self.tokenizer, per_choice, backend, self.pad_values, **padding_settings(self))
+        rectangular(layout, per_choice)
+        batch = {name: _regrouped(to_numpy(value), count, choices) for name, value in padded.items()} | per_row
+        if labels is not None:
+            batch["labels"] = for_backend(
+                label_name, to_integers(label_name, stack_numbers(label_name, labels)), backend
+            )
+        return deliver(batch, backend, table)
+
+
+def _count_choices(table: Table) -> int:
+    first = table["input_ids"][0]
+    if depth(first) < 2:
+        raise bad_value("input_ids", 0, first, "holds no choices", "Give each row one list of ids for each choice.")
+    return len(first)
+
+
+def _check_choices(name: str, rows: Any, choices: int) -> None:
+    for index, row in enumerate(rows):
+        if not is_sequence(row) or len(row) != choices:
+            problem = f"has {len(row) if is_sequence(row) else 'no'} choices, but row 0 has {choices}"
+            raise bad_value(name, index, row, problem, "Give every row the same number of choices.")
+
+
+def _listed(row: Any) -> Any:
+    return row if isinstance(row, (list, tuple)) else to_numpy(row)
+
+
+def _regrouped(flat: Any, count: int, choices: int) -> Any:
+    return flat.reshape(count, choices, flat.size // (count * choices))

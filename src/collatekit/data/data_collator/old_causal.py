@@ -1,0 +1,40 @@
+"""`mlm=False`: upstream's labels, which runs depend on, and a warning where they do harm."""
+
+from typing import Any
+
+import numpy as np
+
+from ...backends import Array
+from ...columns.conventions import IGNORED_LABEL
+from ...columns.errors import warn_once
+from ...columns.ragged import read_ragged
+from ...columns.values import is_sequence
+from .examples import Grid
+
+_ADVICE = "Use collatekit.DataCollatorForCausalLM, which"
+
+
+def labels_by_pad_id(collator: Any, grid: Grid, id_rows: Any, supplied: Any) -> Array:
+    pad_id, eos_id = collator.tokenizer.pad_token_id, getattr(collator.tokenizer, "eos_token_id", None)
+    if supplied is not None and _differ(supplied, id_rows, pad_id):
+        warn_once(collator, f"mlm=False replaces the labels in your rows with the ids. {_ADVICE} keeps them.")
+    if pad_id is None:
+        return grid.ids.copy()
+    ignored = grid.ids == pad_id
+    if pad_id == eos_id and (ignored & grid.present).any():
+        warn_once(
+            collator,
+            "The pad token is the EOS token, so mlm=False hides every real EOS from the loss, and the model will not "
+            f"learn to stop. {_ADVICE} knows padding by its position.",
+        )
+    return np.where(ignored, grid.ids.dtype.type(IGNORED_LABEL), grid.ids)
+
+
+def _differ(supplied: Any, id_rows: Any, pad_id: int | None) -> bool:
+    if not all(map(is_sequence, supplied)):
+        return True
+    labels, ids = read_ragged("labels", supplied), read_ragged("input_ids", id_rows)
+    if labels.lengths != ids.lengths or labels.values.shape != ids.values.shape:
+        return True
+    ignored_anyway = (ids.values == pad_id) & (labels.values == IGNORED_LABEL)
+    return bool(((labels.values != ids.values) & ~ignored_anyway).any())

@@ -1,0 +1,66 @@
+import warnings
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ...backends import NUMPY, Array, Backend, backend_of
+from ...columns.conventions import IGNORED_LABEL
+from ...columns.ragged import check_aligned, read_integers
+from ...columns.stacking import for_backend, stack_numbers
+from ...columns.values import to_integers
+from .base import deliver, is_overridden, read_batch
+from .examples import Examples, Grid, written_back
+from .language_modeling import DataCollatorForLanguageModeling
+from .masked_batch import ids_grid
+
+
+@dataclass(init=False)
+class DataCollatorForSOP(DataCollatorForLanguageModeling):
+    """The collator of transformers 4.x for masking with sentence order prediction, as in ALBERT.
+
+    Rows hold `input_ids`, `token_type_ids` and `sentence_order_label`. As upstream's, the `attention_mask` that it
+    returns is 0 at the targets and 1 elsewhere, padding included.
+    """
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        message = (
+            "DataCollatorForSOP is gone from transformers 5, and its attention mask covers the targets, not the "
+            "padding. DataCollatorForLanguageModeling takes the same rows."
+        )
+        warnings.warn(message, FutureWarning, stacklevel=2)
+        super().__init__(*args, **kwargs)
+        if self.padding_free or not self.mlm:
+            raise ValueError("This class always pads and masks. Use DataCollatorForLanguageModeling.")
+
+    def __call__(self, examples: Any, return_tensors: str | None = None) -> Any:  # upstream's name for the argument
+        return super().__call__(examples, return_tensors)
+
+    def _collate(self, features: Any, backend: Backend) -> Any:
+        table = read_batch(features, self)
+        grid, layout = ids_grid(self, table, backend, self.pad_to_multiple_of)
+        types = read_integers("token_type_ids", table.require("token_type_ids"))
+        check_aligned("token_type_ids", types.lengths, layout.lengths)
+        name = "sentence_order_label"
+        others = {
+            "token_type_ids": layout.place(types.values, self.tokenizer.pad_token_id),  # upstream's filler
+            name: to_integers(name, stack_numbers(name, table.require(name))),
+        }
+        others = {key: for_backend(key, array, backend) for key, array in others.items()}
+        if is_overridden(self, "mask_tokens"):
+            with grid.in_progress(), self._generator_for(backend):
+                inputs, labels, attention = self.mask_tokens(backend.from_numpy(grid.ids))
+        else:
+            inputs, labels, attention = self._mask_and_attention(grid, backend)
+        return deliver({"input_ids": inputs, "labels": labels, "attention_mask": attention, **others}, backend, table)
+
+    def _mask_and_attention(self, grid: Grid, backend: Backend) -> tuple[Array, Array, Array]:
+        special = Examples(grid, self.tokenizer, tokens_only=False).special_or_padding()
+        inputs, labels = self._mask(grid, backend, special)
+        return inputs, labels, (labels == IGNORED_LABEL).astype(np.float32)
+
+    def mask_tokens(self, inputs: Any) -> tuple[Any, Any, Any]:
+        """Mask padded ids in place, and return them with their labels and attention mask."""
+        backend = backend_of(inputs) or NUMPY
+        masked, labels, attention = self._mask_and_attention(Grid.of(inputs), backend)
+        return *written_back(backend, inputs, masked, labels), backend.beside(attention, inputs)

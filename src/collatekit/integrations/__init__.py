@@ -1,0 +1,1 @@
+"""Glue for other libraries. Nothing here imports them."""
