@@ -1,0 +1,40 @@
+"""`python -m collatekit`: what the overlay does to the installed transformers."""
+
+import importlib
+import importlib.util
+
+import _collatekit_startup as startup
+
+from . import __version__
+from .overlay import report
+from .overlay.names import SWAPPED
+
+
+def describe() -> list[str]:
+    lines = [f"collatekit {__version__}"]
+    if importlib.util.find_spec("transformers") is None:
+        return [*lines, "transformers is not installed, so there is nothing to replace. Import from collatekit."]
+    package = importlib.import_module("transformers")
+    for name in SWAPPED:
+        importlib.import_module(name)
+    lines.append(f"transformers {package.__version__} ({package.__path__[0]})")
+
+    reason: str | None
+    if startup.setting() == "off":
+        reason = "COLLATEKIT_OVERLAY turns it off"
+    elif not startup.is_installed():
+        reason = "the start-up hook did not run. Install collatekit with pip, and start Python without -S"
+    else:
+        reason = startup.failure or report.stood_down
+    if reason is None:
+        lines.append("overlay: on")
+    else:
+        lines.append(f"overlay: {'partly on' if report.replaced else 'off'} ({reason})")
+    lines += [f"  replaced    {name}" for name in report.replaced]
+    lines += [f"  added       {name}" for name in report.added]
+    lines += [f"  left alone  {name}: {why}" for name, why in report.left_alone.items()]
+    return lines
+
+
+if __name__ == "__main__":
+    print("\n".join(describe()))

@@ -1,0 +1,33 @@
+"""Whether the overlay may touch this copy of transformers."""
+
+import json
+import re
+from pathlib import Path
+
+OLDEST = (4, 41, 0)
+REFERENCE = (5, 27, 1)
+
+
+def release(version: str) -> tuple[int, ...]:
+    numbers = re.match(r"(\d+)\.(\d+)(?:\.(\d+))?", version)
+    return tuple(int(number or 0) for number in numbers.groups()) if numbers else ()
+
+
+def reason_to_stand_down(version: str, package: Path) -> str | None:
+    if (origin := source_checkout(package)) is not None:
+        return f"transformers comes from the source checkout {origin}, and its edits must not be hidden"
+    if not OLDEST <= release(version) < (REFERENCE[0] + 1,):
+        return f"transformers {version} is outside the supported releases, 4.41 to 5.x"
+    return None
+
+
+def source_checkout(package: Path) -> str | None:
+    """The tree that the package lies in, or that pip built it from."""
+    installed = list(package.parent.glob("transformers-*.dist-info"))
+    for record in (folder / "direct_url.json" for folder in installed):
+        if record.is_file() and {"vcs_info", "dir_info"} & json.loads(record.read_bytes()).keys():
+            return f"named in {record}"  # not the URL itself, which may hold a password
+    root = package.parent.parent if package.parent.name == "src" else package.parent
+    if root == package.parent and installed:
+        return None
+    return str(root) if any((root / name).exists() for name in (".git", "setup.py", "pyproject.toml")) else None

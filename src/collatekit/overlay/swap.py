@@ -1,0 +1,106 @@
+import multiprocessing
+import sys
+from dataclasses import dataclass, field
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from _collatekit_startup import say
+
+from ..tokenization_utils_base import BatchEncoding, padding
+from . import host
+from .compare import compare
+from .names import COLLATORS, MIRRORS, SWAPPED, TOKENIZATION, resolve
+
+
+@dataclass
+class Report:
+    version: str | None = None
+    stood_down: str | None = None
+    replaced: list[str] = field(default_factory=list)
+    added: list[str] = field(default_factory=list)
+    left_alone: dict[str, str] = field(default_factory=dict)
+    said: set[str] = field(default_factory=set)
+
+    def say(self, message: str) -> None:
+        # Workers would only repeat their parent.
+        if message not in self.said and multiprocessing.current_process().name == "MainProcess":
+            self.said.add(message)
+            say(message)
+
+
+report = Report()
+
+
+def apply(name: str, module: ModuleType, forced: bool) -> None:
+    """Called right after a watched module has run, and so before other modules bind its names."""
+    if report.version is None:
+        _judge_host(sys.modules["transformers"], forced)
+    if report.stood_down is not None:
+        return
+    if name in SWAPPED:
+        _swap(name, module)
+    else:
+        _export_collators(module)
+
+
+def _judge_host(package: ModuleType, forced: bool) -> None:
+    version = str(package.__version__)
+    reason = None if forced else host.reason_to_stand_down(version, Path(str(package.__file__)).resolve().parent)
+    report.version, report.stood_down = version, reason
+    if reason is not None:
+        report.say(f"the overlay stands down: {reason}. COLLATEKIT_OVERLAY=force applies it, and =0 silences this.")
+    elif host.release(version) > host.REFERENCE:
+        tested = ".".join(map(str, host.REFERENCE))
+        report.say(f"transformers {version} is untested: batches will be those of {tested}. See python -m collatekit.")
+
+
+def _swap(module_name: str, module: ModuleType) -> None:
+    # Everything that can fail comes before the first change, so that a failure leaves the module whole.
+    changes, left_alone = [], {}
+    for name in SWAPPED[module_name]:
+        theirs, ours = resolve(module, name), resolve(MIRRORS[module_name], name)
+        differences = [] if theirs is None else compare(name, theirs, ours)
+        if unknown := [f"{found.name}: {found.detail}" for found in differences if found.kind == "new"]:
+            left_alone[name] = f"collatekit does not know {'; '.join(unknown)}"
+        else:
+            parent, _, attribute = name.rpartition(".")
+            changes.append((name, getattr(module, parent) if parent else module, attribute, ours, theirs is None))
+
+    for name, owner, attribute, ours, is_new in changes:
+        setattr(owner, attribute, ours)
+        (report.added if is_new else report.replaced).append(f"{module_name}.{name}")
+        if is_new and name.startswith("DataCollator"):
+            setattr(sys.modules["transformers.data"], name, ours)
+    if module_name == TOKENIZATION:
+        if "BatchEncoding" in left_alone:
+            padding.batch_class = module.BatchEncoding
+        else:
+            BatchEncoding.__module__ = TOKENIZATION  # so that its pickles load without collatekit
+    for name, reason in left_alone.items():
+        report.left_alone[f"{module_name}.{name}"] = reason
+        report.say(f"{name} stays as transformers {report.version} has it, since {reason}.")
+
+
+class _LazyCollator:
+    """Serves a collator that the host lacks from the top of `transformers`.
+
+    It sits on the class of the lazy module, because transformers builds that module a second time behind our back.
+    """
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def __get__(self, module: Any, owner: type | None = None) -> Any:
+        if getattr(module, "__name__", None) != "transformers":
+            raise AttributeError(self.name)
+        __import__(COLLATORS)
+        return getattr(sys.modules[COLLATORS], self.name)
+
+
+def _export_collators(package: ModuleType) -> None:
+    exported = set(getattr(package, "__all__", ()))
+    if type(package) is not ModuleType:
+        for name in SWAPPED[COLLATORS]:
+            if name.startswith("DataCollator") and name not in exported:
+                setattr(type(package), name, _LazyCollator(name))
