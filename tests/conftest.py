@@ -1,0 +1,39 @@
+import functools
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+import collatekit
+from tests.support import FRAMEWORKS, tiny_tokenizer
+
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=int(os.environ.get("EXAMPLES", 80)),
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture
+def tokenizer():
+    return tiny_tokenizer(collatekit)
+
+
+@pytest.fixture(params=FRAMEWORKS)
+def framework(request):
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def pretrained():
+    """Loads transformers' tokenizer for a hub name. Tests share the result, so they must not change it."""
+    import transformers
+
+    return functools.cache(transformers.AutoTokenizer.from_pretrained)

@@ -1,0 +1,76 @@
+import warnings
+
+import pytest
+
+import collatekit
+from collatekit import DataCollatorForCausalLM as Causal
+from tests.support import SEP, framework_of, lists, rows_of, tiny_tokenizer
+
+EOS = SEP
+ROWS = rows_of(input_ids=[[5, 6, EOS], [5, EOS]])
+
+
+@pytest.fixture
+def tokenizer():
+    return tiny_tokenizer(collatekit, eos_token="[SEP]", pad_token="[SEP]")
+
+
+@pytest.mark.parametrize("pad_token", ["[SEP]", None])
+def test_a_real_eos_is_learned_and_padding_is_not(tokenizer, framework, pad_token):
+    tokenizer.pad_token = pad_token
+    collator = Causal(tokenizer, return_tensors=framework)
+    expected = {
+        "input_ids": [[5, 6, EOS], [5, EOS, EOS]],
+        "attention_mask": [[1, 1, 1], [1, 1, 0]],
+        "labels": [[5, 6, EOS], [5, EOS, -100]],
+    }
+    already_padded = {name: expected[name] for name in ("input_ids", "attention_mask")}
+    for rows in (ROWS, [row["input_ids"] for row in ROWS], already_padded):
+        assert lists(collator(rows)) == expected
+    assert {framework_of(value) for value in collator(ROWS).values()} == {framework}
+
+
+def test_supplied_labels_and_loss_masks(tokenizer):
+    tokenizer.padding_side = "left"
+    rows = rows_of(
+        input_ids=[[5, 6, 7, 8], [9]],
+        labels=[[-100, 16, 17, 18], [19]],
+        completion_mask=[[1, 0, 1, 1], [1]],
+        assistant_masks=[[1, 1, 1, 0], [1]],
+        weight=[0.5, 1.0],
+    )
+    batch = lists(Causal(tokenizer)(rows))
+    assert batch["labels"] == [[-100, -100, 17, -100], [-100, -100, -100, 19]]
+    assert list(batch) == ["input_ids", "attention_mask", "labels", "weight"]
+
+
+@pytest.mark.parametrize(("side", "kept"), [("right", [5, 6]), ("left", [6, 7])])
+def test_truncation_cuts_every_token_column_and_never_keeps_padding_for_tokens(tokenizer, side, kept):
+    tokenizer.truncation_side = side
+    row = {"input_ids": [EOS, 5, 6, 7], "attention_mask": [0, 1, 1, 1], "token_type_ids": [0, 5, 6, 7]}
+    batch = lists(Causal(tokenizer, max_length=2)([row]))
+    assert batch == {"input_ids": [kept], "attention_mask": [[1, 1]], "labels": [kept], "token_type_ids": [kept]}
+
+
+def test_padding_free_is_the_flattening_collators_row(tokenizer, framework):
+    rows = [*ROWS, {"input_ids": []}]
+    flat = collatekit.DataCollatorWithFlattening(return_flash_attn_kwargs=True)(rows, framework)
+    assert lists(Causal(tokenizer, padding_free=True)(rows, framework)) == lists(flat)
+
+
+@pytest.mark.parametrize(
+    ("rows", "message"),
+    [
+        (ROWS, "hides every real EOS"),
+        (rows_of(input_ids=[[5, 6], [7]], labels=[[-100, 6], [7]]), "replaces the labels"),
+        (rows_of(input_ids=[[5, 6], [7]], labels=[[5, 6], [7]]), None),
+        (rows_of(input_ids=[[5, EOS]], attention_mask=[[1, 0]], labels=[[5, -100]]), None),
+    ],
+)
+def test_the_old_call_keeps_its_numbers_and_warns_once_where_it_does_harm(tokenizer, framework, rows, message):
+    collator = collatekit.DataCollatorForLanguageModeling(tokenizer, mlm=False, return_tensors=framework)
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        batch, _ = lists(collator(rows)), collator(rows)
+    assert batch["labels"] == [[-100 if token == EOS else token for token in row] for row in batch["input_ids"]]
+    texts = [str(warning.message) for warning in caught]
+    assert [message in text and "DataCollatorForCausalLM" in text for text in texts] == ([True] if message else [])

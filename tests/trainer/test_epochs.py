@@ -1,0 +1,99 @@
+import multiprocessing
+import warnings
+
+import pytest
+from torch.utils.data import DataLoader
+
+from collatekit import DataCollatorForLanguageModeling as Masking
+from tests.support import lists, random_rows, run_python, unpadded
+
+ROWS = random_rows(32, 30, 30)
+
+
+def examples(batches):
+    return [example for batch in batches for example in unpadded(batch)]
+
+
+@pytest.mark.parametrize("context", ["fork", "spawn"])
+def test_set_epoch_reaches_persistent_workers(tokenizer, context):
+    collator, here = (Masking(tokenizer, seed=1, rng="example") for _ in range(2))
+    options = {"num_workers": 2, "persistent_workers": True, "multiprocessing_context": context}
+    loader = DataLoader(ROWS, 4, collate_fn=collator, **options)
+    for epoch in (0, 1, 5):
+        collator.set_epoch(epoch)
+        here.set_epoch(epoch)
+        assert examples(loader) == unpadded(here(ROWS))
+
+
+@pytest.mark.parametrize("persistent", [False, True])
+def test_each_epoch_worker_and_rank_has_its_own_stream(tokenizer, monkeypatch, persistent):
+    def masks(rank, epochs):
+        monkeypatch.setenv("RANK", str(rank))
+        collator = Masking(tokenizer, seed=1)
+        loader = DataLoader(ROWS[:1] * 2, collate_fn=collator, num_workers=2, persistent_workers=persistent)
+        return [example for epoch in epochs if collator.set_epoch(epoch) is None for example in examples(loader)]
+
+    later = masks(0, [1, 2]) + masks(1, [1, 2])
+    upstream = [unpadded(Masking(tokenizer, seed=seed)(ROWS[:1]))[0] for seed in (1, 2)]
+    assert len({*later, *upstream}) == 10
+    assert masks(1, [0, 2, 2]) == upstream + later[6:] * 2
+
+
+def test_a_forked_child_that_sets_its_epoch_leaves_the_parents(tokenizer):
+    collator = Masking(tokenizer, seed=1, rng="example", return_tensors="np")
+    collator.set_epoch(1)
+    before = lists(collator(ROWS))
+    child = multiprocessing.get_context("fork").Process(target=collator.set_epoch, args=(2,))
+    child.start()
+    child.join()
+    assert child.exitcode == 0 and lists(collator(ROWS)) == before
+
+
+@pytest.mark.parametrize("epoch", [-1, 1.5, None, 2**32])
+def test_a_bad_epoch(tokenizer, epoch):
+    with pytest.raises(ValueError, match=f"epoch={epoch}"):
+        Masking(tokenizer, seed=1).set_epoch(epoch)
+
+
+@pytest.mark.parametrize("rng", ["stream", "example"])
+def test_workers_that_repeat_their_masks_warn_once_unless_the_epoch_is_set(rng):
+    code = f"""
+        import sys, warnings, collatekit
+        from torch.utils.data import DataLoader
+        from tests.support import random_rows, tiny_tokenizer
+        warnings.simplefilter("always")
+        for fixed in (False, True):
+            collator = collatekit.DataCollatorForLanguageModeling(tiny_tokenizer(collatekit), seed=1, rng={rng!r})
+            if fixed:
+                collator.set_epoch(0)
+            for epoch in range(3):
+                print("EPOCH", file=sys.stderr, flush=True)
+                list(DataLoader(random_rows(64), 8, shuffle=True, collate_fn=collator, num_workers=2))
+    """
+    epochs = run_python(code=code).stderr.split("EPOCH")[1:]
+    assert [text.count("the same masks repeat. Call collator.set_epoch") for text in epochs] == [0, 1, 0, 0, 0, 0]
+
+
+def warnings_from(tokenizer, batches):
+    collator = Masking(tokenizer, seed=1, rng="example", return_tensors="np")
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        for batch in batches:
+            collator(batch)
+    return len(caught)
+
+
+def batched(rows, size):
+    return [rows[start : start + size] for start in range(0, len(rows), size)]
+
+
+@pytest.mark.parametrize(("count", "size"), [(2, 2), (32, 8), (64, 1), (30_000, 64)])
+def test_a_second_pass_warns_once_and_the_first_does_not(tokenizer, count, size):
+    rows = random_rows(count, 8, 8)
+    assert warnings_from(tokenizer, batched(rows, size)) == 0
+    assert warnings_from(tokenizer, batched(rows, size) + batched(rows[::-1], size) * 2) == 1
+
+
+@pytest.mark.parametrize("size", [1, 2, 8])
+def test_duplicate_rows_do_not_warn(tokenizer, size):
+    rows = [*ROWS[:16], *ROWS[:3], *[ROWS[0]] * 16, *ROWS[16:], *ROWS[4:6]]
+    assert warnings_from(tokenizer, batched(rows, size)) == 0

@@ -1,0 +1,116 @@
+"""The columns beside the ids, when tensors are asked for."""
+
+import warnings
+
+import numpy as np
+import pytest
+import torch
+
+import collatekit
+from tests.support import dtype_of, framework_of, lists, rows_of
+
+IDS = [[5, 6], [7]]
+strict_frameworks = pytest.mark.parametrize("framework", ["pt", "tf", "jax"])
+
+
+def padded(tokenizer, framework, options=None, **columns):
+    collator = collatekit.DataCollatorWithPadding(tokenizer, return_tensors=framework, **options or {})
+    return collator(rows_of(input_ids=IDS, **columns))
+
+
+def test_ragged_labels_are_padded(tokenizer, framework):
+    wide = {"pad_to_multiple_of": 3}
+    assert lists(padded(tokenizer, framework, wide, labels=[[1, 2], [3]])["labels"]) == [[1, 2, -100], [3, -100, -100]]
+    assert lists(padded(tokenizer, framework, wide, labels=[[1], [2, 3]])["labels"]) == [[1, -100], [2, 3]]
+    assert lists(padded(tokenizer, framework, wide, labels=[[1, 2], [3, 4]])["labels"]) == [[1, 2], [3, 4]]
+
+
+@strict_frameworks
+@pytest.mark.parametrize(
+    ("name", "rows", "filler"),
+    [
+        ("offset_mapping", [[[0, 1], [2, 3]], [[4, 5]]], [0, 0]),
+        ("position_ids", [[1, 2], [1]], 0),
+        ("word_ids", [[0, 1], [0]], -1),
+        ("completion_mask", [[False, True], [True]], False),
+        ("assistant_masks", [[0, 1], [1]], 0),
+        ("loss_mask", [[0.5, 1.0], [1.0]], 0),
+        ("decoder_input_ids", [[8, 9], [8]], 0),
+    ],
+)
+def test_well_known_columns_get_their_filler_on_the_tokenizers_side(tokenizer, framework, name, rows, filler):
+    tokenizer.padding_side = "left"
+    assert lists(padded(tokenizer, framework, **{name: rows})[name]) == [rows[0], [filler, *rows[1]]]
+
+
+def test_positional_columns_follow_the_ids_even_if_rectangular(tokenizer, framework):
+    row = {"input_ids": [5], "position_ids": [3], "offset_mapping": [(1, 2)]}
+    batch = lists(tokenizer.pad([row], pad_to_multiple_of=2, return_tensors=framework))
+    assert (batch["position_ids"], batch["offset_mapping"]) == ([[3, 0]], [[[1, 2], [0, 0]]])
+
+
+def test_special_tokens_have_no_word(tokenizer):
+    assert lists(padded(tokenizer, "pt", word_ids=[[None, 0], [None]])["word_ids"]) == [[-1, 0], [-1, -1]]
+
+
+def test_an_unknown_ragged_column_needs_pad_values(tokenizer, framework):
+    if framework != "np":
+        with pytest.raises(ValueError, match=r"'tags', row 1: length 1.*pad_values=\{'tags': 0\}"):
+            padded(tokenizer, framework, tags=[[1, 2], [3]])
+    batch = padded(tokenizer, framework, {"pad_values": {"tags": 0.5}}, tags=[[1, 2], [3]])
+    assert lists(batch["tags"]) == [[1, 2], [3, 0.5]]
+
+
+def test_numpy_keeps_upstreams_object_and_string_arrays(tokenizer):
+    batch = padded(tokenizer, "np", position_ids=[[1, 2], [1]], nothing=[None, None], text=["a", "b"])
+    assert [batch[name].dtype.kind for name in ("position_ids", "nothing", "text")] == ["O", "O", "U"]
+
+
+@strict_frameworks
+def test_text_passes_through_and_a_column_of_none_is_left_out(tokenizer, framework):
+    batch = padded(tokenizer, framework, text=["a", "b"], words=[["a"], ["b", "c"]], nothing=[None, None])
+    assert lists(batch["text"]) == ([b"a", b"b"] if framework == "tf" else ["a", "b"])
+    assert batch["words"] == [["a"], ["b", "c"]] and "nothing" not in batch
+
+
+def test_other_arrays_keep_their_dtype(tokenizer, framework):
+    batch = padded(tokenizer, framework, pixel_values=[np.ones((2, 2), np.uint8)] * 2, audio=[torch.ones(3).half()] * 2)
+    assert (dtype_of(batch["pixel_values"]), dtype_of(batch["audio"])) == ("uint8", "float16")
+
+
+@pytest.mark.parametrize("labels", [{}, {"labels": [None, None]}])
+def test_seq2seq_without_labels_has_no_labels(tokenizer, framework, labels):
+    batch = collatekit.DataCollatorForSeq2Seq(tokenizer, return_tensors=framework)(rows_of(input_ids=IDS, **labels))
+    assert list(batch) == ["input_ids", "attention_mask"]
+
+
+def test_seq2seq_asks_a_torch_model_for_decoder_inputs_in_any_framework(tokenizer, framework):
+    class Model(torch.nn.Module):
+        def prepare_decoder_input_ids_from_labels(self, labels):
+            return labels.clamp(min=0).roll(1, 1)
+
+    collator = collatekit.DataCollatorForSeq2Seq(tokenizer, Model(), return_tensors=framework)
+    shifted = collator(rows_of(input_ids=IDS, labels=[[1], [2, 3]]))["decoder_input_ids"]
+    assert lists(shifted) == [[0, 1], [3, 2]] and framework_of(shifted) == framework
+
+
+def test_token_labels_may_come_padded_already(tokenizer, framework):
+    collator = collatekit.DataCollatorForTokenClassification(tokenizer, return_tensors=framework)
+    batch = collator(rows_of(input_ids=IDS, label=[[1, 2], [3, -100]]))
+    assert lists(batch["label"]) == [[1, 2], [3, -100]] and ("labels" in batch) == (framework == "tf")
+
+
+def test_flattening_takes_class_labels_and_extra_columns_and_its_result_can_change(framework):
+    rows = rows_of(input_ids=IDS, labels=[1, 0], attention_mask=[[1, 1], [1]], text=["a", "b"])
+    batch = collatekit.DataCollatorWithFlattening(return_tensors=framework)(rows)
+    assert lists(batch.pop("labels")) == [1, 0]
+    assert lists(batch) == {"input_ids": [[5, 6, 7]], "position_ids": [[0, 1, 0]]}
+
+
+@pytest.mark.parametrize("first", [{}, {"late": None}])
+def test_a_key_that_the_first_row_lacks_is_dropped_with_one_warning(first):
+    collator = collatekit.DefaultDataCollator()
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        batches = [collator([{"input_ids": [5]} | first, {"input_ids": [6], "late": 1}]) for _ in range(3)]
+    assert list(batches[0]) == ["input_ids"] and ["'late'" in str(warning.message) for warning in caught] == [True]

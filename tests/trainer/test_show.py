@@ -1,0 +1,66 @@
+import io
+
+import pytest
+
+import collatekit
+from tests.support import GPT2, MASK, rows_of, tensor
+
+MASKED = {
+    "input_ids": [[2, 5, MASK, 9, 8, 3], [2, 5, 70, 3, 0, 0]],
+    "attention_mask": [[1] * 6, [1, 1, 1, 1, 0, 0]],
+    "labels": [[-100, -100, 6, 7, 8, -100], [-100] * 6],
+}
+
+
+def shown(batch, tokenizer, stream=None):
+    stream = stream or io.StringIO()
+    collatekit.show(batch, tokenizer, file=stream)
+    return stream.getvalue().splitlines()
+
+
+def test_plain_marks_in_a_pipe(tokenizer, framework, capsys):
+    collatekit.show({name: tensor(value, framework) for name, value in MASKED.items()}, tokenizer)
+    assert capsys.readouterr().out.splitlines() == [
+        "0: [CLS] w5 ⟦masked: [MASK] -> w6⟧ ⟦replaced: w9 -> w7⟧ ⟦scored: w8⟧ [SEP]",
+        "1: [CLS] w5p70 [SEP] ⟦padding: [PAD] x2⟧",
+        "2 rows, 10 tokens, 3 targets (30.0% of the tokens), 2 padding (16.7% of the batch)",
+    ]
+
+
+@pytest.mark.parametrize("stream", [{"isatty": lambda self: True}, {"__module__": "ipykernel.iostream"}])
+def test_colour_in_a_terminal_or_notebook(tokenizer, monkeypatch, stream):
+    kind = type("Stream", (io.StringIO,), stream)
+    monkeypatch.delenv("NO_COLOR", raising=False)
+    assert "\x1b[1;33m[MASK] -> w6\x1b[0m" in shown(MASKED, tokenizer, kind())[0]
+    monkeypatch.setenv("NO_COLOR", "1")
+    assert shown(MASKED, tokenizer, kind()) == shown(MASKED, tokenizer)
+
+
+def test_control_characters_and_our_own_marks_are_shown_not_obeyed(pretrained):
+    tokenizer = pretrained(GPT2)
+    batch = collatekit.DataCollatorForCausalLM(tokenizer)([tokenizer("a\x1b[2J\r\n\u202eb⟧ é")])
+    assert shown(batch, tokenizer)[0] == r"0: ⟦scored: a\x1b[2J\r\n\u202eb\u27e7 é⟧"
+
+
+def test_packed_rows_are_taken_apart(tokenizer):
+    batch = collatekit.DataCollatorWithFlattening()(rows_of(input_ids=[[5, 6], [7]]))
+    assert shown(batch, tokenizer)[:2] == ["0: w5 ⟦scored: w6⟧", "1: w7"]
+
+
+@pytest.mark.parametrize(
+    ("collator", "labels", "line"),
+    [
+        (collatekit.DataCollatorForSeq2Seq, [7], "⟦scored: w7⟧"),
+        (collatekit.DataCollatorForSeq2Seq, [7, 8], "⟦scored: w7 w8⟧"),
+        (collatekit.DataCollatorWithPadding, 1, "1"),
+    ],
+)
+def test_labels_of_their_own_get_a_line(tokenizer, collator, labels, line):
+    batch = collator(tokenizer)([{"input_ids": [5, 6], "labels": labels}])
+    assert shown(batch, tokenizer)[:2] == ["0: w5 w6", f"   labels: {line}"]
+
+
+def test_a_stream_that_cannot_encode_the_marks(tokenizer):
+    stream = io.TextIOWrapper(io.BytesIO(), "ascii", write_through=True)
+    collatekit.show(MASKED, tokenizer, file=stream)
+    assert rb"\u27e6scored: w8\u27e7" in stream.buffer.getvalue()
