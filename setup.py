@@ -1,5 +1,6 @@
 """Adds the start-up hook to wheels, editable or not. Everything else is in pyproject.toml."""
 
+import py_compile
 from pathlib import Path
 
 from setuptools import setup
@@ -21,6 +22,9 @@ class BuildWithHook(build_py):  # type: ignore[misc]
         folder.mkdir(parents=True, exist_ok=True)
         for name, text in HOOK_FILES.items():
             (folder / name).write_text(text)
+        if self.editable_mode:
+            # pip compiles only what it copies, and under PYTHONDONTWRITEBYTECODE every start would pay 2 ms for it.
+            py_compile.compile("src/_collatekit_startup.py")
 
 
 setup(cmdclass={"build_py": BuildWithHook})

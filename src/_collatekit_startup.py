@@ -1,83 +1,15 @@
-"""Runs at interpreter start-up, and waits for transformers to be imported. It imports nothing until then."""
+"""Runs at every interpreter start, and waits for transformers. It is tiny, since it may be compiled each time."""
 
-import os
 import sys
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from importlib.machinery import ModuleSpec
-    from types import ModuleType
-    from typing import Any
 
-WATCHED = ("transformers", "transformers.tokenization_utils_base", "transformers.data.data_collator")
-
-failure: str | None = None
-
-
-def setting() -> str:
-    """`"off"`, `"force"` or `"on"`, from COLLATEKIT_OVERLAY."""
-    value = os.environ.get("COLLATEKIT_OVERLAY", "").strip().lower()
-    if value in ("0", "off", "false", "no"):
-        return "off"
-    return "force" if value == "force" else "on"
-
-
-def say(message: str) -> None:
-    import warnings
-
-    try:
-        warnings.warn(f"collatekit: {message}", stacklevel=2)
-    except Warning as raised:  # under `-W error`, which must not break the import of transformers
-        print(raised, file=sys.stderr)
-
-
-class _Loader:
-    """Runs a module with its own loader, then hands it to the overlay before anybody else sees it."""
-
-    def __init__(self, loader: "Any") -> None:
-        self._loader = loader
-
-    def __getattr__(self, name: str) -> "Any":
-        return getattr(object.__getattribute__(self, "_loader"), name)
-
-    def exec_module(self, module: "ModuleType") -> None:
-        global failure
-        name = module.__name__
-        module.__loader__ = self._loader
-        if module.__spec__ is not None:
-            module.__spec__.loader = self._loader
-        self._loader.exec_module(module)
-        if failure is None:
-            try:
-                from collatekit.overlay import apply
-
-                apply(name, sys.modules.get(name, module), forced=setting() == "force")
-            except Exception as error:
-                failure = f"{type(error).__name__}: {error}"
-                say(f"the overlay failed ({failure}), so {name} is as it was. COLLATEKIT_OVERLAY=0 turns it off.")
-
-
-class _Finder:
-    def __init__(self) -> None:
-        self._asking: set[str] = set()
-        self._off = False
-
-    def find_spec(self, name: str, path: "Any" = None, target: "Any" = None) -> "ModuleSpec | None":
-        if name not in WATCHED or name in self._asking:
+class Finder:
+    def find_spec(self, name: str, path: object = None, target: object = None) -> object:
+        if name.partition(".")[0] != "transformers":
             return None
-        if name == WATCHED[0] and name not in sys.modules:
-            self._off = setting() == "off"  # decided once, so that the overlay is never half on
-        if self._off:
-            return None
-        self._asking.add(name)  # other hooks ask all finders too
-        try:
-            finders = [finder for finder in sys.meta_path if hasattr(finder, "find_spec")]
-            spec = next(filter(None, (finder.find_spec(name, path, target) for finder in finders)), None)
-        finally:
-            self._asking.discard(name)
-        if spec is not None and hasattr(spec.loader, "exec_module"):
-            spec.loader = _Loader(spec.loader)  # type: ignore[assignment]
-        return spec
+        from _collatekit_loader import find_spec
+
+        return find_spec(name, path, target)
 
 
 def is_installed() -> bool:
@@ -85,6 +17,5 @@ def is_installed() -> bool:
 
 
 def install() -> None:
-    """Safe to run twice. Too late to do anything once transformers is imported."""
-    if not is_installed() and WATCHED[0] not in sys.modules:
-        sys.meta_path.insert(0, _Finder())
+    if not is_installed() and "transformers" not in sys.modules:
+        sys.meta_path.insert(0, Finder())  # type: ignore[arg-type]

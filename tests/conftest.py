@@ -8,6 +8,7 @@ import collatekit
 from tests.support import FRAMEWORKS, tiny_tokenizer
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # trl reports each trainer that is built
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
 
 settings.register_profile(

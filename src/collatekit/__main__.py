@@ -3,6 +3,7 @@
 import importlib
 import importlib.util
 
+import _collatekit_loader as loader
 import _collatekit_startup as startup
 
 from . import __version__
@@ -20,12 +21,12 @@ def describe() -> list[str]:
     lines.append(f"transformers {package.__version__} ({package.__path__[0]})")
 
     reason: str | None
-    if startup.setting() == "off":
+    if loader.setting() == "off":
         reason = "COLLATEKIT_OVERLAY turns it off"
     elif not startup.is_installed():
         reason = "the start-up hook did not run. Install collatekit with pip, and start Python without -S"
     else:
-        reason = startup.failure or report.stood_down
+        reason = loader.failure or report.stood_down
     if reason is None:
         lines.append("overlay: on")
     else:

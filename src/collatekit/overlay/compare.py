@@ -73,6 +73,10 @@ def _shown(default: object) -> str:
 
 def removed_parameters(theirs: Any, ours: Any) -> list[str]:
     """Our positional parameters that upstream lacks. What collatekit adds is keyword-only, so these are gone."""
+    if inspect.isclass(theirs):
+        theirs, ours = theirs.__init__, ours.__init__
+    if any(parameter.kind in _VARIADIC for parameter in inspect.signature(theirs).parameters.values()):
+        return []
     their_parameters = _named_parameters(theirs)
     return [
         name

@@ -33,6 +33,11 @@ LEFT_OUT = {
     "tolist": _HELPER,
 }
 
+KEPT = dict.fromkeys(
+    ["DataCollatorForSOP", "DataCollatorForWholeWordMask", "tf_default_data_collator", "_tf_collate_batch"],
+    "programs written for 4.x use it",
+)
+
 # Of these classes, only the listed members are mirrored.
 TRIMMED = {"PreTrainedTokenizerBase": ("pad", "_pad", "get_special_tokens_mask")}
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from _collatekit_startup import say
+from _collatekit_loader import say
 
 from ..tokenization_utils_base import BatchEncoding, padding
 from . import host

@@ -1,5 +1,4 @@
 import warnings
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -15,7 +14,6 @@ from .language_modeling import DataCollatorForLanguageModeling
 from .masked_batch import ids_grid
 
 
-@dataclass(init=False)
 class DataCollatorForSOP(DataCollatorForLanguageModeling):
     """The collator of transformers 4.x for masking with sentence order prediction, as in ALBERT.
 
@@ -23,13 +21,13 @@ class DataCollatorForSOP(DataCollatorForLanguageModeling):
     returns is 0 at the targets and 1 elsewhere, padding included.
     """
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
+    def __post_init__(self) -> None:
         message = (
             "DataCollatorForSOP is gone from transformers 5, and its attention mask covers the targets, not the "
             "padding. DataCollatorForLanguageModeling takes the same rows."
         )
-        warnings.warn(message, FutureWarning, stacklevel=2)
-        super().__init__(*args, **kwargs)
+        warnings.warn(message, FutureWarning, stacklevel=4)
+        super().__post_init__()
         if self.padding_free or not self.mlm:
             raise ValueError("This class always pads and masks. Use DataCollatorForLanguageModeling.")
 

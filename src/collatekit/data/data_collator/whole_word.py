@@ -1,5 +1,4 @@
 import warnings
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -22,7 +21,6 @@ _MAX_TARGETS = 512
 _FRAME = ("[CLS]", "[SEP]")
 
 
-@dataclass(init=False)
 class DataCollatorForWholeWordMask(DataCollatorForLanguageModeling):
     """The whole-word collator of transformers 4.x: shuffled words fill `mlm_probability` of each row, up to 512.
 
@@ -31,12 +29,14 @@ class DataCollatorForWholeWordMask(DataCollatorForLanguageModeling):
 
     _stream_draws = LegacyWordDraws
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
+    def __post_init__(self) -> None:
         message = "DataCollatorForWholeWordMask is gone from transformers 5. Its successor is whole_word_mask=True."
-        warnings.warn(message, FutureWarning, stacklevel=2)
-        kwargs.pop("whole_word_mask", None)
-        super().__init__(*args, **kwargs)
-        self.mlm = self.whole_word_mask = True
+        warnings.warn(message, FutureWarning, stacklevel=4)
+        self.mlm = True
+        if self.whole_word_mask is True:
+            self.whole_word_mask = False  # for a moment, since the parent would force 100% mask tokens
+        super().__post_init__()
+        self.whole_word_mask = True
         for name in ("padding_free", "min_masked"):
             if getattr(self, name):
                 raise ValueError(

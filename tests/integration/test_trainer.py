@@ -1,0 +1,67 @@
+import pytest
+import transformers
+
+import collatekit
+from tests.integration import under_trainer
+from tests.models import arguments, counting_rows, first_and_last_loss, tiny_model
+from tests.support import tiny_tokenizer
+from utils.releases import environment
+from utils.remote import Remote
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(scope="module", params=["4.57.6", "5.27.1"])
+def host(request):
+    with Remote(environment(request.param, overlay=True) | {"OMP_NUM_THREADS": "1"}) as remote:
+        yield remote
+
+
+@pytest.mark.parametrize(("form", "workers"), [("list", 0), ("datasets", 0), ("datasets", 2)])
+def test_a_run_resumed_mid_epoch_ends_with_identical_weights(host, form, workers):
+    assert host(under_trainer.resume, form, workers) == (True, 18)
+
+
+@pytest.mark.parametrize("streamed", [False, True])
+def test_training_masks_change_evaluation_gives_one_loss_and_nothing_warns(host, streamed):
+    assert host(under_trainer.masks_by_epoch, streamed) == (3, 1, 1, [])
+
+
+def test_evaluation_leaves_the_training_stream_alone(host):
+    assert not host(under_trainer.evaluation_changes_a_stream)
+
+
+def test_the_callback_says_when_it_cannot_reach_a_collator(tokenizer, tmp_path):
+    collator = collatekit.DataCollatorForLanguageModeling(tokenizer)
+    settings, callbacks = arguments(tmp_path, max_steps=1), [collatekit.EpochCallback()]
+    trainer = transformers.Trainer(
+        tiny_model("masked"), settings, lambda rows: collator(rows), counting_rows(), callbacks=callbacks
+    )
+    with pytest.warns(UserWarning, match="has no set_epoch"):
+        trainer.train()
+
+
+@pytest.mark.parametrize(
+    ("model", "kind", "options"),
+    [
+        ("causal", collatekit.DataCollatorForCausalLM, {}),
+        ("causal", collatekit.DataCollatorForCausalLM, {"padding_free": True}),
+        (
+            "masked",
+            collatekit.DataCollatorForLanguageModeling,
+            {"whole_word_mask": True, "min_masked": 1, "seed": 0, "rng": "example"},
+        ),
+        ("seq2seq", collatekit.DataCollatorForSpanCorruption, {"seed": 0, "rng": "example"}),
+    ],
+)
+def test_the_loss_falls_with_each_new_objective(tmp_path, model, kind, options):
+    tokenizer = tiny_tokenizer(collatekit, eos_token="[SEP]", extra_special_tokens=["<extra_id_0>", "<extra_id_1>"])
+    trainer = transformers.Trainer(
+        tiny_model(model, len(tokenizer)),
+        arguments(tmp_path, max_steps=60, save_strategy="steps", save_steps=60),
+        kind(tokenizer, **options),
+        counting_rows(),
+        callbacks=[collatekit.EpochCallback()],
+    )
+    first, last = first_and_last_loss(trainer)
+    assert last < 0.75 * first and (tmp_path / "checkpoint-60" / "tokenizer.json").exists()

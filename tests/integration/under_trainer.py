@@ -1,0 +1,66 @@
+"""Runs in a process on one release of transformers."""
+
+import os
+import tempfile
+import warnings
+
+import datasets
+import torch
+import transformers
+
+import collatekit
+from tests.models import arguments, tiny_model
+from tests.support import lists, random_rows, tiny_tokenizer
+
+ROWS = random_rows(42, 20, 20)
+
+
+def trainer(folder, data, rng="example", **settings):
+    collator = transformers.DataCollatorForLanguageModeling(tiny_tokenizer(transformers), seed=1, rng=rng)
+    options = {"per_device_train_batch_size": 4, "num_train_epochs": 3} | settings
+    callbacks = [collatekit.EpochCallback()]
+    return transformers.Trainer(
+        tiny_model("masked"), arguments(folder, **options), collator, data, ROWS[:16], callbacks=callbacks
+    )
+
+
+def resume(form, workers):
+    """Whether a run resumed in the middle of its second epoch ends with the weights of the whole run."""
+    data = datasets.Dataset.from_list(ROWS) if form == "datasets" else ROWS
+    settings = {"gradient_accumulation_steps": 2, "eval_strategy": "steps", "eval_steps": 3}
+    settings |= {"save_strategy": "steps", "save_steps": 8, "dataloader_num_workers": workers}
+    settings |= {"dataloader_persistent_workers": workers > 0}
+    with tempfile.TemporaryDirectory() as folder:
+        whole, resumed = trainer(folder, data, **settings), trainer(folder, data, **settings)
+        whole.train()
+        resumed.train(resume_from_checkpoint=os.path.join(folder, "checkpoint-8"))
+    return all(map(torch.equal, whole.model.parameters(), resumed.model.parameters())), resumed.state.global_step
+
+
+def masks_by_epoch(streamed):
+    """The distinct sets of masks over three epochs, the losses of three evaluations, and our warnings."""
+    seen = []
+    data = datasets.Dataset.from_list(ROWS[:4])
+    with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(record=True, action="always") as caught:
+        run = trainer(folder, data.to_iterable_dataset() if streamed else data, max_steps=3)
+        before = [run.evaluate()["eval_loss"] for _ in range(3)]
+
+        def record(model, args, kwargs):
+            if model.training:
+                seen.append(str(sorted(lists(kwargs["labels"]))))
+
+        run.model.register_forward_pre_hook(record, with_kwargs=True)
+        run.train()
+        after = [run.evaluate()["eval_loss"] for _ in range(3)]
+    return len(set(seen)), len(set(before)), len(set(after)), [w for w in map(str, caught) if "set_epoch" in w]
+
+
+def evaluation_changes_a_stream():
+    with tempfile.TemporaryDirectory() as folder:
+        runs = [
+            trainer(folder, ROWS, "stream", eval_strategy=strategy, eval_steps=2, max_steps=6)
+            for strategy in ("no", "steps")
+        ]
+        for run in runs:
+            run.train()
+    return not all(map(torch.equal, *(run.model.parameters() for run in runs)))
