@@ -91,7 +91,7 @@ def test_ray_data(tmp_path):
         import pickle, ray
         from tests.integration.test_engines import ROWS, collator
         from tests.support import lists
-        ray.init(address="local", num_cpus=2, include_dashboard=False, _node_ip_address="127.0.0.1", object_store_memory=10**8)
+        ray.init("local", num_cpus=2, include_dashboard=False, _node_ip_address="127.0.0.1", object_store_memory=10**8)
         masked = ray.data.from_items(ROWS, override_num_blocks=4).map_batches(collator(), batch_size=5).take_all()
         rows = [{{name: [value] for name, value in lists(row).items()}} for row in masked]
         pickle.dump(rows, open({str(tmp_path / "rows")!r}, "wb"))

@@ -72,7 +72,8 @@ def test_to_tf_dataset_and_a_plain_dict_go_into_fit(keras):
 
 
 @pytest.mark.parametrize("kind", [transformers.DataCollatorWithPadding, transformers.DataCollatorForSeq2Seq])
-def test_to_tf_dataset_without_labels(kind):
+def test_to_tf_dataset_without_labels_and_without_batches(kind):
     collator = kind(tiny_tokenizer(transformers), return_tensors="np")
-    batches = datasets.Dataset.from_dict({"input_ids": [[5, 6], [7]]}).to_tf_dataset(2, collate_fn=collator)
-    assert [batch["input_ids"].numpy().tolist() for batch in batches] == [[[5, 6], [7, 0]]]
+    for batch_size, ids, expected in [(2, [[5, 6], [7]], [[[5, 6], [7, 0]]]), (None, [[5], [7]], [[5], [7]])]:
+        batches = datasets.Dataset.from_dict({"input_ids": ids}).to_tf_dataset(batch_size, collate_fn=collator)
+        assert [batch["input_ids"].numpy().tolist() for batch in batches] == expected

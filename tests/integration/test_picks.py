@@ -46,7 +46,8 @@ def test_its_test_fails_before_the_commit_and_passes_after_a_cherry_pick(name, t
     assert git(checkout, "log", "--format=%s", f"main..{branch}") == chosen.subject + "\n"
     changed = git(checkout, "diff", "--name-status", "main", branch).split()
     assert changed[0::2] == ["M", "A"] and changed[1].startswith("src/transformers/") and changed[3] == chosen.test_path
-    assert "collatekit" not in git(checkout, "format-patch", "--stdout", "-1", branch)
+    patch = git(checkout, "format-patch", "--stdout", "-1", branch)
+    assert "collatekit" not in patch and all(len(line) <= 120 for line in patch.splitlines() if line.startswith("+"))
 
     env = environment(chosen.release, overlay=False, tensorflow=name == "seeded-masking")
     env |= {"PYTHONPATH": f"{checkout / 'src'}:{env['PYTHONPATH']}", "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}

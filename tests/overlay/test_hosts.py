@@ -38,14 +38,34 @@ def test_a_tiny_model_trains(host):
     ("name", "options", "rows"),
     [
         ("DataCollatorForLanguageModeling", {"seed": 0}, random_rows(4)),
-        ("DataCollatorForLanguageModeling", {}, random_rows(4)),
+        ("DataCollatorForPermutationLanguageModeling", {}, random_rows(4)),
         ("DataCollatorWithFlattening", {"position_ids_start": 2}, [*random_rows(2), {"input_ids": []}]),
-        ("DefaultDataCollator", {}, [{"label": np.int64(1)}]),
+        ("DataCollatorForWholeWordMask", {}, random_rows(4)),
     ],
 )
 def test_every_host_gets_the_results_of_the_reference(host, framework, name, options, rows):
     case = cases.Case(name, framework, [rows] * 2, options)
     assert host[1](cases.run, "transformers", case) == cases.run("collatekit", case)
+
+
+@pytest.mark.parametrize(
+    ("versions", "case"),
+    [
+        (["4.41.2"], cases.Case("DataCollatorForLanguageModeling", "np", [random_rows(16)])),
+        (["4.50.3", "4.57.6"], cases.Case("DataCollatorForLanguageModeling", "pt", [random_rows(4)], {"seed": 0})),
+        (["4.41.2", "4.50.3", "4.57.6"], cases.Case("DefaultDataCollator", "pt", [[{"label": np.int64(1)}]])),
+        (
+            ["4.50.3", "4.57.6"],
+            cases.Case("DataCollatorWithFlattening", "pt", [[{"input_ids": [5]}, {"input_ids": []}]]),
+        ),
+    ],
+)
+def test_what_changes_on_older_hosts(host, versions, case):
+    version, on, off = host
+    ours = on(cases.run, "transformers", case)
+    assert ours == cases.run("collatekit", case)
+    if version != "4.41.2" or version in versions:  # 4.41.2 has neither `seed` nor flattening
+        assert (off(cases.run, "transformers", case) != ours) == (version in versions)
 
 
 def test_the_none_crash(host):

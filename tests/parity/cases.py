@@ -92,6 +92,12 @@ def values(library, case):
     return [lists(batch) for batch in outputs(library, case)]
 
 
+def word_helpers(library, offsets, special, chosen):
+    kind = importlib.import_module(library).DataCollatorForLanguageModeling
+    words, no_start = kind._calc_word_ids_and_prob_mask(offsets, special)
+    return described([words, no_start, kind._whole_word_mask(words, chosen)])
+
+
 def provenance():
     """Whose code a reference process runs: its version, and whether its files are the ones that pip installed."""
     import transformers

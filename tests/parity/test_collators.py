@@ -72,6 +72,15 @@ def test_pad_on_one_example_and_on_columns(check, framework, data, side, other_s
     check(Case("pad", framework, [rows[0], columns], options, side))
 
 
+@pytest.mark.parametrize("name", ["DataCollatorWithPadding", "DefaultDataCollator"])
+@pytest.mark.parametrize("form", [None, ("pt", "int64")])
+@pytest.mark.parametrize("label", [1, [1], 0.5, [0.5]])
+def test_labels_that_are_tensors_of_one_value(check, name, form, label):
+    import torch
+
+    check(Case(name, "pt", [[{"input_ids": [5, 6], "label": torch.tensor(label)}] * 2], form=form))
+
+
 @every_framework
 @given(data=st.data())
 def test_default(check, framework, data):
@@ -182,6 +191,17 @@ def test_whole_words_from_offsets(check, framework, data, side, shares, seed):
         gaps = data.draw(some.of_length(st.integers(0, 1), len(row["input_ids"])))
         row["offset_mapping"] = [(int(end) - 2, int(end)) for end in np.cumsum(np.add(gaps, 2))]
     check(Case(MLM, framework, batches, shares | {"whole_word_mask": True, "seed": seed}, side))
+
+
+def test_the_whole_word_helpers_that_subclasses_call(upstream):
+    random = np.random.default_rng(0)
+    ends = random.integers(2, 4, (8, 30)).cumsum(1)
+    given = (
+        np.stack([ends - 2, ends], axis=-1),
+        (random.random(ends.shape) < 0.2).astype(int),
+        random.random(ends.shape) < 0.2,
+    )
+    assert cases.word_helpers("collatekit", *given) == upstream(CURRENT)(cases.word_helpers, "transformers", *given)
 
 
 @but_tensorflow

@@ -86,6 +86,12 @@ def test_every_format_of_datasets_as_rows_and_as_columns(kind, form):
 
 
 @every_collator
+def test_rows_of_a_data_frame_and_columns_of_none(kind):
+    frame = datasets.Dataset.from_list(ROWS).to_pandas().assign(token_type_ids=None)
+    assert lists(collate(kind, [row for _, row in frame.iterrows()], "np")) == lists(collate(kind, ROWS, "np"))
+
+
+@every_collator
 def test_a_uint16_memmap(kind, framework, tmp_path):
     np.array([5, 6, 70, 7], np.uint16).tofile(tmp_path / "ids")
     stored = np.memmap(tmp_path / "ids", np.uint16, "r")
@@ -98,6 +104,13 @@ def test_a_uint16_memmap(kind, framework, tmp_path):
 def test_the_batch_axis_of_one_tokenized_text_comes_off(kind, rows):
     wrapped = [{name: torch.tensor([value]) for name, value in row.items()} for row in rows]
     assert described(collate(kind, wrapped)) == described(collate(kind, rows))
+
+
+@pytest.mark.parametrize("kind", ["seq2seq", "tagging", "flattening", "causal"])
+def test_the_batch_axis_also_comes_off_labels_alone_and_off_some_rows(kind):
+    labels = [row | {"labels": torch.tensor([row["labels"]])} for row in ROWS]
+    mixed = [{name: np.array([value]) for name, value in ROWS[0].items()}, ROWS[1]]
+    assert lists(collate(kind, labels)) == lists(collate(kind, mixed)) == lists(collate(kind, ROWS))
 
 
 @pytest.mark.parametrize("kind", sorted(COLLATORS.keys() - {"flattening", "packed"}))

@@ -1,11 +1,15 @@
 """Finding a place in upstream's source by its structure, and putting our own text there."""
 
+import subprocess
+import sys
 import textwrap
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import libcst as cst
 from libcst import matchers as m
+
+LINE_LENGTH = 119  # upstream's
 
 
 class PickError(Exception):
@@ -41,7 +45,7 @@ class Source:
     """One file. A `place` is the name of a class, or `Class.method`."""
 
     def __init__(self, path: str, text: str, release: str) -> None:
-        self._path, self._release = path, release
+        self._path, self._release, self._original = path, release, text
         try:
             self._module = cst.parse_module(text)
         except cst.ParserSyntaxError as error:
@@ -49,7 +53,14 @@ class Source:
 
     @property
     def text(self) -> str:
-        return self._module.code
+        """The file, with upstream's formatter run on just those new lines that are too long for it."""
+        text, old = self._module.code, set(self._original.splitlines())
+        for number, line in reversed(list(enumerate(text.splitlines(), 1))):
+            if len(line) > LINE_LENGTH and line not in old:
+                options = ["--isolated", f"--line-length={LINE_LENGTH}", f"--range={number}-{number + 1}", "-"]
+                command = [sys.executable, "-m", "ruff", "format", *options]
+                text = subprocess.run(command, input=text.encode(), capture_output=True, check=True).stdout.decode()
+        return text
 
     def _moved(self, what: str) -> PickError:
         return PickError(f"the code has moved: {what} in {self._path}. This pick was written for {self._release}")

@@ -68,6 +68,7 @@ class Ops:
         return words >> bits
 
     def rotate(self, words: Tensor, bits: int) -> Tensor:
+        """It may overwrite `words`."""
         return self.wrap(words << bits) | self.shift_right(words, 32 - bits)
 
 
@@ -98,6 +99,8 @@ class Backend(ABC):
     stream: ClassVar[type[Stream]]
     ops: ClassVar[ArrayOps]
     holds_text: ClassVar[bool] = False
+    literal_integer: ClassVar[type] = np.int64
+    literal_float: ClassVar[type] = np.float32
     # Whether a list of NumPy's integers gets the dtype that a list of Python's would.
     narrows_listed_integers: ClassVar[bool] = False
 
@@ -113,15 +116,20 @@ class Backend(ABC):
 
     def literal_dtype(self, array: Array) -> type:
         """The dtype that the framework gives to these numbers when they come as Python's ints or floats."""
-        return np.float32 if array.dtype.kind == "f" else np.int64
+        if array.dtype.kind == "f":
+            return self.literal_float
+        return np.int32 if self.literal_integer is np.int32 and _fits_int32(array) else np.int64
 
     def integer_limits(self) -> tuple[int, int] | None:
         """The range of integers that survive `from_numpy`, if it narrows them."""
         return None
 
     def stack(self, rows: Sequence[Tensor]) -> Tensor | None:
-        """The rows as one tensor, if the framework can keep what NumPy would lose, such as a device."""
+        """The framework's own equally shaped rows as one tensor, with their dtype and device. Otherwise `None`."""
         return None
+
+    def is_unsigned(self, tensor: Tensor) -> bool:
+        return "uint" in str(tensor.dtype)
 
     def concatenate(self, rows: Sequence[Tensor]) -> tuple[Array, list[int]] | None:
         """The values and lengths of rows of one dtype, if there is a quicker way than converting each."""
@@ -155,5 +163,5 @@ class Backend(ABC):
         return None
 
 
-def fits_int32(array: Array) -> bool:
+def _fits_int32(array: Array) -> bool:
     return not array.size or bool(array.min() >= -(2**31) and array.max() < 2**31)

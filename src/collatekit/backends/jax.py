@@ -35,14 +35,12 @@ class JaxOps(ArrayOps):
 class JaxBackend(Backend):
     name = "jax"
     tensor_types = (jax.Array,)
+    literal_float = np.float64  # `from_numpy` narrows outside 64-bit mode
     stream = NumpyStream
     ops = JaxOps()
 
     def from_numpy(self, array: Array) -> Tensor:
         return jax.device_put(array)
-
-    def literal_dtype(self, array: Array) -> type:
-        return np.float64 if array.dtype.kind == "f" else np.int64  # `from_numpy` narrows outside 64-bit mode
 
     def integer_limits(self) -> tuple[int, int] | None:
         return None if jax.config.jax_enable_x64 else (-(2**31), 2**31 - 1)

@@ -3,21 +3,19 @@
 import mlx.core as mx
 import numpy as np
 
-from .base import Array, Backend, Tensor, fits_int32
+from .base import Array, Backend, Tensor
 
 
 class MlxBackend(Backend):
     name = "mlx"
     tensor_types = (mx.array,)
+    literal_integer = np.int32
 
     def to_numpy(self, tensor: Tensor) -> Array:
         return np.asarray(tensor.astype(mx.float32) if tensor.dtype == mx.bfloat16 else tensor)
 
     def from_numpy(self, array: Array) -> Tensor:
         return mx.array(array)
-
-    def literal_dtype(self, array: Array) -> type:
-        return np.int32 if array.dtype.kind != "f" and fits_int32(array) else super().literal_dtype(array)
 
 
 BACKEND = MlxBackend()

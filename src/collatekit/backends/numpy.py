@@ -63,9 +63,10 @@ class NumpyOps(ArrayOps):
         return words >> _constant(bits)
 
     def rotate(self, words: Tensor, bits: int) -> Tensor:
-        rotated = words << _constant(bits)
-        rotated |= words >> _constant(32 - bits)
-        return rotated
+        carried = words >> _constant(32 - bits)
+        words <<= _constant(bits)
+        words |= carried
+        return words
 
     def token_ids(self, ids: Array) -> Tensor:
         return ids if ids.dtype == np.int32 else ids.astype(np.int64, copy=False)
@@ -86,6 +87,7 @@ class NumpyOps(ArrayOps):
 class NumpyBackend(Backend):
     name = "np"
     tensor_types = (np.ndarray,)
+    literal_float = np.float64
     stream = NumpyStream
     ops = NumpyOps()
     holds_text = True
@@ -96,8 +98,15 @@ class NumpyBackend(Backend):
     def from_numpy(self, array: Array) -> Tensor:
         return array
 
-    def literal_dtype(self, array: Array) -> type:
-        return np.float64 if array.dtype.kind == "f" else np.int64
+    def stack(self, rows: Sequence[Array]) -> Tensor | None:
+        try:
+            stacked = np.array(rows)
+        except ValueError:
+            return None
+        return stacked if stacked.dtype == rows[0].dtype and stacked.dtype.kind in "biuf" else None
+
+    def is_unsigned(self, tensor: Array) -> bool:
+        return tensor.dtype.kind == "u"
 
     def concatenate(self, rows: Sequence[Array]) -> tuple[Array, list[int]] | None:
         try:

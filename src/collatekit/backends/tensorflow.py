@@ -3,7 +3,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from .base import WORD_MASK, Array, ArrayOps, Backend, Stream, Tensor, fits_int32
+from .base import WORD_MASK, Array, ArrayOps, Backend, Stream, Tensor
 
 
 class TensorFlowStream(Stream):
@@ -82,6 +82,7 @@ class TensorFlowOps(ArrayOps):
 class TensorFlowBackend(Backend):
     name = "tf"
     tensor_types = (tf.Tensor, tf.Variable)
+    literal_integer = np.int32
     stream = TensorFlowStream
     ops = TensorFlowOps()
     holds_text = True
@@ -94,9 +95,6 @@ class TensorFlowBackend(Backend):
 
     def from_numpy(self, array: Array) -> Tensor:
         return tf.constant(array)
-
-    def literal_dtype(self, array: Array) -> type:
-        return np.int32 if array.dtype.kind != "f" and fits_int32(array) else super().literal_dtype(array)
 
     def stack(self, rows: Any) -> Tensor | None:
         try:

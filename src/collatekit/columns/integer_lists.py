@@ -2,14 +2,17 @@
 
 import array
 import functools
+import itertools
 import marshal
-import operator
 import struct
 from typing import Any
 
 import numpy as np
 
 from ..backends import Array
+
+# `array` converts to unsigned types several times as fast as to signed ones, and to a C long fastest of all.
+_UNSIGNED = "L" if array.array("L").itemsize == 8 else "Q"
 
 
 def pack_integers(rows: list[Any]) -> Array | None:
@@ -19,9 +22,9 @@ def pack_integers(rows: list[Any]) -> Array | None:
         if type(first) is int:
             return _pack_flat(rows, first)
         if type(first) in (tuple, list) and first and type(first[0]) is int:
-            entries: list[Any] = functools.reduce(operator.iadd, rows, [])
-            if len(first) == 2 and (pairs := _pack_pairs(entries)) is not None:
+            if len(first) == 2 and (pairs := _pack_pairs(rows, type(first))) is not None:
                 return pairs
+            entries = list(itertools.chain.from_iterable(rows))
             if set(map(type, entries)) <= {tuple, list} and set(map(len, entries)) == {len(first)}:
                 return _pack_flat(list(map(list, entries)), first[0]).reshape(len(entries), -1)
     except (TypeError, ValueError, struct.error):
@@ -29,17 +32,24 @@ def pack_integers(rows: list[Any]) -> Array | None:
     return None
 
 
-def _pack_flat(rows: list[list[int]], first: int) -> Array:
-    # Most masks and token types are one number throughout, and counting is several times as fast as converting.
-    if first in (0, 1):
+def constant_bit(rows: Any) -> int | None:
+    """0 or 1, if the rows are lists of nothing else, as most masks and token types are. Counting beats converting."""
+    bit = rows[0][0] if type(rows) is list and type(rows[0]) is list and rows[0] else None
+    if type(bit) is not int or bit not in (0, 1):
+        return None
+    try:
         for row in rows:
-            if row.count(first) != len(row):
-                break
-        else:
-            constant = np.empty(sum(map(len, rows)), np.int64)
-            constant.fill(first)
-            return constant
-    unsigned = array.array("Q")  # several times as fast as the signed kind
+            if list.count(row, bit) != len(row):
+                return None
+    except (TypeError, ValueError):  # a row that is no list, or that holds arrays
+        return None
+    return bit
+
+
+def _pack_flat(rows: list[list[int]], first: int) -> Array:
+    if constant_bit(rows) is not None:
+        return np.full(sum(map(len, rows)), first, np.int64)
+    unsigned = array.array(_UNSIGNED)
     try:
         for row in rows:
             unsigned.fromlist(row)
@@ -60,13 +70,13 @@ _PAIR = np.dtype([("kind", "u1"), ("size", "<i4"), ("tag0", "u1"), ("start", "<i
 _LIST_HEADER = 5
 
 
-def _pack_pairs(entries: list[Any]) -> Array | None:
-    """Offsets. `marshal` walks nested values in C, and every tag that it writes is checked, so its format may change."""
-    written = marshal.dumps(entries, 2)
-    if len(written) != _LIST_HEADER + len(entries) * _PAIR.itemsize:
+def _pack_pairs(rows: list[Any], kind: type) -> Array | None:
+    """Offsets. `marshal` walks nested values in C. Every tag is checked, so a change of its format does no harm."""
+    written = b"".join([marshal.dumps(row, 2)[_LIST_HEADER:] for row in rows])
+    if len(written) != sum(map(len, rows)) * _PAIR.itemsize:
         return None
-    pairs = np.frombuffer(written, _PAIR, offset=_LIST_HEADER)
-    tags = {"kind": ord("(" if type(entries[0]) is tuple else "["), "size": 2, "tag0": ord("i"), "tag1": ord("i")}
+    pairs = np.frombuffer(written, _PAIR)
+    tags = {"kind": ord("(" if kind is tuple else "["), "size": 2, "tag0": ord("i"), "tag1": ord("i")}
     if not all((pairs[field] == tag).all() for field, tag in tags.items()):
         return None
     return np.stack([pairs["start"], pairs["end"]], axis=1, dtype=np.int64)

@@ -8,6 +8,7 @@ import numpy as np
 from ..backends import NUMPY, Array, Backend
 from .conventions import LABEL_COLUMNS, POSITIONAL_FILLERS, usual_filler
 from .errors import bad_length, bad_value
+from .integer_lists import constant_bit
 from .layout import Layout
 from .ragged import Ragged, check_aligned, read_ragged
 from .stacking import for_backend, is_text, row_lengths, stack_column, stack_loosely
@@ -26,17 +27,21 @@ class Padder(NamedTuple):
         """Pad the columns in `token_fillers` as far as the ids, and the others as their names suggest."""
         batch = {}
         for name, rows in table.items():
-            if name in token_fillers and not all_none(rows):
-                batch[name] = self.token_column(name, rows, self.pad_values.get(name, token_fillers[name]))
+            if name in token_fillers:
+                if not all_none(rows):
+                    batch[name] = self.token_column(name, rows, self.pad_values.get(name, token_fillers[name]))
             elif (column := self.other_column(name, rows)) is not None:
                 batch[name] = column
         return batch
 
     def attention_mask(self) -> Array:
-        return self.layout.filled.astype(self.backend.literal_dtype(np.zeros(1, np.int64)))
+        return self.layout.filled.astype(self.backend.literal_integer)
 
     def token_column(self, name: str, rows: Any, filler: Any) -> Array:
         layout = self.layout
+        bit = constant_bit(rows) if filler == 0 else None
+        if bit is not None and list(map(len, rows)) == layout.lengths:
+            return self.attention_mask() if bit else np.zeros(layout.shape, self.backend.literal_integer)
         values, lengths, _ = read_ragged(name, rows)
         if lengths != layout.lengths:
             # A mask may cover a prefix too, as in prompt tuning. It is then longer by the same amount in every row.
@@ -77,7 +82,11 @@ class Padder(NamedTuple):
                 return self._padded(name, read_ragged(name, rows), filler)
         if loose:
             return stack_loosely(name, rows, via_lists=self.via_lists)
-        return stack_column(name, rows, self.backend, via_lists=self.via_lists)
+        stacked = stack_column(name, rows, self.backend, via_lists=self.via_lists)
+        if self.backend.name == "pt" and self.backend.owns(stacked) and lengths != self.layout.lengths:
+            # Upstream's `torch.tensor(rows)` reads a tensor of one value, such as a class label, as that value.
+            return stacked.reshape(-1) if stacked.numel() == len(rows) else stacked
+        return stacked
 
     def _padded(self, name: str, column: Ragged, filler: Any) -> Array:
         layout = self.layout

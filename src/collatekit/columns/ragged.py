@@ -61,6 +61,8 @@ def _read_each_row(name: str, rows: list[Any]) -> Ragged:
         if not is_sequence(row):
             raise bad_value(name, index, row, "is not a sequence", "Give every row a list, or filter such rows out.")
         arrays.append(_word_numbers(name, index, row) if name == "word_ids" else to_numbers(name, index, row))
+    if any(row.ndim == 1 and len(row) for row in arrays):
+        arrays = [row[0] if row.ndim == 2 and len(row) == 1 else row for row in arrays]  # one tokenized text
     # An empty row has no say in the dtype or the shape: NumPy makes floats of it.
     filled = {index: row for index, row in enumerate(arrays) if len(row)}
     parts = list(filled.values()) or [np.empty(0, np.int64)]

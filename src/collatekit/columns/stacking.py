@@ -19,7 +19,7 @@ def for_backend(name: str, array: Array, backend: Backend, literal: bool = False
     if kind == "u" and (literal or holds_ids(name)):
         array = to_integers(name, array)
     if literal and kind in "iuf":
-        array = array.astype(backend.literal_dtype(array) if array.size else _empty_dtype(backend), copy=False)
+        array = array.astype(backend.literal_dtype(array) if array.size else backend.literal_integer, copy=False)
     limits = backend.integer_limits() if kind in "iu" and array.itemsize == 8 else None
     if limits is not None and array.size and (array.min() < limits[0] or array.max() > limits[1]):
         index = int(((array < limits[0]) | (array > limits[1])).argmax())
@@ -27,10 +27,6 @@ def for_backend(name: str, array: Array, backend: Backend, literal: bool = False
         fix = "Turn on jax_enable_x64, or remove the column."
         raise bad_value(name, row, array.flat[index].item(), "does not fit in 32 bits", fix)
     return array
-
-
-def _empty_dtype(backend: Backend) -> type:
-    return backend.literal_dtype(np.empty(0, np.int64))
 
 
 def row_lengths(rows: Any) -> list[int] | None:
@@ -76,15 +72,19 @@ def stack_numbers(name: str, rows: Any, fix: str = PAD_THEM) -> Array:
     return np.array(arrays) if arrays else np.empty(0, np.int64)
 
 
+def stack_natively(name: str, rows: Any, backend: Backend) -> Any:
+    """Rows that are the backend's own tensors already, if they can stay as they are. Otherwise `None`."""
+    stacked = backend.stack(rows) if type(rows) is list and rows and backend.owns(rows[0]) else None
+    return None if stacked is None or (holds_ids(name) and backend.is_unsigned(stacked)) else stacked
+
+
 def stack_column(name: str, rows: Any, backend: Backend, *, via_lists: bool = False, fix: str = PAD_THEM) -> Any:
     """An array for `backend.from_numpy`, a finished tensor, or a list of the text that the backend cannot hold.
 
     With `via_lists`, arrays get the dtypes that they would after a trip through lists, as in upstream's `pad`.
     """
-    if not via_lists and type(rows) is list and rows and backend.owns(rows[0]):
-        stacked = backend.stack(rows)
-        if stacked is not None and not (holds_ids(name) and "uint" in str(stacked.dtype)):
-            return stacked
+    if not via_lists and (stacked := stack_natively(name, rows, backend)) is not None:
+        return stacked
     if is_text(rows):
         return _text(to_python(rows), backend)
     leaf = first_leaf(rows)

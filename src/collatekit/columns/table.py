@@ -25,7 +25,10 @@ class Table(dict[str, Any]):
     def take(self, name: str) -> Any:
         """Remove a column and return it. One that is `None` in every row counts as absent."""
         rows = self.pop(name, None)
-        return None if rows is None or all_none(rows) else rows
+        if rows is None or all_none(rows):
+            return None
+        # Targets are often tokenized by themselves, and so have a batch axis where the ids have none.
+        return [row[0] for row in rows] if name in LABEL_COLUMNS and _all_wrapped(rows, 2) else rows
 
     def rows(self) -> list[dict[str, Any]]:
         return [dict(zip(self, values, strict=True)) for values in zip(*self.values(), strict=True)]
@@ -50,7 +53,7 @@ def read_features(features: Any, owner: object = None, main: str = "input_ids", 
         table = read_columns({main: features})
     else:
         rows = features if type(features) is list else _listed(features)
-        if not rows or not is_sequence(rows[0]):
+        if not rows or not is_sequence(rows[0]) or main in getattr(rows[0], "keys", tuple)():
             return read_rows(rows, owner)
         table = Table({main: rows})
     table.bare = True
@@ -91,7 +94,7 @@ def warn_dropped(owner: object, names: Iterable[str]) -> None:
 
 
 def _as_dict(index: int, row: Any) -> dict[str, Any]:
-    if isinstance(row, Mapping):
+    if hasattr(row, "items"):  # a mapping, or a row of a data frame
         return dict(row.items())
     if hasattr(row, "__dict__") and not is_sequence(row):
         return dict(vars(row))
@@ -118,17 +121,17 @@ def read_columns(columns: Mapping[str, Any]) -> Table:
 def unwrap_single_texts(table: Table, main: str = "input_ids") -> None:
     """Take off the batch axis of size 1 that a tokenizer puts on the tensors of one text."""
     ids = table.require(main)
-    if not _is_wrapped(ids[0], 2) or not all(_is_wrapped(row, 2) for row in ids):
+    if not _all_wrapped(ids, 2):
         return
     lengths = [len(row[0]) for row in ids]
     for name, rows in table.items():
         axes = 3 if name == "offset_mapping" else 2
-        if not all(_is_wrapped(row, axes) for row in rows):
+        if not _all_wrapped(rows, axes):
             continue
         unwrapped = [row[0] for row in rows]
         if name in LABEL_COLUMNS or usual_filler(name, 0) is not None or list(map(len, unwrapped)) == lengths:
             table[name] = unwrapped
 
 
-def _is_wrapped(row: Any, axes: int) -> bool:
-    return is_sequence(row) and len(row) == 1 and depth(row) == axes
+def _all_wrapped(rows: Any, axes: int) -> bool:
+    return all(is_sequence(row) and len(row) == 1 and depth(row) == axes for row in rows)

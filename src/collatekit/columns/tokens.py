@@ -10,7 +10,7 @@ from .conventions import usual_filler
 from .ragged import Ragged, check_aligned, read_integers, read_ragged
 from .segments import Segments
 from .stacking import is_text, row_lengths
-from .table import Table
+from .table import Table, all_none
 
 TokenColumns = dict[str, Ragged]
 
@@ -21,11 +21,14 @@ def take_token_columns(table: Table, required: Collection[str], optional: Collec
     columns = {"input_ids": ids}
     for name, rows in list(table.items()):
         if name in required:
-            if table.take(name) is not None:
+            if (rows := table.take(name)) is not None:
                 columns[name] = read_ragged(name, rows)
                 check_aligned(name, columns[name].lengths, ids.lengths)
-        elif (name in optional or usual_filler(name, None) is not None) and _is_aligned(rows, ids):
-            columns[name] = read_ragged(name, table.pop(name))
+        elif name in optional or usual_filler(name, None) is not None:
+            if all_none(rows):
+                del table[name]
+            elif _is_aligned(rows, ids):
+                columns[name] = read_ragged(name, table.pop(name))
     return columns
 
 

@@ -53,14 +53,11 @@ def corrupt(
     return _replacements(ops, draws, ids, selected, rates, vocabulary), labels
 
 
-def corrupt_selected(
-    draws: Draws, ids: Array, selected: Array, rates: Rates, vocabulary: Vocabulary
-) -> tuple[Array, Array]:
-    """The indices of the selected tokens and what they become: `corrupt` on those few alone."""
+def replace_selected(draws: Draws, ids: Array, selected: Array, rates: Rates, vocabulary: Vocabulary) -> Array:
+    """What the selected tokens are shown as: the work of `corrupt`, on those few alone."""
     targets = selected.nonzero()[0]
-    return targets, _replacements(
-        NUMPY.ops, draws.narrowed(ids, targets), ids[targets], selected[targets], rates, vocabulary
-    )
+    narrowed = draws.narrowed(ids, targets)
+    return np.asarray(_replacements(NUMPY.ops, narrowed, ids[targets], np.True_, rates, vocabulary))
 
 
 def select_words(

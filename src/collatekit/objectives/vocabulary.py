@@ -1,8 +1,8 @@
 """The facts about a tokenizer that objectives need. Users change tokenizers, so nothing here may go stale."""
 
 import functools
+import operator
 import weakref
-from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 from ..backends import Tensor
@@ -22,18 +22,19 @@ class Vocabulary(NamedTuple):
 
 
 def required_mask_id(tokenizer: Any) -> int:
-    if tokenizer.mask_token is None:
+    token = tokenizer.mask_token
+    if token is None:
         raise ValueError(
             f"Masking needs a mask token, and this {type(tokenizer).__name__} has none. Add one with "
             'tokenizer.add_special_tokens({"mask_token": "[MASK]"}) or, for a causal model, pass mlm=False.'
         )
-    return int(tokenizer.convert_tokens_to_ids(tokenizer.mask_token))
+    return int(tokenizer.convert_tokens_to_ids(token))
 
 
 def vocabulary_size(tokenizer: Any) -> int:
     """`len(tokenizer)`, which before tokenizers 0.23 builds the whole vocabulary."""
     backend = getattr(tokenizer, "backend_tokenizer", None)
-    if backend is None or not isinstance(tokenizer, Hashable):
+    if backend is None or tokenizer.__hash__ is None:
         return len(tokenizer)
     owner, size = _sizes.get(tokenizer, (0, 0))
     # Added tokens take the next free id.
@@ -57,7 +58,5 @@ def _runs(ids: tuple[int | None, ...]) -> Runs:
 
 def is_special(ids: Tensor, special: Runs) -> Tensor:
     """Special ids come in a few runs, so comparing is as fast as a table and works in any framework."""
-    found = ids != ids
-    for start, end in special:
-        found = found | (ids == start if end == start + 1 else (ids >= start) & (ids < end))
-    return found
+    in_runs = [ids == start if end == start + 1 else (ids >= start) & (ids < end) for start, end in special]
+    return functools.reduce(operator.or_, in_runs) if in_runs else ids != ids

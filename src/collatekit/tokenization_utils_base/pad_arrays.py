@@ -29,7 +29,7 @@ def check_ids(name: str, ids: Any) -> Backend | None:
 def take_square_masks(table: Table) -> Any:
     """Remove and return per-row attention masks of two or more axes, which are stacked as they are."""
     masks = table.get("attention_mask")
-    if type(masks) is list and len(getattr(masks[0], "shape", ())) > 1:
+    if type(masks) is list and all(len(getattr(mask, "shape", ())) > 1 for mask in masks):
         return table.pop("attention_mask")
     return None
 

@@ -2,6 +2,7 @@ import copy
 import unittest
 
 from tokenizers import Tokenizer, models
+
 from transformers import DataCollatorForLanguageModeling, PreTrainedTokenizerFast
 from transformers.testing_utils import require_torch
 

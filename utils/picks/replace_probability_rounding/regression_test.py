@@ -1,6 +1,7 @@
 import unittest
 
 from tokenizers import Tokenizer, models
+
 from transformers import DataCollatorForLanguageModeling, PreTrainedTokenizerFast
 
 

@@ -1,6 +1,7 @@
 import unittest
 
 from tokenizers import Tokenizer, models
+
 from transformers import DataCollatorForLanguageModeling, PreTrainedTokenizerFast
 from transformers.testing_utils import require_tf, require_torch
 

@@ -69,7 +69,7 @@ class Collator(DataCollatorMixin):
 
 
 def main_input(tokenizer: Any) -> str:
-    return str(getattr(tokenizer, "model_input_names", ["input_ids"])[0])
+    return next(iter(getattr(tokenizer, "model_input_names", ())), "input_ids")
 
 
 def read_batch(features: Any, collator: object, main: str = "input_ids") -> Table:

@@ -7,7 +7,15 @@ import numpy as np
 
 from ...backends import NUMPY, Backend, get_backend, to_numpy
 from ...columns.conventions import LABEL_COLUMNS
-from ...columns.stacking import for_backend, is_text, row_lengths, stack_column, stack_loosely, stack_numbers
+from ...columns.stacking import (
+    for_backend,
+    is_text,
+    row_lengths,
+    stack_column,
+    stack_loosely,
+    stack_natively,
+    stack_numbers,
+)
 from ...columns.table import all_none, read_features, warn_dropped
 from ...columns.values import first_fraction, is_sequence
 from .base import DataCollatorMixin, collator_framework, deliver
@@ -59,9 +67,11 @@ def _stack_rows(features: Any, return_tensors: str, owner: object) -> dict[str, 
         batch["labels"] = _labels(*next(iter(labels.items())), backend)
     for name, rows in table.items():
         first = rows[0]
-        if is_text([first]) and not is_sequence(first) and (isinstance(first, str) or not backend.holds_text):
+        if (stacked := stack_natively(name, rows, backend)) is not None:
+            batch[name] = stacked
+        elif is_text([first]) and not is_sequence(first) and (isinstance(first, str) or not backend.holds_text):
             continue
-        if backend is NUMPY and name not in LABEL_COLUMNS and len(set(row_lengths(rows) or ())) < 2:
+        elif backend is NUMPY and name not in LABEL_COLUMNS and len(set(row_lengths(rows) or ())) < 2:
             batch[name] = stack_loosely(name, rows)
         else:
             batch[name] = stack_column(name, rows, backend, fix=_FIX)

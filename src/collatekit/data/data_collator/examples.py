@@ -2,7 +2,6 @@
 
 import contextlib
 import contextvars
-import itertools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -15,6 +14,7 @@ from ...columns.segments import Segments
 from ...columns.table import Table
 from ...columns.values import to_integers, to_python
 from ...objectives.vocabulary import is_special, special_runs
+from ...randomness.draws import Runs
 from ...tokenization_utils_base.overrides import is_stock
 
 _in_progress: contextvars.ContextVar["Grid | None"] = contextvars.ContextVar("grid", default=None)
@@ -24,12 +24,20 @@ class Grid(NamedTuple):
     """The padded or packed ids of a batch, and what is known about them. All arrays have the shape of the ids."""
 
     ids: Array
-    present: Array | None = None  # not padding, by position or by attention mask
+    filled: Array | None = None  # the cells that the rows' own values are in
+    attention: Array | None = None
     packed_lengths: list[int] | None = None
     names: list[int | str] | None = None  # from `id_column`
     offset_mapping: Array | None = None  # with a last axis of 2
     word_ids: Array | None = None
     chinese_ref: Array | None = None
+
+    def present(self) -> Array:
+        """The cells that are not padding, by position or by attention mask."""
+        filled = np.ones(self.ids.shape, bool) if self.filled is None else self.filled
+        if self.attention is None or self.attention.shape != self.ids.shape:
+            return filled
+        return np.logical_and(filled, self.attention != 0)  # type: ignore[no-any-return]
 
     @classmethod
     def of(cls, inputs: Any) -> "Grid":
@@ -58,47 +66,46 @@ class Examples:
         self._tokenizer = tokenizer
         count, width = grid.ids.shape
         self.ids = grid.ids.reshape(-1)
-        self._cells: Array | None = None
+        self._real: Array | None = None
         lengths: Any = [width] * count if grid.packed_lengths is None else grid.packed_lengths
         if tokens_only:
-            real = np.ones(grid.ids.shape, bool) if grid.present is None else grid.present
+            real = grid.present()
             if (pad_id := tokenizer.pad_token_id) is not None:
                 real = real & (grid.ids != pad_id)
-            self._cells = real.reshape(-1).nonzero()[0]
-            self.ids = self.ids.take(self._cells)
-            edges = self._cells.searchsorted([0, *itertools.accumulate(lengths)])
-            lengths = edges[1:] - edges[:-1]
+            self._real = real.reshape(-1)
+            self.ids = self.ids[self._real]
+            lengths = Segments(lengths).sum(self._real.view(np.uint8), np.int32)
         self.rows = Segments(lengths)
 
     def gather(self, values: Array) -> Array:
         flat = values.reshape(self.grid.ids.size, *values.shape[2:])
-        return flat if self._cells is None else flat[self._cells]
+        return flat if self._real is None else flat[self._real]
 
     def scatter(self, values: Array, background: Any) -> Array:
         """Back into the grid's shape, with `background` for padding."""
-        if self._cells is None:
+        if self._real is None:
             return values.reshape(self.grid.ids.shape)
         array = np.full(self.grid.ids.shape, background, values.dtype)
-        array.put(self._cells, values)
+        array.reshape(-1)[self._real] = values
         return array
 
-    def masked(self, targets: Array, replacements: Array) -> tuple[Array, Array]:
-        """The grid's inputs and labels, given the indices of the targets and what they are shown as."""
-        cells = targets if self._cells is None else self._cells[targets]
+    def masked(self, selected: Array, replacements: Array) -> tuple[Array, Array]:
+        """The grid's inputs and labels, given the selected tokens and what they are shown as."""
+        cells = self.scatter(selected, False).reshape(-1).nonzero()[0]
         inputs = self.grid.ids.copy()
         labels = np.empty(inputs.shape, inputs.dtype)
         labels.fill(IGNORED_LABEL)
-        labels.reshape(-1)[cells] = self.ids[targets]
+        labels.reshape(-1)[cells] = inputs.take(cells)
         inputs.reshape(-1)[cells] = replacements
         return inputs, labels
 
-    def special(self, given: Any = None) -> Array:
+    def special(self, given: Any = None, runs: Runs | None = None) -> Array:
         """The tokens that are never masked. Without padding they are known from the ids alone."""
         tokenizer = self._tokenizer
         if given is not None and not self.tokens_only:
             return to_numpy(given).reshape(-1) != 0  # type: ignore[no-any-return]
         if self.tokens_only or is_stock(tokenizer, "get_special_tokens_mask"):
-            return np.asarray(is_special(self.ids, special_runs(tokenizer)))
+            return np.asarray(is_special(self.ids, special_runs(tokenizer) if runs is None else runs))
         rows = self.grid.ids.tolist()
         marks = [tokenizer.get_special_tokens_mask(row, already_has_special_tokens=True) for row in rows]
         return np.array(marks, bool).reshape(-1)

@@ -1,25 +1,24 @@
 import warnings
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
-from ...backends import NUMPY, Array, Backend, Tensor, backend_of, get_backend, to_numpy
+from ...backends import NUMPY, Array, Backend, Tensor, get_backend, to_numpy
 from ...columns.errors import check_count
-from ...columns.values import to_numbers, to_python
-from ...objectives.masking import Rates, corrupt, corrupt_selected, select_words
+from ...objectives.masking import Rates, corrupt, replace_selected, select_words
 from ...objectives.spelling import spelling_of
 from ...objectives.vocabulary import Vocabulary, is_special, required_mask_id, special_runs
 from ...objectives.words import joined_by_offsets, joined_by_word_ids, word_starts
-from ...randomness.epoch import check_epoch
-from ...randomness.example import ExampleDraws
 from ...randomness.stream import StreamDraws
 from ...tokenization_utils_base.overrides import accepted
 from ...tokenization_utils_base.padding import convert_arrays
 from .base import deliver, read_batch
 from .examples import Examples, Grid, written_back
+from .in_graph import mask_padded
 from .masked_batch import GUIDES, packed_batch, padded_batch
+from .offset_words import widen_to_words, words_from_offsets
 from .old_causal import labels_by_pad_id
 from .positional import accept_old_order, refuse_more_positionals
 from .seeded import SeededCollator
@@ -82,7 +81,7 @@ class DataCollatorForLanguageModeling(SeededCollator):
         return Rates.checked(self.mlm_probability if self.mlm else 0, self.mask_replace_prob, self.random_replace_prob)
 
     def _collate(self, features: Any, backend: Backend) -> Any:
-        self._rates()
+        rates = self._rates()
         table = read_batch(features, self)
         table.require("input_ids")
         override = self._override(backend) if self.mlm else None
@@ -100,23 +99,28 @@ class DataCollatorForLanguageModeling(SeededCollator):
             wide = backend.name in ("pt", "tf")
             grid = grid._replace(ids=grid.ids.astype(np.int64, copy=False) if wide else grid.ids)
             if override is None:
-                batch["input_ids"], batch["labels"] = self._mask(grid, backend, special)
+                batch["input_ids"], batch["labels"] = self._mask(grid, backend, special, rates=rates)
             else:
                 batch["input_ids"], batch["labels"] = self._mask_with(*override, grid, special)
         return convert_arrays(batch, backend) if self.padding_free else deliver(batch, backend, table)
 
     def _mask(
-        self, grid: Grid, backend: Backend, special: Any, vocabulary: Vocabulary | None = None
+        self,
+        grid: Grid,
+        backend: Backend,
+        special: Any,
+        vocabulary: Vocabulary | None = None,
+        rates: Rates | None = None,
     ) -> tuple[Array, Array]:
-        rates, vocabulary = self._rates(), vocabulary or Vocabulary.of(self.tokenizer)
+        rates, vocabulary = rates or self._rates(), vocabulary or Vocabulary.of(self.tokenizer)
         if vocabulary.size >> (8 * grid.ids.itemsize - 1):
             grid = grid._replace(ids=grid.ids.astype(np.int64))
         examples = self._examples(grid)
-        ordinary = ~examples.special(special)
+        ordinary = ~examples.special(special, vocabulary.special)
         starts = self._word_starts(examples, ordinary) if self.whole_word_mask else None
         with self._draws(backend, examples.ids, examples.rows, grid.names) as draws:
             selected = select_words(draws, examples.rows, ordinary, starts, rates.select, self.min_masked)
-            return examples.masked(*corrupt_selected(draws, examples.ids, selected, rates, vocabulary))
+            return examples.masked(selected, replace_selected(draws, examples.ids, selected, rates, vocabulary))
 
     def _word_starts(self, examples: Examples, ordinary: Array) -> Array:
         grid = examples.grid
@@ -177,6 +181,10 @@ class DataCollatorForLanguageModeling(SeededCollator):
         """A boolean tensor that is true with the given probability."""
         return get_backend("tf").stream(generator).coins(shape, probability)  # type: ignore[attr-defined]
 
+    # Private in 5.27.1, but subclasses that rewrite `*_mask_tokens` call them.
+    _calc_word_ids_and_prob_mask = staticmethod(words_from_offsets)
+    _whole_word_mask: ClassVar[Any] = staticmethod(widen_to_words)
+
     def mask(self, input_ids: Any, attention_mask: Any = None, epoch: Any = None) -> tuple[Any, Any]:
         """The masked ids and labels that `rng="example"` gives, for padded arrays, in their framework and device.
 
@@ -188,23 +196,8 @@ class DataCollatorForLanguageModeling(SeededCollator):
             raise ValueError(f"mask() cannot honour {' or '.join(unfit) or 'mlm=False'}. Call the collator on rows.")
         if not self._by_example():
             raise ValueError('mask() has no stream to draw from. Build the collator with rng="example" and a seed.')
-        backend = backend_of(input_ids)
-        if backend is None:
-            backend, input_ids = NUMPY, to_numbers("input_ids", 0, input_ids)
-        ops, rates, vocabulary = backend.ops, self._rates(), Vocabulary.of(self.tokenizer)
         epoch = self._epoch.value if epoch is None else epoch
-        if backend is NUMPY or backend_of(epoch) is not backend:
-            epoch = check_epoch(to_python(epoch))
-        if "int" not in str(input_ids.dtype):
-            raise ValueError(f"Column 'input_ids' has the dtype {input_ids.dtype}. Pass the tokenizer's integers.")
-        ids = ops.token_ids(input_ids)
-        pad_id = self.tokenizer.pad_token_id
-        real = ids == ids if pad_id is None else ids != pad_id
-        if attention_mask is not None:
-            real = real & (ops.cast_like(attention_mask, ids) != 0)
-        draws = ExampleDraws.for_padded(ops, int(self.seed or 0), epoch, ids, real)
-        selected = draws.select(real & ~is_special(ids, vocabulary.special), rates.select)
-        return corrupt(ops, draws, ids, selected, rates, vocabulary)
+        return mask_padded(self.tokenizer, self._rates(), int(self.seed or 0), epoch, input_ids, attention_mask)
 
 
 DataCollatorForLanguageModeling.__init__ = accept_old_order(DataCollatorForLanguageModeling.__init__)  # type: ignore[method-assign]

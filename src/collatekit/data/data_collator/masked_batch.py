@@ -50,13 +50,6 @@ def _placed_guides(guides: Mapping[str, Any], layout: Layout) -> dict[str, Array
     return {name: layout.place(_read_guide(name, rows, layout.lengths).values, 0) for name, rows in guides.items()}
 
 
-def _present(layout: Layout, attention: Any) -> Array:
-    attention = None if attention is None else to_numpy(attention)
-    if attention is None or attention.shape != layout.shape:
-        return layout.filled
-    return layout.filled & (attention != 0)  # type: ignore[no-any-return]
-
-
 def _grid(ids: Any, guides: Mapping[str, Any], **known: Any) -> Grid:
     ids = to_numpy(ids)
     if ids.ndim != 2:
@@ -74,8 +67,9 @@ def padded_batch(collator: Any, table: Table, backend: Backend, guides: tuple[st
     else:
         batch, known = pad_with(collator.tokenizer, table, backend, collator.pad_values, pad_to_multiple_of=multiple)
         layout = rectangular(known, table)
-    present = _present(layout, batch.get("attention_mask"))
-    return batch, _grid(batch["input_ids"], _placed_guides(taken, layout), present=present, names=names)
+    attention = to_numpy(batch["attention_mask"]) if "attention_mask" in batch else None
+    placed = _placed_guides(taken, layout)
+    return batch, _grid(batch["input_ids"], placed, filled=layout.filled, attention=attention, names=names)
 
 
 def packed_batch(collator: Any, table: Table, backend: Backend, guides: tuple[str, ...]) -> tuple[Any, Grid]:
@@ -95,10 +89,10 @@ def ids_grid(
     """For the collators that return nothing of the other columns."""
     names, taken = take_names(table, collator.id_column), _take_guides(table, guides)
     ids, layout = pad_ids(collator.tokenizer, table.require("input_ids"), multiple)
-    present = layout.filled
+    attention = None
     if collator.rng == "example" and (rows := table.take("attention_mask")) is not None:
-        attention = read_ragged("attention_mask", rows)
-        check_aligned("attention_mask", attention.lengths, layout.lengths)
-        present = _present(layout, layout.place(attention.values, 0))
+        column = read_ragged("attention_mask", rows)
+        check_aligned("attention_mask", column.lengths, layout.lengths)
+        attention = layout.place(column.values, 0)
     ids = for_backend("input_ids", ids, backend)
-    return _grid(ids, _placed_guides(taken, layout), present=present, names=names), layout
+    return _grid(ids, _placed_guides(taken, layout), filled=layout.filled, attention=attention, names=names), layout

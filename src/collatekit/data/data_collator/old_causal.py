@@ -21,7 +21,7 @@ def labels_by_pad_id(collator: Any, grid: Grid, id_rows: Any, supplied: Any) -> 
     if pad_id is None:
         return grid.ids.copy()
     ignored = grid.ids == pad_id
-    if pad_id == eos_id and (ignored & grid.present).any():
+    if pad_id == eos_id and (ignored & grid.present()).any():
         warn_once(
             collator,
             "The pad token is the EOS token, so mlm=False hides every real EOS from the loss, and the model will not "

@@ -49,6 +49,7 @@ class SeededCollator(Collator):
     _epoch: SharedEpoch
     # The framework, process, worker and number of epoch changes that `generator` was made for.
     _made_for: tuple[str, int, int | None, int] | None = None
+    _generator_pid: int | None = None  # read by subclasses that copy upstream's `torch_call`
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         # Here, because subclasses skip `__post_init__`, and the memory has to exist before any worker is forked.
@@ -73,6 +74,7 @@ class SeededCollator(Collator):
         seed = stream_seed(self.seed, self._epoch.value, state[2], self._epoch.rank)
         self.generator = self.get_generator(seed, **accepted(self.get_generator, return_tensors=state[0]))
         self._made_for = state
+        self._generator_pid = state[1]
 
     def _state(self, framework: str) -> tuple[str, int, int | None, int]:
         return framework, os.getpid(), worker_id(), self._epoch.changes
@@ -82,6 +84,8 @@ class SeededCollator(Collator):
         if self.rng not in ("stream", "example"):
             raise ValueError(f'rng={self.rng!r} is unknown. Use "stream" or "example".')
         if self.rng == "stream":
+            if isinstance(self.seed, (float, str)):
+                raise ValueError(f"seed={self.seed!r} is not a whole number. Pass an integer, or None.")
             if self.id_column is not None:
                 raise ValueError(f'id_column={self.id_column!r} has no effect on a stream. Pass rng="example" too.')
             return False
@@ -131,6 +135,7 @@ class SeededCollator(Collator):
     def __getstate__(self) -> dict[str, Any]:
         """Free of process ids and memory addresses, since `datasets` hashes the pickle to find its cache."""
         state = self.__dict__.copy()
+        state.pop("_generator_pid", None)
         made_for = state.pop("_made_for", None)
         if made_for is not None and self.seed is not None:
             framework, _, worker, changes = made_for

@@ -7,7 +7,7 @@ from ...backends import NUMPY, Array, Backend, get_backend, to_numpy
 from ...columns.errors import warn_once
 from ...columns.layout import Layout
 from ...columns.segments import Segments
-from ...objectives.masking import corrupt_selected, fill_budget, spread_over_words
+from ...objectives.masking import fill_budget, replace_selected, spread_over_words
 from ...objectives.spelling import spelling_of
 from ...objectives.vocabulary import Vocabulary
 from ...randomness.draws import Draws
@@ -57,7 +57,8 @@ class DataCollatorForWholeWordMask(DataCollatorForLanguageModeling):
             else:
                 selected = layout.place(self._choose_as_upstream(draws, grid, layout), False).reshape(-1)
             if override is None:
-                masked = examples.masked(*corrupt_selected(draws, examples.ids, selected & ordinary, rates, vocabulary))
+                selected = selected & ordinary
+                masked = examples.masked(selected, replace_selected(draws, examples.ids, selected, rates, vocabulary))
             else:
                 method, speaks = override
                 chosen = examples.scatter(selected.astype(np.int64), 0)
@@ -122,7 +123,7 @@ class DataCollatorForWholeWordMask(DataCollatorForLanguageModeling):
             examples.gather(to_numpy(mask_labels).reshape(grid.ids.shape)) != 0
         ) & ~examples.special_or_padding()
         with self._draws(backend, examples.ids, examples.rows, grid.names) as draws:
-            masked = examples.masked(*corrupt_selected(draws, examples.ids, selected, rates, vocabulary))
+            masked = examples.masked(selected, replace_selected(draws, examples.ids, selected, rates, vocabulary))
         return written_back(backend, inputs, *masked)
 
     def torch_mask_tokens(self, inputs: Any, mask_labels: Any) -> tuple[Any, Any]:  # type: ignore[override]

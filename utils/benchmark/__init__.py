@@ -1,0 +1,1 @@
+"""`make benchmark`: collatekit against the real transformers, in turn, on one thread."""

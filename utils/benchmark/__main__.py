@@ -1,0 +1,126 @@
+"""`python -m utils.benchmark [PART ...]`, where the parts are targets, others, scaling, loader, startup and gpu."""
+
+import contextlib
+import importlib.metadata
+import platform
+import statistics
+import subprocess
+import sys
+from collections.abc import Callable, Sequence
+
+from utils.releases import environment
+from utils.remote import Remote
+
+from . import device, plan, workloads
+from .workloads import Work
+
+CURRENT, LAST_4X = "5.27.1", "4.57.6"
+ROUNDS, SECONDS = 5, 0.1
+ONE_THREAD = dict.fromkeys(
+    ["OMP_NUM_THREADS", "RAYON_NUM_THREADS", "TF_NUM_INTRAOP_THREADS", "TF_NUM_INTEROP_THREADS"], "1"
+) | {"TOKENIZERS_PARALLELISM": "false"}
+
+
+class Benchmark:
+    def __init__(self, stack: contextlib.ExitStack) -> None:
+        def start(version: str, overlay: bool) -> Remote:
+            return stack.enter_context(Remote(environment(version, overlay, tensorflow=True) | ONE_THREAD))
+
+        self.upstream = {CURRENT: start(CURRENT, False), LAST_4X: start(LAST_4X, False)}
+        self.on, self.off = start(CURRENT, True), start(CURRENT, False)
+
+    def targets(self) -> None:
+        self._compare(plan.TARGETS)
+        print("\n| Floor, three columns | ms |\n|---|---|")
+        floors = [
+            ("pad_sequence", "tensor"),
+            ("flat arrays", "list"),
+            ("flat arrays", "array"),
+            ("flat arrays", "tensor"),
+        ]
+        for kind, form in floors:
+            self.on(workloads.prepare_floor, kind, plan.TARGETS[0]._replace(form=form))
+            print(f"| {kind}, from {form} rows | {_medians([self.on])[0]:.3f} |")
+
+    def others(self) -> None:
+        self._compare(plan.NEVER_SLOWER)
+
+    def _compare(self, works: Sequence[Work]) -> None:
+        print(
+            "\n| Work | Upstream, ms | Ours, ms | Times as fast | With the overlay off | Target |\n" + "|---" * 6 + "|"
+        )
+        for work in works:
+            removed = work.name in ("DataCollatorForWholeWordMask", "DataCollatorForSOP")
+            upstream = self.upstream[LAST_4X if work.framework == "tf" or removed else CURRENT]
+            # Upstream has no `rng`, JAX collators or words without offsets, so it runs its nearest equivalent.
+            theirs = work._replace(
+                options=tuple(option for option in work.options if option[0] != "rng"),
+                framework="np" if work.framework == "jax" else work.framework,
+                then_jax=work.framework == "jax",
+                extra="offsets" if work.extra == "no offsets" else work.extra,
+            )
+            ours = [self.on] if work.name in ("pad", "call") else [self.on, self.off]
+            expected = upstream(workloads.prepare, "transformers", theirs)
+            digests = {process(workloads.prepare, "collatekit", work) for process in ours}
+            same_job = (theirs.options, theirs.extra) == (work.options, work.extra)
+            if len(digests | ({expected} if same_job else set())) != 1:
+                raise SystemExit(f"{work.title}: the outputs differ, so their times mean nothing.")
+            reference, *times = _medians([upstream, *ours])
+            ratios = [f"{reference / time:.1f}" for time in times] + [""]
+            missed = " **missed**" if reference / max(times) < (work.target or 0) else ""
+            cells = [work.title, f"{reference:.3f}", f"{times[0]:.3f}", *ratios[:2], f"{work.target}{missed}"]
+            print(f"| {' | '.join(cells)} |")
+
+    def scaling(self) -> None:
+        print("\n| Work | Time at 10x rows | Time at 10x length | Peak memory over output |\n" + "|---" * 4 + "|")
+        for work in plan.SCALING:
+            times, sizes, peaks = [], [], []
+            for sized in (work, work._replace(rows=640), work._replace(lengths=(1280, 5120))):
+                self.on(workloads.prepare, "collatekit", sized)
+                times += _medians([self.on])
+                # NumPy output, because the allocation tracer sees NumPy's memory and not torch's.
+                self.on(workloads.prepare, "collatekit", sized._replace(framework="np"))
+                peak, size = self.on(workloads.memory)
+                sizes.append(size)
+                peaks.append(peak / size)
+            growth = [f"{times[i] / times[0]:.1f}x for {sizes[i] / sizes[0]:.1f}x the output" for i in (1, 2)]
+            print(f"| {work.title} | {growth[0]} | {growth[1]} | {max(peaks):.1f} |")
+
+    def loader(self) -> None:
+        print("\n| Rows from | Workers | Overlay off, million tokens/s | Overlay on |\n" + "|---" * 4 + "|")
+        for workers in (0, 2):
+            runs = [[process(workloads.loader_rates, workers) for process in (self.off, self.on)] for _ in range(3)]
+            for index, source in enumerate(["a list", "`datasets`"]):
+                off, on = (statistics.median(run[side][index] for run in runs) / 1e6 for side in (0, 1))
+                print(f"| {source} | {workers} | {off:.2f} | {on:.2f} |")
+
+    def startup(self) -> None:
+        def microseconds() -> int:
+            command = [sys.executable, "-X", "importtime", "-c", "pass"]
+            lines = subprocess.run(command, capture_output=True, text=True, check=True).stderr.splitlines()
+            return next(int(line.split("|")[1]) for line in lines if line.endswith(" _collatekit_startup"))
+
+        print(f"\nStart-up hook: {statistics.median(microseconds() for _ in range(21)) / 1000:.2f} ms")
+
+    def gpu(self) -> None:
+        print("\n" + self.on(device.report))
+
+
+def _medians(processes: Sequence[Remote]) -> list[float]:
+    """In milliseconds. The processes take turns, so that a slow moment of the machine hits them alike."""
+    rounds = [[process(workloads.sample, SECONDS) for process in processes] for _ in range(ROUNDS)]
+    return [1000 * statistics.median(time for turn in turns for time in turn) for turns in zip(*rounds, strict=True)]
+
+
+def main(parts: Sequence[str]) -> None:
+    numpy = importlib.metadata.version("numpy")
+    print(f"Python {platform.python_version()}, NumPy {numpy}, {platform.machine()}; transformers {CURRENT}, {LAST_4X}")
+    with contextlib.ExitStack() as stack:
+        benchmark = Benchmark(stack)
+        for part in parts or ["targets", "others", "scaling", "loader", "startup", "gpu"]:
+            run: Callable[[], None] = getattr(benchmark, part)
+            run()
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

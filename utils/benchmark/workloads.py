@@ -1,0 +1,156 @@
+"""What is timed. The same code runs in each process, on whichever library it is told to use."""
+
+import functools
+import hashlib
+import importlib
+import random
+import time
+import tracemalloc
+import warnings
+from collections.abc import Callable
+from pydoc_data.topics import topics
+from typing import Any, NamedTuple
+
+import numpy as np
+
+BERT = "google-bert/bert-base-uncased"
+MLM = "DataCollatorForLanguageModeling"
+
+
+class Work(NamedTuple):
+    title: str
+    target: float | None  # times as fast as upstream
+    name: str  # of a collator, or "pad" or "call" for the tokenizer's methods
+    options: tuple[tuple[str, Any], ...] = ()
+    framework: str | None = "pt"
+    extra: str = ""  # the column beside BERT's three
+    form: str = "list"
+    rows: int = 64
+    lengths: tuple[int, int] = (128, 512)
+    then_jax: bool = False  # hand NumPy's arrays to JAX afterwards, as users of upstream have to
+
+
+@functools.cache
+def tokenizer() -> Any:
+    return importlib.import_module("transformers").AutoTokenizer.from_pretrained(BERT)
+
+
+@functools.cache
+def _corpus() -> tuple[list[int], list[tuple[int, int]]]:
+    text = " ".join(topics.values())
+    encoded = tokenizer()(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
+    return encoded["input_ids"], encoded["offset_mapping"]
+
+
+def make_rows(work: Work) -> list[dict[str, Any]]:
+    """Stretches of Python's manual, framed as BERT's tokenizer frames them."""
+    (corpus, offsets), draw, rows = _corpus(), random.Random(0), []
+    for index in range(work.rows):
+        length = work.lengths[1] if index == 0 or work.extra == "equal" else draw.randint(*work.lengths)
+        start = draw.randrange(len(corpus) - length)
+        ids = [101, *corpus[start : start + length - 2], 102]
+        row: dict[str, Any] = {"input_ids": ids, "token_type_ids": [0] * length, "attention_mask": [1] * length}
+        if work.extra == "targets":
+            row["labels"] = ids[: draw.randint(length // 2, length)]
+        elif work.extra == "tags":
+            row["labels"] = [-100, *(token % 9 for token in ids[1:-1]), -100]
+        elif work.extra == "offsets":  # upstream takes them only at the batch's width
+            row["offset_mapping"] = [(0, 0), *offsets[start : start + length - 2]] + [(0, 0)] * (
+                work.lengths[1] - length + 1
+            )
+            row = {name: column + [0] * (work.lengths[1] - len(column)) for name, column in row.items()}
+        elif work.extra == "order":
+            row["sentence_order_label"] = index % 2
+        rows.append(row)
+    if work.extra == "choices":
+        groups = [rows[start : start + 4] for start in range(0, len(rows), 4)]
+        return [{name: [row[name] for row in group] for name in group[0]} | {"label": 1} for group in groups]
+    convert = {"list": lambda value: value, "array": np.array, "tensor": importlib.import_module("torch").tensor}
+    return [{name: convert[work.form](value) for name, value in row.items()} for row in rows]
+
+
+def _build(library: str, work: Work) -> Callable[[], Any]:
+    options = dict(work.options)
+    if work.name == "call":
+        texts = [text[:300] for text in topics.values()][: work.rows]
+        return lambda: tokenizer()(texts if work.rows > 1 else texts[0], return_tensors=work.framework, **options)
+    rows = make_rows(work)
+    if work.name == "pad":
+        pad = functools.partial(tokenizer().pad, return_tensors=work.framework, **options)
+        return (lambda: pad(rows)) if work.rows > 1 else (lambda: pad(dict(rows[0])))
+    kind = getattr(importlib.import_module(library), work.name)
+    given = [] if work.name in ("DefaultDataCollator", "DataCollatorWithFlattening") else [tokenizer()]
+    collator = kind(*given, return_tensors=work.framework, **options)
+    if given:
+        collator.tokenizer = given[0]  # upstream's DataCollatorForSOP forgets it
+    if hasattr(collator, "set_epoch"):
+        collator.set_epoch(0)
+    # Upstream's multiple choice on TensorFlow takes the labels out of its rows.
+    return (lambda: collator([dict(row) for row in rows])) if work.extra == "choices" else (lambda: collator(rows))
+
+
+_prepared: dict[str, Callable[[], Any]] = {}
+
+
+def prepare(library: str, work: Work) -> str:
+    """Get ready to time this work, and return a digest of its first batch."""
+    warnings.simplefilter("ignore")
+    torch = importlib.import_module("torch")
+    torch.set_num_threads(1)
+    call = _prepared["call"] = _build(library, work)
+    if work.then_jax:
+        put = importlib.import_module("jax").device_put
+        _prepared["call"] = lambda: {name: put(value) for name, value in call().items()}
+    random.seed(0)
+    np.random.seed(0)
+    torch.manual_seed(0)
+    if work.framework == "tf":
+        importlib.import_module("tensorflow").random.set_seed(0)
+    digest = hashlib.sha256()
+    for name, value in sorted(_prepared["call"]().items()):
+        array = np.asarray(value)
+        digest.update(f"{name} {array.dtype} {array.shape}".encode() + array.tobytes())
+    return digest.hexdigest()
+
+
+def prepare_floor(kind: str, work: Work) -> None:
+    columns = [[row[name] for row in make_rows(work)] for name in ("input_ids", "token_type_ids", "attention_mask")]
+    if kind == "pad_sequence":
+        pad = importlib.import_module("torch").nn.utils.rnn.pad_sequence
+        _prepared["call"] = lambda: [pad(rows, batch_first=True) for rows in columns]
+    else:
+        ragged = importlib.import_module("collatekit.columns.ragged")
+        _prepared["call"] = lambda: [ragged.read_ragged("floor", rows) for rows in columns]
+
+
+def sample(seconds: float) -> list[float]:
+    """The durations of as many calls as fit, and at least one."""
+    durations: list[float] = []
+    deadline = time.perf_counter() + seconds
+    while not durations or time.perf_counter() < deadline:
+        start = time.perf_counter()
+        _prepared["call"]()
+        durations.append(time.perf_counter() - start)
+    return durations
+
+
+def memory() -> tuple[int, int]:
+    """The peak of one call's allocations, and the size of its output, in bytes."""
+    tracemalloc.start()
+    batch = _prepared["call"]()
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    return peak, sum(np.asarray(value).nbytes for value in batch.values())
+
+
+def loader_rates(workers: int) -> list[float]:
+    """Tokens a second from a DataLoader over a list and over a `datasets.Dataset`, in an unchanged program."""
+    torch, datasets = importlib.import_module("torch"), importlib.import_module("datasets")
+    rows = make_rows(Work("", None, MLM, rows=6400))
+    collator = importlib.import_module("transformers").DataCollatorForLanguageModeling(tokenizer(), seed=0)
+    rates = []
+    for source in (rows, datasets.Dataset.from_list(rows)):
+        start = time.perf_counter()
+        loader = torch.utils.data.DataLoader(source, batch_size=64, collate_fn=collator, num_workers=workers)
+        rates.append(sum(int(batch["attention_mask"].sum()) for batch in loader) / (time.perf_counter() - start))
+    return rates
