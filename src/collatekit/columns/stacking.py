@@ -73,8 +73,13 @@ def stack_numbers(name: str, rows: Any, fix: str = PAD_THEM) -> Array:
 
 
 def stack_natively(name: str, rows: Any, backend: Backend) -> Any:
-    """Rows that are the backend's own tensors already, if they can stay as they are. Otherwise `None`."""
-    stacked = backend.stack(rows) if type(rows) is list and rows and backend.owns(rows[0]) else None
+    """Rows that are NumPy's arrays or the backend's tensors, if they keep their dtype. Otherwise `None`."""
+    if type(rows) is not list or not rows:
+        return None
+    if type(rows[0]) is np.ndarray and not backend.narrows_listed_integers:
+        array = NUMPY.stack(rows)
+        return None if array is None else for_backend(name, array, backend)
+    stacked = backend.stack(rows) if backend.owns(rows[0]) else None
     return None if stacked is None or (holds_ids(name) and backend.is_unsigned(stacked)) else stacked
 
 

@@ -21,7 +21,10 @@ _in_progress: contextvars.ContextVar["Grid | None"] = contextvars.ContextVar("gr
 
 
 class Grid(NamedTuple):
-    """The padded or packed ids of a batch, and what is known about them. All arrays have the shape of the ids."""
+    """The padded or packed ids of a batch, and what is known about them. All arrays have the shape of the ids.
+
+    The ids are never the caller's own memory, so masking may change them.
+    """
 
     ids: Array
     filled: Array | None = None  # the cells that the rows' own values are in
@@ -42,7 +45,7 @@ class Grid(NamedTuple):
     @classmethod
     def of(cls, inputs: Any) -> "Grid":
         """For a `*_mask_tokens` method. If an override is calling it, what the collator knows of the batch holds."""
-        ids = np.atleast_2d(to_numpy(inputs))
+        ids = np.array(to_numpy(inputs), ndmin=2)
         ids = ids.reshape(int(np.prod(ids.shape[:-1])), ids.shape[-1])
         ids = ids if ids.dtype == np.int32 else to_integers("input_ids", ids)
         known = _in_progress.get()
@@ -90,13 +93,13 @@ class Examples:
         return array
 
     def masked(self, selected: Array, replacements: Array) -> tuple[Array, Array]:
-        """The grid's inputs and labels, given the selected tokens and what they are shown as."""
+        """The grid's ids, changed in place, and their labels."""
         cells = self.scatter(selected, False).reshape(-1).nonzero()[0]
-        inputs = self.grid.ids.copy()
+        inputs = self.grid.ids
         labels = np.empty(inputs.shape, inputs.dtype)
         labels.fill(IGNORED_LABEL)
         labels.reshape(-1)[cells] = inputs.take(cells)
-        inputs.reshape(-1)[cells] = replacements
+        inputs.put(cells, replacements)
         return inputs, labels
 
     def special(self, given: Any = None, runs: Runs | None = None) -> Array:
