@@ -6,6 +6,7 @@ from torch.utils.data import DataLoader
 
 from collatekit import DataCollatorForLanguageModeling as Masking
 from tests.support import lists, random_rows, run_python, unpadded
+from utils.releases import ROOT
 
 ROWS = random_rows(32, 30, 30)
 
@@ -23,6 +24,31 @@ def test_set_epoch_reaches_persistent_workers(tokenizer, context):
         collator.set_epoch(epoch)
         here.set_epoch(epoch)
         assert examples(loader) == unpadded(here(ROWS))
+
+
+@pytest.mark.parametrize("context", ["fork", "spawn"])
+def test_set_epoch_reaches_a_running_child_without_torch(tmp_path, context):
+    (tmp_path / "program.py").write_text(f"""
+import multiprocessing, sys
+sys.modules["torch"] = None
+import collatekit
+from tests.support import lists, random_rows, tiny_tokenizer
+
+def serve(collator, pipe):
+    for _ in range(2):
+        pipe.send(lists(collator(pipe.recv())))
+
+if __name__ == "__main__":
+    options = dict(seed=1, rng="example", return_tensors="np")
+    collator = collatekit.DataCollatorForLanguageModeling(tiny_tokenizer(collatekit), **options)
+    here, there = multiprocessing.Pipe()
+    multiprocessing.get_context({context!r}).Process(target=serve, args=(collator, there)).start()
+    for epoch in (1, 2):
+        collator.set_epoch(epoch)
+        here.send(random_rows(4))
+        print(here.recv() == lists(collator(random_rows(4))))
+""")
+    assert run_python(tmp_path / "program.py", env={"PYTHONPATH": str(ROOT)}).stdout.split() == ["True", "True"]
 
 
 @pytest.mark.parametrize("persistent", [False, True])

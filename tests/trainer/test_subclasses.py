@@ -65,6 +65,7 @@ def test_the_mixin_dispatches_to_a_subclasss_methods():
     assert framework_of(Custom()([1], "jax")["values"]) == "jax"
 
 
+@pytest.mark.filterwarnings("error:.*set_epoch")
 @pytest.mark.parametrize("rng", [{}, {"rng": "example", "id_column": "id"}])
 @pytest.mark.parametrize(
     "kind", [Masking, collatekit.DataCollatorForWholeWordMask, collatekit.DataCollatorForPermutationLanguageModeling]

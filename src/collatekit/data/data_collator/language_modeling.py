@@ -113,7 +113,7 @@ class DataCollatorForLanguageModeling(SeededCollator):
         rates: Rates | None = None,
     ) -> tuple[Array, Array]:
         rates, vocabulary = rates or self._rates(), vocabulary or Vocabulary.of(self.tokenizer)
-        if vocabulary.size >> (8 * grid.ids.itemsize - 1):
+        if vocabulary.size >= 2 ** (8 * grid.ids.itemsize - 1):  # too narrow for the mask token or a random one
             grid = grid._replace(ids=grid.ids.astype(np.int64))
         examples = self._examples(grid)
         ordinary = ~examples.special(special, vocabulary.special)

@@ -104,17 +104,21 @@ class SeededCollator(Collator):
             stale = self._made_for is None or self._made_for[1:] != state[1:]
             if stale or not isinstance(self.generator, backend.stream.generator_type):
                 if stale and state[2] == 0 and self._epoch.workers_restart_by_accident():
-                    warnings.warn(f"DataLoader workers started again with the same seed, {_ADVICE}", stacklevel=2)
+                    warnings.warn(f"DataLoader workers started again with the same seed, {_ADVICE}", stacklevel=1)
                 self.create_rng(**accepted(self.create_rng, return_tensors=backend.name))
                 self._made_for = state
             yield self.generator
 
     @contextlib.contextmanager
-    def _draws(self, backend: Backend, ids: Array, rows: Segments, names: list[Any] | None) -> Iterator[Draws]:
+    def _draws(
+        self, backend: Backend, ids: Array, rows: Segments, names: list[Any] | None, watch: bool = True
+    ) -> Iterator[Draws]:
+        """`watch` is false for a second use within one batch, which would look like a repeat."""
         if self._by_example():
             draws = RowDraws(int(self.seed or 0), self._epoch.value, ids, rows, names)
-            if self._epoch.watches_repeats and self._epoch.examples_repeat_by_accident(draws.fingerprints()):
-                warnings.warn(f"The same examples are coming round again in one epoch, {_ADVICE}", stacklevel=2)
+            watching = watch and self._epoch.watches_repeats
+            if watching and self._epoch.examples_repeat_by_accident(draws.fingerprints()):
+                warnings.warn(f"The same examples came round again with no epoch set, {_ADVICE}", stacklevel=1)
             yield draws
         else:
             with self._generator_for(backend) as generator:

@@ -122,7 +122,7 @@ class DataCollatorForWholeWordMask(DataCollatorForLanguageModeling):
         selected = (
             examples.gather(to_numpy(mask_labels).reshape(grid.ids.shape)) != 0
         ) & ~examples.special_or_padding()
-        with self._draws(backend, examples.ids, examples.rows, grid.names) as draws:
+        with self._draws(backend, examples.ids, examples.rows, grid.names, watch=False) as draws:
             masked = examples.masked(selected, replace_selected(draws, examples.ids, selected, rates, vocabulary))
         return written_back(backend, inputs, *masked)
 
