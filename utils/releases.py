@@ -14,6 +14,9 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 FOLDER = ROOT / ".releases"
 
+# The references for parity and speed.
+CURRENT, LAST_4X = "5.27.1", "4.57.6"
+
 # 4.x needs the old hub, and its Trainer a `datasets` that fits that hub.
 _BESIDE_4X = ["huggingface-hub==0.36.2", "datasets==4.8.5", "httpx==0.28.1", "httpcore==1.0.9"]
 _TOKENIZERS = {"4.41.2": "0.19.1", "4.49.0": "0.21.4", "4.50.3": "0.21.4", "4.57.6": "0.22.2"}

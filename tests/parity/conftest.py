@@ -3,10 +3,8 @@ import contextlib
 import pytest
 
 from tests.parity import cases
-from utils.releases import environment
+from utils.releases import CURRENT, LAST_4X, environment
 from utils.remote import Remote
-
-CURRENT, LAST_4X = "5.27.1", "4.57.6"
 
 
 @pytest.fixture(scope="session")

@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from tests.parity import cases
 from tests.parity import strategies as some
 from tests.parity.cases import Case
-from tests.parity.conftest import CURRENT, LAST_4X
 from tests.support import FRAMEWORKS, random_rows, rows_of
+from utils.releases import CURRENT, LAST_4X
 
 every_framework = pytest.mark.parametrize("framework", FRAMEWORKS)
 # Upstream has no working TensorFlow path for these: see test_without_reference.py.

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 from tests.parity import tokenizer_cases as cases
-from tests.parity.conftest import CURRENT, LAST_4X
 from tests.support import BERT, GPT2, ROBERTA, T5, paragraphs
+from utils.releases import CURRENT, LAST_4X
 
 TEXTS = [*paragraphs()[:6], "Don't stop , naïve café 你好 🙂\n\tend.", "a <mask> [MASK] </s> <extra_id_0> b"]
 PAIRS = TEXTS[::-1]

@@ -8,13 +8,12 @@ import subprocess
 import sys
 from collections.abc import Callable, Sequence
 
-from utils.releases import environment
+from utils.releases import CURRENT, LAST_4X, environment
 from utils.remote import Remote
 
 from . import device, plan, workloads
 from .workloads import Work
 
-CURRENT, LAST_4X = "5.27.1", "4.57.6"
 ROUNDS, SECONDS = 5, 0.1
 ONE_THREAD = dict.fromkeys(
     ["OMP_NUM_THREADS", "RAYON_NUM_THREADS", "TF_NUM_INTRAOP_THREADS", "TF_NUM_INTEROP_THREADS"], "1"

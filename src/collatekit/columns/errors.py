@@ -22,6 +22,10 @@ def bad_length(column: str, row: int, length: int, problem: str, fix: str) -> Va
     return ValueError(f"Column {column!r}, row {row}: length {length}, {problem}. {fix}")
 
 
+def not_a_sequence(column: str, row: int, value: object) -> ValueError:
+    return bad_value(column, row, value, "is not a sequence", "Give every row a list, or filter such rows out.")
+
+
 def check_size(column: str, shape: tuple[int, ...], size: int) -> None:
     """Refuse a batch of `size` bytes before it is allocated."""
     if size > MAX_BATCH_BYTES:

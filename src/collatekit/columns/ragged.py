@@ -6,7 +6,7 @@ import numpy as np
 
 from ..backends import Array, backend_of, to_numpy
 from .conventions import NO_WORD
-from .errors import bad_length, bad_value
+from .errors import bad_length, bad_value, not_a_sequence
 from .integer_lists import pack_integers
 from .values import NUMERIC, PYTHON_NUMBERS, first_leaf, is_sequence, to_integers, to_numbers, to_python
 
@@ -59,7 +59,7 @@ def _read_each_row(name: str, rows: list[Any]) -> Ragged:
     arrays = []
     for index, row in enumerate(rows):
         if not is_sequence(row):
-            raise bad_value(name, index, row, "is not a sequence", "Give every row a list, or filter such rows out.")
+            raise not_a_sequence(name, index, row)
         arrays.append(_word_numbers(name, index, row) if name == "word_ids" else to_numbers(name, index, row))
     if any(row.ndim == 1 and len(row) for row in arrays):
         arrays = [row[0] if row.ndim == 2 and len(row) == 1 else row for row in arrays]  # one tokenized text

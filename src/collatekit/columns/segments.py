@@ -21,9 +21,9 @@ class Segments:
         """Each row's value, once for each of its entries."""
         return per_row.repeat(self.lengths)
 
-    def positions(self, dtype: type = np.int64) -> Array:
-        positions: Array = np.arange(self.total, dtype=dtype)
-        positions -= self.spread(self.starts.astype(dtype, copy=False))
+    def positions(self) -> Array:
+        positions: Array = np.arange(self.total, dtype=np.int64)
+        positions -= self.spread(self.starts)
         return positions
 
     def firsts(self) -> Array:

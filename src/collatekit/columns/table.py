@@ -30,6 +30,11 @@ class Table(dict[str, Any]):
         # Targets are often tokenized by themselves, and so have a batch axis where the ids have none.
         return [row[0] for row in rows] if name in LABEL_COLUMNS and _all_wrapped(rows, 2) else rows
 
+    def take_labels(self) -> tuple[str, Any]:
+        """`take` for the column `label` or else `labels`, with its name."""
+        name = "label" if "label" in self else "labels"
+        return name, self.take(name)
+
     def rows(self) -> list[dict[str, Any]]:
         return [dict(zip(self, values, strict=True)) for values in zip(*self.values(), strict=True)]
 

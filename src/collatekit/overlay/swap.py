@@ -1,4 +1,3 @@
-import multiprocessing
 import sys
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -7,6 +6,7 @@ from typing import Any
 
 from _collatekit_loader import say
 
+from ..randomness.process import is_main_process
 from ..tokenization_utils_base import BatchEncoding, padding
 from . import host
 from .compare import compare
@@ -24,7 +24,7 @@ class Report:
 
     def say(self, message: str) -> None:
         # Workers would only repeat their parent.
-        if message not in self.said and multiprocessing.current_process().name == "MainProcess":
+        if message not in self.said and is_main_process():
             self.said.add(message)
             say(message)
 

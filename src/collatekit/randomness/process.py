@@ -9,9 +9,13 @@ from .murmur import INTEGERS, derive_key
 MAIN_PROCESS = -1
 
 
+def is_main_process() -> bool:
+    return multiprocessing.current_process().name == "MainProcess"
+
+
 def worker_id() -> int | None:
     """A DataLoader worker's id, `MAIN_PROCESS`, or `None` in any other child process."""
-    if multiprocessing.current_process().name == "MainProcess":
+    if is_main_process():
         return MAIN_PROCESS
     torch = imported_backend("pt")
     return None if torch is None else torch.worker_id()

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from ..columns.layout import pads_left
 from .enums import PaddingStrategy, TruncationStrategy
 from .pad_request import NO_LIMIT, pad_request
 
@@ -72,7 +71,7 @@ def configure(
         backend.enable_truncation(limit, stride=stride, strategy=strategy.value, direction=tokenizer.truncation_side)
     if pads:
         backend.enable_padding(
-            direction="left" if pads_left(side or tokenizer.padding_side) else "right",
+            direction="left" if request.pads_left(tokenizer) else "right",
             length=width if request.strategy is PaddingStrategy.MAX_LENGTH else None,
             pad_to_multiple_of=multiple,
             pad_token=tokenizer.pad_token,

@@ -5,7 +5,7 @@ from typing import Any
 
 from ..backends import NUMPY, Backend, backend_of
 from ..columns.errors import bad_value
-from ..columns.layout import Layout, fits_one_width, pads_left
+from ..columns.layout import Layout, fits_one_width
 from ..columns.padding import Padder
 from ..columns.ragged import read_ragged
 from ..columns.stacking import stack_column, stack_loosely
@@ -40,7 +40,7 @@ def pad_to_arrays(
     """The padded columns and their layout. There is none where NumPy holds rows that stayed ragged."""
     main = tokenizer.model_input_names[0]
     via_lists = check_ids(main, table.require(main)) is not None
-    left = pads_left(request.side or tokenizer.padding_side)
+    left = request.pads_left(tokenizer)
     table = Table(table)
     square_masks = take_square_masks(table)
     fillers = request.fillers(tokenizer)

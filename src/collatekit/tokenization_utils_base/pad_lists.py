@@ -3,8 +3,7 @@
 from collections.abc import Mapping, MutableMapping
 from typing import Any
 
-from ..columns.errors import bad_value, check_size
-from ..columns.layout import pads_left
+from ..columns.errors import check_size, not_a_sequence
 from ..columns.table import Table
 from ..columns.values import PYTHON_NUMBERS, is_sequence, to_python
 from .enums import PaddingStrategy
@@ -16,7 +15,7 @@ def as_list(name: str, index: int, row: Any) -> list[Any]:
     if type(row) is list and (not row or type(row[0]) in PYTHON_NUMBERS):
         return row
     if not is_sequence(row):
-        raise bad_value(name, index, row, "is not a sequence", "Give every row a list, or filter such rows out.")
+        raise not_a_sequence(name, index, row)
     return list(to_python(row))
 
 
@@ -34,7 +33,7 @@ def pad_example(tokenizer: Any, example: MutableMapping[str, Any], request: PadR
         padded["attention_mask"] = [1] * length
     if width is not None and width > length:
         check_size(main, (width,), width * 8 * len(example))
-        left = pads_left(request.side or tokenizer.padding_side)
+        left = request.pads_left(tokenizer)
         for name, filler in request.fillers(tokenizer).items():
             row = padded.get(name, example.get(name))
             if row is not None:
@@ -87,7 +86,7 @@ def pad_rows(tokenizer: Any, table: Table, request: PadRequest) -> tuple[Table, 
     if "attention_mask" in fillers and "attention_mask" not in table:
         table["attention_mask"] = [[1] * length for length in lengths]
     if width > min(lengths):
-        left = pads_left(request.side or tokenizer.padding_side)
+        left = request.pads_left(tokenizer)
         for name, filler in fillers.items():
             if name in table and table[name][0] is not None:
                 rows = zip(table[name], lengths, strict=True)

@@ -4,7 +4,7 @@ import warnings
 from typing import Any, NamedTuple
 
 from ..columns.errors import check_count
-from ..columns.layout import round_up
+from ..columns.layout import pads_left, round_up
 from .enums import PaddingStrategy
 
 # A `model_max_length` above this means that the model has none.
@@ -28,6 +28,9 @@ class PadRequest(NamedTuple):
         if self.strategy == _DO_NOT_PAD or self.max_length is None:
             return None
         return round_up(self.max_length, self.multiple)
+
+    def pads_left(self, tokenizer: Any) -> bool:
+        return pads_left(self.side or tokenizer.padding_side)
 
     def wants_mask(self, tokenizer: Any) -> bool:
         return "attention_mask" in tokenizer.model_input_names if self.with_mask is None else self.with_mask

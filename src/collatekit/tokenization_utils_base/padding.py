@@ -7,7 +7,6 @@ import numpy as np
 
 from ..backends import NUMPY, Backend, backend_of, get_backend
 from ..columns.conventions import POSITIONAL_FILLERS
-from ..columns.layout import pads_left
 from ..columns.stacking import to_tensor
 from ..columns.table import Table, read_columns, read_features, sized, unwrap_single_texts
 from ..columns.values import is_sequence, to_python
@@ -67,7 +66,7 @@ def pad_table(
     square_masks = take_square_masks(table)
     table, lengths = pad_rows(tokenizer, table, request)
     if pad_values:
-        left = pads_left(request.side or tokenizer.padding_side)
+        left = request.pads_left(tokenizer)
         pad_named_columns(table, pad_values, lengths, list(map(len, table[main])), left)
     if square_masks is not None:
         table["attention_mask"] = to_tensor("attention_mask", square_masks, backend_of(square_masks[0]) or NUMPY)
@@ -100,7 +99,7 @@ def _pad_one(
         fillers = {name: POSITIONAL_FILLERS[name] for name in positional if is_sequence(columns[name])} | fillers
     if fillers:
         table = Table({name: [columns[name]] for name in fillers if name in columns})
-        left = pads_left(request.side or tokenizer.padding_side)
+        left = request.pads_left(tokenizer)
         pad_named_columns(table, fillers, [length], [len(columns[main])], left)
         columns.update({name: rows[0] for name, rows in table.items()})
     if backend is not None:

@@ -30,8 +30,7 @@ class DataCollatorForMultipleChoice(Collator):
 
     def _collate(self, features: Any, backend: Backend) -> Any:
         table = read_features(features, self, row_depth=2)
-        label_name = "label" if "label" in table else "labels"
-        labels = table.take(label_name)
+        label_name, labels = table.take_labels()
         count, choices = len(table.require("input_ids")), _count_choices(table)
         per_choice = Table()
         per_row = {}

@@ -35,8 +35,7 @@ class DataCollatorForSeq2Seq:
         return_tensors = self.return_tensors if return_tensors is None else return_tensors
         backend = get_backend("np" if return_tensors is None else return_tensors)
         table = read_batch(features, self, main_input(self.tokenizer))
-        name = "label" if "label" in table else "labels"
-        rows = table.take(name)
+        name, rows = table.take_labels()
         batch = pad_as_asked(self, table, return_tensors)
         if rows is not None:
             targets = {"labels": for_backend(name, self._padded_labels(name, rows), backend)}

@@ -40,8 +40,7 @@ class DataCollatorForTokenClassification(Collator):
 
     def _collate(self, features: Any, backend: Backend) -> Any:
         table = read_batch(features, self)
-        name = "label" if "label" in table else "labels"
-        rows = table.take(name)
+        name, rows = table.take_labels()
         batch, layout = pad_with(self.tokenizer, table, backend, self.pad_values, **padding_settings(self))
         if rows is not None:
             batch[name] = for_backend(name, self._padded_labels(name, rows, rectangular(layout, table)), backend)

@@ -71,9 +71,9 @@ class DataCollatorForWholeWordMask(DataCollatorForLanguageModeling):
         sizes = np.bincount(starts.cumsum()[counted], minlength=int(starts.sum()) + 1)[1:]
         words = Segments(rows.sum(starts))
         taken = np.zeros(len(starts), bool)
-        first_tokens = np.flatnonzero(starts)
+        first_tokens, share = np.flatnonzero(starts), self._rates().select
         for row, (start, end) in enumerate(zip(words.starts.tolist(), words.ends.tolist(), strict=True)):
-            budget = min(most, max(1, round(int(rows.lengths[row]) * self._rates().select)))
+            budget = min(most, max(1, round(int(rows.lengths[row]) * share)))
             order = draws.permutation(row, end - start)
             taken[first_tokens[start:end]] = fill_budget(order, sizes[start:end], budget)
         return spread_over_words(taken, starts) & counted
