@@ -8,9 +8,10 @@ from tests.support import run_python
 
 LAYERS = [
     ["__init__", "__main__"],
-    ["overlay", "integrations", "display"],
+    ["overlay", "integrations", "inspection"],
     ["data"],
     ["tokenization_utils_base"],
+    ["_mirror"],
     ["objectives"],
     ["randomness"],
     ["columns"],

@@ -22,7 +22,7 @@ from .data.data_collator import (
     tf_default_data_collator,
     torch_default_data_collator,
 )
-from .display import show
+from .inspection.show import show
 from .integrations.trainer import EpochCallback
 from .tokenization_utils_base import (
     BatchEncoding,

@@ -119,7 +119,7 @@ def prepare_floor(kind: str, work: Work) -> None:
         pad = importlib.import_module("torch").nn.utils.rnn.pad_sequence
         _prepared["call"] = lambda: [pad(rows, batch_first=True) for rows in columns]
     else:
-        ragged = importlib.import_module("collatekit.columns.ragged")
+        ragged = importlib.import_module("collatekit.columns.reading")
         _prepared["call"] = lambda: [ragged.read_ragged("floor", rows) for rows in columns]
 
 

@@ -17,8 +17,6 @@ class Stream(ABC):
     """Draws from one of the framework's generators or, given `None`, from its global one."""
 
     generator_type: ClassVar[type]
-    # Whether upstream draws a random id for every cell, or for the replaced ones alone.
-    draws_every_id: ClassVar[bool] = True
 
     def __init__(self, generator: Any) -> None:
         self.generator = generator
@@ -99,10 +97,7 @@ class Backend(ABC):
     stream: ClassVar[type[Stream]]
     ops: ClassVar[ArrayOps]
     holds_text: ClassVar[bool] = False
-    literal_integer: ClassVar[type] = np.int64
-    literal_float: ClassVar[type] = np.float32
-    # Whether a list of NumPy's integers gets the dtype that a list of Python's would.
-    narrows_listed_integers: ClassVar[bool] = False
+    default_float: ClassVar[type] = np.float32
 
     def owns(self, value: object) -> bool:
         return isinstance(value, self.tensor_types)
@@ -114,11 +109,9 @@ class Backend(ABC):
     @abstractmethod
     def from_numpy(self, array: Array) -> Tensor: ...
 
-    def literal_dtype(self, array: Array) -> type:
-        """The dtype that the framework gives to these numbers when they come as Python's ints or floats."""
-        if array.dtype.kind == "f":
-            return self.literal_float
-        return np.int32 if self.literal_integer is np.int32 and _fits_int32(array) else np.int64
+    def default_floats(self, array: Array) -> Array | Tensor:
+        """Floats in the dtype that the framework gives to Python's: as a tensor if NumPy lacks that dtype."""
+        return array.astype(self.default_float, copy=False)
 
     def integer_limits(self) -> tuple[int, int] | None:
         """The range of integers that survive `from_numpy`, if it narrows them."""
@@ -161,7 +154,3 @@ class Backend(ABC):
 
     def rank(self) -> int | None:
         return None
-
-
-def _fits_int32(array: Array) -> bool:
-    return not array.size or bool(array.min() >= -(2**31) and array.max() < 2**31)

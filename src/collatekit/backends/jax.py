@@ -35,7 +35,7 @@ class JaxOps(ArrayOps):
 class JaxBackend(Backend):
     name = "jax"
     tensor_types = (jax.Array,)
-    literal_float = np.float64  # `from_numpy` narrows outside 64-bit mode
+    default_float = np.float64  # `from_numpy` narrows outside 64-bit mode
     stream = NumpyStream
     ops = JaxOps()
 
@@ -53,7 +53,7 @@ class JaxBackend(Backend):
         def unflatten(names: tuple[str, ...], values: Any) -> Any:
             return container(dict(zip(names, values, strict=True)))
 
-        # Programs written for transformers register the class themselves, and JAX refuses a second time.
+        # A program may have registered the class itself, and JAX refuses a second time.
         if jax.tree_util.all_leaves([container({})]):
             jax.tree_util.register_pytree_with_keys(container, flatten, unflatten)
 

@@ -9,7 +9,6 @@ from .base import Array, Backend, Tensor
 class MlxBackend(Backend):
     name = "mlx"
     tensor_types = (mx.array,)
-    literal_integer = np.int32
 
     def to_numpy(self, tensor: Tensor) -> Array:
         return np.asarray(tensor.astype(mx.float32) if tensor.dtype == mx.bfloat16 else tensor)

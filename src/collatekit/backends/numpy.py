@@ -10,7 +10,6 @@ from .base import WORD_MASK, Array, ArrayOps, Backend, Stream, Tensor
 
 class NumpyStream(Stream):
     generator_type = np.random.Generator
-    draws_every_id = False
 
     def __init__(self, generator: Any) -> None:
         super().__init__(generator)
@@ -33,7 +32,7 @@ class NumpyStream(Stream):
         return self._source.binomial(1, probability, like.shape).astype(bool)
 
     def bernoulli_among(self, allowed: Array, probability: float) -> Tensor:
-        # A `Generator` draws nothing where the probability is zero, so upstream's bits need the zeros.
+        # A `Generator` draws nothing where the probability is zero, so the stream's bits depend on the zeros.
         return self._source.binomial(1, allowed * probability).astype(bool)
 
     def integers(self, like: Array, high: int) -> Tensor:
@@ -87,7 +86,7 @@ class NumpyOps(ArrayOps):
 class NumpyBackend(Backend):
     name = "np"
     tensor_types = (np.ndarray,)
-    literal_float = np.float64
+    default_float = np.float64
     stream = NumpyStream
     ops = NumpyOps()
     holds_text = True

@@ -82,11 +82,9 @@ class TensorFlowOps(ArrayOps):
 class TensorFlowBackend(Backend):
     name = "tf"
     tensor_types = (tf.Tensor, tf.Variable)
-    literal_integer = np.int32
     stream = TensorFlowStream
     ops = TensorFlowOps()
     holds_text = True
-    narrows_listed_integers = True
 
     def to_numpy(self, tensor: Tensor) -> Array:
         if tensor.dtype is tf.string:

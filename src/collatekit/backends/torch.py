@@ -78,10 +78,9 @@ class TorchBackend(Backend):
     def from_numpy(self, array: Array) -> Tensor:
         return torch.from_numpy(array)
 
-    def literal_dtype(self, array: Array) -> type:
-        if array.dtype.kind == "f" and _default_float() is torch.float64:
-            return np.float64
-        return super().literal_dtype(array)
+    def default_floats(self, array: Array) -> Array | Tensor:
+        dtype = torch.get_default_dtype()
+        return array.astype(np.float32, copy=False) if dtype is torch.float32 else torch.as_tensor(array, dtype=dtype)
 
     def stack(self, rows: Sequence[Tensor]) -> Tensor | None:
         try:

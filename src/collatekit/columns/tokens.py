@@ -7,7 +7,7 @@ import numpy as np
 
 from ..backends import Array
 from .conventions import usual_filler
-from .ragged import Ragged, check_aligned, read_integers, read_ragged
+from .reading import Ragged, check_aligned, read_integers, read_ragged
 from .segments import Segments
 from .stacking import is_text, row_lengths
 from .table import Table, all_none

@@ -5,7 +5,7 @@ import math
 import warnings
 from typing import Any
 
-from ..data.data_collator.seeded import SeededCollator
+from .._mirror.seeded import SeededCollator
 
 
 class EpochCallback:

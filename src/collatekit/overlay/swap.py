@@ -6,8 +6,9 @@ from typing import Any
 
 from _collatekit_loader import say
 
+from ..columns.container import use_container
 from ..randomness.process import is_main_process
-from ..tokenization_utils_base import BatchEncoding, padding
+from ..tokenization_utils_base import BatchEncoding
 from . import host
 from .compare import compare
 from .names import COLLATORS, MIRRORS, SWAPPED, TOKENIZATION, resolve
@@ -74,7 +75,7 @@ def _swap(module_name: str, module: ModuleType) -> None:
             setattr(sys.modules["transformers.data"], name, ours)
     if module_name == TOKENIZATION:
         if "BatchEncoding" in left_alone:
-            padding.batch_class = module.BatchEncoding
+            use_container(module.BatchEncoding)  # a process must hold one such class
         else:
             BatchEncoding.__module__ = TOKENIZATION  # so that its pickles load without collatekit
     for name, reason in left_alone.items():

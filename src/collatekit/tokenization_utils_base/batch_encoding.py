@@ -5,8 +5,9 @@ from collections import UserDict
 from collections.abc import Mapping, MutableMapping, Sequence
 from typing import Any, Generic, Self, TypeVar
 
+from .._mirror.unpadded_columns import to_tensor
 from ..backends import backend_of, get_backend, imported_backend, register_container
-from ..columns.stacking import to_tensor
+from ..columns.container import use_container
 from ..columns.values import first_leaf
 from .alignment import Alignment
 from .enums import TensorType
@@ -131,3 +132,4 @@ def _rebuilt(value: Any, change: Any) -> Any:
 
 
 register_container(BatchEncoding)
+use_container(BatchEncoding)

@@ -2,8 +2,9 @@
 
 from typing import Any
 
-from .enums import PaddingStrategy, TruncationStrategy
-from .pad_request import NO_LIMIT, pad_request
+from .._mirror.pad_request import NO_LIMIT, pad_request
+from .._mirror.strategy import PaddingStrategy
+from .enums import TruncationStrategy
 
 # Each output column, by the attribute of an `Encoding` that holds it.
 ATTRIBUTES = {

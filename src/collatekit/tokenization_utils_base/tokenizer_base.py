@@ -1,14 +1,17 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from . import padding as padding_module
-from .enums import PaddingStrategy, TensorType
-from .pad_lists import pad_example
-from .pad_request import PadRequest, pad_request
-from .pad_request import padding_strategy as as_strategy
+from .._mirror import pad_routes
+from .._mirror.overrides import stock
+from .._mirror.pad_lists import pad_example
+from .._mirror.pad_request import PadRequest, pad_request
+from .._mirror.pad_request import padding_strategy as as_strategy
+from .._mirror.strategy import PaddingStrategy
+from .enums import TensorType
 from .special_tokens import SpecialTokens
 
 
+@stock
 class PreTrainedTokenizerBase(SpecialTokens):
     """What collators need from a tokenizer: special tokens and padding.
 
@@ -48,7 +51,7 @@ class PreTrainedTokenizerBase(SpecialTokens):
                 verbose, tensors = tensors, None
             side, with_mask, tensors = None, side, with_mask or tensors
         request = pad_request(self, padding, max_length, pad_to_multiple_of, side, with_mask, verbose)
-        return padding_module.pad(self, encoded_inputs, request, tensors, pad_values)
+        return pad_routes.pad(self, encoded_inputs, request, tensors, pad_values)
 
     def _pad(
         self,

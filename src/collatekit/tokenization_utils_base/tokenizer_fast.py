@@ -6,11 +6,12 @@ from typing import Any, Self
 
 from tokenizers import Tokenizer
 
+from .._mirror.strategy import PaddingStrategy
 from ..columns.errors import check_size
 from ..columns.values import to_python
 from .batch_encoding import BatchEncoding
 from .encoding import ATTRIBUTES, as_batch, configure
-from .enums import PaddingStrategy, TensorType, TruncationStrategy
+from .enums import TensorType, TruncationStrategy
 from .special_tokens import EXTRA_KEYS, ROLES
 from .tokenizer_base import PreTrainedTokenizerBase
 from .tokenizer_files import CONFIG_FILE, SETTINGS, TOKENIZER_FILE, read_pretrained, read_tokenizer

@@ -1,7 +1,8 @@
 """The mirror of `transformers.data.data_collator`, and the collators that collatekit adds."""
 
-from .bare_rows import _numpy_collate_batch, _tf_collate_batch, _torch_collate_batch
-from .base import DataCollator, DataCollatorMixin, InputDataClass
+from ..._mirror.bare_rows import _numpy_collate_batch, _tf_collate_batch, _torch_collate_batch
+from ..._mirror.calls import DataCollator, DataCollatorMixin, InputDataClass
+from ..._mirror.tokenizer_padding import pad_without_fast_tokenizer_warning
 from .causal import DataCollatorForCausalLM
 from .default import (
     DefaultDataCollator,
@@ -19,7 +20,6 @@ from .sentence_order import DataCollatorForSOP
 from .seq2seq import DataCollatorForSeq2Seq
 from .span_corruption import DataCollatorForSpanCorruption
 from .token_classification import DataCollatorForTokenClassification
-from .tokenizer_padding import pad_without_fast_tokenizer_warning
 from .whole_word import DataCollatorForWholeWordMask
 
 __all__ = [

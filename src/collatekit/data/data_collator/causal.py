@@ -4,28 +4,30 @@ from typing import Any
 
 import numpy as np
 
+from ..._mirror.calls import OneAlgorithm, deliver, read_batch
+from ..._mirror.column_padding import Padder
+from ..._mirror.dtypes import for_backend
+from ..._mirror.flat_row import pack
+from ..._mirror.overrides import stock
+from ..._mirror.pad_request import required_pad_id
+from ..._mirror.tokenizer_padding import pads_on_left
 from ...backends import Backend
+from ...columns.container import convert_arrays, new_batch
 from ...columns.conventions import IGNORED_LABEL
 from ...columns.errors import check_count
 from ...columns.layout import Layout, round_up
-from ...columns.padding import Padder
-from ...columns.ragged import Ragged
+from ...columns.reading import Ragged
 from ...columns.segments import Segments
-from ...columns.stacking import for_backend
 from ...columns.table import Table
 from ...columns.tokens import TokenColumns, drop_padding, take_token_columns, truncate
 from ...columns.values import to_integers
-from ...tokenization_utils_base.pad_request import required_pad_id
-from ...tokenization_utils_base.padding import convert_arrays, new_batch
-from .base import Collator, deliver, read_batch
-from .packing import pack
-from .tokenizer_padding import pads_on_left
 
 _LOSS_MASKS = ("completion_mask", "assistant_masks")
 
 
+@stock
 @dataclass
-class DataCollatorForCausalLM(Collator):
+class DataCollatorForCausalLM(OneAlgorithm):
     """Next-token prediction that knows padding by its position, so that a real EOS is always learned.
 
     Labels are the supplied `labels` or else the ids, and -100 wherever `attention_mask`, `completion_mask` or

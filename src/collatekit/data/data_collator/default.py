@@ -5,20 +5,15 @@ from typing import Any
 
 import numpy as np
 
+from ..._mirror.calls import DataCollatorMixin, collator_framework, deliver
+from ..._mirror.dtypes import for_backend
+from ..._mirror.overrides import stock
+from ..._mirror.unpadded_columns import stack_column, stack_loosely, stack_natively
 from ...backends import NUMPY, Backend, get_backend, to_numpy
 from ...columns.conventions import LABEL_COLUMNS
-from ...columns.stacking import (
-    for_backend,
-    is_text,
-    row_lengths,
-    stack_column,
-    stack_loosely,
-    stack_natively,
-    stack_numbers,
-)
+from ...columns.stacking import is_text, row_lengths, stack_numbers
 from ...columns.table import all_none, read_features, warn_dropped
 from ...columns.values import first_fraction, is_sequence
-from .base import DataCollatorMixin, collator_framework, deliver
 
 _FIX = "This collator does not pad: use DataCollatorWithPadding, or pad while tokenizing."
 
@@ -40,6 +35,7 @@ def numpy_default_data_collator(features: Any) -> dict[str, Any]:
     return default_data_collator(features, "np")
 
 
+@stock
 @dataclass
 class DefaultDataCollator(DataCollatorMixin):
     """`default_data_collator` as an object that remembers its framework."""

@@ -3,17 +3,20 @@ from typing import Any
 
 import numpy as np
 
+from ..._mirror.calls import collator_framework, read_batch
+from ..._mirror.dtypes import for_backend
+from ..._mirror.overrides import stock
 from ...backends import Array, get_backend
-from ...columns.ragged import Ragged, check_aligned, read_integers
+from ...columns.container import convert_arrays
+from ...columns.reading import Ragged, check_aligned, read_integers
 from ...columns.segments import Segments
-from ...columns.stacking import for_backend, stack_numbers
+from ...columns.stacking import stack_numbers
 from ...columns.tokens import boundaries, packed_rows
 from ...columns.values import is_sequence
-from ...tokenization_utils_base.padding import convert_arrays
-from .base import collator_framework, read_batch
 from .default import DefaultDataCollator
 
 
+@stock
 @dataclass
 class DataCollatorWithFlattening(DefaultDataCollator):
     """Packs the rows into one, with no padding. Position ids start again at each example.

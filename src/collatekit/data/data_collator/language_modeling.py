@@ -5,27 +5,28 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from ..._mirror.calls import deliver, read_batch
+from ..._mirror.grid import Examples, Grid, written_back
+from ..._mirror.in_graph import mask_padded
+from ..._mirror.masked_batch import GUIDES, packed_batch, padded_batch
+from ..._mirror.offset_words import widen_to_words, words_from_offsets
+from ..._mirror.old_causal import labels_by_pad_id
+from ..._mirror.old_order import accept_old_order, refuse_more_positionals
+from ..._mirror.overrides import accepted, stock
+from ..._mirror.seeded import SeededCollator
+from ..._mirror.stream_draws import StreamDraws
 from ...backends import NUMPY, Array, Backend, Tensor, get_backend, to_numpy
+from ...columns.container import convert_arrays
 from ...columns.errors import check_count
 from ...objectives.masking import Rates, corrupt, replace_selected, select_words
 from ...objectives.spelling import spelling_of
 from ...objectives.vocabulary import Vocabulary, is_special, required_mask_id, special_runs
 from ...objectives.words import joined_by_offsets, joined_by_word_ids, word_starts
-from ...randomness.stream import StreamDraws
-from ...tokenization_utils_base.overrides import accepted
-from ...tokenization_utils_base.padding import convert_arrays
-from .base import deliver, read_batch
-from .examples import Examples, Grid, written_back
-from .in_graph import mask_padded
-from .masked_batch import GUIDES, packed_batch, padded_batch
-from .offset_words import widen_to_words, words_from_offsets
-from .old_causal import labels_by_pad_id
-from .positional import accept_old_order, refuse_more_positionals
-from .seeded import SeededCollator
 
 _DEFAULT_PROBABILITY = 0.15
 
 
+@stock
 @dataclass
 class DataCollatorForLanguageModeling(SeededCollator):
     """Pads and masks for masked language modeling. With `mlm=False`, prefer `DataCollatorForCausalLM`.

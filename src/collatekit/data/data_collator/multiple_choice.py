@@ -3,18 +3,22 @@ from dataclasses import KW_ONLY, dataclass
 from itertools import chain
 from typing import Any
 
+from ..._mirror.calls import OneAlgorithm, deliver
+from ..._mirror.dtypes import for_backend
+from ..._mirror.overrides import stock
+from ..._mirror.tokenizer_padding import pad_with, padding_settings, rectangular
+from ..._mirror.unpadded_columns import stack_column
 from ...backends import Backend, to_numpy
 from ...columns.errors import bad_value
-from ...columns.stacking import for_backend, is_text, row_lengths, stack_column, stack_numbers
+from ...columns.stacking import is_text, row_lengths, stack_numbers
 from ...columns.table import Table, all_none, read_features
 from ...columns.values import depth, is_sequence, to_integers
 from ...tokenization_utils_base import PaddingStrategy
-from .base import Collator, deliver
-from .tokenizer_padding import pad_with, padding_settings, rectangular
 
 
+@stock
 @dataclass
-class DataCollatorForMultipleChoice(Collator):
+class DataCollatorForMultipleChoice(OneAlgorithm):
     """Pads rows that hold one sequence for each choice into arrays of (rows, choices, width)."""
 
     tokenizer: Any

@@ -3,21 +3,23 @@ from typing import Any
 
 import numpy as np
 
+from ..._mirror.calls import deliver, read_batch
+from ..._mirror.grid import Grid, written_back
+from ..._mirror.masked_batch import ids_grid
+from ..._mirror.overrides import stock
+from ..._mirror.seeded import SeededCollator
+from ..._mirror.stream_draws import InclusiveSpanDraws
 from ...backends import NUMPY, Array, Backend, get_backend
 from ...columns.conventions import IGNORED_LABEL
 from ...columns.errors import check_count, check_probability, check_size
 from ...objectives.permutation import UNORDERED, draw_ranks, draw_spans, identity_mapping, permutation_mask
 from ...objectives.vocabulary import required_mask_id
 from ...randomness.draws import Draws
-from ...randomness.stream import InclusiveSpanDraws
-from .base import deliver, read_batch
-from .examples import Grid, written_back
-from .masked_batch import ids_grid
-from .seeded import SeededCollator
 
 _OUTPUTS = ("input_ids", "perm_mask", "target_mapping", "labels")
 
 
+@stock
 @dataclass
 class DataCollatorForPermutationLanguageModeling(SeededCollator):
     """XLNet's objective: spans of up to `max_span_length` cover about `plm_probability` of each row.

@@ -3,17 +3,20 @@ from typing import Any
 
 import numpy as np
 
+from ..._mirror.calls import deliver, read_batch
+from ..._mirror.dtypes import for_backend
+from ..._mirror.grid import Examples, Grid, written_back
+from ..._mirror.masked_batch import ids_grid
+from ..._mirror.overrides import is_stock, stock
 from ...backends import NUMPY, Array, Backend, backend_of
 from ...columns.conventions import IGNORED_LABEL
-from ...columns.ragged import check_aligned, read_integers
-from ...columns.stacking import for_backend, stack_numbers
+from ...columns.reading import check_aligned, read_integers
+from ...columns.stacking import stack_numbers
 from ...columns.values import to_integers
-from .base import deliver, is_overridden, read_batch
-from .examples import Examples, Grid, written_back
 from .language_modeling import DataCollatorForLanguageModeling
-from .masked_batch import ids_grid
 
 
+@stock
 class DataCollatorForSOP(DataCollatorForLanguageModeling):
     """The collator of transformers 4.x for masking with sentence order prediction, as in ALBERT.
 
@@ -45,7 +48,7 @@ class DataCollatorForSOP(DataCollatorForLanguageModeling):
             name: to_integers(name, stack_numbers(name, table.require(name))),
         }
         others = {key: for_backend(key, array, backend) for key, array in others.items()}
-        if is_overridden(self, "mask_tokens"):
+        if not is_stock(self, "mask_tokens"):
             with grid.in_progress(), self._generator_for(backend):
                 inputs, labels, attention = self.mask_tokens(backend.from_numpy(grid.ids))
         else:

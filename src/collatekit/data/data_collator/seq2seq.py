@@ -2,18 +2,19 @@ from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
+from ..._mirror.calls import deliver, main_input, read_batch
+from ..._mirror.dtypes import for_backend
+from ..._mirror.overrides import stock
+from ..._mirror.pad_request import padding_strategy
+from ..._mirror.tokenizer_padding import pad_as_asked, pads_on_left
 from ...backends import Array, Backend, get_backend, imported_backend, to_numpy
 from ...columns.layout import Layout, round_up
-from ...columns.ragged import read_ragged
-from ...columns.stacking import for_backend
+from ...columns.reading import read_ragged
 from ...columns.values import to_integers
 from ...tokenization_utils_base import PaddingStrategy
-from ...tokenization_utils_base.pad_request import padding_strategy
-from .base import deliver, main_input, read_batch
-from .padding import pad_as_asked
-from .tokenizer_padding import pads_on_left
 
 
+@stock
 @dataclass
 class DataCollatorForSeq2Seq:
     """Pads inputs and labels, each to their own width. Rows without labels give a batch without `labels`.

@@ -5,24 +5,26 @@ from typing import Any
 
 import numpy as np
 
+from ..._mirror.calls import deliver, read_batch
+from ..._mirror.dtypes import for_backend
+from ..._mirror.grid import take_names
+from ..._mirror.overrides import stock
+from ..._mirror.pad_request import required_pad_id
+from ..._mirror.seeded import SeededCollator
+from ..._mirror.tokenizer_padding import pads_on_left
 from ...backends import Array, Backend
+from ...columns.container import new_batch
 from ...columns.conventions import IGNORED_LABEL
 from ...columns.errors import bad_length, check_count, check_probability
 from ...columns.layout import Layout, round_up
-from ...columns.ragged import Ragged
+from ...columns.reading import Ragged
 from ...columns.segments import Segments
-from ...columns.stacking import for_backend
 from ...columns.table import Table
 from ...columns.tokens import drop_padding, keep_tokens, take_token_columns
 from ...objectives.spans import corrupt_spans, noise_counts
-from ...tokenization_utils_base.pad_request import required_pad_id
-from ...tokenization_utils_base.padding import new_batch
-from .base import deliver, read_batch
-from .examples import take_names
-from .seeded import SeededCollator
-from .tokenizer_padding import pads_on_left
 
 
+@stock
 @dataclass
 class DataCollatorForSpanCorruption(SeededCollator):
     """T5's objective: spans of each row give way to sentinels, and the labels spell the spans out.

@@ -4,19 +4,21 @@ from typing import Any
 
 import numpy as np
 
+from ..._mirror.calls import OneAlgorithm, deliver, read_batch
+from ..._mirror.dtypes import for_backend
+from ..._mirror.overrides import stock
+from ..._mirror.tokenizer_padding import pad_with, padding_settings, rectangular
 from ...backends import Array, Backend
 from ...columns.errors import bad_length
 from ...columns.layout import Layout
-from ...columns.ragged import read_ragged
-from ...columns.stacking import for_backend
+from ...columns.reading import read_ragged
 from ...columns.values import to_integers
 from ...tokenization_utils_base import PaddingStrategy
-from .base import Collator, deliver, read_batch
-from .tokenizer_padding import pad_with, padding_settings, rectangular
 
 
+@stock
 @dataclass
-class DataCollatorForTokenClassification(Collator):
+class DataCollatorForTokenClassification(OneAlgorithm):
     """Pads the inputs, and one label for each token along with them."""
 
     tokenizer: Any

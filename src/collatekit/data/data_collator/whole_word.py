@@ -3,6 +3,11 @@ from typing import Any
 
 import numpy as np
 
+from ..._mirror.calls import deliver, read_batch
+from ..._mirror.grid import Grid, written_back
+from ..._mirror.masked_batch import ids_grid
+from ..._mirror.overrides import is_stock, stock
+from ..._mirror.stream_draws import LegacyWordDraws
 from ...backends import NUMPY, Array, Backend, get_backend, to_numpy
 from ...columns.errors import warn_once
 from ...columns.layout import Layout
@@ -11,16 +16,13 @@ from ...objectives.masking import fill_budget, replace_selected, spread_over_wor
 from ...objectives.spelling import spelling_of
 from ...objectives.vocabulary import Vocabulary
 from ...randomness.draws import Draws
-from ...randomness.stream import LegacyWordDraws
-from .base import deliver, is_overridden, read_batch
-from .examples import Grid, written_back
 from .language_modeling import DataCollatorForLanguageModeling
-from .masked_batch import ids_grid
 
 _MAX_TARGETS = 512
 _FRAME = ("[CLS]", "[SEP]")
 
 
+@stock
 class DataCollatorForWholeWordMask(DataCollatorForLanguageModeling):
     """The whole-word collator of transformers 4.x: shuffled words fill `mlm_probability` of each row, up to 512.
 
@@ -94,7 +96,7 @@ class DataCollatorForWholeWordMask(DataCollatorForLanguageModeling):
             )
         ids, rows = grid.ids[layout.filled], Segments(layout.lengths)
         referenced = np.zeros(len(ids), bool) if grid.chinese_ref is None else grid.chinese_ref[layout.filled]
-        if is_overridden(self, "_whole_word_mask"):
+        if not is_stock(self, "_whole_word_mask"):
             spelled = zip(self.tokenizer.convert_ids_to_tokens(ids.tolist()), referenced, strict=True)
             tokens = ["##" * int(joins) + token for token, joins in spelled]
             marks = [

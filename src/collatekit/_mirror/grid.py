@@ -7,15 +7,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...backends import Array, Backend, Tensor, to_numpy
-from ...columns.conventions import IGNORED_LABEL
-from ...columns.errors import bad_value
-from ...columns.segments import Segments
-from ...columns.table import Table
-from ...columns.values import to_integers, to_python
-from ...objectives.vocabulary import is_special, special_runs
-from ...randomness.draws import Runs
-from ...tokenization_utils_base.overrides import is_stock
+from ..backends import Array, Backend, Tensor, to_numpy
+from ..columns.conventions import IGNORED_LABEL
+from ..columns.errors import bad_value
+from ..columns.segments import Segments
+from ..columns.table import Table
+from ..columns.values import to_integers, to_python
+from ..objectives.vocabulary import is_special, special_runs
+from ..randomness.draws import Runs
+from .overrides import is_stock
 
 _in_progress: contextvars.ContextVar["Grid | None"] = contextvars.ContextVar("grid", default=None)
 

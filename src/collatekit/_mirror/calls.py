@@ -5,10 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from ...backends import NUMPY, Backend, backend_name, get_backend
-from ...columns.stacking import to_tensor
-from ...columns.table import Table, read_features, unwrap_single_texts
-from ...tokenization_utils_base.padding import convert_arrays
+from ..backends import NUMPY, Backend, backend_name, get_backend
+from ..columns.container import convert_arrays
+from ..columns.table import Table, read_features, unwrap_single_texts
+from .overrides import is_stock, stock
+from .unpadded_columns import to_tensor
 
 InputDataClass = Any
 DataCollator = Callable[[list[InputDataClass]], dict[str, Any]]
@@ -21,11 +22,6 @@ def collator_framework(return_tensors: object) -> str:
     if name not in METHOD_PREFIXES:
         raise ValueError(f'This collator has no return_tensors={name!r}. Use "pt", "tf", "np" or "jax".')
     return name
-
-
-def is_overridden(collator: object, name: str) -> bool:
-    function = getattr(getattr(collator, name), "__func__", None)
-    return function is None or function.__globals__.get("__package__") != __package__
 
 
 class DataCollatorMixin:
@@ -47,7 +43,8 @@ class DataCollatorMixin:
         return batch
 
 
-class Collator(DataCollatorMixin):
+@stock
+class OneAlgorithm(DataCollatorMixin):
     """A collator that is written once, in `_collate`."""
 
     def _collate(self, features: Any, backend: Backend) -> Any:
@@ -63,7 +60,7 @@ class Collator(DataCollatorMixin):
         return self._collate(examples, NUMPY)
 
     def jax_call(self, features: Any) -> Any:
-        if is_overridden(self, "numpy_call"):
+        if not is_stock(self, "numpy_call"):
             return super().jax_call(features)
         return self._collate(features, get_backend("jax"))
 

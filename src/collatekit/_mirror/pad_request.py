@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from ..columns.errors import check_count
 from ..columns.layout import pads_left, round_up
-from .enums import PaddingStrategy
+from .strategy import PaddingStrategy
 
 # A `model_max_length` above this means that the model has none.
 NO_LIMIT = int(1e20)

@@ -6,14 +6,14 @@ from typing import Any
 from ..backends import NUMPY, Backend, backend_of
 from ..columns.errors import bad_value
 from ..columns.layout import Layout, fits_one_width
-from ..columns.padding import Padder
-from ..columns.ragged import read_ragged
-from ..columns.stacking import stack_column, stack_loosely
+from ..columns.reading import read_ragged
 from ..columns.table import Table, all_none
 from ..columns.values import first_leaf, to_integers, to_python
+from .column_padding import Padder
 from .overrides import is_stock
 from .pad_lists import pad_rows
 from .pad_request import PadRequest
+from .unpadded_columns import stack_column, stack_loosely
 
 
 def check_ids(name: str, ids: Any) -> Backend | None:

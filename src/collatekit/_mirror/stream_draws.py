@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from ..backends import Array, Stream, Tensor
-from .draws import Runs, TokenDraws
+from ..backends import NUMPY, Array, Stream, Tensor
+from ..randomness.draws import Runs, TokenDraws
 
 
 class StreamDraws:
@@ -36,7 +36,7 @@ class StreamDraws:
         return hidden, self._for_every_token(self.stream.bernoulli, like, of_the_rest) & ~hidden
 
     def random_ids(self, ids: Tensor, chosen: Tensor, size: int, special: Runs) -> Tensor:
-        if self.stream.draws_every_id:
+        if not isinstance(self.stream, NUMPY.stream):  # with NumPy, upstream draws for the replaced cells alone
             return self._for_every_token(self.stream.integers, ids, size)
         drawn = ids.copy()
         drawn[chosen] = self.stream.integers(ids[chosen], size)

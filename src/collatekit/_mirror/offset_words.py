@@ -4,10 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from ...backends import Array, to_numpy
-from ...columns.conventions import NO_WORD
-from ...columns.segments import Segments
-from ...objectives.words import joined_by_offsets, word_starts
+from ..backends import Array, to_numpy
+from ..columns.conventions import NO_WORD
+from ..columns.segments import Segments
+from ..objectives.words import joined_by_offsets, word_starts
 
 
 def words_from_offsets(offsets: Array, special_tokens_mask: Array) -> tuple[Array, Array]:

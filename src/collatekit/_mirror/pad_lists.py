@@ -6,9 +6,9 @@ from typing import Any
 from ..columns.errors import check_size, not_a_sequence
 from ..columns.table import Table
 from ..columns.values import PYTHON_NUMBERS, is_sequence, to_python
-from .enums import PaddingStrategy
 from .overrides import accepted, is_stock
 from .pad_request import PadRequest
+from .strategy import PaddingStrategy
 
 
 def as_list(name: str, index: int, row: Any) -> list[Any]:

@@ -6,14 +6,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..backends import NUMPY, Array, Backend
-from .conventions import LABEL_COLUMNS, POSITIONAL_FILLERS, usual_filler
-from .errors import bad_length, bad_value
-from .integer_lists import constant_bit
-from .layout import Layout
-from .ragged import Ragged, check_aligned, read_ragged
-from .stacking import for_backend, is_text, row_lengths, stack_column, stack_loosely
-from .table import all_none
-from .values import leaves, to_python
+from ..columns.conventions import LABEL_COLUMNS, POSITIONAL_FILLERS, usual_filler
+from ..columns.errors import bad_length, bad_value
+from ..columns.integer_lists import constant_bit
+from ..columns.layout import Layout
+from ..columns.reading import Ragged, check_aligned, read_ragged
+from ..columns.stacking import is_text, row_lengths
+from ..columns.table import all_none
+from ..columns.values import leaves, to_python
+from .dtypes import for_backend, literal_integer
+from .unpadded_columns import stack_column, stack_loosely
 
 
 class Padder(NamedTuple):
@@ -35,13 +37,13 @@ class Padder(NamedTuple):
         return batch
 
     def attention_mask(self) -> Array:
-        return self.layout.filled.astype(self.backend.literal_integer)
+        return self.layout.filled.astype(literal_integer(self.backend))
 
     def token_column(self, name: str, rows: Any, filler: Any) -> Array:
         layout = self.layout
         bit = constant_bit(rows) if filler == 0 else None
         if bit is not None and list(map(len, rows)) == layout.lengths:
-            return self.attention_mask() if bit else np.zeros(layout.shape, self.backend.literal_integer)
+            return self.attention_mask() if bit else np.zeros(layout.shape, literal_integer(self.backend))
         values, lengths, _ = read_ragged(name, rows)
         if lengths != layout.lengths:
             # A mask may cover a prefix too, as in prompt tuning. It is then longer by the same amount in every row.

@@ -3,35 +3,16 @@
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
-
 from ..backends import NUMPY, Backend, backend_of, get_backend
+from ..columns.container import convert_arrays, new_batch
 from ..columns.conventions import POSITIONAL_FILLERS
-from ..columns.stacking import to_tensor
 from ..columns.table import Table, read_columns, read_features, sized, unwrap_single_texts
 from ..columns.values import is_sequence, to_python
-from .batch_encoding import BatchEncoding
 from .overrides import is_stock
 from .pad_arrays import check_ids, pad_to_arrays, take_square_masks
 from .pad_lists import pad_example, pad_named_columns, pad_rows, pad_with_override
 from .pad_request import PadRequest
-
-# The overlay rebinds this if it has to leave the host's class in place: a process must hold one such class.
-batch_class: Any = BatchEncoding
-
-
-def new_batch(columns: dict[str, Any]) -> Any:
-    return batch_class(columns)
-
-
-def convert_arrays(batch: Any, backend: Backend) -> Any:
-    """Hand the arrays of a batch to the backend, in place."""
-    if backend is not NUMPY:
-        columns = getattr(batch, "data", batch)
-        for name, value in columns.items():
-            if isinstance(value, np.ndarray):
-                columns[name] = backend.from_numpy(value)
-    return batch
+from .unpadded_columns import to_tensor
 
 
 def pad(
@@ -91,7 +72,7 @@ def _pad_one(
         example = pad_with_override(tokenizer, example, request)
     columns = dict(example)
     if backend is None and not pad_values:
-        return batch_class(columns)
+        return new_batch(columns)
 
     fillers = dict(pad_values or {})
     if backend is not None and len(columns[main]) > length:
@@ -104,4 +85,4 @@ def _pad_one(
         columns.update({name: rows[0] for name, rows in table.items()})
     if backend is not None:
         columns = {name: to_tensor(name, value, backend) for name, value in columns.items()}
-    return batch_class(columns)
+    return new_batch(columns)

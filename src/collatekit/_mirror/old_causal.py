@@ -4,12 +4,12 @@ from typing import Any
 
 import numpy as np
 
-from ...backends import Array
-from ...columns.conventions import IGNORED_LABEL
-from ...columns.errors import warn_once
-from ...columns.ragged import read_ragged
-from ...columns.values import is_sequence
-from .examples import Grid
+from ..backends import Array
+from ..columns.conventions import IGNORED_LABEL
+from ..columns.errors import warn_once
+from ..columns.reading import read_ragged
+from ..columns.values import is_sequence
+from .grid import Grid
 
 _ADVICE = "Use collatekit.DataCollatorForCausalLM, which"
 

@@ -9,16 +9,16 @@ import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, ClassVar, Self
 
-from ...backends import Array, Backend, get_backend
-from ...columns.segments import Segments
-from ...randomness.draws import Draws
-from ...randomness.epoch import SharedEpoch
-from ...randomness.example import RowDraws
-from ...randomness.process import stream_seed, worker_id
-from ...randomness.stream import StreamDraws
-from ...tokenization_utils_base.overrides import accepted
-from .base import METHOD_PREFIXES, Collator, collator_framework, is_overridden
-from .examples import Examples, Grid
+from ..backends import Array, Backend, get_backend
+from ..columns.segments import Segments
+from ..randomness.draws import Draws
+from ..randomness.epoch import SharedEpoch
+from ..randomness.example import RowDraws
+from ..randomness.process import stream_seed, worker_id
+from .calls import METHOD_PREFIXES, OneAlgorithm, collator_framework
+from .grid import Examples, Grid
+from .overrides import accepted, is_stock
+from .stream_draws import StreamDraws
 
 _ADVICE = (
     "so the same masks repeat. Call collator.set_epoch(epoch) before each epoch or, with Trainer, pass "
@@ -38,7 +38,7 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_renew_lock)
 
 
-class SeededCollator(Collator):
+class SeededCollator(OneAlgorithm):
     tokenizer: Any
     seed: int | None = None
     rng: str = "stream"
@@ -134,7 +134,7 @@ class SeededCollator(Collator):
         """A subclass's own `*_mask_tokens` for this framework, and the backend whose tensors it takes."""
         speaks = get_backend("np") if backend.name == "jax" else backend
         name = METHOD_PREFIXES[speaks.name] + "_mask_tokens"
-        return (getattr(self, name), speaks) if is_overridden(self, name) else None
+        return None if is_stock(self, name) else (getattr(self, name), speaks)
 
     def __getstate__(self) -> dict[str, Any]:
         """Free of process ids and memory addresses, since `datasets` hashes the pickle to find its cache."""

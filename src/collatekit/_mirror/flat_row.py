@@ -2,11 +2,12 @@
 
 from typing import Any
 
-from ...backends import Backend
-from ...columns.conventions import holds_ids
-from ...columns.stacking import for_backend, stack_column
-from ...columns.table import Table, all_none
-from ...columns.tokens import TokenColumns, boundaries, packed_rows
+from ..backends import Backend
+from ..columns.conventions import holds_ids
+from ..columns.table import Table, all_none
+from ..columns.tokens import TokenColumns, boundaries, packed_rows
+from .dtypes import for_backend
+from .unpadded_columns import stack_column
 
 _FIX = "If it has one entry for each token, name it in pad_values. Otherwise remove it."
 

@@ -2,12 +2,12 @@
 
 from typing import Any
 
-from ...backends import NUMPY, Tensor, backend_of
-from ...columns.values import to_numbers, to_python
-from ...objectives.masking import Rates, corrupt
-from ...objectives.vocabulary import Vocabulary, is_special
-from ...randomness.epoch import check_epoch
-from ...randomness.example import ExampleDraws
+from ..backends import NUMPY, Tensor, backend_of
+from ..columns.values import to_numbers, to_python
+from ..objectives.masking import Rates, corrupt
+from ..objectives.vocabulary import Vocabulary, is_special
+from ..randomness.epoch import check_epoch
+from ..randomness.example import ExampleDraws
 
 
 def mask_padded(

@@ -5,19 +5,19 @@ from typing import Any
 
 import numpy as np
 
-from ...backends import Array, Backend, to_numpy
-from ...columns.errors import bad_value
-from ...columns.layout import Layout
-from ...columns.ragged import Ragged, check_aligned, read_integers, read_ragged
-from ...columns.segments import Segments
-from ...columns.stacking import for_backend
-from ...columns.table import Table
-from ...columns.tokens import drop_padding, take_token_columns
-from ...columns.values import to_integers
-from ...tokenization_utils_base.padding import new_batch
+from ..backends import Array, Backend, to_numpy
+from ..columns.container import new_batch
+from ..columns.errors import bad_value
+from ..columns.layout import Layout
+from ..columns.reading import Ragged, check_aligned, read_integers, read_ragged
+from ..columns.segments import Segments
+from ..columns.table import Table
+from ..columns.tokens import drop_padding, take_token_columns
+from ..columns.values import to_integers
 from .bare_rows import pad_bare_rows, pad_ids
-from .examples import Grid, take_names
-from .packing import pack
+from .dtypes import for_backend
+from .flat_row import pack
+from .grid import Grid, take_names
 from .tokenizer_padding import pad_with, rectangular
 
 # They guide the masking, and are no inputs of a model.

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple, TextIO
 
 import numpy as np
 
-from .backends import Array, to_numpy
-from .columns.conventions import IGNORED_LABEL
-from .columns.stacking import stack_numbers
+from ..backends import Array, to_numpy
+from ..columns.conventions import IGNORED_LABEL
+from ..columns.stacking import stack_numbers
 
 _CONTEXT, _SCORED, _MASKED, _REPLACED, _PADDING = range(5)
 _NAMES = {_MASKED: "masked", _REPLACED: "replaced", _SCORED: "scored", _PADDING: "padding"}

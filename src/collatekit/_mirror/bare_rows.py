@@ -2,13 +2,13 @@
 
 from typing import Any
 
-from ...backends import NUMPY, Array, Backend, get_backend
-from ...columns.layout import Layout, round_up
-from ...columns.ragged import read_integers, read_ragged
-from ...columns.stacking import for_backend
-from ...columns.values import to_integers
-from ...tokenization_utils_base.pad_request import required_pad_id
-from .base import read_batch
+from ..backends import NUMPY, Array, Backend, get_backend
+from ..columns.layout import Layout, round_up
+from ..columns.reading import read_integers, read_ragged
+from ..columns.values import to_integers
+from .calls import read_batch
+from .dtypes import for_backend, narrows_listed_integers
+from .pad_request import required_pad_id
 from .tokenizer_padding import pads_on_left
 
 
@@ -32,7 +32,7 @@ def pad_bare_rows(tokenizer: Any, rows: Any, multiple: int | None, backend: Back
         values = to_integers("input_ids", values, lengths)
     padded, layout = _placed(tokenizer, values, lengths, multiple)
     # Upstream stacks rows that need no padding as they are, and TensorFlow then narrows NumPy's.
-    narrowed = backend.narrows_listed_integers and keeps_dtype and layout.is_full and NUMPY.owns(rows[0])
+    narrowed = narrows_listed_integers(backend) and keeps_dtype and layout.is_full and NUMPY.owns(rows[0])
     return for_backend("input_ids", padded, backend, literal=narrowed and values.dtype.kind == "i"), layout
 
 

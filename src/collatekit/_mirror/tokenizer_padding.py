@@ -5,16 +5,19 @@ from typing import Any
 
 import numpy as np
 
-from ...backends import NUMPY, Backend
-from ...columns.layout import Layout, pads_left
-from ...columns.padding import Padder
-from ...columns.ragged import read_ragged
-from ...columns.stacking import for_backend, row_lengths
-from ...columns.table import Table
-from ...tokenization_utils_base.overrides import is_stock
-from ...tokenization_utils_base.pad_arrays import pad_to_arrays
-from ...tokenization_utils_base.pad_request import pad_request
-from ...tokenization_utils_base.padding import new_batch
+from ..backends import NUMPY, Backend, get_backend
+from ..columns.container import new_batch
+from ..columns.layout import Layout, pads_left
+from ..columns.reading import read_ragged
+from ..columns.stacking import row_lengths
+from ..columns.table import Table
+from .calls import deliver
+from .column_padding import Padder
+from .dtypes import for_backend
+from .overrides import is_stock
+from .pad_arrays import pad_to_arrays
+from .pad_request import pad_request
+from .pad_routes import pad_table
 
 _ADVICE = "Asking-to-pad-a-fast-tokenizer"
 
@@ -72,3 +75,16 @@ def rectangular(layout: Layout | None, table: Table, name: str = "input_ids") ->
 
 def padding_settings(collator: Any) -> dict[str, Any]:
     return {name: getattr(collator, name) for name in ("padding", "max_length", "pad_to_multiple_of")}
+
+
+def pad_as_asked(collator: Any, table: Table, return_tensors: str | None) -> Any:
+    """The finished batch. With `return_tensors=None`, it holds lists."""
+    tokenizer, settings = collator.tokenizer, padding_settings(collator)
+    if return_tensors is not None:
+        backend = get_backend(return_tensors)
+        return deliver(pad_with(tokenizer, table, backend, collator.pad_values, **settings)[0], backend, table)
+    if is_stock(tokenizer, "pad"):
+        batch = pad_table(tokenizer, table, pad_request(tokenizer, *settings.values()), None, collator.pad_values)
+    else:
+        batch = pad_without_fast_tokenizer_warning(tokenizer, table.rows(), **settings, return_tensors=None)
+    return deliver(batch, NUMPY, table)

@@ -1,0 +1,1 @@
+"""What imitates transformers below its public names. Its quirks are its specification, and stay out of the core."""

@@ -1,0 +1,58 @@
+"""Telling stock methods, which have a fast equivalent, from those that somebody has overridden."""
+
+import functools
+import inspect
+import sys
+import types
+from typing import Any, TypeVar
+
+_Class = TypeVar("_Class", bound=type)
+_UPSTREAM = "transformers.tokenization_utils_base"
+
+_stock_classes: set[type] = set()
+_stock_functions: set[object] = set()
+
+
+def stock(cls: _Class) -> _Class:
+    """Record a class as ours, with the very functions that it has now. A wrapper can fake all but identity."""
+    _stock_classes.add(cls)
+    functions = (getattr(member, "__func__", member) for member in vars(cls).values())
+    _stock_functions.update(filter(inspect.isfunction, functions))
+    return cls
+
+
+def is_stock_class(cls: type) -> bool:
+    return cls in _stock_classes
+
+
+def is_stock(owner: object, name: str) -> bool:
+    """Whether the method is one of ours or, for a tokenizer, the one that upstream's base class defines."""
+    function = getattr(owner, name, None)
+    # `type`, since a proxy passes `isinstance` and compares equal to what it wraps.
+    if type(function) is types.MethodType:
+        if function.__self__ is not owner:
+            return False
+        function = function.__func__
+    if type(function) is not types.FunctionType:
+        return False
+    if function in _stock_functions:
+        return True
+    upstream = getattr(sys.modules.get(_UPSTREAM), "__dict__", None)
+    return function.__globals__ is upstream and function is getattr(upstream["PreTrainedTokenizerBase"], name, None)
+
+
+def accepted(method: Any, **optional: Any) -> dict[str, Any]:
+    """Those keywords that the method takes. Overrides written for older releases lack the newer ones."""
+    function = getattr(method, "__func__", method)
+    names = _cached_keywords(function) if inspect.isfunction(function) else _keywords(function)
+    return optional if names is None else {name: value for name, value in optional.items() if name in names}
+
+
+def _keywords(function: Any) -> frozenset[str] | None:
+    parameters = inspect.signature(function).parameters
+    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+        return None
+    return frozenset(parameters)
+
+
+_cached_keywords = functools.lru_cache(maxsize=64)(_keywords)

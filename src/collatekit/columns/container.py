@@ -1,0 +1,34 @@
+"""The mapping that a finished batch is handed over in."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from ..backends import NUMPY, Backend
+
+if TYPE_CHECKING:
+    from collatekit import BatchEncoding
+
+_container: Callable[[dict[str, Any]], Any] = dict
+
+
+def use_container(container: Callable[[dict[str, Any]], Any]) -> None:
+    """The package names the class as it is imported, so that nothing here depends on it."""
+    global _container
+    _container = container
+
+
+def new_batch(columns: dict[str, Any]) -> "BatchEncoding[Any]":
+    batch: BatchEncoding[Any] = _container(columns)
+    return batch
+
+
+def convert_arrays(batch: Any, backend: Backend) -> Any:
+    """Hand the arrays of a batch to the backend, in place."""
+    if backend is not NUMPY:
+        columns = getattr(batch, "data", batch)
+        for name, value in columns.items():
+            if isinstance(value, np.ndarray):
+                columns[name] = backend.from_numpy(value)
+    return batch

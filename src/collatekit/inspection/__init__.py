@@ -1,0 +1,1 @@
+"""Looking at batches before a model is trained on them."""
