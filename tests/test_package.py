@@ -15,7 +15,7 @@ LAYERS = [
     ["objectives"],
     ["randomness"],
     ["columns"],
-    ["backends"],
+    ["backends", "hidden_state", "tokenizer_protocol"],
 ]
 FRAMEWORKS = {"torch", "tensorflow", "jax", "mlx"}
 

@@ -31,6 +31,23 @@ def test_evaluation_leaves_the_training_stream_alone(host):
     assert not host(under_trainer.evaluation_changes_a_stream)
 
 
+def test_training_follows_a_setting_that_a_callback_changes(host):
+    before, after = host(under_trainer.share_of_targets_when_a_callback_raises_it)
+    assert before < 0.2 and after > 0.7
+
+
+def test_a_resumed_stream_goes_on_from_the_pass_that_it_was_saved_in(host):
+    whole, first, second = host(under_trainer.epochs_after_resuming, True, [4, 6])
+    assert (whole, first, second) == ([0, 1, 2, 3], [1, 2, 3], [2, 3])
+
+
+@pytest.mark.parametrize("version", ["4.41.2", "4.50.3"])
+def test_epochs_after_a_resume_on_releases_that_round_down(version):
+    with Remote(environment(version, overlay=True)) as remote:
+        whole, resumed = remote(under_trainer.epochs_after_resuming, False, [10])
+    assert resumed == whole[2:] == [2]
+
+
 def test_the_callback_says_when_it_cannot_reach_a_collator(tokenizer, tmp_path):
     collator = collatekit.DataCollatorForLanguageModeling(tokenizer)
     settings, callbacks = arguments(tmp_path, max_steps=1), [collatekit.EpochCallback()]

@@ -3,6 +3,7 @@
 import os
 import tempfile
 import warnings
+from typing import ClassVar
 
 import datasets
 import torch
@@ -64,3 +65,45 @@ def evaluation_changes_a_stream():
         for run in runs:
             run.train()
     return not all(map(torch.equal, *(run.model.parameters() for run in runs)))
+
+
+class Recording(collatekit.DataCollatorForLanguageModeling):
+    epochs: ClassVar[list] = []
+
+    def set_epoch(self, epoch):
+        self.epochs.append(epoch)
+        super().set_epoch(epoch)
+
+
+def epochs_after_resuming(streamed, steps):
+    """The epochs of the whole run, and of runs that each go on from the one before it at one of these steps."""
+    data = datasets.Dataset.from_list(ROWS[:8]).to_iterable_dataset() if streamed else ROWS
+    settings = {"max_steps": 8} if streamed else {"gradient_accumulation_steps": 2}
+    runs = []
+    with tempfile.TemporaryDirectory() as folder:
+        for step in (None, *steps):
+            run = trainer(folder, data, save_strategy="steps", save_steps=1, **settings)
+            run.data_collator, Recording.epochs = Recording(run.data_collator.tokenizer, seed=1, rng="example"), []
+            if step:  # the oldest releases cannot load this file with today's torch
+                os.remove(os.path.join(folder, f"checkpoint-{step}", "rng_state.pth"))
+            run.train(resume_from_checkpoint=step and os.path.join(folder, f"checkpoint-{step}"))
+            runs.append(Recording.epochs)
+    return runs
+
+
+def share_of_targets_when_a_callback_raises_it():
+    shares = []
+
+    class Raise(transformers.TrainerCallback):
+        def on_epoch_end(self, *args, **kwargs):
+            run.data_collator.mlm_probability = 0.9
+
+    def record(model, args, kwargs):
+        shares.append((kwargs["labels"] != -100).float().mean().item())
+
+    with tempfile.TemporaryDirectory() as folder:
+        run = trainer(folder, ROWS, num_train_epochs=2, per_device_train_batch_size=42)
+        run.add_callback(Raise())
+        run.model.register_forward_pre_hook(record, with_kwargs=True)
+        run.train()
+    return shares

@@ -161,3 +161,19 @@ def test_permutation_pads_to_an_even_width_and_needs_no_pad_token_if_it_is(token
     assert tuple(collator([[5, 6, 7]])["perm_mask"].shape) == (1, 4, 4)
     tokenizer.pad_token = None
     assert tuple(collator([[5, 6], [7, 8]])["labels"].shape) == (2, 2)
+
+
+@pytest.mark.parametrize("kind", ["padding", "seq2seq", "tagging", "masking", "whole words", "permutation", "causal"])
+def test_the_size_limit_counts_the_whole_output(monkeypatch, kind):
+    ids = [[5] * (40 if kind == "permutation" else 2000), *[[6]] * 999]
+    rows = rows_of(input_ids=ids, labels=ids, loss_mask=ids)
+    size = sum(value.numel() * value.element_size() for value in collate(kind, rows).values())
+    monkeypatch.setattr("collatekit.columns.errors.MAX_BATCH_BYTES", size)
+    collate(kind, rows)
+    monkeypatch.setattr("collatekit.columns.errors.MAX_BATCH_BYTES", size - 1)
+    tracemalloc.start()
+    with pytest.raises(ValueError, match="over the limit"):
+        collate(kind, rows)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < size / 20

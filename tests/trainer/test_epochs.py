@@ -1,5 +1,9 @@
+import itertools
 import multiprocessing
+import textwrap
+import time
 import warnings
+from pathlib import Path
 
 import pytest
 from torch.utils.data import DataLoader
@@ -123,3 +127,116 @@ def test_a_second_pass_warns_once_and_the_first_does_not(tokenizer, count, size)
 def test_duplicate_rows_do_not_warn(tokenizer, size):
     rows = [*ROWS[:16], *ROWS[:3], *[ROWS[0]] * 16, *ROWS[16:], *ROWS[4:6]]
     assert warnings_from(tokenizer, batched(rows, size)) == 0
+
+
+def in_program(tmp_path, code):
+    (tmp_path / "program.py").write_text(
+        textwrap.dedent("""
+            import gc, multiprocessing, os, sys, warnings
+            import collatekit
+            from tests.support import lists, random_rows, tiny_tokenizer
+            ROWS = random_rows(4)
+
+            def masking(epoch=None, framework="np"):
+                options = dict(seed=1, rng="example", return_tensors=framework)
+                collator = collatekit.DataCollatorForLanguageModeling(tiny_tokenizer(collatekit), **options)
+                if epoch is not None:
+                    collator.set_epoch(epoch)
+                return collator
+
+            def serve(collator, pipe):
+                while pipe.recv():
+                    pipe.send(lists(collator(ROWS)))
+
+            def start(method, collator):
+                here, there = multiprocessing.Pipe()
+                multiprocessing.get_context(method).Process(target=serve, args=(collator, there), daemon=True).start()
+                return lambda epoch: (here.send(True), here.recv())[1] == lists(masking(epoch)(ROWS))
+        """)
+        + textwrap.dedent(code)
+    )
+    return run_python(tmp_path / "program.py", env={"PYTHONPATH": str(ROOT)})
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_a_child_never_follows_another_collator(tmp_path, method):
+    code = f"""
+        if __name__ == "__main__":
+            is_at = start({method!r}, masking(3))
+            gc.collect()
+            other = masking(9)
+            print(start({method!r}, other)(9), is_at(3))
+    """
+    assert in_program(tmp_path, code).stdout == "True True\n"
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_workers_follow_a_rank_that_got_its_collator_from_a_launcher(tmp_path, method):
+    code = f"""
+        def rank(collator):
+            is_at = start("fork", collator)
+            print(is_at(0), collator.set_epoch(4) or is_at(4), flush=True)
+
+        if __name__ == "__main__":
+            collator = masking()
+            process = multiprocessing.get_context({method!r}).Process(target=rank, args=(collator,))
+            process.start()
+            process.join()
+            print(lists(collator(ROWS)) == lists(masking(0)(ROWS)))
+    """
+    assert in_program(tmp_path, code).stdout.split() == ["True"] * 3
+
+
+def test_without_shared_memory_a_fork_follows_and_a_spawn_gets_one_warning(tmp_path):
+    code = """
+        if __name__ == "__main__":
+            from multiprocessing import heap
+            heap.Arena._dir_candidates = ["/no/such/folder"]
+            warnings.simplefilter("always")
+            forked, spawned = masking(1), masking(1)
+            follows, stays = start("fork", forked), start("spawn", spawned)
+            forked.set_epoch(2)
+            print(follows(2), stays(1), "SET", file=sys.stderr)
+            spawned.set_epoch(2), spawned.set_epoch(3)
+    """
+    before, after = in_program(tmp_path, code).stderr.split("SET")
+    assert before == "True True " and after.count("will not follow set_epoch") == 1
+
+
+def test_collators_hold_no_memory_for_their_epoch(tokenizer):
+    def mapped_bytes():
+        return int(Path("/proc/self/statm").read_text().split()[0]) * 4096
+
+    before, collators = mapped_bytes(), [Masking(tokenizer, seed=0) for _ in range(10_000)]
+    for collator in collators:
+        collator.set_epoch(1)
+    assert mapped_bytes() - before < 60 * 2**20
+
+
+def test_epochs_that_are_cut_short_start_their_streams_afresh(tokenizer):
+    def slow(rows):
+        time.sleep(0.02)  # so that batches of the old epoch are still to be made
+        return collator(rows)
+
+    def epochs(persistent):
+        loader = DataLoader(ROWS, 2, collate_fn=slow, num_workers=2, persistent_workers=persistent)
+        return [examples(itertools.islice(loader, 5)) for epoch in range(3) if collator.set_epoch(epoch) is None]
+
+    collator = Masking(tokenizer, seed=0)
+    assert epochs(persistent=True) == epochs(persistent=False)
+
+
+def test_a_look_at_one_batch_and_two_loaders_are_no_repeats():
+    code = """
+        import itertools, warnings, collatekit
+        from torch.utils.data import DataLoader
+        from tests.support import random_rows, tiny_tokenizer
+        warnings.filterwarnings("error", ".*masks repeat")
+        for rng, workers, shuffle in itertools.product(["stream", "example"], [0, 2], [False, True]):
+            collator = collatekit.DataCollatorForLanguageModeling(tiny_tokenizer(collatekit), seed=1, rng=rng)
+            options = dict(shuffle=shuffle, collate_fn=collator, num_workers=workers)
+            train, test = (DataLoader(random_rows(64, seed=seed), 8, **options) for seed in (0, 1))
+            next(iter(train))
+            print(len([*train, *test]))
+    """
+    assert run_python(code=code).stdout.split() == ["16"] * 8

@@ -1,5 +1,6 @@
 """The columns beside the ids, when tensors are asked for."""
 
+import functools
 import warnings
 
 import numpy as np
@@ -114,3 +115,56 @@ def test_a_key_that_the_first_row_lacks_is_dropped_with_one_warning(first):
         warnings.simplefilter("always")
         batches = [collator([{"input_ids": [5]} | first, {"input_ids": [6], "late": 1}]) for _ in range(3)]
     assert list(batches[0]) == ["input_ids"] and ["'late'" in str(warning.message) for warning in caught] == [True]
+
+
+FILLED = {
+    "padding": collatekit.DataCollatorWithPadding,
+    "seq2seq": collatekit.DataCollatorForSeq2Seq,
+    "tagging": collatekit.DataCollatorForTokenClassification,
+    "masking": functools.partial(collatekit.DataCollatorForLanguageModeling, mlm_probability=1),
+    "unmasked": functools.partial(collatekit.DataCollatorForLanguageModeling, mlm=False),
+    "causal": collatekit.DataCollatorForCausalLM,
+}
+
+
+@pytest.mark.parametrize("kind", FILLED)
+@pytest.mark.parametrize("own", [None, "pad", "_pad"])
+@pytest.mark.parametrize("name", ["input_ids", "labels", "attention_mask", "token_type_ids"])
+def test_pad_values_are_honoured_alike_everywhere(tokenizer, framework, kind, own, name):
+    if own:
+        setattr(tokenizer, own, functools.partial(getattr(tokenizer, own)))
+    rows = rows_of(input_ids=IDS, token_type_ids=[[0, 0], [0]], labels=IDS)
+    batch = lists(FILLED[kind](tokenizer, return_tensors=framework, pad_values={name: 9})(rows))
+    usual = {"input_ids": 0, "labels": -100, "attention_mask": 0, "token_type_ids": 0}
+    assert {key: batch[key][1][1] for key in usual} == usual | {name: 9}
+
+
+def test_pad_values_for_the_ids_in_lists(tokenizer):
+    options = {"pad_to_multiple_of": 2, "pad_values": {"input_ids": 9}}
+    assert tokenizer.pad(rows_of(input_ids=IDS), **options)["input_ids"] == [[5, 6], [7, 9]]
+    assert tokenizer.pad({"input_ids": [7]}, padding_side="left", **options)["input_ids"] == [9, 7]
+
+
+def test_masks_and_token_types_follow_the_ids_and_labels_only_if_asked(tokenizer, framework):
+    names = ["input_ids", "loss_mask", "mm_token_type_ids", "labels", "query_input_ids", "query_attention_mask"]
+    rows = [dict.fromkeys(names, (1, 1, 1))] * 2
+    for pad_values, labels in ((None, 3), ({"labels": -100}, 4)):
+        batch = tokenizer.pad(rows, pad_to_multiple_of=4, return_tensors=framework, pad_values=pad_values)
+        assert [batch[name].shape[1] for name in names] == [4, 4, 4, labels, 3, 3]
+        assert lists(batch["loss_mask"])[0] == [1, 1, 1, 0]
+
+
+def test_the_decoders_columns_are_as_wide_as_the_labels(tokenizer, framework):
+    row = {"input_ids": [5] * 9, "labels": [6] * 3, "decoder_attention_mask": [1] * 3, "decoder_input_ids": [7] * 3}
+    batch = lists(collatekit.DataCollatorForSeq2Seq(tokenizer, pad_to_multiple_of=4, return_tensors=framework)([row]))
+    assert (batch["decoder_attention_mask"], batch["decoder_input_ids"]) == ([[1, 1, 1, 0]], [[7, 7, 7, 0]])
+
+
+@strict_frameworks
+@pytest.mark.parametrize("kind", FILLED)
+def test_chat_messages_are_passed_on(tokenizer, framework, kind):
+    messages = [[{"role": "user"}], [{"role": "user"}, {"role": "assistant"}]]
+    assert (
+        FILLED[kind](tokenizer, return_tensors=framework)(rows_of(input_ids=IDS, messages=messages))["messages"]
+        == messages
+    )

@@ -1,10 +1,14 @@
 """Rows as people store them give the batch that clean lists give."""
 
+import collections
 import copy
+import dataclasses
 import types
 
 import datasets
 import numpy as np
+import pandas
+import pyarrow
 import pytest
 import torch
 from hypothesis import given
@@ -163,3 +167,50 @@ def test_default_dtypes(framework):
 def test_default_keeps_what_only_torch_can_hold():
     batch = collatekit.default_data_collator([{"pixels": torch.ones(2, dtype=torch.bfloat16, device="meta")}] * 2)
     assert batch["pixels"].is_meta and batch["pixels"].dtype == torch.bfloat16
+
+
+@dataclasses.dataclass
+class SizedRow:
+    input_ids: list
+    attention_mask: list
+    labels: list
+
+    def __len__(self):
+        return len(self.input_ids)
+
+
+CONTAINERS = {
+    "sized dataclasses": lambda: [SizedRow(**row) for row in ROWS],
+    "named tuples": lambda: [collections.namedtuple("Row", row)(**row) for row in ROWS],
+    "slots": lambda: [dataclasses.make_dataclass("Row", row, slots=True)(**row) for row in ROWS],
+    "data frame": lambda: pandas.DataFrame(ROWS),
+    "arrow table": lambda: pyarrow.Table.from_pylist(ROWS),
+    "record batch": lambda: pyarrow.RecordBatch.from_pylist(ROWS),
+}
+
+
+@every_collator
+@pytest.mark.parametrize("container", CONTAINERS)
+def test_other_containers_give_what_dicts_give(kind, container, framework):
+    assert described(collate(kind, CONTAINERS[container](), framework)) == described(collate(kind, ROWS, framework))
+
+
+@every_collator
+def test_one_big_endian_row(kind, framework):
+    stored = [{name: np.array(value, ">i8") for name, value in ROWS[0].items()}]
+    assert lists(collate(kind, stored, framework)) == lists(collate(kind, ROWS[:1], framework))
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_rows_longer_than_a_narrow_counter(side):
+    batch = TOKENIZER.pad(rows_of(input_ids=[[5] * 40_000, [6] * 33_000, [7]]), padding_side=side, return_tensors="np")
+    assert batch["attention_mask"].sum(1).tolist() == [40_000, 33_000, 1]
+    assert batch["input_ids"][2, -1 if side == "left" else 0] == 7
+
+
+def test_offsets_that_marshal_writes_as_long_as_pairs_of_integers():
+    # An empty text takes the five bytes of an integer, so only the tags tell the two apart.
+    with pytest.raises(ValueError, match="'' is not a number"):
+        TOKENIZER.pad(
+            rows_of(input_ids=[[5, 6], [7]], offset_mapping=[[(0, 1), (2, "")], [(0, 1)]]), return_tensors="pt"
+        )

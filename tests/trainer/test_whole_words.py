@@ -1,5 +1,7 @@
 """Whole-word masking from ids alone."""
 
+import copy
+
 import numpy as np
 import pytest
 
@@ -85,3 +87,19 @@ def test_a_token_added_later_is_a_word_of_its_own(tokenizer):
 def test_the_whole_word_class_warns_about_other_vocabularies(pretrained):
     with pytest.warns(UserWarning, match="each token is a word"):
         collatekit.DataCollatorForWholeWordMask(pretrained(ROBERTA))([[0, 100, 2]])
+
+
+def test_words_that_are_added_after_a_first_batch_are_seen(tokenizer):
+    collator = collatekit.DataCollatorForLanguageModeling(tokenizer, whole_word_mask=True, seed=0, rng="example")
+    fresh = copy.deepcopy(collator)
+    rows = [[5, 70] * 50]
+    before = lists(collator(rows))
+    for changed in (collator, fresh):
+        changed.tokenizer.add_tokens(["##p70"])
+    assert lists(collator(rows)) == lists(fresh(rows)) != before
+
+
+@pytest.mark.parametrize("rng", ["stream", "example"])
+def test_the_whole_word_class_takes_at_most_512_targets(tokenizer, rng):
+    collator = collatekit.DataCollatorForWholeWordMask(tokenizer, mlm_probability=0.9, seed=0, rng=rng)
+    assert (collator([[5] * 1000])["labels"] != -100).sum() == 512

@@ -2,53 +2,70 @@
 
 from typing import Any
 
-from ..backends import NUMPY, Array, Backend, get_backend
-from ..columns.layout import Layout, round_up
+from ..backends import NUMPY, Array, Backend, get_backend, to_numpy
+from ..columns.conventions import PadValues
+from ..columns.layout import Layout, Room, round_up
 from ..columns.reading import read_integers, read_ragged
+from ..columns.table import Column, Features
 from ..columns.values import to_integers
+from ..tokenizer_protocol import Tokenizer
 from .calls import read_batch
 from .dtypes import for_backend, narrows_listed_integers
+from .overrides import replacement
 from .pad_request import required_pad_id
 from .tokenizer_padding import pads_on_left
 
 
-def pad_ids(tokenizer: Any, rows: Any, multiple: int | None) -> tuple[Array, Layout]:
-    """Padded int64 ids. Rows that need no padding need no pad token."""
+def pad_ids(tokenizer: Tokenizer, rows: Column, multiple: int | None, columns: int) -> tuple[Array, Layout]:
+    """Padded int64 ids, for a batch that will have so many columns."""
     ids = read_integers("input_ids", rows)
-    return _placed(tokenizer, ids.values, ids.lengths, multiple)
+    return _placed(tokenizer, ids.values, ids.lengths, multiple, columns, None)
 
 
-def _placed(tokenizer: Any, values: Array, lengths: list[int], multiple: int | None) -> tuple[Array, Layout]:
-    layout = Layout("input_ids", lengths, round_up(max(lengths), multiple), pads_on_left(tokenizer))
-    return layout.place(values, 0 if layout.is_full else required_pad_id(tokenizer)), layout
+def _placed(
+    tokenizer: Tokenizer, values: Array, lengths: list[int], multiple: int | None, columns: int, filler: object
+) -> tuple[Array, Layout]:
+    layout = Layout("input_ids", lengths, round_up(max(lengths), multiple), pads_on_left(tokenizer), Room(columns - 1))
+    if filler is None and not layout.is_full:  # rows that need no padding need no pad token
+        filler = required_pad_id(tokenizer)
+    return layout.place(values, filler), layout
 
 
-def pad_bare_rows(tokenizer: Any, rows: Any, multiple: int | None, backend: Backend) -> tuple[Array, Layout]:
+def pad_bare_rows(
+    tokenizer: Any, rows: Any, multiple: int | None, backend: Backend, pad_values: PadValues | None = None
+) -> tuple[Array, Layout]:
     """As upstream, the backend's own arrays keep a signed or floating dtype, and all else becomes int64."""
     values, lengths, _ = read_ragged("input_ids", rows)
     native = backend.owns(rows[0]) or (backend.name != "pt" and NUMPY.owns(rows[0]))
     keeps_dtype = native and values.dtype.kind in "if" and values.size > 0
     if not keeps_dtype:
         values = to_integers("input_ids", values, lengths)
-    padded, layout = _placed(tokenizer, values, lengths, multiple)
+    padded, layout = _placed(tokenizer, values, lengths, multiple, 2, (pad_values or {}).get("input_ids"))
     # Upstream stacks rows that need no padding as they are, and TensorFlow then narrows NumPy's.
     narrowed = narrows_listed_integers(backend) and keeps_dtype and layout.is_full and NUMPY.owns(rows[0])
     return for_backend("input_ids", padded, backend, literal=narrowed and values.dtype.kind == "i"), layout
 
 
-def _collate_batch(examples: Any, tokenizer: Any, multiple: int | None, backend: Backend) -> Any:
-    rows = read_batch(examples, None).require("input_ids")
+def _collate_batch(examples: Features, tokenizer: Any, multiple: int | None, backend: Backend) -> Any:
+    rows = read_batch(examples).require("input_ids")
     padded, _ = pad_bare_rows(tokenizer, rows, multiple, backend)
     return backend.beside(padded, rows[0]) if backend.owns(rows[0]) else backend.from_numpy(padded)
 
 
-def _torch_collate_batch(examples: Any, tokenizer: Any, pad_to_multiple_of: int | None = None) -> Any:
+def _torch_collate_batch(examples: Features, tokenizer: Any, pad_to_multiple_of: int | None = None) -> Any:
     return _collate_batch(examples, tokenizer, pad_to_multiple_of, get_backend("pt"))
 
 
-def _tf_collate_batch(examples: Any, tokenizer: Any, pad_to_multiple_of: int | None = None) -> Any:
+def _tf_collate_batch(examples: Features, tokenizer: Any, pad_to_multiple_of: int | None = None) -> Any:
     return _collate_batch(examples, tokenizer, pad_to_multiple_of, get_backend("tf"))
 
 
-def _numpy_collate_batch(examples: Any, tokenizer: Any, pad_to_multiple_of: int | None = None) -> Any:
+def _numpy_collate_batch(examples: Features, tokenizer: Any, pad_to_multiple_of: int | None = None) -> Any:
     return _collate_batch(examples, tokenizer, pad_to_multiple_of, NUMPY)
+
+
+def pad_by_patched_helper(tokenizer: Tokenizer, rows: Column, multiple: int | None, backend: Backend) -> Array | None:
+    """The padded ids, if a program has put something else in the place of upstream's helper."""
+    helper = {"pt": _torch_collate_batch, "tf": _tf_collate_batch}.get(backend.name, _numpy_collate_batch)
+    patch = replacement(helper)
+    return None if patch is None else to_numpy(patch(rows, tokenizer, pad_to_multiple_of=multiple)).copy()

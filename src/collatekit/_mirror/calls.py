@@ -1,18 +1,22 @@
 """What all collators share: dispatch by framework, reading their input and handing over their output."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, MutableMapping
+from typing import Any, TypeVar
 
 import numpy as np
 
 from ..backends import NUMPY, Backend, backend_name, get_backend
 from ..columns.container import convert_arrays
-from ..columns.table import Table, read_features, unwrap_single_texts
+from ..columns.table import Column, Features, Table, read_features, unwrap_single_texts
+from .options import HasAddedOptions
 from .overrides import is_stock, stock
 from .unpadded_columns import to_tensor
 
 InputDataClass = Any
 DataCollator = Callable[[list[InputDataClass]], dict[str, Any]]
+
+Batched = MutableMapping[str, Any]  # a dict or a `BatchEncoding`, whichever upstream gives
+_Batch = TypeVar("_Batch", bound=Batched)
 
 METHOD_PREFIXES = {"pt": "torch", "tf": "tf", "np": "numpy", "jax": "jax"}
 
@@ -29,11 +33,11 @@ class DataCollatorMixin:
 
     return_tensors: str
 
-    def __call__(self, features: Any, return_tensors: str | None = None) -> Any:
+    def __call__(self, features: Features, return_tensors: str | None = None) -> Any:
         name = collator_framework(self.return_tensors if return_tensors is None else return_tensors)
         return getattr(self, METHOD_PREFIXES[name] + "_call")(features)
 
-    def jax_call(self, features: Any) -> Any:
+    def jax_call(self, features: Features) -> Any:
         """What `numpy_call` gives, as JAX arrays."""
         backend = get_backend("jax")
         batch = self.numpy_call(features)  # type: ignore[attr-defined]
@@ -44,41 +48,51 @@ class DataCollatorMixin:
 
 
 @stock
-class OneAlgorithm(DataCollatorMixin):
-    """A collator that is written once, in `_collate`."""
+class OneAlgorithm(DataCollatorMixin, HasAddedOptions):
+    """A collator that is written once, in `_collatekit_batch`: a name that no subclass has taken."""
 
-    def _collate(self, features: Any, backend: Backend) -> Any:
+    def _collatekit_batch(self, features: Features, backend: Backend) -> Any:
         raise NotImplementedError
 
-    def torch_call(self, examples: Any) -> Any:
-        return self._collate(examples, get_backend("pt"))
+    def torch_call(self, examples: Features) -> Any:
+        return self._collatekit_batch(examples, get_backend("pt"))
 
-    def tf_call(self, examples: Any) -> Any:
-        return self._collate(examples, get_backend("tf"))
+    def tf_call(self, examples: Features) -> Any:
+        return self._collatekit_batch(examples, get_backend("tf"))
 
-    def numpy_call(self, examples: Any) -> Any:
-        return self._collate(examples, NUMPY)
+    def numpy_call(self, examples: Features) -> Any:
+        return self._collatekit_batch(examples, NUMPY)
 
-    def jax_call(self, features: Any) -> Any:
+    def jax_call(self, features: Features) -> Any:
         if not is_stock(self, "numpy_call"):
             return super().jax_call(features)
-        return self._collate(features, get_backend("jax"))
+        return self._collatekit_batch(features, get_backend("jax"))
 
 
 def main_input(tokenizer: Any) -> str:
-    return next(iter(getattr(tokenizer, "model_input_names", ())), "input_ids")
+    names = getattr(tokenizer, "model_input_names", None)
+    return str(names[0]) if isinstance(names, (list, tuple)) and names else "input_ids"
 
 
-def read_batch(features: Any, collator: object, main: str = "input_ids") -> Table:
-    table = read_features(features, collator, main)
+def read_batch(features: Features, main: str = "input_ids") -> Table:
+    table = read_features(features, main)
     if main == "input_ids" and main in table:
         unwrap_single_texts(table)
     return table
 
 
-def deliver(batch: Any, backend: Backend, table: Table) -> Any:
+def deliver(batch: _Batch, backend: Backend, table: Table) -> _Batch:
     """The batch in the backend's tensors. One example that came without a batch axis leaves without one."""
     if table.single:
         for name, value in batch.items():
             batch[name] = value[0, ...] if isinstance(value, np.ndarray) else value[0]
     return convert_arrays(batch, backend)
+
+
+def beside_rows(batch: _Batch, id_rows: Column, backend: Backend) -> _Batch:
+    """Where upstream stacks the rows' own tensors, the ids and labels stay on their device."""
+    if backend.name == "pt" and backend.owns(first := id_rows[0]):
+        for name in ("input_ids", "labels"):
+            if isinstance(batch[name], np.ndarray):
+                batch[name] = backend.beside(batch[name], first)
+    return batch

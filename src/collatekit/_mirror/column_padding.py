@@ -1,28 +1,36 @@
 """Padding a whole table: the ids, the columns that go with them, and whatever else the rows hold."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..backends import NUMPY, Array, Backend
-from ..columns.conventions import LABEL_COLUMNS, POSITIONAL_FILLERS, usual_filler
-from ..columns.errors import bad_length, bad_value
+from ..backends import NUMPY, Array, Backend, backend_of
+from ..columns.conventions import (
+    LABEL_COLUMNS,
+    POSITIONAL_FILLERS,
+    TOKENIZER_MASKS,
+    PadValues,
+    belongs_to_other_ids,
+    marks_tokens,
+    usual_filler,
+)
+from ..columns.errors import bad_value, uneven
 from ..columns.integer_lists import constant_bit
 from ..columns.layout import Layout
 from ..columns.reading import Ragged, check_aligned, read_ragged
-from ..columns.stacking import is_text, row_lengths
-from ..columns.table import all_none
-from ..columns.values import leaves, to_python
+from ..columns.stacking import is_opaque, row_lengths
+from ..columns.table import Column, all_none
+from ..columns.values import depth, leaves, to_python
 from .dtypes import for_backend, literal_integer
-from .unpadded_columns import stack_column, stack_loosely
+from .unpadded_columns import stack_column, stack_like_torch, stack_loosely
 
 
 class Padder(NamedTuple):
     layout: Layout
     backend: Backend
     pad_id: int | None
-    pad_values: Mapping[str, Any]
+    pad_values: PadValues
     via_lists: bool = False  # see `stack_column`
 
     def pad_table(self, table: Mapping[str, Any], token_fillers: Mapping[str, Any]) -> dict[str, Any]:
@@ -32,18 +40,20 @@ class Padder(NamedTuple):
             if name in token_fillers:
                 if not all_none(rows):
                     batch[name] = self.token_column(name, rows, self.pad_values.get(name, token_fillers[name]))
-            elif (column := self.other_column(name, rows)) is not None:
+            elif (column := self.other_column(name, rows, table)) is not None:
                 batch[name] = column
         return batch
 
     def attention_mask(self) -> Array:
-        return self.layout.filled.astype(literal_integer(self.backend))
+        mask: Array = self.layout.filled.astype(literal_integer(self.backend))
+        return np.where(mask, mask, self.pad_values["attention_mask"]) if "attention_mask" in self.pad_values else mask
 
     def token_column(self, name: str, rows: Any, filler: Any) -> Array:
         layout = self.layout
-        bit = constant_bit(rows) if filler == 0 else None
+        bit = constant_bit(rows) if filler == 0 and name in TOKENIZER_MASKS else None
         if bit is not None and list(map(len, rows)) == layout.lengths:
-            return self.attention_mask() if bit else np.zeros(layout.shape, literal_integer(self.backend))
+            dtype = literal_integer(self.backend)
+            return layout.filled.astype(dtype) if bit else np.zeros(layout.shape, dtype)
         values, lengths, _ = read_ragged(name, rows)
         if lengths != layout.lengths:
             # A mask may cover a prefix too, as in prompt tuning. It is then longer by the same amount in every row.
@@ -59,36 +69,47 @@ class Padder(NamedTuple):
                 values = values.astype(np.int64)  # upstream appends the integer 0
         return for_backend(name, layout.place(values, filler), self.backend, literal=True)
 
-    def other_column(self, name: str, rows: Any) -> Any:
-        """`None` for a column that is left out."""
+    def other_column(self, name: str, rows: Column, names: Collection[str] = ()) -> Any:
+        """`None` for a column that is left out. `names` are those of all columns."""
         requested = name in self.pad_values
+        filler = self.pad_values[name] if requested else usual_filler(name, self.pad_id)
         if type(rows) is Ragged:
-            return self._padded(name, rows, self.pad_values[name] if requested else usual_filler(name, self.pad_id))
+            return self._padded(name, rows, filler)
         # NumPy programs rely on arrays of objects for whatever is ragged or no number.
-        loose = self.backend is NUMPY and not requested and name not in LABEL_COLUMNS
-        if all_none(rows) and not loose:
-            return None
+        loose = self.backend is NUMPY and not requested
+        if all_none(rows):
+            return stack_loosely(name, rows) if loose else None
         lengths = row_lengths(rows)
-        ragged = lengths is not None and len(set(lengths)) > 1
-        if lengths is not None and not is_text(rows):
-            positional = name in POSITIONAL_FILLERS
-            follows_ids = (requested or positional) and lengths == self.layout.lengths
-            if loose and follows_ids:
-                follows_ids = not ragged and not self.layout.is_full and None not in leaves(to_python(rows))
-            if follows_ids or (ragged and not loose):
-                if positional:
+        if lengths is not None and not is_opaque(rows):
+            if len(set(lengths)) == 1:
+                if lengths == self.layout.lengths and (requested or self._follows_ids(name, rows, names)):
+                    return self._padded(name, read_ragged(name, rows), filler)
+            elif name in LABEL_COLUMNS and not requested:
+                labels = read_ragged(name, rows)
+                if labels.values.dtype.kind != "f" or lengths == self.layout.lengths:
+                    return self._padded(name, labels, filler)
+                if not loose:
+                    raise _class_numbers(name, lengths)
+            elif not loose:
+                if name in POSITIONAL_FILLERS:
                     check_aligned(name, lengths, self.layout.lengths)
-                filler = self.pad_values[name] if requested else usual_filler(name, self.pad_id)
                 if filler is None:
                     raise _unknown_filler(name, lengths)
                 return self._padded(name, read_ragged(name, rows), filler)
-        if loose:
+        if loose and (name not in LABEL_COLUMNS or len(set(lengths or ())) > 1):
             return stack_loosely(name, rows, via_lists=self.via_lists)
-        stacked = stack_column(name, rows, self.backend, via_lists=self.via_lists)
-        if self.backend.name == "pt" and self.backend.owns(stacked) and lengths != self.layout.lengths:
-            # Upstream's `torch.tensor(rows)` reads a tensor of one value, such as a class label, as that value.
-            return stacked.reshape(-1) if stacked.numel() == len(rows) else stacked
-        return stacked
+        # A tensor of one value is that value, unless it may be the entry of a row's one token.
+        as_numbers = (name == "label" or lengths != self.layout.lengths) and not (
+            self.via_lists and any(map(backend_of, rows))
+        )
+        if as_numbers and (stacked := stack_like_torch(rows, self.backend)) is not None:
+            return stacked
+        return stack_column(name, rows, self.backend, via_lists=self.via_lists)
+
+    def _follows_ids(self, name: str, rows: Column, names: Collection[str]) -> bool:
+        if name == "word_ids" and None in leaves(to_python(rows)):
+            return self.backend is not NUMPY
+        return not self.layout.is_full and follows_ids(name, rows[0], names)
 
     def _padded(self, name: str, column: Ragged, filler: Any) -> Array:
         layout = self.layout
@@ -98,7 +119,16 @@ class Padder(NamedTuple):
         return for_backend(name, layout.place(column.values, filler), self.backend, literal)
 
 
+def follows_ids(name: str, row: object, names: Collection[str]) -> bool:
+    """Whether a column that is as long as the ids in every row has an entry for each token, and not by chance."""
+    known = name in POSITIONAL_FILLERS or (marks_tokens(name) and not belongs_to_other_ids(name, names))
+    return known and depth(row) == (2 if name == "offset_mapping" else 1)
+
+
 def _unknown_filler(name: str, lengths: list[int]) -> ValueError:
-    row = next(index for index, length in enumerate(lengths) if length != lengths[0])
-    fix = f"Say what to pad it with, as in pad_values={{{name!r}: 0}}, or remove the column."
-    return bad_length(name, row, lengths[row], f"but row 0 has {lengths[0]}", fix)
+    return uneven(name, lengths, f"Say what to pad it with, as in pad_values={{{name!r}: 0}}, or remove the column.")
+
+
+def _class_numbers(name: str, lengths: list[int]) -> ValueError:
+    # A multi-label loss would take -100 for a target without a word.
+    return uneven(name, lengths, "Give every row one float for each class: 1.0 where it has that class, else 0.0.")

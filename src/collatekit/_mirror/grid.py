@@ -134,6 +134,7 @@ def take_names(table: Table, id_column: str | None) -> list[int | str] | None:
     """Remove `id_column` from the table, and return its values."""
     if id_column is None:
         return None
+    table.refuse_gaps([id_column])
     if id_column not in table:
         raise ValueError(
             f"Column {id_column!r}, the id_column, is missing: row 0 has {list(table)}. "

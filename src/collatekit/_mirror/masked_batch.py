@@ -7,21 +7,24 @@ import numpy as np
 
 from ..backends import Array, Backend, to_numpy
 from ..columns.container import new_batch
+from ..columns.conventions import IGNORED_LABEL, PadValues
 from ..columns.errors import bad_value
-from ..columns.layout import Layout
+from ..columns.layout import Layout, Room
 from ..columns.reading import Ragged, check_aligned, read_integers, read_ragged
 from ..columns.segments import Segments
 from ..columns.table import Table
 from ..columns.tokens import drop_padding, take_token_columns
 from ..columns.values import to_integers
-from .bare_rows import pad_bare_rows, pad_ids
+from .bare_rows import pad_bare_rows, pad_by_patched_helper, pad_ids
+from .calls import Batched
 from .dtypes import for_backend
 from .flat_row import pack
 from .grid import Grid, take_names
+from .seeded import Drawing
 from .tokenizer_padding import pad_with, rectangular
 
-# They guide the masking, and are no inputs of a model.
-GUIDES = ("offset_mapping", "word_ids", "chinese_ref")
+# Like `offset_mapping`, they guide the masking, and are no inputs of a model.
+WORD_GUIDES = ("word_ids", "chinese_ref")
 
 
 def _read_guide(name: str, rows: Any, id_lengths: list[int]) -> Ragged:
@@ -42,8 +45,16 @@ def _read_guide(name: str, rows: Any, id_lengths: list[int]) -> Ragged:
     return Ragged(flags, id_lengths)
 
 
-def _take_guides(table: Table, wanted: tuple[str, ...]) -> dict[str, Any]:
-    return {name: rows for name in wanted if (rows := table.take(name)) is not None}
+def _take_guides(table: Table, wanted: tuple[str, ...], offsets_decide: bool) -> dict[str, Any]:
+    guides = {}
+    for name in wanted:
+        if name in WORD_GUIDES and "offset_mapping" in guides and offsets_decide:
+            table.discard(name)
+        elif (name == "chinese_ref" and (rows := table.take_optional(name, [])) is not None) or (
+            rows := table.take(name)
+        ) is not None:
+            guides[name] = rows
+    return guides
 
 
 def _placed_guides(guides: Mapping[str, Any], layout: Layout) -> dict[str, Array]:
@@ -57,42 +68,61 @@ def _grid(ids: Any, guides: Mapping[str, Any], **known: Any) -> Grid:
     return Grid(ids if ids.dtype.kind == "i" else to_integers("input_ids", ids), **guides, **known)
 
 
-def padded_batch(collator: Any, table: Table, backend: Backend, guides: tuple[str, ...]) -> tuple[Any, Grid]:
+def padded_batch(drawing: Drawing[Any], table: Table, backend: Backend, guides: tuple[str, ...]) -> tuple[Any, Grid]:
     """All columns padded. The `guides` go into the grid instead."""
-    names, taken = take_names(table, collator.id_column), _take_guides(table, guides)
-    multiple = collator.pad_to_multiple_of
+    names, taken = take_names(table, drawing.id_column), _take_guides(table, guides, not drawing.by_example)
+    multiple = drawing.settings.pad_to_multiple_of
+    if (
+        table.bare
+        and (ids := pad_by_patched_helper(drawing.tokenizer, table["input_ids"], multiple, backend)) is not None
+    ):
+        return {"input_ids": ids}, _grid(ids, {})
     if table.bare:
-        ids, layout = pad_bare_rows(collator.tokenizer, table["input_ids"], multiple, backend)
+        ids, layout = pad_bare_rows(
+            drawing.tokenizer, table["input_ids"], multiple, backend, drawing.settings.pad_values
+        )
         batch: Any = {"input_ids": ids}
     else:
-        batch, known = pad_with(collator.tokenizer, table, backend, collator.pad_values, pad_to_multiple_of=multiple)
+        batch, known = pad_with(drawing.collator, table, backend, Room(columns=1), pad_to_multiple_of=multiple)
         layout = rectangular(known, table)
     attention = to_numpy(batch["attention_mask"]) if "attention_mask" in batch else None
     placed = _placed_guides(taken, layout)
     return batch, _grid(batch["input_ids"], placed, filled=layout.filled, attention=attention, names=names)
 
 
-def packed_batch(collator: Any, table: Table, backend: Backend, guides: tuple[str, ...]) -> tuple[Any, Grid]:
+def packed_batch(drawing: Drawing[Any], table: Table, backend: Backend, guides: tuple[str, ...]) -> tuple[Any, Grid]:
     """As `padded_batch`, for `padding_free=True`."""
-    names, taken = take_names(table, collator.id_column), _take_guides(table, guides)
-    columns = take_token_columns(table, ("attention_mask", "special_tokens_mask"), collator.pad_values or ())
+    names, taken = take_names(table, drawing.id_column), _take_guides(table, guides, not drawing.by_example)
+    table.require_all(drawing.collator)
+    columns = take_token_columns(table, ("attention_mask", "special_tokens_mask"), drawing.settings.pad_values or ())
     lengths = columns["input_ids"].lengths
     columns = drop_padding(columns | {name: _read_guide(name, rows, lengths) for name, rows in taken.items()})
     placed = {name: columns.pop(name).values[None] for name in taken}
-    batch = new_batch(pack(columns, table, backend, collator.pad_to_multiple_of))
+    batch = new_batch(pack(columns, table, backend, drawing.settings.pad_to_multiple_of))
     return batch, _grid(batch["input_ids"], placed, packed_lengths=columns["input_ids"].lengths, names=names)
 
 
 def ids_grid(
-    collator: Any, table: Table, backend: Backend, multiple: int | None, guides: tuple[str, ...] = ()
+    drawing: Drawing[Any],
+    table: Table,
+    backend: Backend,
+    multiple: int | None,
+    guides: tuple[str, ...] = (),
+    columns: int = 2,
 ) -> tuple[Grid, Layout]:
-    """For the collators that return nothing of the other columns."""
-    names, taken = take_names(table, collator.id_column), _take_guides(table, guides)
-    ids, layout = pad_ids(collator.tokenizer, table.require("input_ids"), multiple)
+    """For the collators that return nothing of the other columns. `columns` is how many they make."""
+    names, taken = take_names(table, drawing.id_column), _take_guides(table, guides, not drawing.by_example)
+    ids, layout = pad_ids(drawing.tokenizer, table.require("input_ids"), multiple, columns)
     attention = None
-    if collator.rng == "example" and (rows := table.take("attention_mask")) is not None:
+    if drawing.by_example and (rows := table.take("attention_mask")) is not None:
         column = read_ragged("attention_mask", rows)
         check_aligned("attention_mask", column.lengths, layout.lengths)
         attention = layout.place(column.values, 0)
     ids = for_backend("input_ids", ids, backend)
     return _grid(ids, _placed_guides(taken, layout), filled=layout.filled, attention=attention, names=names), layout
+
+
+def refill_labels(batch: Batched, grid: Grid, pad_values: PadValues | None) -> None:
+    """The labels were made from padded ids, so their padding is set afterwards where `pad_values` bears on it."""
+    if pad_values and grid.filled is not None and {"input_ids", "labels"} & pad_values.keys():
+        batch["labels"] = np.where(grid.filled, to_numpy(batch["labels"]), pad_values.get("labels", IGNORED_LABEL))

@@ -8,7 +8,7 @@ from ..backends import Array
 from ..columns.conventions import IGNORED_LABEL
 from ..columns.errors import warn_once
 from ..columns.reading import read_ragged
-from ..columns.values import is_sequence
+from ..columns.table import Column, all_none
 from .grid import Grid
 
 _ADVICE = "Use collatekit.DataCollatorForCausalLM, which"
@@ -16,7 +16,7 @@ _ADVICE = "Use collatekit.DataCollatorForCausalLM, which"
 
 def labels_by_pad_id(collator: Any, grid: Grid, id_rows: Any, supplied: Any) -> Array:
     pad_id, eos_id = collator.tokenizer.pad_token_id, getattr(collator.tokenizer, "eos_token_id", None)
-    if supplied is not None and _differ(supplied, id_rows, pad_id):
+    if supplied is not None and not all_none(supplied) and _differ(supplied, id_rows, pad_id):
         warn_once(collator, f"mlm=False replaces the labels in your rows with the ids. {_ADVICE} keeps them.")
     if pad_id is None:
         return grid.ids.copy()
@@ -30,10 +30,11 @@ def labels_by_pad_id(collator: Any, grid: Grid, id_rows: Any, supplied: Any) -> 
     return np.where(ignored, grid.ids.dtype.type(IGNORED_LABEL), grid.ids)
 
 
-def _differ(supplied: Any, id_rows: Any, pad_id: int | None) -> bool:
-    if not all(map(is_sequence, supplied)):
+def _differ(supplied: Column, id_rows: Column, pad_id: int | None) -> bool:
+    try:
+        labels, ids = read_ragged("labels", supplied), read_ragged("input_ids", id_rows)
+    except ValueError:  # whatever they are, they are replaced
         return True
-    labels, ids = read_ragged("labels", supplied), read_ragged("input_ids", id_rows)
     if labels.lengths != ids.lengths or labels.values.shape != ids.values.shape:
         return True
     ignored_anyway = (ids.values == pad_id) & (labels.values == IGNORED_LABEL)

@@ -25,6 +25,10 @@ def accept_old_order(init: Callable[..., None]) -> Callable[..., None]:
             if len(args) > 3 or "mlm_probability" in kwargs:
                 raise refuse_more_positionals(args[2])
             args, kwargs = args[:2], kwargs | {"mlm_probability": args[2]}
+        # These two stand among the attributes, as upstream's do, and programs build a collator from those.
+        generator, _ = kwargs.pop("generator", None), kwargs.pop("_generator_pid", None)
         init(self, *args, **kwargs)
+        if generator is not None:
+            self.generator = generator
 
     return __init__

@@ -4,9 +4,11 @@ import functools
 import inspect
 import sys
 import types
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 _Class = TypeVar("_Class", bound=type)
+_Result = TypeVar("_Result")
 _UPSTREAM = "transformers.tokenization_utils_base"
 
 _stock_classes: set[type] = set()
@@ -56,3 +58,16 @@ def _keywords(function: Any) -> frozenset[str] | None:
 
 
 _cached_keywords = functools.lru_cache(maxsize=64)(_keywords)
+
+
+# The modules through which programs reach our helper functions, and so patch them.
+helper_modules: list[types.ModuleType] = []
+
+
+def replacement(helper: Callable[..., _Result]) -> Callable[..., _Result] | None:
+    """What a program has put in the helper's place. Upstream's collators look their helpers up on every call."""
+    for module in helper_modules:
+        found: Callable[..., _Result] = getattr(module, helper.__name__, helper)
+        if found is not helper:
+            return found
+    return None

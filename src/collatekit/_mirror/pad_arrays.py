@@ -1,17 +1,18 @@
 """Padding a table into NumPy arrays that are ready for a backend."""
 
-from collections.abc import Mapping
 from typing import Any
 
 from ..backends import NUMPY, Backend, backend_of
+from ..columns.conventions import PadValues
 from ..columns.errors import bad_value
-from ..columns.layout import Layout, fits_one_width
+from ..columns.layout import Layout, Room, column_bytes, fits_one_width
 from ..columns.reading import read_ragged
+from ..columns.stacking import row_lengths
 from ..columns.table import Table, all_none
 from ..columns.values import first_leaf, to_integers, to_python
 from .column_padding import Padder
 from .overrides import is_stock
-from .pad_lists import pad_rows
+from .pad_lists import apply_pad_values, pad_rows
 from .pad_request import PadRequest
 from .unpadded_columns import stack_column, stack_loosely
 
@@ -35,13 +36,13 @@ def take_square_masks(table: Table) -> Any:
 
 
 def pad_to_arrays(
-    tokenizer: Any, table: Table, request: PadRequest, backend: Backend, pad_values: Mapping[str, Any] | None
+    tokenizer: Any, table: Table, request: PadRequest, backend: Backend, pad_values: PadValues | None, room: Room
 ) -> tuple[dict[str, Any], Layout | None]:
     """The padded columns and their layout. There is none where NumPy holds rows that stayed ragged."""
     main = tokenizer.model_input_names[0]
     via_lists = check_ids(main, table.require(main)) is not None
     left = request.pads_left(tokenizer)
-    table = Table(table)
+    table = table.copy()
     square_masks = take_square_masks(table)
     fillers = request.fillers(tokenizer)
     if "attention_mask" in table and all_none(table["attention_mask"]):
@@ -61,12 +62,18 @@ def pad_to_arrays(
             table = Table({name: [to_python(row) for row in rows] for name, rows in table.items()})
         table, lengths = pad_rows(tokenizer, table, request)
         widths = list(map(len, table[main]))
+        pad_values = dict(pad_values or {})
+        refilled = {name: pad_values.pop(name) for name in fillers.keys() & pad_values.keys()}
+        apply_pad_values(table, refilled, fillers, lengths, widths, left)
         if backend is NUMPY and len(set(widths)) > 1:
             return {name: stack_loosely(name, rows) for name, rows in table.items()}, None
         width = Layout(main, widths, request.width(max(lengths)), left).width
         fillers = {}
 
-    layout = Layout(main, lengths, width, left, len(table))
+    others = [rows for name, rows in table.items() if name not in fillers and name != main]
+    columns = room.columns + len(table) - len(others) - ("attention_mask" in table or "attention_mask" not in fillers)
+    more = sum(column_bytes(rows, width or 0 if row_lengths(rows) == lengths else 0) for rows in others)
+    layout = Layout(main, lengths, width, left, Room(columns, room.bytes + more))
     padder = Padder(layout, backend, request.pad_id, pad_values or {}, via_lists)
     batch = padder.pad_table(table, fillers)
     if square_masks is not None:

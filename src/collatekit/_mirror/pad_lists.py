@@ -1,8 +1,9 @@
 """Padding that stays in Python lists: one example, a batch without tensors, or a tokenizer with its own `_pad`."""
 
-from collections.abc import Mapping, MutableMapping
+from collections.abc import Container, MutableMapping, Sequence
 from typing import Any
 
+from ..columns.conventions import PadValues
 from ..columns.errors import check_size, not_a_sequence
 from ..columns.table import Table
 from ..columns.values import PYTHON_NUMBERS, is_sequence, to_python
@@ -19,7 +20,14 @@ def as_list(name: str, index: int, row: Any) -> list[Any]:
     return list(to_python(row))
 
 
-def extended(row: list[Any], filler: Any, count: int, left: bool) -> list[Any]:
+def _as_stored(name: str, index: int, row: Any) -> Any:
+    """A tuple that needs no padding stays one."""
+    return row if type(row) is tuple and row and type(row[0]) is int else as_list(name, index, row)
+
+
+def extended(row: list[Any], filler: object, count: int, left: bool) -> list[Any]:
+    if type(row) is not list:
+        return row if count <= 0 else extended(list(row), filler, count, left)
     return [filler] * count + row if left else row + [filler] * count
 
 
@@ -66,17 +74,28 @@ def pad_rows(tokenizer: Any, table: Table, request: PadRequest) -> tuple[Table, 
     """The padded table, and the lengths that the ids had."""
     main = tokenizer.model_input_names[0]
     fillers = request.fillers(tokenizer)
-    table = Table(table)
+    table = table.copy()
     for name in fillers:
         if name == main or (name in table and table[name][0] is not None):
-            table[name] = [as_list(name, index, row) for index, row in enumerate(table[name])]
+            table[name] = [_as_stored(name, index, row) for index, row in enumerate(table[name])]
     lengths = list(map(len, table[main]))
     width = request.width(max(lengths)) or 0
-    check_size(main, (len(lengths), width), len(lengths) * width * 8 * len(table))
+    check_size(
+        main,
+        (len(lengths), width),
+        len(lengths) * width * 8 * len(table.keys() & fillers.keys() | fillers.keys() & {"attention_mask"}),
+    )
 
     if not is_stock(tokenizer, "_pad"):
         if request.strategy is PaddingStrategy.LONGEST:
             request = request._replace(strategy=PaddingStrategy.MAX_LENGTH, max_length=max(lengths))
+        table.update(
+            {
+                name: [list(row) for row in table[name]]
+                for name in fillers.keys() & table.keys()
+                if table[name][0] is not None
+            }
+        )
         padded = Table()
         for row in table.rows():
             for name, value in pad_with_override(tokenizer, row, request).items():
@@ -94,17 +113,20 @@ def pad_rows(tokenizer: Any, table: Table, request: PadRequest) -> tuple[Table, 
     return table, lengths
 
 
-def pad_named_columns(
-    table: Table, fillers: Mapping[str, Any], id_lengths: list[int], widths: list[int], left: bool
+def apply_pad_values(
+    table: Table, pad_values: PadValues, padded: Container[str], id_lengths: list[int], widths: list[int], left: bool
 ) -> None:
-    """Pad other columns as far as the ids were if they were as long, and otherwise to their own longest row."""
-    for name, filler in fillers.items():
-        if name in table:
-            rows = [as_list(name, index, row) for index, row in enumerate(table[name])]
-            lengths = list(map(len, rows))
-            targets = widths if lengths == id_lengths else [max(lengths)] * len(rows)
-            if name == "offset_mapping" and not is_sequence(filler):
-                filler = (filler, filler)
-            table[name] = [
-                extended(row, filler, target - len(row), left) for row, target in zip(rows, targets, strict=True)
-            ]
+    """Columns that are `padded` already get the new filler.
+
+    Others are padded as far as the ids were if they were as long, and otherwise to their own longest row.
+    """
+    added = [width - length for width, length in zip(widths, id_lengths, strict=True)]
+    for name in pad_values.keys() & table.keys():
+        rows, filler = [as_list(name, index, row) for index, row in enumerate(table[name])], pad_values[name]
+        if name in padded:
+            rows = [row[count:] if left else row[: len(row) - count] for row, count in zip(rows, added, strict=True)]
+        lengths = list(map(len, rows))
+        counts = added if name in padded or lengths == id_lengths else [max(lengths) - length for length in lengths]
+        if name == "offset_mapping" and not isinstance(filler, Sequence):
+            filler = (filler, filler)
+        table[name] = [extended(row, filler, count, left) for row, count in zip(rows, counts, strict=True)]

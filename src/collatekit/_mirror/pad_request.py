@@ -3,7 +3,7 @@
 import warnings
 from typing import Any, NamedTuple
 
-from ..columns.errors import check_count
+from ..columns.errors import check_count, plain_number
 from ..columns.layout import pads_left, round_up
 from .strategy import PaddingStrategy
 
@@ -27,7 +27,7 @@ class PadRequest(NamedTuple):
             return round_up(longest, self.multiple)
         if self.strategy == _DO_NOT_PAD or self.max_length is None:
             return None
-        return round_up(self.max_length, self.multiple)
+        return round_up(plain_number(self.max_length), self.multiple)
 
     def pads_left(self, tokenizer: Any) -> bool:
         return pads_left(self.side or tokenizer.padding_side)
@@ -72,7 +72,7 @@ def pad_request(
     strategy = padding_strategy(padding)
     if strategy is _MAX_LENGTH:
         max_length = tokenizer.model_max_length if max_length is None else max_length
-        if max_length > NO_LIMIT:
+        if plain_number(max_length) > NO_LIMIT:
             strategy, max_length = _DO_NOT_PAD, None
         else:
             max_length = check_count("max_length", max_length, least=0)

@@ -5,19 +5,19 @@ from typing import Any
 
 from ..backends import NUMPY, Backend, backend_of, get_backend
 from ..columns.container import convert_arrays, new_batch
-from ..columns.conventions import POSITIONAL_FILLERS
+from ..columns.conventions import PadValues, usual_filler
+from ..columns.layout import Room
 from ..columns.table import Table, read_columns, read_features, sized, unwrap_single_texts
 from ..columns.values import is_sequence, to_python
+from .column_padding import follows_ids
 from .overrides import is_stock
 from .pad_arrays import check_ids, pad_to_arrays, take_square_masks
-from .pad_lists import pad_example, pad_named_columns, pad_rows, pad_with_override
+from .pad_lists import apply_pad_values, pad_example, pad_rows, pad_with_override
 from .pad_request import PadRequest
 from .unpadded_columns import to_tensor
 
 
-def pad(
-    tokenizer: Any, inputs: Any, request: PadRequest, return_tensors: Any, pad_values: Mapping[str, Any] | None
-) -> Any:
+def pad(tokenizer: Any, inputs: Any, request: PadRequest, return_tensors: Any, pad_values: PadValues | None) -> Any:
     main = tokenizer.model_input_names[0]
     backend = None if return_tensors is None else get_backend(return_tensors)
     if type(inputs) is dict or isinstance(inputs, Mapping):
@@ -31,31 +31,34 @@ def pad(
             return _pad_one(tokenizer, inputs, request, backend, pad_values)
         table = read_columns(inputs)
     else:
-        table = read_features(inputs, main=main)
+        table = read_features(inputs, main)
+        table.require_all(None)
     return pad_table(tokenizer, table, request, backend, pad_values)
 
 
 def pad_table(
-    tokenizer: Any, table: Table, request: PadRequest, backend: Backend | None, pad_values: Mapping[str, Any] | None
+    tokenizer: Any, table: Table, request: PadRequest, backend: Backend | None, pad_values: PadValues | None
 ) -> Any:
     main = tokenizer.model_input_names[0]
     backend = backend or check_ids(main, table.require(main))
     if backend is not None:
         unwrap_single_texts(table, main)
-        return convert_arrays(new_batch(pad_to_arrays(tokenizer, table, request, backend, pad_values)[0]), backend)
+        return convert_arrays(
+            new_batch(pad_to_arrays(tokenizer, table, request, backend, pad_values, Room())[0]), backend
+        )
 
     square_masks = take_square_masks(table)
     table, lengths = pad_rows(tokenizer, table, request)
     if pad_values:
         left = request.pads_left(tokenizer)
-        pad_named_columns(table, pad_values, lengths, list(map(len, table[main])), left)
+        apply_pad_values(table, pad_values, request.fillers(tokenizer), lengths, list(map(len, table[main])), left)
     if square_masks is not None:
         table["attention_mask"] = to_tensor("attention_mask", square_masks, backend_of(square_masks[0]) or NUMPY)
     return new_batch(dict(table))
 
 
 def _pad_one(
-    tokenizer: Any, example: Any, request: PadRequest, backend: Backend | None, pad_values: Mapping[str, Any] | None
+    tokenizer: Any, example: Any, request: PadRequest, backend: Backend | None, pad_values: PadValues | None
 ) -> Any:
     """Pad one example in place. Slow tokenizers come here for every text."""
     main = tokenizer.model_input_names[0]
@@ -76,12 +79,15 @@ def _pad_one(
 
     fillers = dict(pad_values or {})
     if backend is not None and len(columns[main]) > length:
-        positional = POSITIONAL_FILLERS.keys() & columns.keys()
-        fillers = {name: POSITIONAL_FILLERS[name] for name in positional if is_sequence(columns[name])} | fillers
+        others = columns.keys() - request.fillers(tokenizer).keys()
+        following = [
+            name for name in others if follows_ids(name, columns[name], columns) and len(columns[name]) == length
+        ]
+        fillers = {name: usual_filler(name, None) or 0 for name in following} | fillers
     if fillers:
         table = Table({name: [columns[name]] for name in fillers if name in columns})
         left = request.pads_left(tokenizer)
-        pad_named_columns(table, fillers, [length], [len(columns[main])], left)
+        apply_pad_values(table, fillers, request.fillers(tokenizer), [length], [len(columns[main])], left)
         columns.update({name: rows[0] for name, rows in table.items()})
     if backend is not None:
         columns = {name: to_tensor(name, value, backend) for name, value in columns.items()}

@@ -5,16 +5,20 @@ from typing import Any
 
 import numpy as np
 
-from ..backends import NUMPY, Backend, get_backend
+from ..backends import NUMPY, Backend, get_backend, to_numpy
 from ..columns.container import new_batch
-from ..columns.layout import Layout, pads_left
+from ..columns.conventions import TOKENIZER_MASKS, PadValues
+from ..columns.errors import plain_number
+from ..columns.layout import Layout, Room
 from ..columns.reading import read_ragged
 from ..columns.stacking import row_lengths
-from ..columns.table import Table
-from .calls import deliver
+from ..columns.table import Features, Table
+from ..tokenizer_protocol import Tokenizer
+from .calls import Batched, deliver, main_input
 from .column_padding import Padder
 from .dtypes import for_backend
-from .overrides import is_stock
+from .options import settings_of
+from .overrides import is_stock, replacement
 from .pad_arrays import pad_to_arrays
 from .pad_request import pad_request
 from .pad_routes import pad_table
@@ -24,7 +28,9 @@ _ADVICE = "Asking-to-pad-a-fast-tokenizer"
 
 def pad_without_fast_tokenizer_warning(tokenizer: Any, *pad_args: Any, **pad_kwargs: Any) -> Any:
     """`tokenizer.pad`, without the advice of 4.x to pad while tokenizing."""
-    given = getattr(tokenizer, "deprecation_warnings", {})
+    given = getattr(tokenizer, "deprecation_warnings", None)
+    if not isinstance(given, dict):
+        return tokenizer.pad(*pad_args, **pad_kwargs)
     before, given[_ADVICE] = given.get(_ADVICE, False), True
     try:
         return tokenizer.pad(*pad_args, **pad_kwargs)
@@ -32,40 +38,63 @@ def pad_without_fast_tokenizer_warning(tokenizer: Any, *pad_args: Any, **pad_kwa
         given[_ADVICE] = before
 
 
+def pads_as_stock(tokenizer: object) -> bool:
+    return is_stock(tokenizer, "pad") and replacement(pad_without_fast_tokenizer_warning) is None
+
+
+def call_own_pad(tokenizer: Tokenizer, rows: Features, **settings: object) -> Any:
+    patch = replacement(pad_without_fast_tokenizer_warning)
+    return (patch or pad_without_fast_tokenizer_warning)(tokenizer, rows, **settings)
+
+
 def pad_with(
-    tokenizer: Any, table: Table, backend: Backend, pad_values: Mapping[str, Any] | None, **settings: Any
-) -> tuple[Any, Layout | None]:
+    collator: Any, table: Table, backend: Backend, room: Room, **settings: Any
+) -> tuple[Batched, Layout | None]:
     """The padded batch, of arrays or finished tensors, and where the ids went if that is known.
 
     `settings` are those of `padding`, `max_length` and `pad_to_multiple_of` that upstream's collator passes on.
     """
-    if is_stock(tokenizer, "pad"):
-        padding, max_length = settings.get("padding", True), settings.get("max_length")
-        request = pad_request(tokenizer, padding, max_length, settings["pad_to_multiple_of"])
-        columns, layout = pad_to_arrays(tokenizer, table, request, backend, pad_values)
-        return new_batch(columns), layout
+    tokenizer, pad_values = collator.tokenizer, settings_of(collator).pad_values
+    if not pads_as_stock(tokenizer):
+        return _pad_with_own(tokenizer, table, backend, pad_values or {}, settings)
+    table.require_all(collator)
+    padding, max_length = settings.get("padding", True), settings.get("max_length")
+    request = pad_request(tokenizer, padding, max_length, settings["pad_to_multiple_of"])
+    columns, layout = pad_to_arrays(tokenizer, table, request, backend, pad_values, room)
+    return new_batch(columns), layout
 
-    table = Table(table)
-    named = {name: rows for name in pad_values or () if (rows := table.take(name)) is not None}
+
+def _pad_with_own(
+    tokenizer: Tokenizer, table: Table, backend: Backend, pad_values: PadValues, settings: Mapping[str, object]
+) -> tuple[Batched, Layout | None]:
+    table = table.copy()
+    its_own = {main_input(tokenizer), "special_tokens_mask", *TOKENIZER_MASKS}
+    named = {name: rows for name in pad_values if name not in its_own and (rows := table.take(name)) is not None}
     # Since 5.0, such a `pad` knows neither TensorFlow nor JAX.
     through = NUMPY if backend.name in ("tf", "jax") else backend
-    batch = pad_without_fast_tokenizer_warning(tokenizer, table.rows(), **settings, return_tensors=through.name)
+    batch = call_own_pad(tokenizer, table.rows(), **settings, return_tensors=through.name)
     for name, value in batch.items() if through is not backend else ():
         if isinstance(value, np.ndarray):
             batch[name] = for_backend(name, value, backend, literal=value.dtype in (np.int64, np.float64))
     layout = None
-    lengths = row_lengths(table["input_ids"]) if "input_ids" in table else None
-    if lengths is not None and len(getattr(batch.get("input_ids"), "shape", ())) == 2:
-        layout = Layout("input_ids", lengths, batch["input_ids"].shape[1], pads_on_left(tokenizer))
+    shape = getattr(batch.get("input_ids"), "shape", None)
+    if isinstance(shape, tuple) and len(shape) == 2 and shape[0]:
+        count, width = shape
+        lengths = row_lengths(table.get("input_ids", [None])) or []
+        lengths = [min(length, width) for length in lengths] if len(lengths) == count else [width] * count
+        layout = Layout("input_ids", lengths, width, pads_on_left(tokenizer))
+        for name in its_own & pad_values.keys() & batch.keys():
+            batch[name] = np.where(layout.filled, to_numpy(batch[name]), pad_values[name])
     for name, rows in named.items():
         column = read_ragged(name, rows)
         fitting = layout or Layout(name, column.lengths, max(column.lengths), pads_on_left(tokenizer))
-        batch[name] = Padder(fitting, backend, None, pad_values or {}).other_column(name, column)
+        batch[name] = Padder(fitting, backend, None, pad_values).other_column(name, column)
     return batch, layout
 
 
-def pads_on_left(tokenizer: Any) -> bool:
-    return pads_left(getattr(tokenizer, "padding_side", "right"))
+def pads_on_left(tokenizer: object) -> bool:
+    """Upstream's collators take whatever is not "right" for the left."""
+    return getattr(tokenizer, "padding_side", "right") != "right"
 
 
 def rectangular(layout: Layout | None, table: Table, name: str = "input_ids") -> Layout:
@@ -77,14 +106,21 @@ def padding_settings(collator: Any) -> dict[str, Any]:
     return {name: getattr(collator, name) for name in ("padding", "max_length", "pad_to_multiple_of")}
 
 
-def pad_as_asked(collator: Any, table: Table, return_tensors: str | None) -> Any:
+def pad_as_asked(collator: Any, table: Table, return_tensors: str | None, room: Room) -> Batched:
     """The finished batch. With `return_tensors=None`, it holds lists."""
     tokenizer, settings = collator.tokenizer, padding_settings(collator)
     if return_tensors is not None:
         backend = get_backend(return_tensors)
-        return deliver(pad_with(tokenizer, table, backend, collator.pad_values, **settings)[0], backend, table)
-    if is_stock(tokenizer, "pad"):
-        batch = pad_table(tokenizer, table, pad_request(tokenizer, *settings.values()), None, collator.pad_values)
+        return deliver(pad_with(collator, table, backend, room, **settings)[0], backend, table)
+    if pads_as_stock(tokenizer):
+        table.require_all(collator)
+        request = pad_request(tokenizer, *settings.values())
+        batch = pad_table(tokenizer, table, request, None, settings_of(collator).pad_values)
     else:
-        batch = pad_without_fast_tokenizer_warning(tokenizer, table.rows(), **settings, return_tensors=None)
+        batch = call_own_pad(tokenizer, table.rows(), **settings, return_tensors=None)
     return deliver(batch, NUMPY, table)
+
+
+def label_filler(collator: Any, name: str) -> object:
+    pad_values = settings_of(collator).pad_values or {}
+    return pad_values.get(name, pad_values.get("labels", plain_number(collator.label_pad_token_id)))

@@ -1,14 +1,19 @@
 """A column that needs no padding as one array, of the type and dtype that upstream would give it."""
 
+import math
 from typing import Any
 
 import numpy as np
 
-from ..backends import NUMPY, Array, Backend, backend_of, to_numpy
+from ..backends import NUMPY, Array, Backend, Tensor, backend_of, to_numpy
 from ..columns.conventions import holds_ids
-from ..columns.stacking import PAD_THEM, is_text, row_lengths, stack_numbers
+from ..columns.errors import plain_number
+from ..columns.stacking import PAD_THEM, fitted, is_opaque, row_lengths, stack_numbers
+from ..columns.table import Column
 from ..columns.values import PYTHON_NUMBERS, first_leaf, to_numbers, to_python
 from .dtypes import for_backend, narrows_listed_integers
+
+_NUMBERS = (int, float, np.bool_, np.signedinteger, np.floating)
 
 
 def stack_natively(name: str, rows: Any, backend: Backend) -> Any:
@@ -17,7 +22,7 @@ def stack_natively(name: str, rows: Any, backend: Backend) -> Any:
         return None
     if type(rows[0]) is np.ndarray and not narrows_listed_integers(backend):
         array = NUMPY.stack(rows)
-        return None if array is None else for_backend(name, array, backend)
+        return None if array is None else backend.on_host(fitted(name, array, backend))
     stacked = backend.stack(rows) if backend.owns(rows[0]) else None
     return None if stacked is None or (holds_ids(name) and backend.is_unsigned(stacked)) else stacked
 
@@ -29,18 +34,44 @@ def stack_column(name: str, rows: Any, backend: Backend, *, via_lists: bool = Fa
     """
     if not via_lists and (stacked := stack_natively(name, rows, backend)) is not None:
         return stacked
-    if is_text(rows):
+    if is_opaque(rows):
         return _text(to_python(rows), backend)
     leaf = first_leaf(rows)
     literal = type(leaf) in PYTHON_NUMBERS or (via_lists and not isinstance(leaf, np.generic))
     array = stack_numbers(name, rows, fix)
     if narrows_listed_integers(backend) and not backend.owns(leaf):
         literal = literal or array.dtype.kind == "i" or (array.dtype.kind == "u" and holds_ids(name))
-    return for_backend(name, array, backend, literal)
+    array = for_backend(name, array, backend, literal)
+    return (
+        backend.on_host(array)
+        if not via_lists and isinstance(rows[0] if len(rows) else None, np.ndarray) and not literal
+        else array
+    )
+
+
+def single_values_as_numbers(labels: Column, backend: Backend) -> Column:
+    """As `stack_like_torch` reads them, for labels whose dtype is settled."""
+    if backend.name != "pt" or type(labels) is not list or not any(map(backend.owns, labels)):
+        return labels
+    return [plain_number(label) if backend.owns(label) else label for label in labels]
+
+
+def stack_like_torch(rows: Column, backend: Backend) -> Tensor | None:
+    """Upstream's `torch.tensor(rows)`, where it has rules of its own: on numbers of several types, and on tensors of
+    one value, such as class labels, which it reads as that value. Otherwise `None`."""
+    if backend.name != "pt" or type(rows) is not list:
+        return None
+    kinds = set(map(type, rows))
+    if kinds <= {int, float, bool, list, np.ndarray} or (len(kinds) == 1 and not backend.owns(rows[0])):
+        return None
+    if all(isinstance(row, _NUMBERS) or (backend.owns(row) and math.prod(row.shape) == 1) for row in rows):
+        stacked = backend.from_numpy(rows)  # type: ignore[arg-type]
+        return None if backend.is_unsigned(stacked) else stacked
+    return None
 
 
 def _text(rows: list[Any], backend: Backend) -> Any:
-    if not backend.holds_text:
+    if not backend.holds_text or (backend is not NUMPY and isinstance(first_leaf(rows), dict)):
         return rows
     try:
         array = np.array(rows)
@@ -74,8 +105,9 @@ def to_tensor(name: str, value: Any, backend: Backend) -> Any:
         return value
     if isinstance(value, (list, tuple)):
         rows = value if type(value) is list else list(value)
-        result = stack_loosely(name, rows) if backend is NUMPY else stack_column(name, rows, backend)
-    elif is_text(value) or (backend is NUMPY and backend_of(value) is None):
+        if (result := stack_like_torch(rows, backend)) is None:
+            result = stack_loosely(name, rows) if backend is NUMPY else stack_column(name, rows, backend)
+    elif is_opaque(value) or (backend is NUMPY and backend_of(value) is None):
         result = to_numpy(value) if backend.holds_text else to_python(value)
     else:
         result = for_backend(name, to_numbers(name, 0, value).copy(), backend, type(value) in PYTHON_NUMBERS)

@@ -76,3 +76,13 @@ def to_numpy(x: Any) -> Array:
     """Any framework's tensor, or nested sequences, as an array that may share its memory."""
     backend = backend_of(x)
     return np.asarray(x) if backend is None else backend.to_numpy(x)
+
+
+def refuse_unregistered(container: object) -> None:
+    """For when JAX takes a container for an array. Registering it sooner would change what programs do with it."""
+    backend = imported_backend("jax") if "jax" not in _loaded else None
+    if backend is not None:
+        raise ValueError(  # JAX would put its own message in the place of a TypeError
+            f"JAX does not know {type(container).__name__} until a batch has been made for it. "
+            'Make the batch with return_tensors="jax", or pass dict(batch).'
+        )

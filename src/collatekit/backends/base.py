@@ -109,6 +109,10 @@ class Backend(ABC):
     @abstractmethod
     def from_numpy(self, array: Array) -> Tensor: ...
 
+    def on_host(self, array: Array) -> Array | Tensor:
+        """As `from_numpy`, but never on another default device. The array itself where that makes no difference."""
+        return array
+
     def default_floats(self, array: Array) -> Array | Tensor:
         """Floats in the dtype that the framework gives to Python's: as a tensor if NumPy lacks that dtype."""
         return array.astype(self.default_float, copy=False)
@@ -150,6 +154,10 @@ class Backend(ABC):
 
     def worker_id(self) -> int | None:
         """Which of the framework's data-loading workers this process is."""
+        return None
+
+    def loader_pass(self) -> object:
+        """In such a worker, an object that stands for the pass over the loader that it is serving."""
         return None
 
     def rank(self) -> int | None:

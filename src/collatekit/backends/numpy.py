@@ -102,7 +102,11 @@ class NumpyBackend(Backend):
             stacked = np.array(rows)
         except ValueError:
             return None
-        return stacked if stacked.dtype == rows[0].dtype and stacked.dtype.kind in "biuf" else None
+        return (
+            stacked
+            if stacked.dtype == rows[0].dtype and stacked.dtype.isnative and stacked.dtype.kind in "biuf"
+            else None
+        )
 
     def is_unsigned(self, tensor: Array) -> bool:
         return tensor.dtype.kind == "u"

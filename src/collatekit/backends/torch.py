@@ -1,3 +1,4 @@
+import inspect
 from collections.abc import Sequence
 from typing import Any
 
@@ -6,13 +7,16 @@ import torch
 
 from .base import WORD_MASK, Array, ArrayOps, Backend, Stream, Tensor
 
-
-def _default_float() -> Any:
-    return torch.float64 if torch.get_default_dtype() is torch.float64 else torch.float32
+_CPU = torch.device("cpu")
 
 
 class TorchStream(Stream):
     generator_type = torch.Generator
+
+    def __init__(self, generator: Any) -> None:
+        super().__init__(generator)
+        device = torch.get_default_device() if generator is None else generator.device
+        self._device = _CPU if device.type == "meta" else device  # which has no values to draw
 
     @staticmethod
     def new_generator(seed: int) -> Any:
@@ -27,18 +31,20 @@ class TorchStream(Stream):
         return torch.Generator().set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
 
     def bernoulli(self, like: Array, probability: float) -> Tensor:
-        # The bits of `torch.bernoulli` on a tensor of probabilities, sooner. The parity tests guard this.
-        uniform = torch.rand(like.shape, generator=self.generator, dtype=_default_float(), device="cpu").numpy()
-        return uniform < uniform.dtype.type(probability)
+        if self._device != _CPU or torch.get_default_dtype() is not torch.float32:
+            chances = torch.full(like.shape, probability, device=self._device)
+            return torch.bernoulli(chances, generator=self.generator).bool().numpy(force=True)
+        # The same bits, sooner. The parity tests guard this.
+        return torch.rand(like.shape, generator=self.generator, device=_CPU).numpy() < np.float32(probability)
 
     def integers(self, like: Array, high: int) -> Tensor:
-        return torch.randint(high, like.shape, generator=self.generator, device="cpu").numpy()
+        return torch.randint(high, like.shape, generator=self.generator, device=self._device).numpy(force=True)
 
     def below(self, high: int) -> int:
-        return int(torch.randint(high, (), generator=self.generator, device="cpu").item())
+        return int(torch.randint(high, (), generator=self.generator, device=self._device).item())
 
     def permutation(self, size: int) -> Array:
-        return np.asarray(torch.randperm(size, generator=self.generator, device="cpu").numpy())
+        return np.asarray(torch.randperm(size, generator=self.generator, device=self._device).numpy(force=True))
 
 
 class TorchOps(ArrayOps):
@@ -76,6 +82,9 @@ class TorchBackend(Backend):
         return array
 
     def from_numpy(self, array: Array) -> Tensor:
+        return torch.as_tensor(array)  # on the default device
+
+    def on_host(self, array: Array) -> Array | Tensor:
         return torch.from_numpy(array)
 
     def default_floats(self, array: Array) -> Array | Tensor:
@@ -118,6 +127,15 @@ class TorchBackend(Backend):
     def worker_id(self) -> int | None:
         worker = torch.utils.data.get_worker_info()
         return None if worker is None else int(worker.id)
+
+    def loader_pass(self) -> object:
+        # torch tells a persistent worker nothing of a new pass, but makes a fetcher for each.
+        frame = inspect.currentframe()
+        while frame is not None:
+            if frame.f_code.co_name == "fetch" and frame.f_globals["__name__"].startswith("torch."):
+                return frame.f_locals.get("self")
+            frame = frame.f_back
+        return None
 
     def rank(self) -> int | None:
         distributed = torch.distributed

@@ -1,7 +1,7 @@
 """The mapping that a finished batch is handed over in."""
 
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, MutableMapping
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
@@ -9,6 +9,8 @@ from ..backends import NUMPY, Backend
 
 if TYPE_CHECKING:
     from collatekit import BatchEncoding
+
+_Batch = TypeVar("_Batch", bound=MutableMapping[str, Any])
 
 _container: Callable[[dict[str, Any]], Any] = dict
 
@@ -24,7 +26,7 @@ def new_batch(columns: dict[str, Any]) -> "BatchEncoding[Any]":
     return batch
 
 
-def convert_arrays(batch: Any, backend: Backend) -> Any:
+def convert_arrays(batch: _Batch, backend: Backend) -> _Batch:
     """Hand the arrays of a batch to the backend, in place."""
     if backend is not NUMPY:
         columns = getattr(batch, "data", batch)

@@ -1,9 +1,15 @@
 """What the names of columns mean."""
 
+from collections.abc import Collection, Mapping, Sequence
+
+PadValues = Mapping[str, float | Sequence[float]]  # fillers, by the name of their column
+
 IGNORED_LABEL = -100
 NO_WORD = -1
 
 LABEL_COLUMNS = ("labels", "label", "label_ids")
+# Mostly all 0 or all 1, and written by the tokenizer.
+TOKENIZER_MASKS = ("attention_mask", "token_type_ids")
 # One entry per token by their nature, so they are padded whenever the ids are.
 POSITIONAL_FILLERS = {"offset_mapping": 0, "position_ids": 0, "word_ids": NO_WORD}
 
@@ -15,9 +21,22 @@ def usual_filler(name: str, pad_id: int | None) -> int | None:
         return pad_id
     if name == "special_tokens_mask":
         return 1
-    if name == "token_type_ids" or {"mask", "masks"} & set(str(name).split("_")):
-        return 0
-    return POSITIONAL_FILLERS.get(name)
+    return 0 if marks_tokens(name) else POSITIONAL_FILLERS.get(name)
+
+
+def marks_tokens(name: str) -> bool:
+    """Whether this is the name of a mask or of token types."""
+    return str(name).endswith("token_type_ids") or not {"mask", "masks"}.isdisjoint(str(name).split("_"))
+
+
+def belongs_to_other_ids(name: str, names: Collection[str]) -> bool:
+    """As `query_attention_mask` does beside `query_input_ids`."""
+    prefixes = (
+        other.removesuffix("ids").removesuffix("input_")
+        for other in map(str, names)
+        if other.endswith("_ids") and not marks_tokens(other)
+    )
+    return str(name).startswith(("decoder_", *filter(None, prefixes)))
 
 
 def holds_ids(name: str) -> bool:

@@ -1,13 +1,17 @@
 """Errors that name the column, the row, the value and the fix, and warnings that are given once."""
 
+import math
 import numbers
 import reprlib
 import warnings
-import weakref
+from typing import TypeVar
+
+from ..backends import to_numpy
+from ..hidden_state import hidden
 
 MAX_BATCH_BYTES = 16 * 2**30
 
-_warned: dict[int, set[str]] = {}
+_Setting = TypeVar("_Setting")
 
 
 class UnevenColumnsError(ValueError, AssertionError):
@@ -20,6 +24,11 @@ def bad_value(column: str, row: int, value: object, problem: str, fix: str) -> V
 
 def bad_length(column: str, row: int, length: int, problem: str, fix: str) -> ValueError:
     return ValueError(f"Column {column!r}, row {row}: length {length}, {problem}. {fix}")
+
+
+def uneven(column: str, lengths: list[int], fix: str) -> ValueError:
+    row = next(index for index, length in enumerate(lengths) if length != lengths[0])
+    return bad_length(column, row, lengths[row], f"but row 0 has {lengths[0]}", fix)
 
 
 def not_a_sequence(column: str, row: int, value: object) -> ValueError:
@@ -35,28 +44,36 @@ def check_size(column: str, shape: tuple[int, ...], size: int) -> None:
         )
 
 
+def plain_number(value: _Setting) -> _Setting:
+    """A setting that was computed, such as `lengths.max()`, as Python's own number."""
+    if hasattr(value, "shape") and math.prod(value.shape) == 1:
+        return to_numpy(value).item()  # type: ignore[no-any-return]
+    return value
+
+
 def check_count(name: str, value: object, least: int = 1) -> int:
-    if (type(value) is int or isinstance(value, numbers.Integral)) and int(value) >= least:
-        return int(value)
+    number = value if type(value) is int else plain_number(value)
+    if (isinstance(number, int) or (isinstance(number, float) and number.is_integer())) and number >= least:
+        return int(number)
     raise ValueError(f"{name}={value!r} is not valid. Pass a whole number of at least {least}.")
 
 
 def check_probability(name: str, value: object) -> float:
-    if (type(value) is float or isinstance(value, numbers.Real)) and 0 <= float(value) <= 1:
-        return float(value)
+    number = value if type(value) is float else plain_number(value)
+    if isinstance(number, (float, numbers.Real)) and 0 <= float(number) <= 1:
+        return float(number)
     raise ValueError(f"{name}={value!r} is not a probability. Pass a number between 0 and 1.")
 
 
-def warn_once(owner: object, message: str) -> None:
-    """Warn once for each owner, without changing it, so that its pickle stays the same.
+class _Warned(set[str]):
+    pass
 
-    With no owner, Python's warning filter decides.
-    """
+
+def warn_once(owner: object, message: str) -> None:
+    """Warn once for each owner, without changing it or its pickle. With no owner, Python's warning filter decides."""
     if owner is not None:
-        if id(owner) not in _warned:
-            _warned[id(owner)] = set()
-            weakref.finalize(owner, _warned.pop, id(owner), None)
-        if message in _warned[id(owner)]:
+        warned = hidden(owner, _Warned)
+        if message in warned:
             return
-        _warned[id(owner)].add(message)
+        warned.add(message)
     warnings.warn(message, stacklevel=2)

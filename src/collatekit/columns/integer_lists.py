@@ -15,12 +15,12 @@ from ..backends import Array
 _UNSIGNED = "L" if array.array("L").itemsize == 8 else "Q"
 
 
-def pack_integers(rows: list[Any]) -> Array | None:
+def pack_integers(rows: list[Any], is_mask: bool = False) -> Array | None:
     """Lists of integers, or of short and equally long sequences of them, as int64. `None` for anything else."""
     first: Any = rows[0][0] if rows[0] else next((row[0] for row in rows if row), 0)
     try:
         if type(first) is int:
-            return _pack_flat(rows, first)
+            return _pack_flat(rows, first, is_mask)
         if type(first) in (tuple, list) and first and type(first[0]) is int:
             if len(first) == 2 and (pairs := _pack_pairs(rows, type(first))) is not None:
                 return pairs
@@ -32,22 +32,27 @@ def pack_integers(rows: list[Any]) -> Array | None:
     return None
 
 
-def constant_bit(rows: Any) -> int | None:
-    """0 or 1, if the rows are lists of nothing else, as most masks and token types are. Counting beats converting."""
-    bit = rows[0][0] if type(rows) is list and type(rows[0]) is list and rows[0] else None
+def constant_bit(rows: object) -> int | None:
+    """0 or 1, if the rows are lists of nothing else, as most masks and token types are. Counting beats converting.
+
+    A 1.0 counts as a 1, so a row is checked for floats at its ends, where joining two lists would put them.
+    """
+    if type(rows) is not list:
+        return None
+    bit = rows[0][0] if type(rows[0]) is list and rows[0] else None
     if type(bit) is not int or bit not in (0, 1):
         return None
     try:
         for row in rows:
-            if list.count(row, bit) != len(row):
+            if list.count(row, bit) != len(row) or (row and (row[0] is not bit or row[-1] is not bit)):
                 return None
     except (TypeError, ValueError):  # a row that is no list, or that holds arrays
         return None
     return bit
 
 
-def _pack_flat(rows: list[list[int]], first: int) -> Array:
-    if constant_bit(rows) is not None:
+def _pack_flat(rows: list[list[int]], first: int, is_mask: bool = False) -> Array:
+    if constant_bit(rows) is not None and (is_mask or bytearray().join(map(bytearray, rows))):  # which refuses floats
         return np.full(sum(map(len, rows)), first, np.int64)
     unsigned = array.array(_UNSIGNED)
     try:

@@ -1,11 +1,14 @@
 """Where each row's values go in a padded array."""
 
-from typing import Any
+import math
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..backends import Array
 from .errors import bad_length, check_count, check_size
+from .stacking import is_opaque, row_lengths
+from .table import Column
 
 
 def round_up(width: int, multiple: int | None) -> int:
@@ -27,10 +30,20 @@ def fits_one_width(lengths: list[int], width: int | None) -> bool:
     return (width is not None and longest <= width) or min(lengths) == longest
 
 
+class Room(NamedTuple):
+    """What a batch will hold beside its ids, which counts towards the size limit."""
+
+    columns: int = 0  # as wide as the ids
+    bytes: int = 0
+
+
+_IDS_ALONE = Room()
+
+
 class Layout:
     """Rows of the given lengths in an array of one width. Equally long rows may be longer than the width asked for."""
 
-    def __init__(self, name: str, lengths: list[int], width: int | None, left: bool, columns: int = 1) -> None:
+    def __init__(self, name: str, lengths: list[int], width: int | None, left: bool, beside: Room = _IDS_ALONE) -> None:
         longest = max(lengths)
         if not fits_one_width(lengths, width):
             if width is None:
@@ -44,7 +57,7 @@ class Layout:
         self.left = left
         self.shape = (len(lengths), self.width)
         self.is_full = min(lengths) == self.width
-        check_size(name, self.shape, len(lengths) * self.width * 8 * columns)
+        check_size(name, self.shape, len(lengths) * self.width * 8 * (1 + beside.columns) + beside.bytes)
         counter: Any = np.int16 if self.width < 2**15 else np.int64  # narrow integers compare faster
         cells = np.arange(self.width - 1, -1, -1, dtype=counter) if left else np.arange(self.width, dtype=counter)
         self.filled: Array = cells < np.array(lengths, counter)[:, None]
@@ -75,3 +88,16 @@ def _dtype_holding(dtype: np.dtype[Any], filler: Any) -> np.dtype[Any]:
     if dtype.kind == "f" or (np.isfinite(wanted).all() and (wanted.astype(dtype) == wanted).all()):
         return dtype
     return np.result_type(dtype, np.float32 if wanted.dtype.kind == "f" else np.int64)
+
+
+def column_bytes(rows: Column, least_width: int = 0) -> int:
+    """The size of a column once it is padded, at 8 bytes a number unless it has a dtype."""
+    lengths = row_lengths(rows)
+    if lengths is None or not any(lengths) or is_opaque(rows):
+        return 8 * len(rows)
+    longest = max(lengths)
+    entry, cells = rows[lengths.index(longest)], 1
+    while isinstance(entry, (list, tuple)) and entry:
+        entry, cells = entry[0], cells * len(entry)
+    size = cells * math.prod(getattr(entry, "shape", ())) * getattr(entry, "itemsize", 8)
+    return int(len(lengths) * max(longest, least_width) * size // longest)

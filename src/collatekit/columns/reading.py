@@ -5,10 +5,19 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..backends import Array, backend_of, to_numpy
-from .conventions import NO_WORD
+from .conventions import NO_WORD, TOKENIZER_MASKS
 from .errors import bad_length, bad_value, not_a_sequence
 from .integer_lists import pack_integers
-from .values import NUMERIC, PYTHON_NUMBERS, first_leaf, is_sequence, to_integers, to_numbers, to_python
+from .values import (
+    NUMERIC,
+    PYTHON_NUMBERS,
+    first_leaf,
+    in_native_order,
+    is_sequence,
+    to_integers,
+    to_numbers,
+    to_python,
+)
 
 
 class Ragged(NamedTuple):
@@ -24,17 +33,17 @@ def read_ragged(name: str, rows: Any) -> Ragged:
         block = to_numpy(rows)
         if block.ndim > 1 and block.dtype.kind in NUMERIC:
             count, width, *inner = block.shape
-            return Ragged(block.copy().reshape(count * width, *inner), [width] * count)
+            return Ragged(in_native_order(block.copy()).reshape(count * width, *inner), [width] * count)
         rows = list(block)
     kinds = set(map(type, rows))
     if kinds == {list}:
-        values = pack_integers(rows)
+        values = pack_integers(rows, name in TOKENIZER_MASKS)
         if values is not None:
             return Ragged(values, list(map(len, rows)), literal=True)
     elif len(kinds) == 1 and (backend := backend_of(rows[0])) is not None:
         joined = backend.concatenate(rows)
         if joined is not None and joined[0].dtype.kind in NUMERIC and joined[0].dtype != np.uint64:
-            return Ragged(*joined)
+            return Ragged(in_native_order(joined[0]), joined[1])
     return _read_each_row(name, rows)
 
 

@@ -5,10 +5,11 @@ from typing import Any
 import numpy as np
 
 from ..backends import Array, Backend, backend_of
-from .conventions import holds_ids
+from .conventions import TOKENIZER_MASKS, holds_ids
 from .errors import bad_value
 from .integer_lists import pack_integers
-from .values import NUMERIC, first_leaf, is_sequence, to_integers, to_numbers, to_python
+from .table import Column
+from .values import NUMERIC, first_leaf, in_native_order, is_sequence, to_integers, to_numbers, to_python
 
 PAD_THEM = "Pad the rows to one length: pass padding=True, or use a collator that pads."
 
@@ -39,11 +40,12 @@ def row_lengths(rows: Any) -> list[int] | None:
     return None
 
 
-def is_text(rows: Any) -> bool:
+def is_opaque(rows: Column) -> bool:
+    """Whether the column holds text or records, such as chat messages, which are passed on as they are."""
     leaf = first_leaf(rows)
     if backend_of(leaf) is not None and _may_hold_text(leaf):
         leaf = first_leaf(to_python(leaf))
-    return isinstance(leaf, (str, bytes))
+    return isinstance(leaf, (str, bytes, dict))
 
 
 def _may_hold_text(tensor: Any) -> bool:
@@ -55,7 +57,11 @@ def stack_numbers(name: str, rows: Any, fix: str = PAD_THEM) -> Array:
     if type(rows) is not list:
         return to_numbers(name, 0, rows).copy()
     kinds = set(map(type, rows))
-    if kinds == {list} and len(set(map(len, rows))) == 1 and (packed := pack_integers(rows)) is not None:
+    if (
+        kinds == {list}
+        and len(set(map(len, rows))) == 1
+        and (packed := pack_integers(rows, name in TOKENIZER_MASKS)) is not None
+    ):
         return packed.reshape(len(rows), len(rows[0]), *packed.shape[1:])
     if kinds <= {int, float, bool, np.ndarray} or all(issubclass(kind, np.number) for kind in kinds):
         try:
@@ -65,7 +71,7 @@ def stack_numbers(name: str, rows: Any, fix: str = PAD_THEM) -> Array:
         else:
             # Integers too large for int64 turn into floats or objects on the way.
             if stacked.dtype.kind in "bi" or (stacked.dtype.kind in NUMERIC and int not in kinds):
-                return stacked
+                return in_native_order(stacked)
     arrays = [to_numbers(name, index, row) for index, row in enumerate(rows)]
     for index, array in enumerate(arrays):
         if array.shape != arrays[0].shape:

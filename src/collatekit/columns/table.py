@@ -1,7 +1,9 @@
 """From whatever a collator is given to a table: a dict of columns, each with one entry per row."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+import dataclasses
+import inspect
+from collections.abc import Collection, Container, Iterable, Mapping, Sequence
+from typing import Any, TypeAlias
 
 from ..backends import backend_of
 from .conventions import LABEL_COLUMNS, usual_filler
@@ -11,58 +13,135 @@ from .values import depth, is_sequence
 _EMPTY = "The batch is empty: it has no rows. Pass at least one, and check any filter that runs before the collator."
 
 
-class Table(dict[str, Any]):
-    """Columns by name. It shares the rows' values, which nobody may change, but never their containers."""
+# One entry for each row: a list, or an array or tensor whose first axis is the rows.
+Column: TypeAlias = Any
+# A list of rows, a mapping of columns, a data frame, an Arrow table or one example.
+Features: TypeAlias = Any
+
+
+class Table(dict[str, Column]):
+    """Columns by name. It shares the rows' values, which nobody may change, but never their containers.
+
+    A key that only some rows have is no column. It is an error once somebody asks for it.
+    """
 
     bare = False  # the rows were sequences of ids, not mappings
     single = False  # there was one example, not a batch
+    source: Sequence[Mapping[str, object]] = ()  # the rows as they came
+    gaps: Sequence[str] = ()  # the keys of row 0 that a later row lacks
+    late: Collection[str] = ()  # the keys that row 0 lacks
 
-    def require(self, name: str) -> Any:
+    def copy(self) -> "Table":
+        twin = Table(self)
+        vars(twin).update(vars(self))
+        return twin
+
+    def refuse_gaps(self, names: Container[str] | None = None) -> None:
+        for name in self.gaps:
+            if names is None or name in names:
+                index, row = next((index, row) for index, row in enumerate(self.source) if name not in row)
+                problem = "are all the keys it has, though row 0 has this column"
+                raise bad_value(name, index, list(row), problem, "Give every row the same keys.")
+
+    def require_all(self, owner: object) -> None:
+        """For whoever passes every column on."""
+        self.refuse_gaps()
+        if self.late:
+            warn_dropped(owner, self.late)
+
+    def require(self, name: str) -> Column:
         if name not in self:
+            self.refuse_gaps([name])
             raise ValueError(f"Column {name!r} is missing: row 0 has {list(self)}. Tokenize the rows first.")
         return self[name]
 
-    def take(self, name: str) -> Any:
+    def discard(self, name: str) -> Column | None:
+        """Remove a key, whichever rows have it. Return its column if all do."""
+        if self.gaps or self.late:
+            self.gaps, self.late = ([other for other in names if other != name] for names in (self.gaps, self.late))
+        return self.pop(name, None)
+
+    def take(self, name: str) -> Column | None:
         """Remove a column and return it. One that is `None` in every row counts as absent."""
+        self.refuse_gaps([name])
         rows = self.pop(name, None)
         if rows is None or all_none(rows):
             return None
         # Targets are often tokenized by themselves, and so have a batch axis where the ids have none.
         return [row[0] for row in rows] if name in LABEL_COLUMNS and _all_wrapped(rows, 2) else rows
 
-    def take_labels(self) -> tuple[str, Any]:
+    def take_optional(self, name: str, default: object) -> Column | None:
+        """As `take`, for a key that any row may lack."""
+        if name not in (*self.gaps, *self.late):
+            return self.take(name)
+        self.discard(name)
+        return [row.get(name, default) for row in self.source]
+
+    def take_labels(self) -> tuple[str, Column | None]:
         """`take` for the column `label` or else `labels`, with its name."""
-        name = "label" if "label" in self else "labels"
+        name = "label" if "label" in self or "label" in self.gaps else "labels"
         return name, self.take(name)
 
     def rows(self) -> list[dict[str, Any]]:
-        return [dict(zip(self, values, strict=True)) for values in zip(*self.values(), strict=True)]
+        """With the keys that only some rows have."""
+        rows = [dict(zip(self, values, strict=True)) for values in zip(*self.values(), strict=True)]
+        for name in (*self.gaps, *self.late):
+            for row, given in zip(rows, self.source, strict=True):
+                row.update({name: given[name]} if name in given else {})
+        return rows
 
 
 def all_none(rows: Any) -> bool:
     return type(rows) is list and rows[0] is None and all(row is None for row in rows)
 
 
-def read_features(features: Any, owner: object = None, main: str = "input_ids", row_depth: int = 1) -> Table:
+def read_features(features: Features, main: str = "input_ids", row_depth: int = 1) -> Table:
     """Read a sequence of rows, a mapping of columns, or one example, whose `main` column has `row_depth` axes."""
-    if isinstance(features, Mapping):
-        columns = {name: sized(value) for name, value in features.items()}
-        if main in columns:
-            single = is_sequence(columns[main]) and len(columns[main]) > 0 and depth(columns[main]) <= row_depth
-        else:
-            single = not all(value is None or is_sequence(value) for value in columns.values())
-        table = read_rows([columns]) if single else read_columns(columns)
-        table.single = single
-        return table
-    if backend_of(features) is not None and depth(features) > 1:
+    if type(features) is not list:
+        if hasattr(features, "to_pydict"):  # Arrow
+            return read_columns(features.to_pydict())
+        if hasattr(features, "columns") and hasattr(features, "to_dict"):  # a data frame
+            return read_columns({name: features[name].to_list() for name in features.columns})
+        if isinstance(features, Mapping):
+            return _read_mapping(features, main, row_depth)
+    if type(features) is not list and backend_of(features) is not None and depth(features) > 1:
         table = read_columns({main: features})
     else:
         rows = features if type(features) is list else _listed(features)
-        if not rows or not is_sequence(rows[0]) or main in getattr(rows[0], "keys", tuple)():
-            return read_rows(rows, owner)
+        if not rows or type(rows[0]) is dict or not _is_bare(rows[0], main):
+            return read_rows(rows)
         table = Table({main: rows})
     table.bare = True
     return table
+
+
+def _read_mapping(features: Mapping[str, Any], main: str, row_depth: int) -> Table:
+    columns = {name: sized(value) for name, value in features.items()}
+    if main in columns:
+        single = is_sequence(columns[main]) and len(columns[main]) > 0 and depth(columns[main]) <= row_depth
+    else:
+        single = not all(value is None or is_sequence(value) for value in columns.values())
+    table = read_rows([columns]) if single else read_columns(columns)
+    table.single = single
+    return table
+
+
+def _is_bare(row: object, main: str) -> bool:
+    return _attributes(row) is None and is_sequence(row) and main not in getattr(row, "keys", tuple)()
+
+
+def _attributes(row: Any) -> dict[str, Any] | None:
+    """The fields of a row that is an object, whatever else it can do. `None` for a container."""
+    if isinstance(row, tuple) and hasattr(row, "_asdict"):
+        return dict(row._asdict())
+    if isinstance(row, (Sequence, Mapping)) or hasattr(row, "__array__") or backend_of(row) is not None:
+        return None
+    slots = (
+        name for base in type(row).__mro__ for name, member in vars(base).items() if inspect.ismemberdescriptor(member)
+    )
+    fields = {name: getattr(row, name) for name in slots if name[0] != "_" and hasattr(row, name)}
+    is_mapping_like = callable(getattr(row, "items", None)) and not dataclasses.is_dataclass(row)
+    return None if is_mapping_like else (fields | getattr(row, "__dict__", {}) or None)
 
 
 def sized(value: Any) -> Any:
@@ -76,7 +155,7 @@ def _listed(features: Any) -> list[Any]:
     return list(features)
 
 
-def read_rows(rows: Sequence[Any], owner: object = None) -> Table:
+def read_rows(rows: Sequence[Any]) -> Table:
     if not len(rows):
         raise ValueError(_EMPTY)
     if set(map(type, rows)) != {dict}:
@@ -84,12 +163,12 @@ def read_rows(rows: Sequence[Any], owner: object = None) -> Table:
     first = rows[0]
     try:
         table = Table({name: [row[name] for row in rows] for name in first})
-    except KeyError as error:
-        index = next(index for index, row in enumerate(rows) if error.args[0] not in row)
-        problem = "are all the keys it has, though row 0 has this column"
-        raise bad_value(error.args[0], index, list(rows[index]), problem, "Give every row the same keys.") from None
-    if max(map(len, rows)) > len(first):
-        warn_dropped(owner, {name for row in rows for name in row if name not in first})
+    except KeyError:
+        table = Table({name: [row[name] for row in rows] for name in first if all(name in row for row in rows)})
+        table.gaps = [name for name in first if name not in table]
+    if table.gaps or max(map(len, rows)) > len(first):
+        table.late = list({name: None for row in rows for name in row if name not in first})
+    table.source = rows
     return table
 
 
@@ -99,10 +178,10 @@ def warn_dropped(owner: object, names: Iterable[str]) -> None:
 
 
 def _as_dict(index: int, row: Any) -> dict[str, Any]:
+    if (fields := _attributes(row)) is not None:
+        return fields
     if hasattr(row, "items"):  # a mapping, or a row of a data frame
         return dict(row.items())
-    if hasattr(row, "__dict__") and not is_sequence(row):
-        return dict(vars(row))
     raise ValueError(f"Row {index} is {row!r:.80}, not a mapping of columns. Pass a list of dicts, one for each row.")
 
 

@@ -9,7 +9,7 @@ from ..backends import Array
 from .conventions import usual_filler
 from .reading import Ragged, check_aligned, read_integers, read_ragged
 from .segments import Segments
-from .stacking import is_text, row_lengths
+from .stacking import is_opaque, row_lengths
 from .table import Table, all_none
 
 TokenColumns = dict[str, Ragged]
@@ -33,7 +33,7 @@ def take_token_columns(table: Table, required: Collection[str], optional: Collec
 
 
 def _is_aligned(rows: Any, ids: Ragged) -> bool:
-    return row_lengths(rows) == ids.lengths and not is_text(rows)
+    return row_lengths(rows) == ids.lengths and not is_opaque(rows)
 
 
 def keep_tokens(columns: TokenColumns, keep: Array) -> TokenColumns:

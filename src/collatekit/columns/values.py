@@ -77,7 +77,12 @@ def to_numbers(column: str, row: int, value: Any) -> Array:
         raise not_numbers(column, row, value) from None
     if array.dtype.kind not in NUMERIC or (array.dtype == np.uint64 and array.size and array.max() >= 2**63):
         raise not_numbers(column, row, value)
-    return array
+    return in_native_order(array)
+
+
+def in_native_order(array: Array) -> Array:
+    """Frameworks refuse the other byte order, which files from other machines have."""
+    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
 
 
 def first_fraction(array: Array) -> int | None:

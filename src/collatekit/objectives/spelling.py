@@ -5,7 +5,7 @@ These rules are part of the format of `rng="example"`: see docs/mask-format.md.
 
 import re
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -55,15 +55,19 @@ class Spelling(NamedTuple):
         return np.asarray(white_run | (text & (alike | (before == _SPACE) | (first == _INSIDE))))
 
 
-_spellings: weakref.WeakKeyDictionary[Any, tuple[int, Spelling]] = weakref.WeakKeyDictionary()
+_spellings: weakref.WeakKeyDictionary[Any, tuple[tuple[int, int], Spelling]] = weakref.WeakKeyDictionary()
 
 
 def spelling_of(tokenizer: Any) -> Spelling:
-    size = vocabulary_size(tokenizer)
+    size = vocabulary_size(tokenizer), len(_added_tokens(tokenizer))  # adding a known word grows the second alone
     known = _spellings.get(tokenizer)
     if known is None or known[0] != size:
         known = _spellings[tokenizer] = size, _read_spelling(tokenizer)
     return known[1]
+
+
+def _added_tokens(tokenizer: Any) -> Mapping[str, int]:
+    return tokenizer.get_added_vocab() if hasattr(tokenizer, "get_added_vocab") else {}
 
 
 def _read_spelling(tokenizer: Any) -> Spelling:
@@ -79,7 +83,7 @@ def _read_spelling(tokenizer: Any) -> Spelling:
     }
     everything = "\n".join(vocabulary)
     scheme = max(readers, key=everything.count)
-    added = tokenizer.get_added_vocab() if hasattr(tokenizer, "get_added_vocab") else {}
+    added = _added_tokens(tokenizer)
     edges = np.zeros((max(vocabulary.values()) + 2, 2), np.uint8)  # the last row is for unknown ids
     spelled = {index: readers[scheme](token) for token, index in vocabulary.items() if token and token not in added}
     edges[list(spelled)] = np.array(list(spelled.values()), np.uint8).reshape(-1, 2)

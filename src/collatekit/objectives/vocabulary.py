@@ -21,19 +21,28 @@ class Vocabulary(NamedTuple):
         return cls(vocabulary_size(tokenizer), required_mask_id(tokenizer), special_runs(tokenizer))
 
 
-def required_mask_id(tokenizer: Any) -> int:
-    token = tokenizer.mask_token
+def required_mask_token(tokenizer: Any) -> str:
+    token: str | None = tokenizer.mask_token
     if token is None:
         raise ValueError(
             f"Masking needs a mask token, and this {type(tokenizer).__name__} has none. Add one with "
             'tokenizer.add_special_tokens({"mask_token": "[MASK]"}) or, for a causal model, pass mlm=False.'
         )
-    return int(tokenizer.convert_tokens_to_ids(token))
+    return token
+
+
+def required_mask_id(tokenizer: Any) -> int:
+    token = required_mask_token(tokenizer)
+    # A stand-in for a tokenizer may know it in one way alone.
+    index = tokenizer.convert_tokens_to_ids(token) if hasattr(tokenizer, "convert_tokens_to_ids") else None
+    return index if type(index) is int else int(tokenizer.mask_token_id)
 
 
 def vocabulary_size(tokenizer: Any) -> int:
     """`len(tokenizer)`, which before tokenizers 0.23 builds the whole vocabulary."""
     backend = getattr(tokenizer, "backend_tokenizer", None)
+    if not hasattr(tokenizer, "__len__"):  # a stand-in, which serves as long as no random token is drawn
+        return 0
     if backend is None or tokenizer.__hash__ is None:
         return len(tokenizer)
     owner, size = _sizes.get(tokenizer, (0, 0))
@@ -45,7 +54,8 @@ def vocabulary_size(tokenizer: Any) -> int:
 
 
 def special_runs(tokenizer: Any) -> Runs:
-    return _runs(tuple(getattr(tokenizer, "all_special_ids", ())))
+    ids = getattr(tokenizer, "all_special_ids", ())
+    return _runs(tuple(ids) if hasattr(ids, "__iter__") else ())
 
 
 @functools.lru_cache(maxsize=64)

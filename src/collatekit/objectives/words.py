@@ -12,7 +12,7 @@ def previous(values: Array) -> Array:
 
 
 def joined_by_offsets(offsets: Array) -> Array:
-    """Upstream's rule: tokens that touch in the text are one word."""
+    """Tokens that touch in the text are one word."""
     return np.asarray(offsets[:, 0] == previous(offsets[:, 1]))
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from _collatekit_loader import say
 
+from .._mirror.overrides import helper_modules
 from ..columns.container import use_container
 from ..randomness.process import is_main_process
 from ..tokenization_utils_base import BatchEncoding
@@ -78,6 +79,8 @@ def _swap(module_name: str, module: ModuleType) -> None:
             use_container(module.BatchEncoding)  # a process must hold one such class
         else:
             BatchEncoding.__module__ = TOKENIZATION  # so that its pickles load without collatekit
+    elif all(name.startswith("DataCollator") for name in left_alone):
+        helper_modules.append(module)
     for name, reason in left_alone.items():
         report.left_alone[f"{module_name}.{name}"] = reason
         report.say(f"{name} stays as transformers {report.version} has it, since {reason}.")

@@ -1,18 +1,22 @@
-"""The epoch, in memory that a collator shares with its copies in worker processes."""
+"""The epoch, which running worker processes follow. It takes shared memory only once a process is started."""
 
-import ctypes
+import mmap
+import multiprocessing
 import os
-from multiprocessing import context, reduction, sharedctypes
-from typing import Any
+from collections.abc import Iterable
+from multiprocessing import context, heap
 
 import numpy as np
 
-from ..backends import Array
-from ..columns.errors import check_count
+from ..columns.errors import check_count, warn_once
 from .process import process_rank
 from .repeats import SLOTS, RepeatWatch
 
-_EPOCH, _CHANGES, _RANK, _SILENT, _WORKER_STARTS, _HEADER = range(6)
+_EPOCH, _CHANGES, _RANK, _NO_WATCH, _HEADER = range(5)
+_SHARED_BYTES = 8 * (_HEADER + SLOTS)
+
+# The epoch, the number of changes, the rank and the flag; then the memory that goes with a spawned process.
+Saved = tuple[list[int], list[heap.Arena]]
 
 
 def check_epoch(epoch: object) -> int:
@@ -22,82 +26,136 @@ def check_epoch(epoch: object) -> int:
     return number
 
 
+class _Block:
+    def __init__(self, memory: bytearray | memoryview | mmap.mmap, arena: heap.Arena | None = None) -> None:
+        self.cells = memoryview(memory).cast("Q")
+        self.arena = arena
+
+    @property
+    def is_shared(self) -> bool:
+        return len(self.cells) > _HEADER
+
+
 class SharedEpoch:
-    """Child processes follow the process that owns it. A pickle or a copy is independent.
+    """A process follows the one that started it until it sets an epoch itself. Its own children follow it in turn.
 
     Stored collators name this class and its constructor's argument, so both stay as they are.
     """
 
     def __init__(self, epoch: int | None = None) -> None:
-        self._allocate()
+        self._followed: list[_Block] = []  # the nearest ancestor's is last
+        self._own = [_Block(bytearray(8 * _HEADER))]  # all that `set` writes to
+        self._process = os.getpid()
+        self._watch: RepeatWatch | None = None
+        self._unreachable_workers = False
         if epoch is not None:
             self.set(epoch)
 
-    def _allocate(self) -> None:
-        self._attach(sharedctypes.RawArray(ctypes.c_uint64, _HEADER + SLOTS), os.getpid())
-
-    def _attach(self, cells: Any, owner: int) -> None:
-        self._cells = cells
-        self._owner = owner
-        self._watch = RepeatWatch(np.frombuffer(cells, np.uint64)[_HEADER:])
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return SharedEpoch, (self.value if self.changes else None,)
+    def _current(self) -> memoryview:
+        cells = self._own[-1].cells
+        if not cells[_CHANGES]:
+            for block in self._followed:
+                cells = block.cells if block.cells[_CHANGES] else cells
+        return cells
 
     @property
     def value(self) -> int:
-        return int(self._cells[_EPOCH])
+        return self._current()[_EPOCH]
 
     @property
     def changes(self) -> int:
         """How often `set` was called."""
-        return int(self._cells[_CHANGES])
+        return self._current()[_CHANGES]
 
     @property
     def rank(self) -> int:
         # A spawned worker has no process group, so its parent's rank is passed on.
-        return process_rank() or int(self._cells[_RANK])
+        return process_rank() or self._current()[_RANK]
 
     def set(self, epoch: int) -> None:
         epoch, changes = check_epoch(epoch), self.changes
-        if self._owner != os.getpid():
-            self._allocate()  # a forked rank must not move the epoch of its parent and siblings
-        self._cells[_EPOCH] = epoch
-        self._cells[_RANK] = process_rank() or 0
-        self._cells[_CHANGES] = changes + 1
-        self.accept_repeats()
+        self._take_over()
+        for block in self._own:
+            block.cells[_EPOCH] = epoch
+            block.cells[_RANK] = process_rank() or 0
+            block.cells[_CHANGES] = changes + 1
+        if self._unreachable_workers and multiprocessing.active_children():
+            warn_once(
+                self,
+                "This host gave no shared memory, so workers that are running will not follow set_epoch. Start them "
+                "after each call, as a DataLoader does with persistent_workers=False.",
+            )
+
+    def _take_over(self) -> None:
+        """A child must not write to its parent's memory, which its siblings follow."""
+        if self._process != os.getpid():
+            self._followed = [*self._followed, self._own[-1]]
+            self._own, self._process = [_Block(bytearray(8 * _HEADER))], os.getpid()
+            self._watch, self._unreachable_workers = None, False
+
+    def _share(self, block: _Block) -> None:
+        last = self._own[-1].cells
+        block.cells[: len(last)] = last
+        self._own.append(block)
+        self._watch = None
+
+    @staticmethod
+    def share_for_fork(epochs: Iterable["SharedEpoch"]) -> None:
+        """One anonymous mapping serves them all. It needs no /dev/shm, and untouched pages cost nothing."""
+        private = []
+        for epoch in epochs:
+            epoch._take_over()
+            if not epoch._own[-1].is_shared:
+                private.append(epoch)
+        try:
+            memory = memoryview(mmap.mmap(-1, len(private) * _SHARED_BYTES) if private else b"")
+        except OSError:
+            for epoch in private:
+                epoch._unreachable_workers = True
+        else:
+            for index, epoch in enumerate(private):
+                epoch._share(_Block(memory[index * _SHARED_BYTES :][:_SHARED_BYTES]))
+
+    def saved(self, may_share: bool) -> Saved | None:
+        """What a pickle holds. It is independent, unless it goes to a process that is being spawned."""
+        header = [*self._current()[:_NO_WATCH], 0]
+        if not may_share or context.get_spawning_popen() is None:
+            return ([self.value, 1, 0, 0], []) if self.changes else None
+        self._take_over()
+        if self._own[-1].arena is None:
+            try:
+                arena = heap.Arena(_SHARED_BYTES)
+            except OSError:
+                self._unreachable_workers = True
+            else:
+                arena.buffer[:] = bytes(_SHARED_BYTES)  # now, since a full /dev/shm kills whoever touches a new page
+                self._share(_Block(arena.buffer, arena))
+        header[_NO_WATCH] = not self.watches_repeats
+        return header, [block.arena for block in (*self._followed, self._own[-1]) if block.arena is not None]
+
+    @classmethod
+    def loaded(cls, saved: Saved | None) -> "SharedEpoch":
+        epoch = cls()
+        if saved is not None:
+            header, arenas = saved
+            np.asarray(epoch._own[0].cells)[:] = header
+            if arenas:  # as if forked: the last block is the parent's own
+                *epoch._followed, parents = epoch._own[0], *(_Block(arena.buffer, arena) for arena in arenas)
+                epoch._own, epoch._process = [parents], -1
+        return epoch
 
     def accept_repeats(self) -> None:
-        self._cells[_SILENT] = 1
-
-    def workers_restart_by_accident(self) -> bool:
-        """Call when the first worker starts. True once, on a later start with no epoch ever set."""
-        self._cells[_WORKER_STARTS] += 1
-        return self._once(self._cells[_WORKER_STARTS] > 1)
+        for block in self._own:
+            block.cells[_NO_WATCH] = 1
 
     @property
     def watches_repeats(self) -> bool:
-        return not self._cells[_SILENT]
+        return not (self.changes or any(block.cells[_NO_WATCH] for block in (*self._followed, self._own[-1])))
 
-    def examples_repeat_by_accident(self, fingerprints: Array) -> bool:
-        return self._once(self._watch.comes_round(fingerprints))
-
-    def _once(self, repeats: bool) -> bool:
-        if not (repeats and self.watches_repeats):
-            return False
-        self.accept_repeats()
-        return True
-
-
-def _attached(cells: Any, owner: int) -> SharedEpoch:
-    epoch = SharedEpoch.__new__(SharedEpoch)
-    epoch._attach(cells, owner)
-    return epoch
-
-
-def _reduce_for_child(epoch: SharedEpoch) -> Any:
-    # Shared memory can travel only with a process that is being started.
-    return epoch.__reduce__() if context.get_spawning_popen() is None else (_attached, (epoch._cells, epoch._owner))
-
-
-reduction.ForkingPickler.register(SharedEpoch, _reduce_for_child)
+    @property
+    def watch(self) -> RepeatWatch:
+        if self._watch is None:
+            block = self._own[-1]
+            slots = np.asarray(block.cells[_HEADER:]) if block.is_shared else np.zeros(SLOTS, np.uint64)
+            self._watch = RepeatWatch(slots)
+        return self._watch

@@ -16,6 +16,8 @@ from .murmur import INTEGERS, Pair, derive_key, murmur, scramble
 
 FORMAT_VERSION = 1
 
+Names = Sequence[int | str]  # of the examples, from `id_column`
+
 
 @functools.lru_cache(maxsize=16)
 def _epoch_key(seed: int, epoch: int) -> Pair:
@@ -79,7 +81,7 @@ def _scrambled_positions(size: int) -> Array:
 class RowDraws(ExampleDraws):
     """For NumPy arrays that hold the examples' tokens end to end."""
 
-    def __init__(self, seed: int, epoch: int, ids: Array, rows: Segments, names: Sequence[int | str] | None) -> None:
+    def __init__(self, seed: int, epoch: int, ids: Array, rows: Segments, names: Names | None) -> None:
         ops = NUMPY.ops
         lengths = rows.lengths.tolist()
         table = _scrambled_positions(1 << max(lengths).bit_length())

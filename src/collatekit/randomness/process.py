@@ -21,6 +21,12 @@ def worker_id() -> int | None:
     return None if torch is None else torch.worker_id()
 
 
+def loader_pass() -> object:
+    """In a DataLoader worker, something that is another object for each pass over the loader."""
+    torch = imported_backend("pt")
+    return None if torch is None else torch.loader_pass()
+
+
 def process_rank() -> int | None:
     torch = imported_backend("pt")
     rank = None if torch is None else torch.rank()
@@ -35,7 +41,7 @@ def stream_seed(seed: int, epoch: int, worker: int | None, rank: int) -> int:
             "no PyTorch DataLoader worker. Without worker information every such process would draw the same masks. "
             'Pass rng="example", which works in any process, or use a DataLoader, or leave seed out.'
         )
-    if epoch == 0:  # upstream's stream
+    if epoch == 0:  # the plain seeds that existing runs have
         return seed if worker == MAIN_PROCESS else seed + worker
     low, high = derive_key(INTEGERS, int(seed), epoch, max(worker, 0), rank)
     return int(high >> 1 << 32 | low)

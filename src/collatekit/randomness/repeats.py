@@ -3,8 +3,13 @@
 import numpy as np
 
 from ..backends import Array
+from ..columns.segments import Segments
 
-SLOTS = 8192
+_NEW_BATCHES, _REPEATED_BATCHES, _COUNTERS = range(3)
+_SAMPLE = 8192
+SLOTS = _COUNTERS + _SAMPLE
+# A look at one batch makes each worker collate up to three, which the epoch after it then repeats.
+_LOOK = 3
 # `to_tf_dataset` probes a collator with 20 batches of one random row, and programs call it more than once.
 _SINGLE_ROW_PATIENCE = 40
 
@@ -17,7 +22,8 @@ class RepeatWatch:
     """
 
     def __init__(self, slots: Array) -> None:
-        self._slots = slots
+        self._counters, self._slots = slots[:_COUNTERS], slots[_COUNTERS:]
+        self.saw_new = False
         self._repeats: set[int] = set()
         self._calls = 0
         self._largest_batch = 0
@@ -27,18 +33,30 @@ class RepeatWatch:
         if single:
             fingerprints = ~fingerprints  # kept apart, so that a probe does not make real batches look seen
         self._largest_batch = max(self._largest_batch, len(fingerprints))
-        slots = (fingerprints % np.uint64(SLOTS)).astype(np.intp)
+        slots = (fingerprints % np.uint64(_SAMPLE)).astype(np.intp)
         known = self._slots[slots]
         if (fingerprints > known).any():
             np.maximum.at(self._slots, slots, fingerprints)
             self._repeats.clear()
-            self._calls = 0
+            self._calls, self.saw_new = 0, True
+            self._counters[:] = self._counters[_NEW_BATCHES] + 1, 0
             return False
         self._repeats.update(fingerprints[fingerprints == known].tolist())
         self._calls += 1
+        self._counters[_REPEATED_BATCHES] += 1
+        third_pass = self._counters[_REPEATED_BATCHES] > self._counters[_NEW_BATCHES]
+        if self._calls <= _LOOK and not third_pass:
+            return False
         if single and self._calls <= _SINGLE_ROW_PATIENCE:
             return False
         sampled = int(np.count_nonzero(self._slots))
         # A large dataset has more chances for a streak of duplicates, so it needs a longer one.
         convincing = max(self._largest_batch, 4, sampled.bit_length() - 4)
         return len(self._repeats) >= max(2, min(convincing, sampled))
+
+
+def rough_fingerprints(ids: Array, rows: Segments, pad_id: int) -> Array:
+    """64 bits for each row that has tokens, whatever their order and padding, at a fraction of the hash's cost."""
+    mixed = (ids.astype(np.int64) - pad_id).view(np.uint64) * np.uint64(0x9E3779B97F4A7C15)
+    mixed ^= mixed >> np.uint64(29)
+    return np.compress(rows.lengths, rows.sum(mixed, np.uint64) * np.uint64(0xBF58476D1CE4E5B9) >> np.uint64(8))

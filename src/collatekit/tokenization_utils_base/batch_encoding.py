@@ -1,14 +1,12 @@
 import copy
-import numbers
 import warnings
 from collections import UserDict
-from collections.abc import Mapping, MutableMapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Generic, Self, TypeVar
 
 from .._mirror.unpadded_columns import to_tensor
-from ..backends import backend_of, get_backend, imported_backend, register_container
+from ..backends import backend_of, get_backend, imported_backend, refuse_unregistered, register_container
 from ..columns.container import use_container
-from ..columns.values import first_leaf
 from .alignment import Alignment
 from .enums import TensorType
 
@@ -64,6 +62,8 @@ class BatchEncoding(Alignment, UserDict[str, Any], Generic[_Value]):
     def __getattr__(self, item: str) -> Any:
         columns = self.__dict__.get("data", ())
         if item not in columns:
+            if item == "__jax_array__":
+                refuse_unregistered(self)
             raise AttributeError(f"{type(self).__name__} has no attribute or column {item!r}")
         return columns[item]
 
@@ -103,28 +103,37 @@ class BatchEncoding(Alignment, UserDict[str, Any], Generic[_Value]):
             )
             return self
 
-        def moved(value: Any) -> Any:
+        def moved(value: Any, within: tuple[int, ...]) -> Any:
+            """`within` are the containers on the way here, since one may hold itself."""
             if (backend := backend_of(value)) is not None:
                 return backend.move(value, device, non_blocking, dtype)
-            if isinstance(value, BatchEncoding):
-                return value.to(device, non_blocking=non_blocking, keep_none=keep_none, dtype=dtype)
-            if callable(getattr(value, "to", None)):
+            if id(value) in within:
+                return value
+            inner = (*within, id(value))
+            if value is self or (isinstance(value, BatchEncoding) and type(value).to is BatchEncoding.to):
+                value.data = {
+                    key: moved(item, inner) for key, item in value.data.items() if keep_none or item is not None
+                }
+                return value
+            if len(within) == 1 and callable(getattr(value, "to", None)):  # deeper down, upstream calls nothing
                 return value.to(device=device, non_blocking=non_blocking)
-            return _rebuilt(value, moved)
+            return _rebuilt(value, lambda item: moved(item, inner))
 
-        self.data = {name: moved(value) for name, value in self.data.items() if keep_none or value is not None}
+        moved(self, ())
         return self
 
 
 def _rebuilt(value: Any, change: Any) -> Any:
     """A container of the same type with its items changed, or the value itself if none of them changes."""
-    if isinstance(value, MutableMapping):
+    if isinstance(value, (dict, UserDict)):
         changed = {key: new for key, item in value.items() if (new := change(item)) is not item}
         if changed:
             value = copy.copy(value)
             for key, item in changed.items():
                 value[key] = item
-    elif isinstance(value, (list, tuple)) and not isinstance(first_leaf(value), numbers.Number):
+    elif type(value) in (list, tuple) or (isinstance(value, tuple) and hasattr(value, "_make")):
+        if set(map(type, value)) <= {int, float, str}:
+            return value
         items = [change(item) for item in value]
         if any(new is not old for new, old in zip(items, value, strict=True)):
             return getattr(value, "_make", type(value))(items)

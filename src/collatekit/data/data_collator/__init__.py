@@ -1,7 +1,10 @@
 """The mirror of `transformers.data.data_collator`, and the collators that collatekit adds."""
 
+import sys
+
 from ..._mirror.bare_rows import _numpy_collate_batch, _tf_collate_batch, _torch_collate_batch
 from ..._mirror.calls import DataCollator, DataCollatorMixin, InputDataClass
+from ..._mirror.overrides import helper_modules
 from ..._mirror.tokenizer_padding import pad_without_fast_tokenizer_warning
 from .causal import DataCollatorForCausalLM
 from .default import (
@@ -47,3 +50,6 @@ __all__ = [
     "tf_default_data_collator",
     "torch_default_data_collator",
 ]
+
+
+helper_modules.append(sys.modules[__name__])

@@ -1,4 +1,3 @@
-from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
@@ -13,12 +12,12 @@ from ..._mirror.pad_request import required_pad_id
 from ..._mirror.tokenizer_padding import pads_on_left
 from ...backends import Backend
 from ...columns.container import convert_arrays, new_batch
-from ...columns.conventions import IGNORED_LABEL
+from ...columns.conventions import IGNORED_LABEL, PadValues
 from ...columns.errors import check_count
-from ...columns.layout import Layout, round_up
+from ...columns.layout import Layout, Room, column_bytes, round_up
 from ...columns.reading import Ragged
 from ...columns.segments import Segments
-from ...columns.table import Table
+from ...columns.table import Features, Table
 from ...columns.tokens import TokenColumns, drop_padding, take_token_columns, truncate
 from ...columns.values import to_integers
 
@@ -40,13 +39,14 @@ class DataCollatorForCausalLM(OneAlgorithm):
     pad_to_multiple_of: int | None = None
     padding_free: bool = False
     return_tensors: str = "pt"
-    pad_values: Mapping[str, Any] | None = None
+    pad_values: PadValues | None = None
 
-    def _collate(self, features: Any, backend: Backend) -> Any:
-        table = read_batch(features, self)
+    def _collatekit_batch(self, features: Features, backend: Backend) -> Any:
+        table = read_batch(features)
         table.require("input_ids")
         for name in ("special_tokens_mask", "offset_mapping"):
-            table.pop(name, None)
+            table.discard(name)
+        table.require_all(self)
         columns = take_token_columns(table, ("attention_mask", "labels", *_LOSS_MASKS), self.pad_values or ())
         columns["labels"] = _labels(columns)
         limit = None if self.max_length is None else check_count("max_length", self.max_length)
@@ -64,17 +64,26 @@ class DataCollatorForCausalLM(OneAlgorithm):
     def _padded(self, columns: TokenColumns, others: Table, backend: Backend) -> dict[str, Any]:
         ids = columns.pop("input_ids")
         width = round_up(max(ids.lengths), self.pad_to_multiple_of)
-        layout = Layout("input_ids", ids.lengths, width, pads_on_left(self.tokenizer), len(columns) + 2)
+        layout = Layout(
+            "input_ids",
+            ids.lengths,
+            width,
+            pads_on_left(self.tokenizer),
+            Room(len(columns) + 1, sum(map(column_bytes, others.values()))),
+        )
         # Padding is never read or scored, so EOS serves where there is no pad token.
         filler = self.tokenizer.pad_token_id
+        fillers = self.pad_values or {}
         filler = self.tokenizer.eos_token_id if filler is None else filler
         if filler is None and not layout.is_full:
             required_pad_id(self.tokenizer)
         attention = columns.pop("attention_mask", None)
         fixed = {
-            "input_ids": layout.place(ids.values, filler),
-            "attention_mask": layout.filled if attention is None else layout.place(attention.values, 0),
-            "labels": layout.place(columns.pop("labels").values, IGNORED_LABEL),
+            "input_ids": layout.place(ids.values, fillers.get("input_ids", filler)),
+            "attention_mask": layout.place(
+                np.ones_like(ids.values) if attention is None else attention.values, fillers.get("attention_mask", 0)
+            ),
+            "labels": layout.place(columns.pop("labels").values, fillers.get("labels", IGNORED_LABEL)),
         }
         batch = {name: for_backend(name, array.astype(np.int64, copy=False), backend) for name, array in fixed.items()}
         return batch | Padder(layout, backend, filler, self.pad_values or {}).pad_table(columns | others, {})

@@ -6,33 +6,38 @@ from typing import Any
 import numpy as np
 
 from ..._mirror.calls import DataCollatorMixin, collator_framework, deliver
-from ..._mirror.dtypes import for_backend
-from ..._mirror.overrides import stock
-from ..._mirror.unpadded_columns import stack_column, stack_loosely, stack_natively
+from ..._mirror.overrides import replacement, stock
+from ..._mirror.unpadded_columns import (
+    single_values_as_numbers,
+    stack_column,
+    stack_like_torch,
+    stack_loosely,
+    stack_natively,
+)
 from ...backends import NUMPY, Backend, get_backend, to_numpy
 from ...columns.conventions import LABEL_COLUMNS
-from ...columns.stacking import is_text, row_lengths, stack_numbers
-from ...columns.table import all_none, read_features, warn_dropped
-from ...columns.values import first_fraction, is_sequence
+from ...columns.stacking import fitted, is_opaque, row_lengths, stack_numbers
+from ...columns.table import Features, all_none, read_features, warn_dropped
+from ...columns.values import PYTHON_NUMBERS, first_fraction, first_leaf, is_sequence
 
 _FIX = "This collator does not pad: use DataCollatorWithPadding, or pad while tokenizing."
 
 
-def default_data_collator(features: Any, return_tensors: str = "pt") -> dict[str, Any]:
+def default_data_collator(features: Features, return_tensors: str = "pt") -> dict[str, Any]:
     """Stack each column. `label` and `label_ids` become `labels`; text and `None` are left out."""
-    return _stack_rows(features, return_tensors, None)
+    return _dispatch(features, return_tensors, None)
 
 
-def torch_default_data_collator(features: Any) -> dict[str, Any]:
-    return default_data_collator(features, "pt")
+def torch_default_data_collator(features: Features) -> dict[str, Any]:
+    return _stack_rows(features, "pt", None)
 
 
-def tf_default_data_collator(features: Any) -> dict[str, Any]:
-    return default_data_collator(features, "tf")
+def tf_default_data_collator(features: Features) -> dict[str, Any]:
+    return _stack_rows(features, "tf", None)
 
 
-def numpy_default_data_collator(features: Any) -> dict[str, Any]:
-    return default_data_collator(features, "np")
+def numpy_default_data_collator(features: Features) -> dict[str, Any]:
+    return _stack_rows(features, "np", None)
 
 
 @stock
@@ -42,18 +47,37 @@ class DefaultDataCollator(DataCollatorMixin):
 
     return_tensors: str = "pt"
 
-    def __call__(self, features: Any, return_tensors: str | None = None) -> Any:
-        return _stack_rows(features, self.return_tensors if return_tensors is None else return_tensors, self)
+    def __call__(self, features: Features, return_tensors: str | None = None) -> Any:
+        return_tensors = self.return_tensors if return_tensors is None else return_tensors
+        if (patch := replacement(default_data_collator)) is not None:
+            return patch(features, return_tensors)
+        return _dispatch(features, return_tensors, self)
 
 
-def _stack_rows(features: Any, return_tensors: str, owner: object) -> dict[str, Any]:
-    backend = get_backend(collator_framework(return_tensors))
-    table = read_features(features, owner)
+_HELPERS = {"pt": torch_default_data_collator, "tf": tf_default_data_collator, "np": numpy_default_data_collator}
+
+
+def _dispatch(features: Features, return_tensors: str, owner: object) -> dict[str, Any]:
+    name = collator_framework(return_tensors)
+    patch = replacement(_HELPERS[name]) if name in _HELPERS else None
+    return _stack_rows(features, name, owner) if patch is None else patch(features)
+
+
+def _stack_rows(features: Features, return_tensors: str, owner: object) -> dict[str, Any]:
+    backend = get_backend(return_tensors)
+    table = read_features(features)
     if table.bare:
         raise ValueError('Row 0 is a bare sequence, with no column names. Wrap each row: {"input_ids": row}.')
     for name in [name for name, rows in table.items() if type(rows) is list and rows[0] is None]:
         if not all_none(table.pop(name)):
             warn_dropped(owner, [name])
+
+    for name in table.gaps:
+        if table.source[0][name] is None or isinstance(table.source[0][name], str):
+            table.discard(name)
+    if "label" in table:
+        table.discard("label_ids")
+    table.require_all(owner)
 
     # Only upstream's TensorFlow path gives a column named `labels` the dtypes of labels.
     label_names = ("label", "label_ids", "labels") if backend.name == "tf" else ("label", "label_ids")
@@ -63,9 +87,15 @@ def _stack_rows(features: Any, return_tensors: str, owner: object) -> dict[str, 
         batch["labels"] = _labels(*next(iter(labels.items())), backend)
     for name, rows in table.items():
         first = rows[0]
-        if (stacked := stack_natively(name, rows, backend)) is not None:
+        if type(first) in PYTHON_NUMBERS or isinstance(first, np.generic):
+            stacked = stack_like_torch(rows, backend)
+        else:
+            stacked = stack_natively(name, rows, backend)
+        if stacked is not None:
             batch[name] = stacked
-        elif is_text([first]) and not is_sequence(first) and (isinstance(first, str) or not backend.holds_text):
+        elif isinstance(first, str) or (
+            not backend.holds_text and not isinstance(first, dict) and not is_sequence(first) and is_opaque([first])
+        ):
             continue
         elif backend is NUMPY and name not in LABEL_COLUMNS and len(set(row_lengths(rows) or ())) < 2:
             batch[name] = stack_loosely(name, rows)
@@ -80,12 +110,13 @@ def _labels(name: str, rows: Any, backend: Backend) -> Any:
     native = (NUMPY if backend.name == "jax" else backend).owns(first)
     if name == "label_ids" and native and backend.name != "tf":
         return stack_column("labels", rows, backend, fix=_FIX)
-    values = stack_numbers(name, rows, _FIX)
-    whole = to_numpy(first).dtype.kind in "biu" and first_fraction(values) is None
+    values = stack_numbers(name, single_values_as_numbers(rows, backend) if name == "label" else rows, _FIX)
+    leaf = first_leaf(first) if name != "label" or backend.name == "tf" else first
+    # NumPy's booleans are no integers to upstream, though Python's and torch's are.
+    kinds = "iu" if isinstance(leaf, np.bool_) or (isinstance(leaf, np.ndarray) and backend.name != "np") else "biu"
+    whole = to_numpy(leaf).dtype.kind in kinds and first_fraction(values) is None
     if name == "label" and values.ndim > 1 and backend.name != "tf":
         # Several labels for one row are the targets of a multi-label loss, which takes floats.
         one_number = native and values[0].size == 1
         whole = whole and one_number
-        if one_number and backend.name == "pt":
-            values = values.reshape(-1)
-    return for_backend(name, values.astype(np.int64 if whole or not values.size else np.float32), backend)
+    return fitted(name, values.astype(np.int64 if whole or not values.size else np.float32), backend)

@@ -1,3 +1,4 @@
+import functools
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
@@ -8,9 +9,11 @@ from ..._mirror.dtypes import for_backend
 from ..._mirror.overrides import stock
 from ...backends import Array, get_backend
 from ...columns.container import convert_arrays
+from ...columns.errors import plain_number
 from ...columns.reading import Ragged, check_aligned, read_integers
 from ...columns.segments import Segments
 from ...columns.stacking import stack_numbers
+from ...columns.table import Features
 from ...columns.tokens import boundaries, packed_rows
 from ...columns.values import is_sequence
 from .default import DefaultDataCollator
@@ -31,15 +34,23 @@ class DataCollatorWithFlattening(DefaultDataCollator):
     return_seq_idx: bool = False
     position_ids_start: int = 0
 
-    def __call__(self, features: Any, return_tensors: str | None = None, separator_id: int | None = None) -> Any:
+    # Private in upstream's class, but subclasses that rewrite `__call__` read and extend them.
+    _int_64_keys = functools.cached_property(lambda _: {"input_ids", "labels", "position_ids"})
+    _batch_dim_keys = functools.cached_property(lambda _: {"input_ids", "labels", "position_ids", "seq_idx"})
+    _py_int_keys = functools.cached_property(lambda _: {"max_length_q", "max_length_k"})
+
+    def __call__(self, features: Features, return_tensors: str | None = None, separator_id: int | None = None) -> Any:
         backend = get_backend(collator_framework(self.return_tensors if return_tensors is None else return_tensors))
-        table = read_batch(features, self)
+        table = read_batch(features)
         ids = read_integers("input_ids", table.require("input_ids"))
         rows = packed_rows(ids.lengths)
-        separator = self.separator_id if separator_id is None else separator_id
+        if not all(ids.lengths) and table.source:  # an empty example may have any labels, or none
+            table = read_batch([row for row, length in zip(table.source, ids.lengths, strict=True) if length])
+            ids = read_integers("input_ids", table["input_ids"])
+        separator = plain_number(self.separator_id if separator_id is None else separator_id)
         batch = {"input_ids": ids.values[None], "labels": _labels(table.take("labels"), ids, rows, separator)}
         if self.return_position_ids:
-            batch["position_ids"] = (rows.positions() + self.position_ids_start)[None]
+            batch["position_ids"] = (rows.positions() + plain_number(self.position_ids_start))[None]
         if self.return_seq_idx:
             batch["seq_idx"] = rows.spread(np.arange(len(rows), dtype=np.int32))[None]
         batch = {name: for_backend(name, values, backend) for name, values in batch.items()}

@@ -1,22 +1,23 @@
-from collections.abc import Mapping
+import math
 from dataclasses import KW_ONLY, dataclass
 from itertools import chain
 from typing import Any
 
 from ..._mirror.calls import OneAlgorithm, deliver
-from ..._mirror.dtypes import for_backend
-from ..._mirror.overrides import stock
+from ..._mirror.options import added, mirrored
 from ..._mirror.tokenizer_padding import pad_with, padding_settings, rectangular
-from ..._mirror.unpadded_columns import stack_column
+from ..._mirror.unpadded_columns import single_values_as_numbers, stack_column
 from ...backends import Backend, to_numpy
+from ...columns.conventions import PadValues
 from ...columns.errors import bad_value
-from ...columns.stacking import is_text, row_lengths, stack_numbers
-from ...columns.table import Table, all_none, read_features
+from ...columns.layout import Room
+from ...columns.stacking import fitted, is_opaque, row_lengths, stack_numbers
+from ...columns.table import Features, Table, all_none, read_features
 from ...columns.values import depth, is_sequence, to_integers
 from ...tokenization_utils_base import PaddingStrategy
 
 
-@stock
+@mirrored
 @dataclass
 class DataCollatorForMultipleChoice(OneAlgorithm):
     """Pads rows that hold one sequence for each choice into arrays of (rows, choices, width)."""
@@ -27,31 +28,31 @@ class DataCollatorForMultipleChoice(OneAlgorithm):
     pad_to_multiple_of: int | None = None
     return_tensors: str = "pt"
     _: KW_ONLY
-    pad_values: Mapping[str, Any] | None = None
+    pad_values: PadValues | None = added(None)
 
-    def tf_call(self, features: Any) -> Any:  # upstream's name for the argument
+    def tf_call(self, features: Features) -> Any:  # upstream's name for the argument
         return super().tf_call(features)
 
-    def _collate(self, features: Any, backend: Backend) -> Any:
-        table = read_features(features, self, row_depth=2)
+    def _collatekit_batch(self, features: Features, backend: Backend) -> Any:
+        table = read_features(features, row_depth=2)
         label_name, labels = table.take_labels()
         count, choices = len(table.require("input_ids")), _count_choices(table)
+        table.require_all(self)
         per_choice = Table()
         per_row = {}
         for name, rows in table.items():
-            if name == "input_ids" or (row_lengths(rows) is not None and not is_text(rows)):
+            if name == "input_ids" or (row_lengths(rows) is not None and not is_opaque(rows)):
                 _check_choices(name, rows, choices)
                 per_choice[name] = list(chain.from_iterable(map(_listed, rows)))
             elif not all_none(rows):
                 per_row[name] = stack_column(name, rows, backend)
 
-        padded, layout = pad_with(self.tokenizer, per_choice, backend, self.pad_values, **padding_settings(self))
+        padded, layout = pad_with(self, per_choice, backend, Room(), **padding_settings(self))
         rectangular(layout, per_choice)
-        batch = {name: _regrouped(to_numpy(value), count, choices) for name, value in padded.items()} | per_row
+        batch = {name: _regrouped(value, count, choices) for name, value in padded.items()} | per_row
         if labels is not None:
-            batch["labels"] = for_backend(
-                label_name, to_integers(label_name, stack_numbers(label_name, labels)), backend
-            )
+            classes = stack_numbers(label_name, single_values_as_numbers(labels, backend))
+            batch["labels"] = fitted(label_name, to_integers(label_name, classes), backend)
         return deliver(batch, backend, table)
 
 
@@ -74,4 +75,4 @@ def _listed(row: Any) -> Any:
 
 
 def _regrouped(flat: Any, count: int, choices: int) -> Any:
-    return flat.reshape(count, choices, flat.size // (count * choices))
+    return flat.reshape(count, choices, math.prod(flat.shape) // (count * choices))

@@ -7,11 +7,14 @@ from ..._mirror.calls import deliver, read_batch
 from ..._mirror.dtypes import for_backend
 from ..._mirror.grid import Examples, Grid, written_back
 from ..._mirror.masked_batch import ids_grid
+from ..._mirror.masking import Masking
+from ..._mirror.options import settings_of
 from ..._mirror.overrides import is_stock, stock
 from ...backends import NUMPY, Array, Backend, backend_of
 from ...columns.conventions import IGNORED_LABEL
 from ...columns.reading import check_aligned, read_integers
 from ...columns.stacking import stack_numbers
+from ...columns.table import Features
 from ...columns.values import to_integers
 from .language_modeling import DataCollatorForLanguageModeling
 
@@ -29,17 +32,19 @@ class DataCollatorForSOP(DataCollatorForLanguageModeling):
             "DataCollatorForSOP is gone from transformers 5, and its attention mask covers the targets, not the "
             "padding. DataCollatorForLanguageModeling takes the same rows."
         )
-        warnings.warn(message, FutureWarning, stacklevel=4)
+        warnings.warn(message, FutureWarning, stacklevel=5)
         super().__post_init__()
-        if self.padding_free or not self.mlm:
+        if settings_of(self).padding_free or not self.mlm:
             raise ValueError("This class always pads and masks. Use DataCollatorForLanguageModeling.")
 
-    def __call__(self, examples: Any, return_tensors: str | None = None) -> Any:  # upstream's name for the argument
+    def __call__(
+        self, examples: Features, return_tensors: str | None = None
+    ) -> Any:  # upstream's name for the argument
         return super().__call__(examples, return_tensors)
 
-    def _collate(self, features: Any, backend: Backend) -> Any:
-        table = read_batch(features, self)
-        grid, layout = ids_grid(self, table, backend, self.pad_to_multiple_of)
+    def _collatekit_batch(self, features: Features, backend: Backend) -> Any:
+        masking, table = Masking(self), read_batch(features)
+        grid, layout = ids_grid(masking, table, backend, self.pad_to_multiple_of, columns=4)
         types = read_integers("token_type_ids", table.require("token_type_ids"))
         check_aligned("token_type_ids", types.lengths, layout.lengths)
         name = "sentence_order_label"
@@ -49,19 +54,20 @@ class DataCollatorForSOP(DataCollatorForLanguageModeling):
         }
         others = {key: for_backend(key, array, backend) for key, array in others.items()}
         if not is_stock(self, "mask_tokens"):
-            with grid.in_progress(), self._generator_for(backend):
+            with grid.in_progress(), masking.generator(backend):
                 inputs, labels, attention = self.mask_tokens(backend.from_numpy(grid.ids))
         else:
-            inputs, labels, attention = self._mask_and_attention(grid, backend)
+            inputs, labels, attention = _mask_and_attention(masking, grid, backend)
         return deliver({"input_ids": inputs, "labels": labels, "attention_mask": attention, **others}, backend, table)
-
-    def _mask_and_attention(self, grid: Grid, backend: Backend) -> tuple[Array, Array, Array]:
-        special = Examples(grid, self.tokenizer, tokens_only=False).special_or_padding()
-        inputs, labels = self._mask(grid, backend, special)
-        return inputs, labels, (labels == IGNORED_LABEL).astype(np.float32)
 
     def mask_tokens(self, inputs: Any) -> tuple[Any, Any, Any]:
         """Mask padded ids in place, and return them with their labels and attention mask."""
         backend = backend_of(inputs) or NUMPY
-        masked, labels, attention = self._mask_and_attention(Grid.of(inputs), backend)
+        masked, labels, attention = _mask_and_attention(Masking(self), Grid.of(inputs), backend)
         return *written_back(backend, inputs, masked, labels), backend.beside(attention, inputs)
+
+
+def _mask_and_attention(masking: Masking, grid: Grid, backend: Backend) -> tuple[Array, Array, Array]:
+    special = Examples(grid, masking.tokenizer, tokens_only=False).special_or_padding()
+    inputs, labels = masking.mask(grid, backend, special)
+    return inputs, labels, (labels == IGNORED_LABEL).astype(np.float32)

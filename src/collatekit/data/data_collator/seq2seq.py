@@ -1,22 +1,27 @@
-from collections.abc import Mapping
+import math
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 from ..._mirror.calls import deliver, main_input, read_batch
+from ..._mirror.column_padding import Padder
 from ..._mirror.dtypes import for_backend
-from ..._mirror.overrides import stock
+from ..._mirror.options import HasAddedOptions, added, mirrored, settings_of
 from ..._mirror.pad_request import padding_strategy
-from ..._mirror.tokenizer_padding import pad_as_asked, pads_on_left
-from ...backends import Array, Backend, get_backend, imported_backend, to_numpy
-from ...columns.layout import Layout, round_up
+from ..._mirror.tokenizer_padding import label_filler, pad_as_asked, pads_on_left
+from ...backends import Array, Backend, Tensor, get_backend, imported_backend, to_numpy
+from ...columns.conventions import PadValues
+from ...columns.errors import check_count
+from ...columns.layout import Layout, Room, round_up
 from ...columns.reading import read_ragged
+from ...columns.stacking import row_lengths, stack_numbers
+from ...columns.table import Column, Features, Table
 from ...columns.values import to_integers
 from ...tokenization_utils_base import PaddingStrategy
 
 
-@stock
+@mirrored
 @dataclass
-class DataCollatorForSeq2Seq:
+class DataCollatorForSeq2Seq(HasAddedOptions):
     """Pads inputs and labels, each to their own width. Rows without labels give a batch without `labels`.
 
     A `model` with `prepare_decoder_input_ids_from_labels` adds `decoder_input_ids`.
@@ -30,33 +35,52 @@ class DataCollatorForSeq2Seq:
     label_pad_token_id: int = -100
     return_tensors: str = "pt"
     _: KW_ONLY
-    pad_values: Mapping[str, Any] | None = None
+    pad_values: PadValues | None = added(None)
 
-    def __call__(self, features: Any, return_tensors: str | None = None) -> Any:
+    def __call__(self, features: Features, return_tensors: str | None = None) -> Any:
         return_tensors = self.return_tensors if return_tensors is None else return_tensors
         backend = get_backend("np" if return_tensors is None else return_tensors)
-        table = read_batch(features, self, main_input(self.tokenizer))
+        table = read_batch(features, main_input(self.tokenizer))
         name, rows = table.take_labels()
-        batch = pad_as_asked(self, table, return_tensors)
-        if rows is not None:
-            targets = {"labels": for_backend(name, self._padded_labels(name, rows), backend)}
-            if hasattr(self.model, "prepare_decoder_input_ids_from_labels"):
-                targets["decoder_input_ids"] = self._decoder_inputs(targets["labels"], backend)
-            batch.update(deliver(targets, backend, table))
+        if rows is None:
+            if (unpadded := table.take("labels")) is not None:  # beside a `label` that is None
+                table["labels"] = to_integers("labels", stack_numbers("labels", unpadded))
+            return pad_as_asked(self, table, return_tensors, Room())
+        values, lengths, _ = read_ragged(name, rows)
+        layout = Layout(name, lengths, _label_width(self, max(lengths)), pads_on_left(self.tokenizer))
+        shifts = hasattr(self.model, "prepare_decoder_input_ids_from_labels")
+        following = {} if return_tensors is None else _take_decoder_columns(table, layout)
+        room = Room(bytes=8 * math.prod(layout.shape) * (1 + shifts + len(following)))
+        batch = pad_as_asked(self, table, return_tensors, room)
+
+        labels = layout.place(to_integers(name, values, lengths), label_filler(self, name))
+        targets = {"labels": for_backend(name, labels, backend)}
+        for other, column in following.items():
+            padder = Padder(layout, backend, self.tokenizer.pad_token_id, settings_of(self).pad_values or {})
+            targets[other] = padder.other_column(other, read_ragged(other, column))
+        if shifts:
+            targets["decoder_input_ids"] = _decoder_inputs(self.model, targets["labels"], backend)
+        batch.update(deliver(targets, backend, table))
         return batch
 
-    def _padded_labels(self, name: str, rows: Any) -> Array:
-        values, lengths, _ = read_ragged(name, rows)
-        strategy = padding_strategy(self.padding)
-        width = None
-        if strategy is not PaddingStrategy.DO_NOT_PAD:
-            fixed = self.max_length if strategy is PaddingStrategy.MAX_LENGTH else None
-            width = round_up(max(lengths) if fixed is None else fixed, self.pad_to_multiple_of)
-        layout = Layout(name, lengths, width, pads_on_left(self.tokenizer))
-        return layout.place(to_integers(name, values, lengths), self.label_pad_token_id)
 
-    def _decoder_inputs(self, labels: Array, backend: Backend) -> Any:
-        torch = imported_backend("pt")
-        speaks = torch if torch is not None and torch.is_model(self.model) else backend
-        shifted = self.model.prepare_decoder_input_ids_from_labels(labels=speaks.from_numpy(labels))  # type: ignore[union-attr]
-        return shifted if speaks is backend else to_numpy(shifted)
+def _label_width(collator: DataCollatorForSeq2Seq, longest: int) -> int | None:
+    strategy = padding_strategy(collator.padding)
+    if strategy is PaddingStrategy.DO_NOT_PAD:
+        return None
+    if strategy is PaddingStrategy.MAX_LENGTH and collator.max_length is not None:
+        longest = check_count("max_length", collator.max_length, least=0)
+    return round_up(longest, collator.pad_to_multiple_of)
+
+
+def _take_decoder_columns(table: Table, labels: Layout) -> dict[str, Column]:
+    """The decoder's inputs that have one entry for each label, which have to stay as wide as the labels."""
+    names = [name for name in ("decoder_input_ids", "decoder_attention_mask") if name in table and not labels.is_full]
+    return {name: table.pop(name) for name in names if row_lengths(table[name]) == labels.lengths}
+
+
+def _decoder_inputs(model: Any, labels: Array, backend: Backend) -> Tensor:
+    torch = imported_backend("pt")
+    speaks = torch if torch is not None and torch.is_model(model) else backend
+    shifted = model.prepare_decoder_input_ids_from_labels(labels=speaks.from_numpy(labels))
+    return shifted if speaks is backend else to_numpy(shifted)

@@ -10,18 +10,19 @@ from ..._mirror.dtypes import for_backend
 from ..._mirror.grid import take_names
 from ..._mirror.overrides import stock
 from ..._mirror.pad_request import required_pad_id
-from ..._mirror.seeded import SeededCollator
+from ..._mirror.seeded import Drawing, SeededCollator
 from ..._mirror.tokenizer_padding import pads_on_left
 from ...backends import Array, Backend
 from ...columns.container import new_batch
 from ...columns.conventions import IGNORED_LABEL
 from ...columns.errors import bad_length, check_count, check_probability
-from ...columns.layout import Layout, round_up
+from ...columns.layout import Layout, Room, round_up
 from ...columns.reading import Ragged
 from ...columns.segments import Segments
-from ...columns.table import Table
+from ...columns.table import Features, Table
 from ...columns.tokens import drop_padding, keep_tokens, take_token_columns
 from ...objectives.spans import corrupt_spans, noise_counts
+from ...randomness.source import Rng
 
 
 @stock
@@ -40,11 +41,11 @@ class DataCollatorForSpanCorruption(SeededCollator):
     pad_to_multiple_of: int | None = None
     return_tensors: str = "pt"
     seed: int | None = None
-    rng: str = "stream"
+    rng: Rng = "stream"
     id_column: str | None = None
 
     def __post_init__(self) -> None:
-        self._by_example()
+        Drawing(self)
         self._counts(np.zeros(0, np.int64))
         if self.tokenizer.eos_token_id is None or not len(self._sentinels(1)):
             raise ValueError(
@@ -82,7 +83,13 @@ class DataCollatorForSpanCorruption(SeededCollator):
     def _texts(self, table: Table) -> Ragged:
         """The rows without padding and without their final EOS."""
         table.require("input_ids")
-        wanted = Table({name: table[name] for name in ("input_ids", "attention_mask") if name in table})
+        wanted = Table(
+            {
+                name: table.require(name)
+                for name in ("input_ids", "attention_mask")
+                if name in table or name in table.gaps
+            }
+        )
         columns = drop_padding(take_token_columns(wanted, ["attention_mask"]))
         pad_id, eos_id = self.tokenizer.pad_token_id, self.tokenizer.eos_token_id
         if pad_id not in (None, eos_id):
@@ -94,8 +101,8 @@ class DataCollatorForSpanCorruption(SeededCollator):
         keep[lasts] = ids.values[lasts] != eos_id
         return keep_tokens(columns, keep)["input_ids"]
 
-    def _collate(self, features: Any, backend: Backend) -> Any:
-        table = read_batch(features, self)
+    def _collatekit_batch(self, features: Features, backend: Backend) -> Any:
+        table = read_batch(features)
         names = take_names(table, self.id_column)
         ids, lengths, _ = self._texts(table)
         for_backend("input_ids", ids, backend)  # refused before anything is drawn
@@ -111,7 +118,7 @@ class DataCollatorForSpanCorruption(SeededCollator):
         inputs_layout = self._layout("input_ids", rows.lengths - noise + spans + 1, pads_on_left(self.tokenizer))
         labels_layout = self._layout("labels", noise + spans + 1, left=False)
         pad_id = 0 if inputs_layout.is_full else required_pad_id(self.tokenizer)
-        with self._draws(backend, ids, rows, names) as draws:
+        with Drawing(self).draws(backend, ids, rows, names) as draws:
             inputs, labels = corrupt_spans(draws, ids, rows, noise, spans, sentinels, self.tokenizer.eos_token_id)
         batch = {
             "input_ids": inputs_layout.place(inputs, pad_id),
@@ -121,4 +128,4 @@ class DataCollatorForSpanCorruption(SeededCollator):
         return deliver(new_batch(batch), backend, table)
 
     def _layout(self, name: str, lengths: Array, left: bool) -> Layout:
-        return Layout(name, lengths.tolist(), round_up(int(lengths.max()), self.pad_to_multiple_of), left, columns=3)
+        return Layout(name, lengths.tolist(), round_up(int(lengths.max()), self.pad_to_multiple_of), left, Room(2))

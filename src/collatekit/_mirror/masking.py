@@ -1,0 +1,101 @@
+"""Masking a grid by the settings of a language-modeling collator."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from ..backends import Array, Backend, Tensor, to_numpy
+from ..columns.container import convert_arrays
+from ..columns.errors import check_count
+from ..objectives.masking import Rates, replace_selected, select_words
+from ..objectives.spelling import spelling_of
+from ..objectives.vocabulary import Vocabulary
+from ..objectives.words import joined_by_offsets, joined_by_word_ids, word_starts
+from ..randomness.draws import Draws
+from .grid import Examples, Grid, written_back
+from .overrides import accepted, is_stock
+from .seeded import Drawing
+
+if TYPE_CHECKING:
+    from collatekit import DataCollatorForLanguageModeling
+
+
+class Masking(Drawing["DataCollatorForLanguageModeling"]):
+    def __init__(self, collator: "DataCollatorForLanguageModeling") -> None:
+        super().__init__(collator)
+        self.min_masked = check_count("min_masked", self.settings.min_masked, least=0)
+        for name in () if collator.mlm else ("min_masked", "padding_free"):
+            if getattr(self.settings, name):
+                raise needs_mlm(name)
+
+    def rates(self) -> Rates:
+        collator = self.collator
+        # A program that raises mask_replace_prob to 1 later on leaves the other share as it was.
+        swap = 0 if collator.mask_replace_prob == 1 else collator.random_replace_prob
+        return Rates.checked(collator.mlm_probability, collator.mask_replace_prob, swap)
+
+    def mask(
+        self, grid: Grid, backend: Backend, special: Tensor | None, vocabulary: Vocabulary | None = None
+    ) -> tuple[Array, Array]:
+        rates, vocabulary = self.rates(), vocabulary or Vocabulary.of(self.tokenizer)
+        if vocabulary.size >= 2 ** (8 * grid.ids.itemsize - 1):  # too narrow for the mask token or a random one
+            grid = grid._replace(ids=grid.ids.astype(np.int64))
+        examples = self.examples(grid)
+        ordinary = ~examples.special(special, vocabulary.special)
+        if "input_ids" in (self.settings.pad_values or ()) and grid.filled is not None:
+            ordinary &= examples.gather(grid.filled)  # that filler need not be a special token
+        words = self.collator.whole_word_mask
+        with_helpers = words and grid.offset_mapping is not None and not self.by_example and self._has_own_helpers()
+        starts = self.word_starts(examples, ordinary) if words and not with_helpers else None
+        with self.draws(backend, examples.ids, examples.rows, grid.names) as draws:
+            if with_helpers:
+                selected = self._select_with_helpers(draws, grid, ordinary, rates.select, backend)
+            else:
+                selected = select_words(draws, examples.rows, ordinary, starts, rates.select, self.min_masked)
+            return examples.masked(selected, replace_selected(draws, examples.ids, selected, rates, vocabulary))
+
+    def word_starts(self, examples: Examples, ordinary: Array) -> Array:
+        grid = examples.grid
+        if grid.offset_mapping is not None and not examples.tokens_only:
+            return word_starts(joined_by_offsets(examples.gather(grid.offset_mapping)), ordinary, examples.rows)
+        if grid.word_ids is not None:
+            joined = joined_by_word_ids(examples.gather(grid.word_ids))
+        else:
+            joined = spelling_of(self.tokenizer).joined(examples.ids, examples.rows, ordinary)
+        if grid.chinese_ref is not None:
+            joined |= examples.gather(grid.chinese_ref)
+        return word_starts(joined, ordinary, examples.rows)
+
+    def _has_own_helpers(self) -> bool:
+        return not (
+            is_stock(self.collator, "_calc_word_ids_and_prob_mask") and is_stock(self.collator, "_whole_word_mask")
+        )
+
+    def _select_with_helpers(self, draws: Draws, grid: Grid, ordinary: Array, chance: float, backend: Backend) -> Array:
+        special = (~ordinary).reshape(grid.ids.shape).astype(np.int64)
+        words, barred = self.collator._calc_word_ids_and_prob_mask(np.asarray(grid.offset_mapping), special)
+        chosen = draws.select(np.asarray(barred) == 0, chance)
+        return np.asarray(self.collator._whole_word_mask(words, backend.on_host(chosen)), bool).reshape(-1)
+
+    def mask_with(self, method: Callable[..., Any], backend: Backend, grid: Grid, special: Tensor | None) -> Any:
+        """Call a subclass's own `*_mask_tokens` as upstream does."""
+        keywords = {"special_tokens_mask": special, "offset_mapping": grid.offset_mapping}
+        if backend.name == "tf":
+            marks = Examples(grid, self.tokenizer, tokens_only=False).special(special).reshape(grid.ids.shape)
+            size, mask_id, _ = Vocabulary.of(self.tokenizer)
+            keywords = {"special_tokens_mask": marks, "vocab_size": size, "mask_token_id": mask_id}
+        with grid.in_progress(), self.generator(backend):
+            return method(backend.from_numpy(grid.ids), **convert_arrays(accepted(method, **keywords), backend))
+
+    def mask_tensor(
+        self, backend: Backend, inputs: Tensor, special: Tensor | None, offsets: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        grid = Grid.of(inputs)
+        if offsets is not None and self.collator.whole_word_mask:
+            grid = grid._replace(offset_mapping=to_numpy(offsets).reshape(*grid.ids.shape, 2))
+        return written_back(backend, inputs, *self.mask(grid, backend, special))
+
+
+def needs_mlm(option: str) -> ValueError:
+    return ValueError(f"{option} needs mlm=True. For a causal model, use DataCollatorForCausalLM.")

@@ -1,0 +1,145 @@
+"""The options that collatekit adds to upstream's classes. A subclass owns every name that upstream's class lacks.
+
+So on a subclass an option counts only if it came through our constructor, and we never assign to its own names.
+"""
+
+import dataclasses
+import functools
+import inspect
+import sys
+import weakref
+from dataclasses import field
+from typing import TYPE_CHECKING, Any, Self, SupportsIndex, TypeVar, cast
+
+from ..hidden_state import CarriesHiddenState, has_hidden, hidden
+from .overrides import is_stock_class, stock
+
+_Value = TypeVar("_Value")
+_Class = TypeVar("_Class", bound=type)
+
+_ADDED = "collatekit"
+_KEEP = object()  # assigning this leaves the attribute as it is
+
+_defaults: dict[type, dict[str, object]] = {}
+_guarded: weakref.WeakSet[type] = weakref.WeakSet()
+
+
+def added(default: _Value) -> _Value:
+    """The default of a field that upstream's class does not have."""
+    return field(default=default, metadata={_ADDED: True})
+
+
+def _added_fields(cls: type) -> dict[str, object]:
+    return {item.name: item.default for item in dataclasses.fields(cls) if _ADDED in item.metadata}
+
+
+def _options(collator: object) -> dict[str, object]:
+    return next((_defaults[base] for base in type(collator).__mro__ if base in _defaults), {})
+
+
+def _is_default(value: object, default: object) -> bool:
+    return type(value) is type(default) and value == default
+
+
+class Given(dict[str, object]):
+    """The options that came through our constructor for an instance of a subclass. Stored pickles name this class."""
+
+    def saved(self, owner: object) -> dict[str, object] | None:
+        # Even an empty one tells the loader that attributes of these names are the subclass's.
+        return dict(self) if self or not _options(owner).keys().isdisjoint(vars(owner)) else None
+
+
+class HasAddedOptions(CarriesHiddenState):
+    def __new__(cls, *args: object, **kwargs: object) -> Self:
+        # Not in `__init_subclass__`, which runs before `@dataclass` writes the subclass's constructor.
+        if cls not in _guarded:
+            for base in cls.__mro__:
+                if issubclass(base, HasAddedOptions) and base not in _guarded:
+                    _guard_constructor(base)
+        return super().__new__(cls)
+
+    if not TYPE_CHECKING:  # where it would excuse every misspelt attribute
+
+        def __setattr__(self, name: str, value: object) -> None:
+            if value is _KEEP:
+                return
+            super().__setattr__(name, value)
+            # A program that passed an option to us may change it later. Its constructor sets attributes of its own.
+            if has_hidden(self, Given) and name in (given := hidden(self, Given)):
+                same_kind = isinstance(value, type(given[name])) or _is_default(value, _options(self)[name])
+                if same_kind and sys._getframe(1).f_code.co_name not in ("__init__", "__post_init__"):
+                    given[name] = value
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[Any, ...]:
+        if not is_stock_class(type(self)):
+            hidden(self, Given)
+        return super().__reduce_ex__(protocol)
+
+    def __setstate__(self, state: dict[str, object] | tuple[dict[str, object] | None, dict[str, object]]) -> None:
+        attributes, slots = state if isinstance(state, tuple) else (state, {})
+        vars(self).update(attributes or {})
+        for name, value in slots.items():
+            setattr(self, name, value)
+        # In a pickle of 0.1.0 every attribute counted. There, all options of that release stand together.
+        options = {name: default for name, default in _options(self).items() if name in vars(self)}
+        released = options.keys() >= {"rng", "id_column"} or options.keys() == {"pad_values"} == _options(self).keys()
+        if released and not is_stock_class(type(self)) and not has_hidden(self, Given):
+            values = {name: vars(self)[name] for name in options}
+            hidden(self, Given).update(
+                {name: value for name, value in values.items() if not _is_default(value, options[name])}
+            )
+
+
+def _guard_constructor(cls: type) -> None:
+    """If `@dataclass` wrote the class's `__init__`, the options that it inherited are ours."""
+    _guarded.add(cls)
+    init = vars(cls).get("__init__")
+    if init is None or "__dataclass_fields__" not in vars(cls):
+        return
+    fields = {item.name: item.type for item in dataclasses.fields(cls) if item.init}
+    parameters = inspect.signature(init).parameters
+    if not all(name in parameters and parameters[name].annotation is kind for name, kind in fields.items()):
+        return
+    options = _added_fields(cls)
+
+    @functools.wraps(init)
+    def __init__(self: object, *args: object, **kwargs: object) -> None:
+        if not is_stock_class(type(self)):
+            for name, default in options.items():
+                value = kwargs.get(name, default)
+                if not _is_default(value, default):
+                    hidden(self, Given)[name] = value
+                if _is_default(value, default) or inspect.getattr_static(self, name) is not default:
+                    kwargs[name] = _KEEP
+        init(self, *args, **kwargs)
+
+    cls.__init__ = __init__  # type: ignore[misc]
+
+
+def mirrored(cls: _Class) -> _Class:
+    """For a dataclass that stands for one of upstream's, and has fields that are `added`."""
+    _guard_constructor(cls)
+    _defaults[cls] = _added_fields(cls)
+    return stock(cls)
+
+
+class _SubclassSettings:
+    def __init__(self, collator: object) -> None:
+        self.__collator = collator
+        options, given = _options(collator), hidden(collator, Given)
+        vars(self).update(options | given)
+        rng = inspect.getattr_static(collator, "rng", None)
+        if "rng" in options and "rng" not in given and isinstance(rng, str) and rng == "example":
+            # Only a program written for us says this, so what goes with it is meant for us too.
+            names = {"rng", "seed", "id_column"} & options.keys() - given.keys()
+            vars(self).update({name: getattr(collator, name) for name in names})
+        if "seed" in options:  # then upstream's class has no generator either
+            self.generator = None
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.__collator, name)
+
+
+def settings_of(collator: _Value) -> _Value:
+    """The collator's attributes, with our options as far as they count."""
+    return collator if is_stock_class(type(collator)) else cast(_Value, _SubclassSettings(collator))

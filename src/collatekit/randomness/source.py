@@ -1,0 +1,153 @@
+"""The one mechanism behind `seed`, `rng`, `id_column` and `set_epoch`."""
+
+import os
+import threading
+import warnings
+import weakref
+from typing import Any, Literal, NamedTuple, Self, SupportsIndex
+
+from ..backends import Array, Backend, get_backend
+from ..columns.errors import plain_number
+from ..columns.segments import Segments
+from ..hidden_state import CarriesHiddenState, hidden
+from ..tokenizer_protocol import Tokenizer
+from .epoch import Saved, SharedEpoch
+from .example import RowDraws
+from .process import MAIN_PROCESS, loader_pass, stream_seed, worker_id
+from .repeats import rough_fingerprints
+
+_ADVICE = (
+    "so the same masks repeat. Call collator.set_epoch(epoch) before each epoch or, with Trainer, pass "
+    "callbacks=[collatekit.EpochCallback()]. If fixed masks are what you want, call collator.set_epoch(0)."
+)
+
+Rng = Literal["stream", "example"]
+
+# The framework, the worker and the generator's state.
+SavedStream = tuple[str, int | None, object]
+
+
+class Seeding(NamedTuple):
+    seed: int | None
+    by_example: bool
+    id_column: str | None
+
+    @classmethod
+    def checked(cls, seed: int | None, rng: str, id_column: str | None) -> "Seeding":
+        """Checked on every use, since programs reassign attributes."""
+        seed = plain_number(seed)
+        if not isinstance(rng, str) or rng not in ("stream", "example"):
+            raise ValueError(f'rng={rng!r} is unknown. Use "stream" or "example".')
+        if rng == "example":
+            if not isinstance(seed, int) or not -(2**63) <= seed < 2**64:
+                raise ValueError(f'rng="example" needs a seed of at most 64 bits, not seed={seed!r}. Pass seed=0.')
+        elif isinstance(seed, (float, str)):
+            raise ValueError(f"seed={seed!r} is not a whole number. Pass an integer, or None.")
+        elif id_column is not None:
+            raise ValueError(f'id_column={id_column!r} has no effect on a stream. Pass rng="example" too.')
+        return cls(seed, rng == "example", id_column)
+
+
+class Source:
+    """A collator's epoch, and its place in its stream. Stored pickles name this class."""
+
+    # Held while a batch draws from a seeded stream, so that threads take whole batches from it in turn.
+    lock = threading.RLock()
+
+    def __init__(self, saved: tuple[Saved | None, SavedStream | None] = (None, None)) -> None:
+        self.epoch = SharedEpoch.loaded(saved[0])
+        self.generator: object = None
+        self._framework = ""
+        self._place: tuple[int, int | None, int] | None = None  # the process, the worker and the epoch's changes
+        self._pass: object = None
+        self._began_within_pass = False
+        if saved[1] is not None:
+            self.go_on_from(saved[1])
+
+    def go_on_from(self, stream: SavedStream) -> None:
+        self._framework, worker, state = stream
+        self.generator = get_backend(self._framework).stream.load(state)
+        self._place = os.getpid(), worker, self.epoch.changes
+
+    def saved(self, owner: object) -> tuple[Saved | None, SavedStream | None] | None:
+        """Free of process ids and memory addresses, since `datasets` hashes a pickle to find its cache."""
+        stream = None
+        if self._place is not None and self._place[2] == self.epoch.changes:
+            kind = get_backend(self._framework).stream
+            if isinstance(self.generator, kind.generator_type):
+                stream = self._framework, self._place[1], kind.save(self.generator)
+        saved = self.epoch.saved(may_share=_is_seeded(owner)), stream
+        return saved if any(saved) else None
+
+    def stream_seed(self, seed: int) -> int:
+        return stream_seed(seed, self.epoch.value, worker_id(), self.epoch.rank)
+
+    def start(self, backend: Backend, generator: object) -> None:
+        """Take the generator for the stream of this epoch, worker and rank."""
+        self.generator, self._framework = generator, backend.name
+        self._place = os.getpid(), worker_id(), self.epoch.changes
+
+    def needs_start(self, backend: Backend) -> bool:
+        worker = worker_id()
+        stale = self._place != (os.getpid(), worker, self.epoch.changes)
+        if worker != MAIN_PROCESS and (current := loader_pass()) is not None:
+            # After a loop that was cut short, batches that it had asked for are made under the next epoch.
+            # They are thrown away, so the pass that follows gets that epoch's stream from its start.
+            if stale:
+                self._began_within_pass = current is self._pass
+            elif self._began_within_pass and current is not self._pass:
+                stale, self._began_within_pass = True, False
+            self._pass = current
+        return stale or not isinstance(self.generator, backend.stream.generator_type)
+
+    def watch_examples(self, draws: RowDraws) -> None:
+        if self.epoch.watches_repeats and self.epoch.watch.comes_round(draws.fingerprints()):
+            self._warn("The same examples came round again with no epoch set")
+
+    def watch_stream(self, ids: Array, rows: Segments, tokenizer: Tokenizer) -> None:
+        """A stream repeats only in workers that were started anew, and matters only on the same examples."""
+        if worker_id() != MAIN_PROCESS and self.epoch.watches_repeats:
+            watch = self.epoch.watch
+            if watch.comes_round(rough_fingerprints(ids, rows, tokenizer.pad_token_id or 0)) and not watch.saw_new:
+                self._warn("DataLoader workers started again with the same seed")
+
+    def _warn(self, cause: str) -> None:
+        if self.epoch.watches_repeats:  # another worker may have been quicker
+            self.epoch.accept_repeats()
+            warnings.warn(f"{cause}, {_ADVICE}", stacklevel=1)
+
+
+class FollowsEpochs(CarriesHiddenState):
+    def __new__(cls, *args: object, **kwargs: object) -> Self:
+        # Here, because subclasses skip `__init__` and `__post_init__`.
+        owner = super().__new__(cls)
+        _alive[id(owner)] = owner
+        return owner
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[Any, ...]:
+        hidden(self, Source)  # a spawned worker has to follow an epoch that is set later
+        return super().__reduce_ex__(protocol)
+
+    def set_epoch(self, epoch: int) -> None:
+        """Start an epoch, here and in running DataLoader workers. Call it before iterating."""
+        _alive[id(self)] = self  # the oldest pickle protocols skip `__new__`
+        hidden(self, Source).epoch.set(epoch)
+
+
+_alive: weakref.WeakValueDictionary[int, FollowsEpochs] = weakref.WeakValueDictionary()
+
+
+def _is_seeded(owner: object) -> bool:
+    return getattr(owner, "seed", None) is not None
+
+
+def _share_epochs() -> None:
+    SharedEpoch.share_for_fork([hidden(owner, Source).epoch for owner in list(_alive.values()) if _is_seeded(owner)])
+
+
+def _renew_lock() -> None:
+    Source.lock = threading.RLock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_share_epochs, after_in_child=_renew_lock)
