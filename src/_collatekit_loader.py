@@ -2,10 +2,11 @@
 
 import os
 import sys
-import warnings
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
+
+from _collatekit_notice import say
 
 WATCHED = ("transformers", "transformers.tokenization_utils_base", "transformers.data.data_collator")
 
@@ -20,13 +21,6 @@ def setting() -> str:
     if value in ("0", "off", "false", "no"):
         return "off"
     return "force" if value == "force" else "on"
-
-
-def say(message: str) -> None:
-    try:
-        warnings.warn(f"collatekit: {message}", stacklevel=2)
-    except Warning as raised:  # under `-W error`, which must not break the import of transformers
-        print(raised, file=sys.stderr)
 
 
 class _Loader:

@@ -176,3 +176,10 @@ def test_if_batch_encoding_is_left_alone_the_process_still_holds_one_such_class(
 def test_a_failure_warns_once_and_leaves_transformers_whole():
     owners, [notice] = probe({}, code='\n    import sys; sys.modules["collatekit.objectives"] = None' + PROBE)
     assert owners == THEIRS and "the overlay failed" in notice
+
+
+def test_the_overlay_does_not_import_the_loader_that_imports_it():
+    assert (
+        run_python(code="import sys, collatekit.overlay; print('_collatekit_loader' in sys.modules)").stdout
+        == "False\n"
+    )
