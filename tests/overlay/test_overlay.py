@@ -7,6 +7,7 @@ import pytest
 import transformers
 
 import collatekit
+from collatekit.overlay.host import reason_to_stand_down
 from tests.support import run_python
 
 INSTALLED = Path(transformers.__file__).parent
@@ -139,6 +140,18 @@ def test_it_stands_down_on_a_fork_that_pip_built(host, tmp_path):
     (record / "direct_url.json").write_text('{"url": "file:///fork", "vcs_info": {"vcs": "git"}}')
     owners, [notice] = probe(env)
     assert owners == THEIRS and "source checkout" in notice
+
+
+@pytest.mark.parametrize(
+    ("installer", "applies"), [("conda", True), ("conda\n", True), ("rpm\n", True), ("uv", False), (None, False)]
+)
+def test_a_release_that_a_packager_built_from_a_folder_is_no_checkout(tmp_path, installer, applies):
+    record = tmp_path / "transformers-5.27.1.dist-info"
+    record.mkdir()
+    (record / "direct_url.json").write_text('{"url": "file:///build/work", "dir_info": {}}')
+    if installer:
+        (record / "INSTALLER").write_text(installer)
+    assert (reason_to_stand_down("5.27.1", tmp_path / "transformers") is None) == applies
 
 
 @pytest.mark.parametrize("number", ["4.40.2", "6.0.0.dev0"])
