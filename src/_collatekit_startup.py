@@ -2,6 +2,8 @@
 
 import sys
 
+started_late = False
+
 
 class Finder:
     def find_spec(self, name: str, path: object = None, target: object = None) -> object:
@@ -16,6 +18,8 @@ def is_installed() -> bool:
     return any(type(finder).__module__ == __name__ for finder in sys.meta_path)
 
 
-def install() -> None:
+def install(late: bool = False) -> None:
+    global started_late
     if not is_installed() and "transformers" not in sys.modules:
+        started_late = late
         sys.meta_path.insert(0, Finder())  # type: ignore[arg-type]

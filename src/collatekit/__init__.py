@@ -1,5 +1,7 @@
 """Turn tokenized rows into batches: right, reproducible and fast. Importing this imports no framework."""
 
+import _collatekit_startup
+
 from .data.data_collator import (
     DataCollator,
     DataCollatorForCausalLM,
@@ -36,6 +38,9 @@ from .tokenization_utils_base import (
 )
 
 __version__ = "0.1.0"
+
+# For a process that missed the start-up hook, such as a notebook kernel that was running during the install.
+_collatekit_startup.install(late=True)
 
 __all__ = [
     "BatchEncoding",

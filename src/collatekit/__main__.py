@@ -10,6 +10,8 @@ from . import __version__
 from .overlay import report
 from .overlay.names import SWAPPED
 
+_NO_HOOK = "the start-up hook did not run. Install collatekit with pip, and restart Python without -S"
+
 
 def describe() -> list[str]:
     lines = [f"collatekit {__version__}"]
@@ -24,11 +26,14 @@ def describe() -> list[str]:
     if loader.setting() == "off":
         reason = "COLLATEKIT_OVERLAY turns it off"
     elif not startup.is_installed():
-        reason = "the start-up hook did not run. Install collatekit with pip, and start Python without -S"
+        reason = f"transformers was imported before collatekit, and {_NO_HOOK}"
     else:
         reason = loader.failure or report.stood_down
-    if reason is None:
+    if reason is None and startup.started_late:
+        lines.append(f"overlay: needs `import collatekit` before transformers ({_NO_HOOK})")
+    elif reason is None:
         lines.append("overlay: on")
+        lines.append("A process older than the install must import collatekit before transformers, or restart.")
     else:
         lines.append(f"overlay: {'partly on' if report.replaced else 'off'} ({reason})")
     lines += [f"  replaced    {name}" for name in report.replaced]

@@ -1,3 +1,4 @@
+import os
 import pickle
 import re
 import shutil
@@ -196,3 +197,26 @@ def test_the_overlay_does_not_import_the_loader_that_imports_it():
         run_python(code="import sys, collatekit.overlay; print('_collatekit_loader' in sys.modules)").stdout
         == "False\n"
     )
+
+
+# With -S and the same path, this is a process that was running when collatekit was installed.
+UNHOOKED = {"PYTHONPATH": os.pathsep.join([str(Path(collatekit.__file__).parents[1]), str(INSTALLED.parent)])}
+
+
+@pytest.mark.parametrize(
+    ("imports", "env", "owner"),
+    [
+        ("collatekit, transformers", {}, "collatekit"),
+        ("collatekit, transformers", OFF, "transformers"),
+        ("transformers, collatekit", {}, "transformers"),
+    ],
+)
+def test_without_the_hook_importing_collatekit_first_starts_the_overlay(imports, env, owner):
+    code = f"import {imports}; print(transformers.BatchEncoding.to.__module__.partition('.')[0])"
+    assert probe(UNHOOKED | env, "-S", code=code) == ([owner], [])
+
+
+def test_without_the_hook_the_report_does_not_say_on():
+    report = run_python("-S", "-m", "collatekit", env=UNHOOKED).stdout
+    assert "overlay: needs `import collatekit` before transformers (the start-up hook did not run" in report
+    assert "overlay: on" not in report
