@@ -1,23 +1,36 @@
 import copy
 import json
 import os
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Self
+from types import MappingProxyType
+from typing import Any, Self, TypeAlias, cast, overload
 
 from tokenizers import Tokenizer
 
-from .._mirror.strategy import PaddingStrategy
 from ..columns.errors import check_size
 from ..columns.values import to_python
 from .batch_encoding import BatchEncoding
+from .chat_templates import write_templates
 from .encoding import ATTRIBUTES, as_batch, configure
-from .enums import TensorType, TruncationStrategy
-from .special_tokens import EXTRA_KEYS, ROLES
+from .enums import PaddingStrategy, TensorType, TruncationStrategy
+from .special_tokens import ROLES, TOKEN_KEYS, Token
+from .stated_tokens import describe
 from .tokenizer_base import PreTrainedTokenizerBase
-from .tokenizer_files import CONFIG_FILE, SETTINGS, TOKENIZER_FILE, read_pretrained, read_tokenizer
+from .tokenizer_files import CONFIG_FILE, TOKENIZER_FILE, read_pretrained, read_tokenizer
+from .tokenizer_settings import SETTINGS, checked_settings
+from .tokenizer_source import Source
 
 _HUB_OPTIONS = ("revision", "token", "cache_dir", "subfolder", "local_files_only", "force_download")
+# Scripts pass these to `AutoTokenizer`, often along with the model's. None changes what tokenizer.json does.
+_WITHOUT_EFFECT = (
+    *("use_fast", "trust_remote_code", "code_revision", "resume_download", "verbose"),
+    *("config", "device_map", "dtype", "torch_dtype"),
+)
 _CLINGING = (".", "?", "!", ",", "' ", "n't", "'m", "'s", "'ve", "'re")
+
+# One text, a batch of texts or one text in words, or a batch of texts in words.
+Texts: TypeAlias = str | Iterable[str] | Iterable[Sequence[str]]
 
 
 class PreTrainedTokenizerFast(PreTrainedTokenizerBase):
@@ -27,7 +40,11 @@ class PreTrainedTokenizerFast(PreTrainedTokenizerBase):
     """
 
     is_fast = True
+    # Defaults on the class also serve pickles from before an attribute was added.
     clean_up_tokenization_spaces = False
+    split_special_tokens = False
+    chat_template: str | dict[str, str] | None = None
+    _other_settings: Mapping[str, object] = MappingProxyType({})
 
     def __init__(
         self,
@@ -35,12 +52,12 @@ class PreTrainedTokenizerFast(PreTrainedTokenizerBase):
         *,
         tokenizer_file: str | os.PathLike[str] | None = None,
         add_prefix_space: bool | None = None,
-        **kwargs: Any,
+        **kwargs: object,
     ) -> None:
         super().__init__()
-        unknown = kwargs.keys() - {*ROLES, *EXTRA_KEYS, *SETTINGS}
+        unknown = kwargs.keys() - {*TOKEN_KEYS, *SETTINGS}
         if unknown:
-            raise TypeError(f"Unknown keywords {sorted(unknown)}. Use {[*ROLES, *EXTRA_KEYS, *SETTINGS]}.")
+            raise TypeError(f"Unknown keywords {sorted(unknown)}. Use {[*TOKEN_KEYS, *SETTINGS]}.")
         if tokenizer_file is not None:
             backend = read_tokenizer(Path(tokenizer_file))
         elif isinstance(tokenizer_object, Tokenizer):
@@ -48,40 +65,60 @@ class PreTrainedTokenizerFast(PreTrainedTokenizerBase):
         else:
             raise ValueError("Pass tokenizer_object=Tokenizer(...) or tokenizer_file=..., or call from_pretrained.")
         self.backend_tokenizer = backend
-        if add_prefix_space is not None:
+        settings = checked_settings(kwargs | {"add_prefix_space": add_prefix_space})
+        tokens = {key: value for key, value in kwargs.items() if key in TOKEN_KEYS}
+        if "add_prefix_space" in settings:
             if not hasattr(backend.pre_tokenizer, "add_prefix_space"):
                 raise ValueError("add_prefix_space is for byte-level tokenizers, such as GPT-2's. Leave it out.")
-            backend.pre_tokenizer.add_prefix_space = add_prefix_space
+            backend.pre_tokenizer.add_prefix_space = settings.pop("add_prefix_space")
         if stored := backend.padding:
-            kwargs = {"pad_token": stored["pad_token"], "padding_side": stored["direction"]} | kwargs
-        for key in SETTINGS:
-            if key in kwargs:
-                setattr(self, key, kwargs.pop(key))
-        self.add_special_tokens(kwargs)
+            tokens = {"pad_token": stored["pad_token"]} | tokens
+            settings.setdefault("padding_side", stored["direction"])
+        for key, value in settings.items():
+            setattr(self, key, value)
+        self.add_special_tokens(tokens)
 
     @classmethod
     def from_pretrained(cls, pretrained_model_name_or_path: str | os.PathLike[str], **kwargs: Any) -> Self:
         """Load from a folder or a hub name. Keywords are the constructor's, or the hub's, such as `revision`."""
+        if "use_auth_token" in kwargs:  # its name before 4.32
+            kwargs.setdefault("token", kwargs.pop("use_auth_token"))
         hub_options = {key: kwargs.pop(key) for key in _HUB_OPTIONS if key in kwargs}
-        backend, settings = read_pretrained(pretrained_model_name_or_path, **hub_options)
-        return cls(backend, **settings | kwargs)
+        found = read_pretrained(Source(os.fspath(pretrained_model_name_or_path), **hub_options))
+        kwargs = {key: value for key, value in (found.keywords | kwargs).items() if key not in _WITHOUT_EFFECT}
+        tokenizer = cls(found.backend, **kwargs)
+        tokenizer._other_settings = found.other_settings
+        return tokenizer
 
     def save_pretrained(self, save_directory: str | os.PathLike[str]) -> tuple[str, ...]:
         """Write a folder that `from_pretrained` loads, here and in transformers. `Trainer` calls this."""
         folder = Path(save_directory)
         folder.mkdir(parents=True, exist_ok=True)
-        config = {key: getattr(self, key) for key in (*SETTINGS, *ROLES, "additional_special_tokens")}
-        config["tokenizer_class"] = "PreTrainedTokenizerFast"
-        (folder / CONFIG_FILE).write_text(json.dumps(config, indent=2))
+        templates = write_templates(folder, self.chat_template)
+        (folder / CONFIG_FILE).write_text(json.dumps(self._config(), indent=2))
         self._unconfigured_backend().save(str(folder / TOKENIZER_FILE))
-        return str(folder / CONFIG_FILE), str(folder / TOKENIZER_FILE)
+        return tuple(map(str, (folder / CONFIG_FILE, folder / TOKENIZER_FILE, *templates)))
+
+    def _config(self) -> dict[str, object]:
+        backend = self.backend_tokenizer
+        config = {**self._other_settings, **self.special_tokens_map}
+        attributes = [key for key in SETTINGS if key not in ("add_prefix_space", "chat_template")]
+        config |= {key: getattr(self, key) for key in (*attributes, *ROLES, "additional_special_tokens")}
+        if named := {name: token for name, token in self.special_tokens_map.items() if name not in ROLES}:
+            config["extra_special_tokens"] = named  # the one form that both 4.x and 5.x read
+        if hasattr(backend.pre_tokenizer, "add_prefix_space"):
+            config["add_prefix_space"] = backend.pre_tokenizer.add_prefix_space
+        added = sorted(backend.get_added_tokens_decoder().items())
+        config["added_tokens_decoder"] = {index: describe(token) for index, token in added}
+        # Any other class would build its own pipeline, and not take tokenizer.json as it is.
+        return config | {"tokenizer_class": "PreTrainedTokenizerFast"}
 
     def _unconfigured_backend(self) -> Tokenizer:
         self.backend_tokenizer.no_padding()
         self.backend_tokenizer.no_truncation()
         return self.backend_tokenizer
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         # The settings of the last call must not change the pickle, which `datasets` hashes.
         return self.__dict__ | {"backend_tokenizer": self._unconfigured_backend()}
 
@@ -99,7 +136,7 @@ class PreTrainedTokenizerFast(PreTrainedTokenizerBase):
     def get_added_vocab(self) -> dict[str, int]:
         return {token.content: index for index, token in self.backend_tokenizer.get_added_tokens_decoder().items()}
 
-    def add_tokens(self, new_tokens: Any, special_tokens: bool = False) -> int:
+    def add_tokens(self, new_tokens: Token | Sequence[Token], special_tokens: bool = False) -> int:
         tokens = list(new_tokens) if isinstance(new_tokens, (list, tuple)) else [new_tokens]
         # Adding a token again would reset its options, such as stripping the space before RoBERTa's mask.
         added = self.get_added_vocab()
@@ -110,27 +147,38 @@ class PreTrainedTokenizerFast(PreTrainedTokenizerBase):
         (self.backend_tokenizer.add_special_tokens if special_tokens else self.backend_tokenizer.add_tokens)(tokens)
         return len(self) - before
 
-    def convert_tokens_to_ids(self, tokens: Any) -> Any:
+    @overload
+    def convert_tokens_to_ids(self, tokens: str | None) -> int | None: ...  # type: ignore[overload-overlap]
+    @overload
+    def convert_tokens_to_ids(self, tokens: Iterable[str]) -> list[int | None]: ...
+    def convert_tokens_to_ids(self, tokens: str | Iterable[str] | None) -> int | list[int | None] | None:
         if not isinstance(tokens, str):
             return None if tokens is None else [self.convert_tokens_to_ids(token) for token in tokens]
-        index = self.backend_tokenizer.token_to_id(tokens)
+        index: int | None = self.backend_tokenizer.token_to_id(tokens)
         if index is None and self.unk_token is not None:
-            return self.backend_tokenizer.token_to_id(self.unk_token)
+            index = self.backend_tokenizer.token_to_id(self.unk_token)
         return index
 
-    def convert_ids_to_tokens(self, ids: Any, skip_special_tokens: bool = False) -> Any:
+    @overload
+    def convert_ids_to_tokens(self, ids: int, skip_special_tokens: bool = False) -> str | None: ...
+    @overload
+    def convert_ids_to_tokens(self, ids: Iterable[int], skip_special_tokens: bool = False) -> list[str | None]: ...
+    def convert_ids_to_tokens(
+        self, ids: int | Iterable[int], skip_special_tokens: bool = False
+    ) -> str | list[str | None] | None:
         ids = to_python(ids)
         if isinstance(ids, int):
-            return self.backend_tokenizer.id_to_token(ids)
+            token: str | None = self.backend_tokenizer.id_to_token(ids)
+            return token
         skipped = set(self.all_special_ids if skip_special_tokens else ())
         return [self.backend_tokenizer.id_to_token(index) for index in ids if index not in skipped]
 
     def __call__(
         self,
-        text: Any = None,
-        text_pair: Any = None,
-        text_target: Any = None,
-        text_pair_target: Any = None,
+        text: Texts | None = None,
+        text_pair: Texts | None = None,
+        text_target: Texts | None = None,
+        text_pair_target: Texts | None = None,
         add_special_tokens: bool = True,
         padding: bool | str | PaddingStrategy = False,
         truncation: bool | str | TruncationStrategy | None = None,
@@ -152,6 +200,7 @@ class PreTrainedTokenizerFast(PreTrainedTokenizerBase):
         if text is None and text_target is None:
             raise ValueError("There is nothing to encode. Pass text, text_target or both.")
         width = configure(self, padding, truncation, max_length, stride, pad_to_multiple_of, padding_side, verbose)
+        self.backend_tokenizer.encode_special_tokens = self.split_special_tokens  # which its pickle forgets
         asked = [True, return_token_type_ids, return_attention_mask, return_special_tokens_mask, return_offsets_mapping]
         names = [
             name
@@ -159,7 +208,7 @@ class PreTrainedTokenizerFast(PreTrainedTokenizerBase):
             if wanted or (wanted is None and name in self.model_input_names)
         ]
 
-        def encode(first: Any, second: Any) -> BatchEncoding[Any]:
+        def encode(first: Texts | None, second: Texts | None) -> BatchEncoding[Any]:
             inputs, batched = as_batch(first, second, is_split_into_words)
             check_size("input_ids", (len(inputs), width), len(inputs) * width * 8 * len(names))
             encoded = self.backend_tokenizer.encode_batch(
@@ -183,7 +232,7 @@ class PreTrainedTokenizerFast(PreTrainedTokenizerBase):
             batch["labels"] = encode(text_target, text_pair_target)["input_ids"]
         return batch
 
-    def encode(self, text: Any, text_pair: Any = None, **kwargs: Any) -> Any:
+    def encode(self, text: Texts, text_pair: Texts | None = None, **kwargs: Any) -> Any:
         """The ids alone."""
         return self(text, text_pair, **kwargs)["input_ids"]
 
@@ -191,14 +240,17 @@ class PreTrainedTokenizerFast(PreTrainedTokenizerBase):
         return self(text, pair, add_special_tokens=add_special_tokens).tokens()
 
     def decode(
-        self, token_ids: Any, skip_special_tokens: bool = False, clean_up_tokenization_spaces: bool | None = None
-    ) -> Any:
+        self,
+        token_ids: int | Iterable[int] | Iterable[Iterable[int]],
+        skip_special_tokens: bool = False,
+        clean_up_tokenization_spaces: bool | None = None,
+    ) -> str | list[str]:
         """The text of a row of ids, or a list of texts for a batch."""
         ids = to_python(token_ids)
         ids = [ids] if isinstance(ids, int) else ids
         if ids and isinstance(ids[0], list):
             return self.batch_decode(ids, skip_special_tokens, clean_up_tokenization_spaces)
-        text = self.backend_tokenizer.decode(ids, skip_special_tokens=skip_special_tokens)
+        text: str = self.backend_tokenizer.decode(ids, skip_special_tokens=skip_special_tokens)
         if clean_up_tokenization_spaces is None:
             clean_up_tokenization_spaces = self.clean_up_tokenization_spaces
         # BPE keeps the text's own spaces, so there is nothing to clean up.
@@ -208,8 +260,11 @@ class PreTrainedTokenizerFast(PreTrainedTokenizerBase):
         return text
 
     def batch_decode(
-        self, sequences: Any, skip_special_tokens: bool = False, clean_up_tokenization_spaces: bool | None = None
+        self,
+        sequences: Iterable[int] | Iterable[Iterable[int]],
+        skip_special_tokens: bool = False,
+        clean_up_tokenization_spaces: bool | None = None,
     ) -> list[str]:
         rows = to_python(sequences)
         rows = [rows] if rows and isinstance(rows[0], int) else rows
-        return [self.decode(row, skip_special_tokens, clean_up_tokenization_spaces) for row in rows]
+        return [cast(str, self.decode(row, skip_special_tokens, clean_up_tokenization_spaces)) for row in rows]
