@@ -1,6 +1,7 @@
 """Runs in a process on another release of transformers."""
 
 import tempfile
+from unittest import mock
 
 import transformers
 
@@ -69,3 +70,9 @@ def pad_audio():
     rows = [{"input_values": np.ones(length, np.float32), "label": length} for length in (3, 2)]
     batch = transformers.DataCollatorWithPadding(extractor)(rows)
     return type(batch).__name__, lists(batch)
+
+
+def logged_while_padding():
+    with mock.patch.object(transformers.tokenization_utils_base, "logger") as logger:
+        tiny_tokenizer(transformers).pad([{"input_ids": [5]}])
+    return len(logger.method_calls)

@@ -90,3 +90,8 @@ def test_seq2seq_prediction_without_labels(host):
 def test_slow_tokenizers_overrides_and_feature_extractors_give_what_they_gave(host, function):
     _, on, off = host
     assert on(function) == off(function)
+
+
+def test_the_advice_about_padding_with_a_fast_tokenizer_is_not_logged(host):
+    version, on, off = host
+    assert (on(on_host.logged_while_padding), off(on_host.logged_while_padding)) == (0, version < "5")

@@ -68,7 +68,9 @@ def _grid(ids: Any, guides: Mapping[str, Any], **known: Any) -> Grid:
     return Grid(ids if ids.dtype.kind == "i" else to_integers("input_ids", ids), **guides, **known)
 
 
-def padded_batch(drawing: Drawing[Any], table: Table, backend: Backend, guides: tuple[str, ...]) -> tuple[Any, Grid]:
+def padded_batch(
+    drawing: Drawing[Any], table: Table, backend: Backend, guides: tuple[str, ...]
+) -> tuple[Batched, Grid]:
     """All columns padded. The `guides` go into the grid instead."""
     names, taken = take_names(table, drawing.id_column), _take_guides(table, guides, not drawing.by_example)
     multiple = drawing.settings.pad_to_multiple_of
@@ -81,7 +83,7 @@ def padded_batch(drawing: Drawing[Any], table: Table, backend: Backend, guides: 
         ids, layout = pad_bare_rows(
             drawing.tokenizer, table["input_ids"], multiple, backend, drawing.settings.pad_values
         )
-        batch: Any = {"input_ids": ids}
+        batch: Batched = {"input_ids": ids}
     else:
         batch, known = pad_with(drawing.collator, table, backend, Room(columns=1), pad_to_multiple_of=multiple)
         layout = rectangular(known, table)
@@ -90,7 +92,9 @@ def padded_batch(drawing: Drawing[Any], table: Table, backend: Backend, guides: 
     return batch, _grid(batch["input_ids"], placed, filled=layout.filled, attention=attention, names=names)
 
 
-def packed_batch(drawing: Drawing[Any], table: Table, backend: Backend, guides: tuple[str, ...]) -> tuple[Any, Grid]:
+def packed_batch(
+    drawing: Drawing[Any], table: Table, backend: Backend, guides: tuple[str, ...]
+) -> tuple[Batched, Grid]:
     """As `padded_batch`, for `padding_free=True`."""
     names, taken = take_names(table, drawing.id_column), _take_guides(table, guides, not drawing.by_example)
     table.require_all(drawing.collator)

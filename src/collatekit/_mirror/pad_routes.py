@@ -9,6 +9,7 @@ from ..columns.conventions import PadValues, usual_filler
 from ..columns.layout import Room
 from ..columns.table import Table, read_columns, read_features, sized, unwrap_single_texts
 from ..columns.values import is_sequence, to_python
+from .calls import Batched
 from .column_padding import follows_ids
 from .overrides import is_stock
 from .pad_arrays import check_ids, pad_to_arrays, take_square_masks
@@ -38,7 +39,7 @@ def pad(tokenizer: Any, inputs: Any, request: PadRequest, return_tensors: Any, p
 
 def pad_table(
     tokenizer: Any, table: Table, request: PadRequest, backend: Backend | None, pad_values: PadValues | None
-) -> Any:
+) -> Batched:
     main = tokenizer.model_input_names[0]
     backend = backend or check_ids(main, table.require(main))
     if backend is not None:

@@ -42,9 +42,10 @@ def pads_as_stock(tokenizer: object) -> bool:
     return is_stock(tokenizer, "pad") and replacement(pad_without_fast_tokenizer_warning) is None
 
 
-def call_own_pad(tokenizer: Tokenizer, rows: Features, **settings: object) -> Any:
+def call_own_pad(tokenizer: Tokenizer, rows: Features, **settings: object) -> Batched:
     patch = replacement(pad_without_fast_tokenizer_warning)
-    return (patch or pad_without_fast_tokenizer_warning)(tokenizer, rows, **settings)
+    batch: Batched = (patch or pad_without_fast_tokenizer_warning)(tokenizer, rows, **settings)
+    return batch
 
 
 def pad_with(

@@ -8,12 +8,13 @@ from typing import Any, Self, TypeAlias, cast, overload
 
 from tokenizers import Tokenizer
 
+from .._mirror.strategy import PaddingStrategy
 from ..columns.errors import check_size
 from ..columns.values import to_python
 from .batch_encoding import BatchEncoding
 from .chat_templates import write_templates
 from .encoding import ATTRIBUTES, as_batch, configure
-from .enums import PaddingStrategy, TensorType, TruncationStrategy
+from .enums import TensorType, TruncationStrategy
 from .special_tokens import ROLES, TOKEN_KEYS, Token
 from .stated_tokens import describe
 from .tokenizer_base import PreTrainedTokenizerBase

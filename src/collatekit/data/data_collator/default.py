@@ -101,7 +101,7 @@ def _stack_rows(features: Features, return_tensors: str, owner: object) -> dict[
             batch[name] = stack_loosely(name, rows)
         else:
             batch[name] = stack_column(name, rows, backend, fix=_FIX)
-    return deliver(batch, backend, table)  # type: ignore[no-any-return]
+    return deliver(batch, backend, table)
 
 
 def _labels(name: str, rows: Any, backend: Backend) -> Any:
