@@ -12,6 +12,8 @@ LAYERS = [
     ["data"],
     ["tokenization_utils_base"],
     ["_mirror"],
+    ["collators"],
+    ["attention", "packing"],
     ["objectives"],
     ["randomness"],
     ["columns"],
@@ -24,6 +26,7 @@ def test_the_public_names():
     collators = "CausalLM LanguageModeling MultipleChoice PermutationLanguageModeling SOP Seq2Seq SpanCorruption"
     collators += " TokenClassification WholeWordMask"
     others = """
+        Collator Ragged Random
         BatchEncoding CharSpan DataCollator DataCollatorMixin DataCollatorWithFlattening DataCollatorWithPadding
         DefaultDataCollator EpochCallback InputDataClass PaddingStrategy PreTrainedTokenizerBase PreTrainedTokenizerFast
         TensorType TokenSpan TruncationStrategy default_data_collator numpy_default_data_collator

@@ -2,6 +2,8 @@
 
 import _collatekit_startup
 
+from .collators.base import Collator
+from .columns.ragged import Ragged
 from .data.data_collator import (
     DataCollator,
     DataCollatorForCausalLM,
@@ -26,6 +28,7 @@ from .data.data_collator import (
 )
 from .inspection.show import show
 from .integrations.trainer import EpochCallback
+from .randomness.named import Random
 from .tokenization_utils_base import (
     BatchEncoding,
     CharSpan,
@@ -45,6 +48,7 @@ _collatekit_startup.install(late=True)
 __all__ = [
     "BatchEncoding",
     "CharSpan",
+    "Collator",
     "DataCollator",
     "DataCollatorForCausalLM",
     "DataCollatorForLanguageModeling",
@@ -64,6 +68,8 @@ __all__ = [
     "PaddingStrategy",
     "PreTrainedTokenizerBase",
     "PreTrainedTokenizerFast",
+    "Ragged",
+    "Random",
     "TensorType",
     "TokenSpan",
     "TruncationStrategy",

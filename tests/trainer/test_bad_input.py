@@ -108,7 +108,6 @@ def test_integers_that_jax_would_wrap(tokenizer):
         (Masking, {"rng": "example"}, "needs a seed"),
         (Masking, {"rng": "row", "seed": 0}, "rng='row'"),
         (Masking, {"id_column": "id", "seed": 0}, 'rng="example"'),
-        (Masking, {"padding_free": True, "pad_to_multiple_of": 8}, "Leave one out"),
         (Permutation, {"plm_probability": 0}, "plm_probability=0"),
         (Permutation, {"max_span_length": 0}, "max_span_length=0"),
         (Masking, {"return_tensors": "torch"}, "return_tensors='torch'"),

@@ -120,7 +120,7 @@ def prepare_floor(kind: str, work: Work) -> None:
         _prepared["call"] = lambda: [pad(rows, batch_first=True) for rows in columns]
     else:
         ragged = importlib.import_module("collatekit.columns.reading")
-        _prepared["call"] = lambda: [ragged.read_ragged("floor", rows) for rows in columns]
+        _prepared["call"] = lambda: [ragged.read_flat("floor", rows) for rows in columns]
 
 
 def sample(seconds: float) -> list[float]:

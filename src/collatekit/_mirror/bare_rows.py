@@ -3,23 +3,20 @@
 from typing import Any
 
 from ..backends import NUMPY, Array, Backend, get_backend, to_numpy
-from ..columns.conventions import PadValues
+from ..columns.conventions import PadValues, required_pad_id
 from ..columns.layout import Layout, Room, round_up
-from ..columns.reading import read_integers, read_ragged
-from ..columns.table import Column, Features
+from ..columns.reading import read_flat, read_integers
+from ..columns.table import Column, Features, read_table
 from ..columns.values import to_integers
 from ..tokenizer_protocol import Tokenizer
-from .calls import read_batch
 from .dtypes import for_backend, narrows_listed_integers
 from .overrides import replacement
-from .pad_request import required_pad_id
 from .tokenizer_padding import pads_on_left
 
 
 def pad_ids(tokenizer: Tokenizer, rows: Column, multiple: int | None, columns: int) -> tuple[Array, Layout]:
     """Padded int64 ids, for a batch that will have so many columns."""
-    ids = read_integers("input_ids", rows)
-    return _placed(tokenizer, ids.values, ids.lengths, multiple, columns, None)
+    return _placed(tokenizer, *read_integers("input_ids", rows), multiple, columns, None)
 
 
 def _placed(
@@ -35,7 +32,7 @@ def pad_bare_rows(
     tokenizer: Any, rows: Any, multiple: int | None, backend: Backend, pad_values: PadValues | None = None
 ) -> tuple[Array, Layout]:
     """As upstream, the backend's own arrays keep a signed or floating dtype, and all else becomes int64."""
-    values, lengths, _ = read_ragged("input_ids", rows)
+    values, lengths = read_flat("input_ids", rows)
     native = backend.owns(rows[0]) or (backend.name != "pt" and NUMPY.owns(rows[0]))
     keeps_dtype = native and values.dtype.kind in "if" and values.size > 0
     if not keeps_dtype:
@@ -47,7 +44,7 @@ def pad_bare_rows(
 
 
 def _collate_batch(examples: Features, tokenizer: Any, multiple: int | None, backend: Backend) -> Any:
-    rows = read_batch(examples).require("input_ids")
+    rows = read_table(examples).require("input_ids")
     padded, _ = pad_bare_rows(tokenizer, rows, multiple, backend)
     return backend.beside(padded, rows[0]) if backend.owns(rows[0]) else backend.from_numpy(padded)
 

@@ -5,9 +5,8 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from ..backends import NUMPY, Backend, backend_name, get_backend
-from ..columns.container import convert_arrays
-from ..columns.table import Column, Features, Table, read_features, unwrap_single_texts
+from ..backends import NUMPY, Backend, collator_framework, get_backend
+from ..columns.table import Column, Features
 from .options import HasAddedOptions
 from .overrides import is_stock, stock
 from .unpadded_columns import to_tensor
@@ -19,13 +18,6 @@ Batched = MutableMapping[str, Any]  # a dict or a `BatchEncoding`, whichever ups
 _Batch = TypeVar("_Batch", bound=Batched)
 
 METHOD_PREFIXES = {"pt": "torch", "tf": "tf", "np": "numpy", "jax": "jax"}
-
-
-def collator_framework(return_tensors: object) -> str:
-    name = backend_name(return_tensors)
-    if name not in METHOD_PREFIXES:
-        raise ValueError(f'This collator has no return_tensors={name!r}. Use "pt", "tf", "np" or "jax".')
-    return name
 
 
 class DataCollatorMixin:
@@ -72,21 +64,6 @@ class OneAlgorithm(DataCollatorMixin, HasAddedOptions):
 def main_input(tokenizer: Any) -> str:
     names = getattr(tokenizer, "model_input_names", None)
     return str(names[0]) if isinstance(names, (list, tuple)) and names else "input_ids"
-
-
-def read_batch(features: Features, main: str = "input_ids") -> Table:
-    table = read_features(features, main)
-    if main == "input_ids" and main in table:
-        unwrap_single_texts(table)
-    return table
-
-
-def deliver(batch: _Batch, backend: Backend, table: Table) -> _Batch:
-    """The batch in the backend's tensors. One example that came without a batch axis leaves without one."""
-    if table.single:
-        for name, value in batch.items():
-            batch[name] = value[0, ...] if isinstance(value, np.ndarray) else value[0]
-    return convert_arrays(batch, backend)
 
 
 def beside_rows(batch: _Batch, id_rows: Column, backend: Backend) -> _Batch:

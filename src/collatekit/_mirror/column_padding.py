@@ -15,14 +15,14 @@ from ..columns.conventions import (
     marks_tokens,
     usual_filler,
 )
-from ..columns.errors import bad_value, uneven
+from ..columns.errors import bad_value, uneven, unknown_filler
 from ..columns.integer_lists import constant_bit
 from ..columns.layout import Layout
-from ..columns.reading import Ragged, check_aligned, read_ragged
+from ..columns.reading import check_aligned, read_flat
 from ..columns.stacking import is_opaque, row_lengths
 from ..columns.table import Column, all_none
 from ..columns.values import depth, leaves, to_python
-from .dtypes import for_backend, literal_integer
+from .dtypes import for_backend, is_literal, literal_integer
 from .unpadded_columns import stack_column, stack_like_torch, stack_loosely
 
 
@@ -33,13 +33,20 @@ class Padder(NamedTuple):
     pad_values: PadValues
     via_lists: bool = False  # see `stack_column`
 
-    def pad_table(self, table: Mapping[str, Any], token_fillers: Mapping[str, Any]) -> dict[str, Any]:
-        """Pad the columns in `token_fillers` as far as the ids, and the others as their names suggest."""
+    def pad_table(
+        self, table: Mapping[str, Column], token_fillers: Mapping[str, object], read: Mapping[str, Array] | None = None
+    ) -> dict[str, Any]:
+        """Pad the columns in `token_fillers` as far as the ids, and the others as their names suggest.
+
+        `read` has the values of the ids, if they were read already.
+        """
         batch = {}
         for name, rows in table.items():
             if name in token_fillers:
                 if not all_none(rows):
-                    batch[name] = self.token_column(name, rows, self.pad_values.get(name, token_fillers[name]))
+                    batch[name] = self.token_column(
+                        name, rows, self.pad_values.get(name, token_fillers[name]), (read or {}).get(name)
+                    )
             elif (column := self.other_column(name, rows, table)) is not None:
                 batch[name] = column
         return batch
@@ -48,13 +55,13 @@ class Padder(NamedTuple):
         mask: Array = self.layout.filled.astype(literal_integer(self.backend))
         return np.where(mask, mask, self.pad_values["attention_mask"]) if "attention_mask" in self.pad_values else mask
 
-    def token_column(self, name: str, rows: Any, filler: Any) -> Array:
+    def token_column(self, name: str, rows: Column, filler: object, values: Array | None) -> Array:
         layout = self.layout
         bit = constant_bit(rows) if filler == 0 and name in TOKENIZER_MASKS else None
         if bit is not None and list(map(len, rows)) == layout.lengths:
             dtype = literal_integer(self.backend)
             return layout.filled.astype(dtype) if bit else np.zeros(layout.shape, dtype)
-        values, lengths, _ = read_ragged(name, rows)
+        values, lengths = read_flat(name, rows) if values is None else (values, layout.lengths)
         if lengths != layout.lengths:
             # A mask may cover a prefix too, as in prompt tuning. It is then longer by the same amount in every row.
             surplus = lengths[0] - layout.lengths[0]
@@ -72,9 +79,6 @@ class Padder(NamedTuple):
     def other_column(self, name: str, rows: Column, names: Collection[str] = ()) -> Any:
         """`None` for a column that is left out. `names` are those of all columns."""
         requested = name in self.pad_values
-        filler = self.pad_values[name] if requested else usual_filler(name, self.pad_id)
-        if type(rows) is Ragged:
-            return self._padded(name, rows, filler)
         # NumPy programs rely on arrays of objects for whatever is ragged or no number.
         loose = self.backend is NUMPY and not requested
         if all_none(rows):
@@ -83,19 +87,19 @@ class Padder(NamedTuple):
         if lengths is not None and not is_opaque(rows):
             if len(set(lengths)) == 1:
                 if lengths == self.layout.lengths and (requested or self._follows_ids(name, rows, names)):
-                    return self._padded(name, read_ragged(name, rows), filler)
+                    return self.padded(name, rows)
             elif name in LABEL_COLUMNS and not requested:
-                labels = read_ragged(name, rows)
-                if labels.values.dtype.kind != "f" or lengths == self.layout.lengths:
-                    return self._padded(name, labels, filler)
+                labels = self.padded(name, rows)
+                if lengths == self.layout.lengths or "int" in str(labels.dtype):
+                    return labels
                 if not loose:
                     raise _class_numbers(name, lengths)
             elif not loose:
                 if name in POSITIONAL_FILLERS:
                     check_aligned(name, lengths, self.layout.lengths)
-                if filler is None:
-                    raise _unknown_filler(name, lengths)
-                return self._padded(name, read_ragged(name, rows), filler)
+                if not requested and usual_filler(name, self.pad_id) is None:
+                    raise unknown_filler(name, lengths)
+                return self.padded(name, rows)
         if loose and (name not in LABEL_COLUMNS or len(set(lengths or ())) > 1):
             return stack_loosely(name, rows, via_lists=self.via_lists)
         # A tensor of one value is that value, unless it may be the entry of a row's one token.
@@ -111,22 +115,20 @@ class Padder(NamedTuple):
             return self.backend is not NUMPY
         return not self.layout.is_full and follows_ids(name, rows[0], names)
 
-    def _padded(self, name: str, column: Ragged, filler: Any) -> Array:
-        layout = self.layout
-        if column.lengths != layout.lengths:
-            layout = Layout(name, column.lengths, max(column.lengths), layout.left)
-        literal = column.literal or self.via_lists or name in LABEL_COLUMNS
-        return for_backend(name, layout.place(column.values, filler), self.backend, literal)
+    def padded(self, name: str, rows: Column) -> Array:
+        """As far as the ids if it is as long, and otherwise to its own longest row."""
+        (values, lengths), layout = read_flat(name, rows), self.layout
+        if lengths != layout.lengths:
+            layout = Layout(name, lengths, max(lengths), layout.left)
+        filler = self.pad_values.get(name, usual_filler(name, self.pad_id))
+        literal = self.via_lists or name in LABEL_COLUMNS or is_literal(rows)
+        return for_backend(name, layout.place(values, filler), self.backend, literal)
 
 
 def follows_ids(name: str, row: object, names: Collection[str]) -> bool:
     """Whether a column that is as long as the ids in every row has an entry for each token, and not by chance."""
     known = name in POSITIONAL_FILLERS or (marks_tokens(name) and not belongs_to_other_ids(name, names))
     return known and depth(row) == (2 if name == "offset_mapping" else 1)
-
-
-def _unknown_filler(name: str, lengths: list[int]) -> ValueError:
-    return uneven(name, lengths, f"Say what to pad it with, as in pad_values={{{name!r}: 0}}, or remove the column.")
 
 
 def _class_numbers(name: str, lengths: list[int]) -> ValueError:

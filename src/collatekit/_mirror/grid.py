@@ -9,10 +9,8 @@ import numpy as np
 
 from ..backends import Array, Backend, Tensor, to_numpy
 from ..columns.conventions import IGNORED_LABEL
-from ..columns.errors import bad_value
 from ..columns.segments import Segments
-from ..columns.table import Table
-from ..columns.values import to_integers, to_python
+from ..columns.values import to_integers
 from ..objectives.vocabulary import is_special, special_runs
 from ..randomness.draws import Runs
 from .overrides import is_stock
@@ -128,21 +126,3 @@ def written_back(backend: Backend, inputs: Any, masked: Array, labels: Array) ->
         return backend.beside(masked, inputs), backend.beside(labels, inputs)
     labels = labels.astype(dtype, copy=False) if dtype.kind == "i" else labels
     return backend.overwrite(inputs, masked.astype(dtype, copy=False)), backend.beside(labels, inputs)
-
-
-def take_names(table: Table, id_column: str | None) -> list[int | str] | None:
-    """Remove `id_column` from the table, and return its values."""
-    if id_column is None:
-        return None
-    table.refuse_gaps([id_column])
-    if id_column not in table:
-        raise ValueError(
-            f"Column {id_column!r}, the id_column, is missing: row 0 has {list(table)}. "
-            "Trainer drops it unless you pass remove_unused_columns=False."
-        )
-    names = []
-    for row, name in enumerate(to_python(table.pop(id_column))):
-        if isinstance(name, bool) or not isinstance(name, (int, str, bytes)):
-            raise bad_value(id_column, row, name, "is no id", "Give every row an integer or a string.")
-        names.append(name.decode("utf-8", "surrogateescape") if isinstance(name, bytes) else name)
-    return names

@@ -1,4 +1,4 @@
-"""From rows to the padded or packed batch that the language-modeling collators mask."""
+"""From rows to the padded batch that the language-modeling collators mask."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -6,20 +6,18 @@ from typing import Any
 import numpy as np
 
 from ..backends import Array, Backend, to_numpy
-from ..columns.container import new_batch
+from ..columns.batch import take_names
 from ..columns.conventions import IGNORED_LABEL, PadValues
 from ..columns.errors import bad_value
 from ..columns.layout import Layout, Room
-from ..columns.reading import Ragged, check_aligned, read_integers, read_ragged
+from ..columns.reading import check_aligned, read_flat, read_integers
 from ..columns.segments import Segments
-from ..columns.table import Table
-from ..columns.tokens import drop_padding, take_token_columns
+from ..columns.table import Column, Table
 from ..columns.values import to_integers
 from .bare_rows import pad_bare_rows, pad_by_patched_helper, pad_ids
 from .calls import Batched
 from .dtypes import for_backend
-from .flat_row import pack
-from .grid import Grid, take_names
+from .grid import Grid
 from .seeded import Drawing
 from .tokenizer_padding import pad_with, rectangular
 
@@ -27,25 +25,26 @@ from .tokenizer_padding import pad_with, rectangular
 WORD_GUIDES = ("word_ids", "chinese_ref")
 
 
-def _read_guide(name: str, rows: Any, id_lengths: list[int]) -> Ragged:
+def read_guide(name: str, rows: Column, id_lengths: list[int]) -> Array:
+    """One entry for each token."""
     if name != "chinese_ref":
-        column = read_ragged(name, rows)
-        check_aligned(name, column.lengths, id_lengths)
-        if name == "offset_mapping" and column.values.shape[1:] != (2,):
-            if column.values.size:
+        values, lengths = read_flat(name, rows)
+        check_aligned(name, lengths, id_lengths)
+        if name == "offset_mapping" and values.shape[1:] != (2,):
+            if values.size:
                 raise bad_value(name, 0, rows[0], "holds no pairs", "Give each token its start and end.")
-            return column._replace(values=column.values.reshape(0, 2))
-        return column
+            return values.reshape(0, 2)
+        return values
     # The positions of the tokens that go on with a word. Truncation leaves some behind the end of their row.
-    positions, counts, _ = read_integers(name, rows)
+    positions, counts = read_integers(name, rows)
     tokens, listed = Segments(id_lengths), Segments(counts)
     within = (positions >= 0) & (positions < listed.spread(tokens.lengths))
     flags = np.zeros(tokens.total, bool)
     flags[(positions + listed.spread(tokens.starts))[within]] = True
-    return Ragged(flags, id_lengths)
+    return flags
 
 
-def _take_guides(table: Table, wanted: tuple[str, ...], offsets_decide: bool) -> dict[str, Any]:
+def take_guides(table: Table, wanted: tuple[str, ...], offsets_decide: bool) -> dict[str, Any]:
     guides = {}
     for name in wanted:
         if name in WORD_GUIDES and "offset_mapping" in guides and offsets_decide:
@@ -58,10 +57,10 @@ def _take_guides(table: Table, wanted: tuple[str, ...], offsets_decide: bool) ->
 
 
 def _placed_guides(guides: Mapping[str, Any], layout: Layout) -> dict[str, Array]:
-    return {name: layout.place(_read_guide(name, rows, layout.lengths).values, 0) for name, rows in guides.items()}
+    return {name: layout.place(read_guide(name, rows, layout.lengths), 0) for name, rows in guides.items()}
 
 
-def _grid(ids: Any, guides: Mapping[str, Any], **known: Any) -> Grid:
+def checked_grid(ids: Any, guides: Mapping[str, Any], **known: Any) -> Grid:
     ids = to_numpy(ids)
     if ids.ndim != 2:
         raise bad_value("input_ids", 0, ids.shape[1:], "is its shape", "Give each row one flat sequence of ids.")
@@ -72,13 +71,13 @@ def padded_batch(
     drawing: Drawing[Any], table: Table, backend: Backend, guides: tuple[str, ...]
 ) -> tuple[Batched, Grid]:
     """All columns padded. The `guides` go into the grid instead."""
-    names, taken = take_names(table, drawing.id_column), _take_guides(table, guides, not drawing.by_example)
+    names, taken = take_names(table, drawing.id_column), take_guides(table, guides, not drawing.by_example)
     multiple = drawing.settings.pad_to_multiple_of
     if (
         table.bare
         and (ids := pad_by_patched_helper(drawing.tokenizer, table["input_ids"], multiple, backend)) is not None
     ):
-        return {"input_ids": ids}, _grid(ids, {})
+        return {"input_ids": ids}, checked_grid(ids, {})
     if table.bare:
         ids, layout = pad_bare_rows(
             drawing.tokenizer, table["input_ids"], multiple, backend, drawing.settings.pad_values
@@ -89,21 +88,7 @@ def padded_batch(
         layout = rectangular(known, table)
     attention = to_numpy(batch["attention_mask"]) if "attention_mask" in batch else None
     placed = _placed_guides(taken, layout)
-    return batch, _grid(batch["input_ids"], placed, filled=layout.filled, attention=attention, names=names)
-
-
-def packed_batch(
-    drawing: Drawing[Any], table: Table, backend: Backend, guides: tuple[str, ...]
-) -> tuple[Batched, Grid]:
-    """As `padded_batch`, for `padding_free=True`."""
-    names, taken = take_names(table, drawing.id_column), _take_guides(table, guides, not drawing.by_example)
-    table.require_all(drawing.collator)
-    columns = take_token_columns(table, ("attention_mask", "special_tokens_mask"), drawing.settings.pad_values or ())
-    lengths = columns["input_ids"].lengths
-    columns = drop_padding(columns | {name: _read_guide(name, rows, lengths) for name, rows in taken.items()})
-    placed = {name: columns.pop(name).values[None] for name in taken}
-    batch = new_batch(pack(columns, table, backend, drawing.settings.pad_to_multiple_of))
-    return batch, _grid(batch["input_ids"], placed, packed_lengths=columns["input_ids"].lengths, names=names)
+    return batch, checked_grid(batch["input_ids"], placed, filled=layout.filled, attention=attention, names=names)
 
 
 def ids_grid(
@@ -115,15 +100,15 @@ def ids_grid(
     columns: int = 2,
 ) -> tuple[Grid, Layout]:
     """For the collators that return nothing of the other columns. `columns` is how many they make."""
-    names, taken = take_names(table, drawing.id_column), _take_guides(table, guides, not drawing.by_example)
+    names, taken = take_names(table, drawing.id_column), take_guides(table, guides, not drawing.by_example)
     ids, layout = pad_ids(drawing.tokenizer, table.require("input_ids"), multiple, columns)
     attention = None
     if drawing.by_example and (rows := table.take("attention_mask")) is not None:
-        column = read_ragged("attention_mask", rows)
-        check_aligned("attention_mask", column.lengths, layout.lengths)
-        attention = layout.place(column.values, 0)
+        attention = layout.place(read_guide("attention_mask", rows, layout.lengths), 0)
     ids = for_backend("input_ids", ids, backend)
-    return _grid(ids, _placed_guides(taken, layout), filled=layout.filled, attention=attention, names=names), layout
+    return checked_grid(
+        ids, _placed_guides(taken, layout), filled=layout.filled, attention=attention, names=names
+    ), layout
 
 
 def refill_labels(batch: Batched, grid: Grid, pad_values: PadValues | None) -> None:

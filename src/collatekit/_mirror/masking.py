@@ -15,7 +15,7 @@ from ..objectives.words import joined_by_offsets, joined_by_word_ids, word_start
 from ..randomness.draws import Draws
 from .grid import Examples, Grid, written_back
 from .overrides import accepted, is_stock
-from .seeded import Drawing
+from .seeded import Drawing, Override
 
 if TYPE_CHECKING:
     from collatekit import DataCollatorForLanguageModeling
@@ -54,6 +54,17 @@ class Masking(Drawing["DataCollatorForLanguageModeling"]):
             else:
                 selected = select_words(draws, examples.rows, ordinary, starts, rates.select, self.min_masked)
             return examples.masked(selected, replace_selected(draws, examples.ids, selected, rates, vocabulary))
+
+    def mask_for_call(
+        self, grid: Grid, backend: Backend, special: Tensor | None, override: Override | None
+    ) -> tuple[Tensor, Tensor]:
+        # Upstream's TensorFlow path masks in int64, and torch's losses take nothing else.
+        if grid.ids.dtype != np.int64 and backend.name in ("pt", "tf"):
+            grid = grid._replace(ids=grid.ids.astype(np.int64))
+        inputs, labels = (
+            self.mask(grid, backend, special) if override is None else self.mask_with(*override, grid, special)
+        )
+        return inputs, labels
 
     def word_starts(self, examples: Examples, ordinary: Array) -> Array:
         grid = examples.grid

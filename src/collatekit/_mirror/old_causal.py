@@ -7,7 +7,7 @@ import numpy as np
 from ..backends import Array
 from ..columns.conventions import IGNORED_LABEL
 from ..columns.errors import warn_once
-from ..columns.reading import read_ragged
+from ..columns.reading import read_flat
 from ..columns.table import Column, all_none
 from .grid import Grid
 
@@ -32,10 +32,10 @@ def labels_by_pad_id(collator: Any, grid: Grid, id_rows: Any, supplied: Any) -> 
 
 def _differ(supplied: Column, id_rows: Column, pad_id: int | None) -> bool:
     try:
-        labels, ids = read_ragged("labels", supplied), read_ragged("input_ids", id_rows)
+        (labels, lengths), (ids, id_lengths) = read_flat("labels", supplied), read_flat("input_ids", id_rows)
     except ValueError:  # whatever they are, they are replaced
         return True
-    if labels.lengths != ids.lengths or labels.values.shape != ids.values.shape:
+    if lengths != id_lengths or labels.shape != ids.shape:
         return True
-    ignored_anyway = (ids.values == pad_id) & (labels.values == IGNORED_LABEL)
-    return bool(((labels.values != ids.values) & ~ignored_anyway).any())
+    ignored_anyway = (ids == pad_id) & (labels == IGNORED_LABEL)
+    return bool(((labels != ids) & ~ignored_anyway).any())

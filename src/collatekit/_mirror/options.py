@@ -101,6 +101,8 @@ def _guard_constructor(cls: type) -> None:
     if not all(name in parameters and parameters[name].annotation is kind for name, kind in fields.items()):
         return
     options = _added_fields(cls)
+    if not options:
+        return
 
     @functools.wraps(init)
     def __init__(self: object, *args: object, **kwargs: object) -> None:

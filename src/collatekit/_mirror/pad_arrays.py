@@ -6,7 +6,7 @@ from ..backends import NUMPY, Backend, backend_of
 from ..columns.conventions import PadValues
 from ..columns.errors import bad_value
 from ..columns.layout import Layout, Room, column_bytes, fits_one_width
-from ..columns.reading import read_ragged
+from ..columns.reading import read_flat
 from ..columns.stacking import row_lengths
 from ..columns.table import Table, all_none
 from ..columns.values import first_leaf, to_integers, to_python
@@ -50,14 +50,12 @@ def pad_to_arrays(
 
     vectorised = is_stock(tokenizer, "_pad")
     if vectorised:
-        ids = read_ragged(main, table[main])
-        if ids.values.dtype.kind == "f" and main == "input_ids":
-            to_integers(main, ids.values, ids.lengths)  # only to refuse fractions: upstream keeps the dtype
-        lengths, width = ids.lengths, request.width(max(ids.lengths))
+        ids, lengths = read_flat(main, table[main])
+        if ids.dtype.kind == "f" and main == "input_ids":
+            to_integers(main, ids, lengths)  # only to refuse fractions: upstream keeps the dtype
+        width = request.width(max(lengths))
         vectorised = backend is not NUMPY or fits_one_width(lengths, width)
-    if vectorised:
-        table[main] = ids
-    else:
+    if not vectorised:
         if via_lists:
             table = Table({name: [to_python(row) for row in rows] for name, rows in table.items()})
         table, lengths = pad_rows(tokenizer, table, request)
@@ -75,7 +73,7 @@ def pad_to_arrays(
     more = sum(column_bytes(rows, width or 0 if row_lengths(rows) == lengths else 0) for rows in others)
     layout = Layout(main, lengths, width, left, Room(columns, room.bytes + more))
     padder = Padder(layout, backend, request.pad_id, pad_values or {}, via_lists)
-    batch = padder.pad_table(table, fillers)
+    batch = padder.pad_table(table, fillers, {main: ids} if vectorised else None)
     if square_masks is not None:
         batch["attention_mask"] = stack_column("attention_mask", square_masks, backend)
     elif "attention_mask" in fillers and "attention_mask" not in batch:

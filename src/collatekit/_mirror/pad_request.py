@@ -3,6 +3,7 @@
 import warnings
 from typing import Any, NamedTuple
 
+from ..columns.conventions import required_pad_id
 from ..columns.errors import check_count, plain_number
 from ..columns.layout import pads_left, round_up
 from .strategy import PaddingStrategy
@@ -48,16 +49,6 @@ def padding_strategy(padding: Any) -> PaddingStrategy:
     if padding is True:
         return _LONGEST
     return _DO_NOT_PAD if padding is False else PaddingStrategy(getattr(padding, "value", padding))
-
-
-def required_pad_id(tokenizer: Any) -> int:
-    pad_id: int | None = tokenizer.pad_token_id
-    if pad_id is None or pad_id < 0:
-        raise ValueError(
-            f"Padding needs a pad token, and this {type(tokenizer).__name__} has none. Set "
-            'tokenizer.pad_token = tokenizer.eos_token, or call tokenizer.add_special_tokens({"pad_token": "[PAD]"}).'
-        )
-    return pad_id
 
 
 def pad_request(

@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable, Iterator
 from typing import Any, Generic, SupportsIndex, TypeVar
 
-from ..backends import NUMPY, Array, Backend, get_backend
+from ..backends import NUMPY, Array, Backend, collator_framework, get_backend
 from ..columns.errors import plain_number
 from ..columns.segments import Segments
 from ..hidden_state import hidden
@@ -14,7 +14,7 @@ from ..randomness.epoch import SharedEpoch
 from ..randomness.example import Names, RowDraws
 from ..randomness.source import FollowsEpochs, Rng, Seeding, Source
 from ..tokenizer_protocol import Tokenizer
-from .calls import METHOD_PREFIXES, OneAlgorithm, collator_framework
+from .calls import METHOD_PREFIXES, OneAlgorithm
 from .grid import Examples, Grid
 from .options import settings_of
 from .overrides import accepted, is_stock
@@ -67,6 +67,7 @@ class SeededCollator(OneAlgorithm, FollowsEpochs):
             self.generator, self._generator_pid = source.generator, os.getpid()
 
 
+Override = tuple[Callable[..., Any], Backend]
 _Collator = TypeVar("_Collator", bound=SeededCollator)
 
 
@@ -103,7 +104,7 @@ class Drawing(Generic[_Collator]):
             source = hidden(self.collator, Source)
             draws = RowDraws(self.seed or 0, source.epoch.value, ids, rows, names)
             if watch:
-                source.watch_examples(draws)
+                source.watch_examples(draws.keys, rows)
             yield draws
         else:
             if watch and self.seed is not None:
@@ -117,7 +118,7 @@ class Drawing(Generic[_Collator]):
     def examples(self, grid: Grid) -> Examples:
         return Examples(grid, self.tokenizer, tokens_only=self.by_example)
 
-    def override(self, backend: Backend) -> tuple[Callable[..., Any], Backend] | None:
+    def override(self, backend: Backend) -> Override | None:
         """A subclass's own `*_mask_tokens` for this framework, and the backend whose tensors it takes."""
         speaks = NUMPY if backend.name == "jax" else backend
         name = METHOD_PREFIXES[speaks.name] + "_mask_tokens"

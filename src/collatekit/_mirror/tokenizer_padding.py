@@ -6,15 +6,15 @@ from typing import Any
 import numpy as np
 
 from ..backends import NUMPY, Backend, get_backend, to_numpy
-from ..columns.container import new_batch
+from ..columns.container import deliver, new_batch
 from ..columns.conventions import TOKENIZER_MASKS, PadValues
 from ..columns.errors import plain_number
 from ..columns.layout import Layout, Room
-from ..columns.reading import read_ragged
+from ..columns.reading import read_flat
 from ..columns.stacking import row_lengths
 from ..columns.table import Features, Table
 from ..tokenizer_protocol import Tokenizer
-from .calls import Batched, deliver, main_input
+from .calls import Batched, main_input
 from .column_padding import Padder
 from .dtypes import for_backend
 from .options import settings_of
@@ -87,9 +87,9 @@ def _pad_with_own(
         for name in its_own & pad_values.keys() & batch.keys():
             batch[name] = np.where(layout.filled, to_numpy(batch[name]), pad_values[name])
     for name, rows in named.items():
-        column = read_ragged(name, rows)
-        fitting = layout or Layout(name, column.lengths, max(column.lengths), pads_on_left(tokenizer))
-        batch[name] = Padder(fitting, backend, None, pad_values).other_column(name, column)
+        lengths = row_lengths(rows) or [0]
+        fitting = layout or Layout(name, lengths, max(lengths), pads_on_left(tokenizer))
+        batch[name] = Padder(fitting, backend, None, pad_values).padded(name, rows)
     return batch, layout
 
 
@@ -100,7 +100,7 @@ def pads_on_left(tokenizer: object) -> bool:
 
 def rectangular(layout: Layout | None, table: Table, name: str = "input_ids") -> Layout:
     """The layout, for a collator that cannot go on with ragged rows. Without one, this raises about the first."""
-    return layout or Layout(name, read_ragged(name, table.require(name)).lengths, None, False)
+    return layout or Layout(name, read_flat(name, table.require(name))[1], None, False)
 
 
 def padding_settings(collator: Any) -> dict[str, Any]:

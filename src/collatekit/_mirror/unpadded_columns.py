@@ -1,6 +1,7 @@
 """A column that needs no padding as one array, of the type and dtype that upstream would give it."""
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,7 @@ from ..backends import NUMPY, Array, Backend, Tensor, backend_of, to_numpy
 from ..columns.conventions import holds_ids
 from ..columns.errors import plain_number
 from ..columns.stacking import PAD_THEM, fitted, is_opaque, row_lengths, stack_numbers
-from ..columns.table import Column
+from ..columns.table import Column, all_none
 from ..columns.values import PYTHON_NUMBERS, first_leaf, to_numbers, to_python
 from .dtypes import for_backend, narrows_listed_integers
 
@@ -112,3 +113,9 @@ def to_tensor(name: str, value: Any, backend: Backend) -> Any:
     else:
         result = for_backend(name, to_numbers(name, 0, value).copy(), backend, type(value) in PYTHON_NUMBERS)
     return backend.from_numpy(result) if isinstance(result, np.ndarray) else result
+
+
+def per_example_columns(columns: Mapping[str, Column], backend: Backend) -> dict[str, Any]:
+    """Of a packed batch."""
+    fix = "If it has one entry for each token, name it in pad_values. Otherwise remove it."
+    return {name: stack_column(name, rows, backend, fix=fix) for name, rows in columns.items() if not all_none(rows)}

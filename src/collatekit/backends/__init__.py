@@ -4,7 +4,7 @@ import functools
 import importlib
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal, get_args
 
 import numpy as np
 
@@ -13,9 +13,12 @@ from .numpy import BACKEND as NUMPY
 
 __all__ = ["NUMPY", "Array", "ArrayOps", "Backend", "Ops", "Stream", "Tensor"]
 
+Framework = Literal["pt", "tf", "np", "jax"]  # those that collators serve
+
 # Each framework's package, module here and extra share one name.
 _FRAMEWORKS = {"pt": "torch", "tf": "tensorflow", "np": "numpy", "jax": "jax", "mlx": "mlx"}
 _NAMES_BY_PACKAGE = {package: name for name, package in _FRAMEWORKS.items()} | {"jaxlib": "jax"}
+_COLLATED = get_args(Framework)
 _loaded: dict[str, Backend] = {"np": NUMPY}
 _containers: list[Callable[[dict[str, Any]], Any]] = []
 
@@ -25,6 +28,13 @@ def backend_name(return_tensors: object) -> str:
     name = getattr(return_tensors, "value", return_tensors)
     if not isinstance(name, str) or name not in _FRAMEWORKS:
         raise ValueError(f'return_tensors={return_tensors!r} names no framework. Use "pt", "tf", "np" or "jax".')
+    return name
+
+
+def collator_framework(return_tensors: object) -> str:
+    name = backend_name(return_tensors)
+    if name not in _COLLATED:
+        raise ValueError(f'This collator has no return_tensors={name!r}. Use "pt", "tf", "np" or "jax".')
     return name
 
 

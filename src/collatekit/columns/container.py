@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import numpy as np
 
 from ..backends import NUMPY, Backend
+from .table import Table
 
 if TYPE_CHECKING:
     from collatekit import BatchEncoding
@@ -34,3 +35,11 @@ def convert_arrays(batch: _Batch, backend: Backend) -> _Batch:
             if isinstance(value, np.ndarray):
                 columns[name] = backend.from_numpy(value)
     return batch
+
+
+def deliver(batch: _Batch, backend: Backend, table: Table) -> _Batch:
+    """The batch in the backend's tensors. One example that came without a batch axis leaves without one."""
+    if table.single:
+        for name, value in batch.items():
+            batch[name] = value[0, ...] if isinstance(value, np.ndarray) else value[0]
+    return convert_arrays(batch, backend)

@@ -2,11 +2,14 @@
 
 from collections.abc import Collection, Mapping, Sequence
 
+from ..tokenizer_protocol import Tokenizer
+
 PadValues = Mapping[str, float | Sequence[float]]  # fillers, by the name of their column
 
 IGNORED_LABEL = -100
 NO_WORD = -1
 
+LOSS_MASKS = ("completion_mask", "assistant_masks")  # 0 for the tokens that are no targets
 LABEL_COLUMNS = ("labels", "label", "label_ids")
 # Mostly all 0 or all 1, and written by the tokenizer.
 TOKENIZER_MASKS = ("attention_mask", "token_type_ids")
@@ -42,3 +45,13 @@ def belongs_to_other_ids(name: str, names: Collection[str]) -> bool:
 def holds_ids(name: str) -> bool:
     """Whether unsigned values must widen: no framework takes them as indices, and -100 would wrap round."""
     return name in LABEL_COLUMNS or str(name).endswith("_ids")
+
+
+def required_pad_id(tokenizer: Tokenizer) -> int:
+    pad_id: int | None = tokenizer.pad_token_id
+    if pad_id is None or pad_id < 0:
+        raise ValueError(
+            f"Padding needs a pad token, and this {type(tokenizer).__name__} has none. Set "
+            'tokenizer.pad_token = tokenizer.eos_token, or call tokenizer.add_special_tokens({"pad_token": "[PAD]"}).'
+        )
+    return pad_id

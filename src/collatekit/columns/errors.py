@@ -18,6 +18,12 @@ class UnevenColumnsError(ValueError, AssertionError):
     """Also an `AssertionError`, which is what upstream raises for columns of different sizes."""
 
 
+class MissingColumnError(ValueError, KeyError):
+    """Also a `KeyError`, since it comes from a mapping."""
+
+    __str__ = ValueError.__str__
+
+
 def bad_value(column: str, row: int, value: object, problem: str, fix: str) -> ValueError:
     return ValueError(f"Column {column!r}, row {row}: {reprlib.repr(value)} {problem}. {fix}")
 
@@ -77,3 +83,11 @@ def warn_once(owner: object, message: str) -> None:
             return
         warned.add(message)
     warnings.warn(message, stacklevel=2)
+
+
+def unknown_filler(name: str, lengths: list[int]) -> ValueError:
+    return uneven(name, lengths, f"Say what to pad it with, as in pad_values={{{name!r}: 0}}, or remove the column.")
+
+
+def nothing_to_pack(column: str) -> ValueError:
+    return ValueError(f"Column {column!r} is empty in every row, so there is nothing to pack. Filter such rows out.")

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..backends import Array
-from .errors import bad_length, check_count, check_size
+from .errors import bad_length, check_count, check_size, nothing_to_pack, uneven
+from .segments import Segments
 from .stacking import is_opaque, row_lengths
 from .table import Column
 
@@ -47,9 +48,7 @@ class Layout:
         longest = max(lengths)
         if not fits_one_width(lengths, width):
             if width is None:
-                row = next(index for index, length in enumerate(lengths) if length != lengths[0])
-                fix = 'Pass padding=True, or a max_length with padding="max_length".'
-                raise bad_length(name, row, lengths[row], f"but row 0 has {lengths[0]} and nothing is padded", fix)
+                raise uneven(name, lengths, 'Pass padding=True, or a max_length with padding="max_length".')
             fix = "Tokenize with truncation=True, or raise max_length."
             raise bad_length(name, lengths.index(longest), longest, f"over the max_length of {width}", fix)
         self.lengths = lengths
@@ -58,15 +57,21 @@ class Layout:
         self.shape = (len(lengths), self.width)
         self.is_full = min(lengths) == self.width
         check_size(name, self.shape, len(lengths) * self.width * 8 * (1 + beside.columns) + beside.bytes)
-        counter: Any = np.int16 if self.width < 2**15 else np.int64  # narrow integers compare faster
-        cells = np.arange(self.width - 1, -1, -1, dtype=counter) if left else np.arange(self.width, dtype=counter)
-        self.filled: Array = cells < np.array(lengths, counter)[:, None]
+        self.filled: Array
+        if self.is_full:
+            self.filled = np.ones(self.shape, bool)
+        else:
+            counter: type[np.signedinteger[Any]] = (
+                np.int16 if self.width < 2**15 else np.int64
+            )  # narrow integers compare faster
+            cells = np.arange(self.width - 1, -1, -1, dtype=counter) if left else np.arange(self.width, dtype=counter)
+            self.filled = cells < np.array(lengths, counter)[:, None]
 
-    def place(self, values: Array, filler: Any) -> Array:
-        """The padded array. It may share memory with `values`."""
+    def place(self, values: Array, filler: object) -> Array:
+        """The padded array. It is a view of `values` only if they need no padding and may be written to."""
         shape = self.shape + values.shape[1:]
         if self.is_full:
-            return values.reshape(shape)
+            return (values if values.flags.writeable else values.copy()).reshape(shape)
         dtype = _dtype_holding(values.dtype, filler)
         if values.ndim > 1:
             check_size("a nested column", shape, int(np.prod(shape)) * dtype.itemsize)
@@ -81,7 +86,41 @@ class Layout:
         return padded
 
 
-def _dtype_holding(dtype: np.dtype[Any], filler: Any) -> np.dtype[Any]:
+class PackedLayout(Layout):
+    """Several examples in each row. What is left of a row is a filler, which counts as a segment of its own."""
+
+    def __init__(
+        self, name: str, examples: Segments, groups: list[int], least: int | None, multiple: int | None, beside: Room
+    ) -> None:
+        if not examples.total:
+            raise nothing_to_pack(name)
+        self.examples, self._groups = examples, Segments(groups)
+        lengths = self._groups.sum(examples.lengths).tolist() if len(groups) > 1 else [examples.total]
+        if least is not None and max(lengths) > least:
+            problem = f"over the width of {least} that its examples were packed for"
+            fix = "If the objective adds tokens, pass reserve= to PackedDataset. Otherwise raise max_length."
+            raise bad_length(name, lengths.index(max(lengths)), max(lengths), problem, fix)
+        super().__init__(name, lengths, round_up(least or max(lengths), multiple), False, beside)
+        sizes = examples.lengths
+        if not self.is_full:
+            sizes = np.insert(sizes, self._groups.ends, self.width - np.array(lengths))
+        # The examples and fillers in the order of the cells. An empty example leaves no trace.
+        self.segments = examples if self.is_full and sizes.all() else Segments(sizes[sizes > 0])
+
+    def positions(self) -> Array:
+        return self.segments.positions().reshape(self.shape)
+
+    def segment_numbers(self) -> Array:
+        """From 0 in each row, the filler included."""
+        numbers = self.segments.spread(np.arange(len(self.segments), dtype=np.int32)).reshape(self.shape)
+        return np.asarray(numbers - numbers[:, :1])
+
+    def segment_ids(self) -> Array:
+        """From 1 in each row, and 0 for the filler."""
+        return np.asarray((self.segment_numbers() + 1).astype(np.int64) * self.filled)
+
+
+def _dtype_holding(dtype: np.dtype[Any], filler: object) -> np.dtype[Any]:
     if dtype == np.int64 and type(filler) is int:
         return dtype
     wanted = np.asarray(filler)

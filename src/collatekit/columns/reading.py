@@ -1,6 +1,6 @@
 """A column of sequences as flat values and lengths, read without a Python loop over the tokens."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -8,10 +8,9 @@ from ..backends import Array, backend_of, to_numpy
 from .conventions import NO_WORD, TOKENIZER_MASKS
 from .errors import bad_length, bad_value, not_a_sequence
 from .integer_lists import pack_integers
+from .table import Column
 from .values import (
     NUMERIC,
-    PYTHON_NUMBERS,
-    first_leaf,
     in_native_order,
     is_sequence,
     to_integers,
@@ -20,41 +19,34 @@ from .values import (
 )
 
 
-class Ragged(NamedTuple):
-    values: Array  # the rows end to end, in memory of their own
-    lengths: list[int]
-    literal: bool = False  # read from Python's numbers, which have no dtype
-
-
-def read_ragged(name: str, rows: Any) -> Ragged:
-    if type(rows) is Ragged:
-        return rows
+def read_flat(name: str, rows: Column) -> tuple[Array, list[int]]:
+    """The rows end to end, in memory of their own, and their lengths."""
     if type(rows) is not list:
         block = to_numpy(rows)
         if block.ndim > 1 and block.dtype.kind in NUMERIC:
             count, width, *inner = block.shape
-            return Ragged(in_native_order(block.copy()).reshape(count * width, *inner), [width] * count)
+            return in_native_order(block.copy()).reshape(count * width, *inner), [width] * count
         rows = list(block)
     kinds = set(map(type, rows))
     if kinds == {list}:
         values = pack_integers(rows, name in TOKENIZER_MASKS)
         if values is not None:
-            return Ragged(values, list(map(len, rows)), literal=True)
+            return values, list(map(len, rows))
     elif len(kinds) == 1 and (backend := backend_of(rows[0])) is not None:
         joined = backend.concatenate(rows)
         if joined is not None and joined[0].dtype.kind in NUMERIC and joined[0].dtype != np.uint64:
-            return Ragged(in_native_order(joined[0]), joined[1])
+            return in_native_order(joined[0]), joined[1]
     return _read_each_row(name, rows)
 
 
-def read_integers(name: str, rows: Any) -> Ragged:
+def read_integers(name: str, rows: Column) -> tuple[Array, list[int]]:
     """A column with one whole number per token, as int64."""
-    column = read_ragged(name, rows)
-    if column.values.ndim != 1:
-        row = next((index for index, length in enumerate(column.lengths) if length), 0)
-        shape = (column.lengths[row], *column.values.shape[1:])
+    values, lengths = read_flat(name, rows)
+    if values.ndim != 1:
+        row = next((index for index, length in enumerate(lengths) if length), 0)
+        shape = (lengths[row], *values.shape[1:])
         raise bad_value(name, row, shape, "is its shape", "Give each row one flat sequence of integers.")
-    return column._replace(values=to_integers(name, column.values, column.lengths))
+    return to_integers(name, values, lengths), lengths
 
 
 def check_aligned(name: str, lengths: list[int], id_lengths: list[int]) -> None:
@@ -64,7 +56,7 @@ def check_aligned(name: str, lengths: list[int], id_lengths: list[int]) -> None:
         raise bad_length(name, row, lengths[row], problem, "Give it one entry for each token.")
 
 
-def _read_each_row(name: str, rows: list[Any]) -> Ragged:
+def _read_each_row(name: str, rows: list[object]) -> tuple[Array, list[int]]:
     arrays = []
     for index, row in enumerate(rows):
         if not is_sequence(row):
@@ -80,7 +72,7 @@ def _read_each_row(name: str, rows: list[Any]) -> Ragged:
             problem = f"is its shape, but an earlier row has {parts[0].shape}"
             raise bad_value(name, index, row.shape, problem, "Rows may differ along their first axis alone.")
     parts = [part.astype(np.int64) if part.dtype == np.uint64 else part for part in parts]
-    return Ragged(np.concatenate(parts), list(map(len, arrays)), type(first_leaf(rows)) in PYTHON_NUMBERS)
+    return np.concatenate(parts), list(map(len, arrays))
 
 
 def _word_numbers(name: str, index: int, row: Any) -> Array:

@@ -1,15 +1,17 @@
 """Per-row arithmetic on values that lie end to end."""
 
-from typing import Any
-
 import numpy as np
+from numpy.typing import ArrayLike
 
 from ..backends import Array
 
 
 class Segments:
-    def __init__(self, lengths: Any) -> None:
-        self.lengths: Array = np.asarray(lengths, np.int64)
+    """The shape of a `Ragged`, which aligned columns share."""
+
+    def __init__(self, lengths: ArrayLike) -> None:
+        self.lengths: Array = np.array(lengths, np.int64)
+        self.lengths.flags.writeable = False
         self.ends: Array = self.lengths.cumsum()
         self.starts: Array = self.ends - self.lengths
         self.total = int(self.ends[-1]) if len(self.ends) else 0
@@ -19,16 +21,25 @@ class Segments:
 
     def spread(self, per_row: Array) -> Array:
         """Each row's value, once for each of its entries."""
-        return per_row.repeat(self.lengths)
+        return per_row.repeat(self.lengths, 0)
 
     def positions(self) -> Array:
         positions: Array = np.arange(self.total, dtype=np.int64)
         positions -= self.spread(self.starts)
         return positions
 
+    def indices(self, starts: Array) -> Array:
+        """Where the entries would be if each row began at its place in `starts`."""
+        indices: Array = np.arange(self.total, dtype=np.int64)
+        indices += self.spread(starts - self.starts)
+        return indices
+
+    def matches(self, other: "Segments") -> bool:
+        return self is other or self.lengths.tobytes() == other.lengths.tobytes()
+
     def firsts(self) -> Array:
         """The index of the first entry of each row that has one."""
-        return np.compress(self.lengths, self.starts)
+        return self.starts[self.lengths > 0]
 
     def sum(self, values: Array, dtype: type = np.int64) -> Array:
         """Along the last axis."""

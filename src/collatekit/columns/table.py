@@ -219,3 +219,10 @@ def unwrap_single_texts(table: Table, main: str = "input_ids") -> None:
 
 def _all_wrapped(rows: Any, axes: int) -> bool:
     return all(is_sequence(row) and len(row) == 1 and depth(row) == axes for row in rows)
+
+
+def read_table(features: Features, main: str = "input_ids") -> Table:
+    table = read_features(features, main)
+    if main == "input_ids" and main in table:
+        unwrap_single_texts(table)
+    return table

@@ -4,7 +4,6 @@ import numpy as np
 
 from ..backends import Array
 from ..columns.segments import Segments
-from ..randomness.draws import Draws
 
 
 def noise_counts(lengths: Array, density: float, mean_span: float) -> tuple[Array, Array]:
@@ -15,12 +14,12 @@ def noise_counts(lengths: Array, density: float, mean_span: float) -> tuple[Arra
     return noise.astype(np.int64) * long_enough, spans.astype(np.int64) * long_enough
 
 
-def _run_lengths(draws: Draws, ids: Array, clean: Array, noise: Array, spans: Array) -> tuple[Array, Array]:
+def _run_lengths(priorities: Array, clean: Array, noise: Array, spans: Array) -> tuple[Array, Array]:
     """Split each row's clean tokens, and its noise, into `spans` runs by cutting at uniformly chosen gaps."""
     parts = Segments(np.stack([clean, noise], axis=1).ravel())
     gaps = np.ones(parts.total, bool)
     gaps[parts.firsts()] = False
-    run_starts = np.flatnonzero(~gaps | parts.smallest(draws.priorities(ids), gaps, spans.repeat(2) - 1))
+    run_starts = np.flatnonzero(~gaps | parts.smallest(priorities, gaps, spans.repeat(2) - 1))
     lengths = np.diff(run_starts, append=parts.total)
     is_noise = parts.spread(np.arange(len(parts)) % 2 == 1)[run_starts]
     in_corrupted_row = parts.spread(spans.repeat(2) > 0)[run_starts]
@@ -28,11 +27,11 @@ def _run_lengths(draws: Draws, ids: Array, clean: Array, noise: Array, spans: Ar
 
 
 def corrupt_spans(
-    draws: Draws, ids: Array, rows: Segments, noise: Array, spans: Array, sentinels: Array, eos_id: int
+    priorities: Array, ids: Array, rows: Segments, noise: Array, spans: Array, sentinels: Array, eos_id: int
 ) -> tuple[Array, Array]:
     """The inputs, with a sentinel for each span, and the labels, with each span after its sentinel."""
     clean = rows.lengths - noise
-    clean_runs, noise_runs = _run_lengths(draws, ids, clean, noise, spans)
+    clean_runs, noise_runs = _run_lengths(priorities, clean, noise, spans)
     by_row = Segments(spans)
     marks = sentinels[by_row.positions()]
 

@@ -78,22 +78,39 @@ def _scrambled_positions(size: int) -> Array:
     return np.asarray(scramble(NUMPY.ops, np.arange(size, dtype=np.uint32)))
 
 
+def scrambled_places(rows: Segments) -> Array:
+    """Each token's position in its row, as the hash takes it."""
+    lengths = rows.lengths.tolist()
+    table = _scrambled_positions(1 << max(lengths).bit_length())
+    return np.concatenate([table[:length] for length in lengths])
+
+
+def scrambled_names(names: Names) -> Array:
+    """Two words for each."""
+    return np.asarray(scramble(NUMPY.ops, np.frombuffer(b"".join(map(_digest, names)), "<u4")))
+
+
+def example_keys(
+    seed: int, epoch: int, ids: Array, rows: Segments, names: Names | None, places: Array | None = None
+) -> Array:
+    """The two halves of each example's key, as two rows."""
+    ops = NUMPY.ops
+    lanes = np.array(_epoch_key(seed, epoch), np.uint32)[:, None]  # both halves in one pass
+    if names is not None:
+        words = scrambled_names(names)
+        return np.asarray(murmur(ops, lanes, words[0::2], words[1::2]))
+    places = scrambled_places(rows) if places is None else places
+    return rows.sum(murmur(ops, lanes, places, scramble(ops, ops.word(ids))), np.uint32)
+
+
 class RowDraws(ExampleDraws):
     """For NumPy arrays that hold the examples' tokens end to end."""
 
     def __init__(self, seed: int, epoch: int, ids: Array, rows: Segments, names: Names | None) -> None:
         ops = NUMPY.ops
-        lengths = rows.lengths.tolist()
-        table = _scrambled_positions(1 << max(lengths).bit_length())
-        places = np.concatenate([table[:length] for length in lengths])
-        lanes = np.array(_epoch_key(seed, epoch), np.uint32)[:, None]  # both halves of the key in one pass
-        if names is None:
-            keys = rows.sum(murmur(ops, lanes, places, scramble(ops, ops.word(ids))), np.uint32)
-        else:
-            words = scramble(ops, np.frombuffer(b"".join(map(_digest, names)), "<u4"))
-            keys = murmur(ops, lanes, words[0::2], words[1::2])
-        self._rows = rows
-        low, high = keys
+        places = scrambled_places(rows)
+        self._rows, self.keys = rows, example_keys(seed, epoch, ids, rows, names, places)
+        low, high = self.keys
         super().__init__(
             ops, (low, high), places, murmur(ops, rows.spread(low), places, rows.spread(scramble(ops, high)))
         )
@@ -102,11 +119,6 @@ class RowDraws(ExampleDraws):
         counts = indices.searchsorted(self._rows.ends) - indices.searchsorted(self._rows.starts)
         keys = self._keys[0].repeat(counts), self._keys[1].repeat(counts)
         return ExampleDraws(self.ops, keys, self._places[indices], self.first[indices])
-
-    def fingerprints(self) -> Array:
-        """64 bits for each example that has tokens."""
-        joined = self._keys[0].astype(np.uint64) << np.uint64(32) | self._keys[1]
-        return np.compress(self._rows.lengths, joined)
 
     def priorities(self, like: Array) -> Array:
         return np.asarray(self.first)

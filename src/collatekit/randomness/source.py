@@ -1,10 +1,14 @@
 """The one mechanism behind `seed`, `rng`, `id_column` and `set_epoch`."""
 
+import contextlib
 import os
 import threading
 import warnings
 import weakref
+from collections.abc import Iterator
 from typing import Any, Literal, NamedTuple, Self, SupportsIndex
+
+import numpy as np
 
 from ..backends import Array, Backend, get_backend
 from ..columns.errors import plain_number
@@ -12,7 +16,6 @@ from ..columns.segments import Segments
 from ..hidden_state import CarriesHiddenState, hidden
 from ..tokenizer_protocol import Tokenizer
 from .epoch import Saved, SharedEpoch
-from .example import RowDraws
 from .process import MAIN_PROCESS, loader_pass, stream_seed, worker_id
 from .repeats import rough_fingerprints
 
@@ -100,9 +103,22 @@ class Source:
             self._pass = current
         return stale or not isinstance(self.generator, backend.stream.generator_type)
 
-    def watch_examples(self, draws: RowDraws) -> None:
-        if self.epoch.watches_repeats and self.epoch.watch.comes_round(draws.fingerprints()):
-            self._warn("The same examples came round again with no epoch set")
+    @contextlib.contextmanager
+    def stream(self, backend: Backend, seed: int | None) -> Iterator[object]:
+        """The generator to draw from, or `None` for the global one."""
+        if seed is None:
+            yield None
+            return
+        with Source.lock:
+            if self.needs_start(backend):
+                self.start(backend, backend.stream.new_generator(self.stream_seed(seed)))
+            yield self.generator
+
+    def watch_examples(self, keys: Array, rows: Segments) -> None:
+        if self.epoch.watches_repeats:
+            fingerprints = keys[0].astype(np.uint64) << np.uint64(32) | keys[1]
+            if self.epoch.watch.comes_round(fingerprints[rows.lengths > 0]):
+                self._warn("The same examples came round again with no epoch set")
 
     def watch_stream(self, ids: Array, rows: Segments, tokenizer: Tokenizer) -> None:
         """A stream repeats only in workers that were started anew, and matters only on the same examples."""

@@ -1,99 +1,67 @@
-from dataclasses import KW_ONLY, dataclass
-from typing import Any
+"""Where pickles look for the causal collator. Columns beside its own fare as in the padding collator."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ..._mirror.calls import OneAlgorithm, deliver, read_batch
 from ..._mirror.column_padding import Padder
-from ..._mirror.dtypes import for_backend
-from ..._mirror.flat_row import pack
+from ..._mirror.dtypes import for_backend, is_literal
 from ..._mirror.overrides import stock
-from ..._mirror.pad_request import required_pad_id
-from ..._mirror.tokenizer_padding import pads_on_left
+from ..._mirror.released import CallsByFramework
+from ..._mirror.unpadded_columns import per_example_columns
 from ...backends import Backend
-from ...columns.container import convert_arrays, new_batch
-from ...columns.conventions import IGNORED_LABEL, PadValues
-from ...columns.errors import check_count
-from ...columns.layout import Layout, Room, column_bytes, round_up
-from ...columns.reading import Ragged
-from ...columns.segments import Segments
-from ...columns.table import Features, Table
-from ...columns.tokens import TokenColumns, drop_padding, take_token_columns, truncate
-from ...columns.values import to_integers
+from ...collators.arrangement import Arrangement, length_limits
+from ...collators.base import converted
+from ...collators.causal import CausalLM
+from ...columns.conventions import LABEL_COLUMNS, LOSS_MASKS, holds_ids, usual_filler
+from ...columns.layout import column_bytes
+from ...columns.stacking import fitted
+from ...columns.table import Features, all_none
 
-_LOSS_MASKS = ("completion_mask", "assistant_masks")
+if TYPE_CHECKING:
+    from collatekit import BatchEncoding
 
 
 @stock
 @dataclass
-class DataCollatorForCausalLM(OneAlgorithm):
+class DataCollatorForCausalLM(CallsByFramework, CausalLM):
     """Next-token prediction that knows padding by its position, so that a real EOS is always learned.
 
     Labels are the supplied `labels` or else the ids, and -100 wherever `attention_mask`, `completion_mask` or
-    `assistant_masks` is 0. Rows are cut to `max_length` on the tokenizer's `truncation_side`.
+    `assistant_masks` is 0. Its options are those of `Collator`.
     """
 
-    tokenizer: Any
-    _: KW_ONLY
-    max_length: int | None = None
-    pad_to_multiple_of: int | None = None
-    padding_free: bool = False
-    return_tensors: str = "pt"
-    pad_values: PadValues | None = None
-
-    def _collatekit_batch(self, features: Features, backend: Backend) -> Any:
-        table = read_batch(features)
-        table.require("input_ids")
+    def _collate(self, features: Features, backend: Backend) -> "BatchEncoding[Any]":
+        batch = self._read(features)
+        table = batch.table
         for name in ("special_tokens_mask", "offset_mapping"):
             table.discard(name)
         table.require_all(self)
-        columns = take_token_columns(table, ("attention_mask", "labels", *_LOSS_MASKS), self.pad_values or ())
-        columns["labels"] = _labels(columns)
-        limit = None if self.max_length is None else check_count("max_length", self.max_length)
-        too_long = limit is not None and max(columns["input_ids"].lengths) > limit
-        if too_long or self.padding_free:
-            columns = drop_padding(columns)  # padding must not take the place of tokens
-        if too_long and limit is not None:
-            columns = truncate(columns, limit, getattr(self.tokenizer, "truncation_side", "right") == "left")
-        if self.padding_free:
-            labels = columns["labels"]
-            labels.values[Segments(labels.lengths).firsts()] = IGNORED_LABEL
-            return convert_arrays(new_batch(pack(columns, table, backend, self.pad_to_multiple_of)), backend)
-        return deliver(new_batch(self._padded(columns, table, backend)), backend, table)
-
-    def _padded(self, columns: TokenColumns, others: Table, backend: Backend) -> dict[str, Any]:
-        ids = columns.pop("input_ids")
-        width = round_up(max(ids.lengths), self.pad_to_multiple_of)
-        layout = Layout(
-            "input_ids",
-            ids.lengths,
-            width,
-            pads_on_left(self.tokenizer),
-            Room(len(columns) + 1, sum(map(column_bytes, others.values()))),
-        )
-        # Padding is never read or scored, so EOS serves where there is no pad token.
-        filler = self.tokenizer.pad_token_id
-        fillers = self.pad_values or {}
-        filler = self.tokenizer.eos_token_id if filler is None else filler
-        if filler is None and not layout.is_full:
-            required_pad_id(self.tokenizer)
-        attention = columns.pop("attention_mask", None)
-        fixed = {
-            "input_ids": layout.place(ids.values, fillers.get("input_ids", filler)),
-            "attention_mask": layout.place(
-                np.ones_like(ids.values) if attention is None else attention.values, fillers.get("attention_mask", 0)
-            ),
-            "labels": layout.place(columns.pop("labels").values, fillers.get("labels", IGNORED_LABEL)),
+        limit, _ = length_limits(self)
+        if self.padding_free or (limit is not None and batch["input_ids"].lengths.max() > limit):
+            batch.drop_padding()  # otherwise rows that came padded keep their width
+        returned = self.transform(batch, self._random(batch, backend))
+        others = {
+            name: rows for name, rows in table.items() if name not in returned and name not in ("labels", *LOSS_MASKS)
         }
-        batch = {name: for_backend(name, array.astype(np.int64, copy=False), backend) for name, array in fixed.items()}
-        return batch | Padder(layout, backend, filler, self.pad_values or {}).pad_table(columns | others, {})
+        others = {
+            name: rows for name, rows in others.items() if not (all_none(rows) and usual_filler(name, None) is not None)
+        }
+        arranged = Arrangement(self, batch, returned, backend, sum(map(column_bytes, others.values())))
 
-
-def _labels(columns: TokenColumns) -> Ragged:
-    values, lengths, _ = columns.get("labels", columns["input_ids"])
-    labels = to_integers("labels", values, lengths).copy()
-    masks = [columns.get("attention_mask"), *(columns.pop(name, None) for name in _LOSS_MASKS)]
-    for mask in masks:
-        if mask is not None:
-            labels[mask.values == 0] = IGNORED_LABEL
-    return Ragged(labels, lengths)
+        columns = arranged.columns
+        for name, value in columns.items():
+            if name in table and name not in ("input_ids", "labels") and isinstance(value, np.ndarray):
+                if arranged.is_packed:
+                    columns[name] = fitted(name, value.astype(np.int64) if holds_ids(name) else value, backend)
+                else:
+                    columns[name] = for_backend(name, value, backend, is_literal(table[name]) or name in LABEL_COLUMNS)
+            else:
+                columns[name] = converted(name, value, backend)
+        if arranged.is_packed:
+            columns |= per_example_columns(others, backend)
+        elif others:
+            pad_id = self.tokenizer.eos_token_id if self.tokenizer.pad_token_id is None else self.tokenizer.pad_token_id
+            columns |= Padder(arranged.layout, backend, pad_id, self.pad_values or {}).pad_table(others, {})
+        return arranged.delivered(columns)

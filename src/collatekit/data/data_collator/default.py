@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ..._mirror.calls import DataCollatorMixin, collator_framework, deliver
+from ..._mirror.calls import DataCollatorMixin
 from ..._mirror.overrides import replacement, stock
 from ..._mirror.unpadded_columns import (
     single_values_as_numbers,
@@ -14,7 +14,8 @@ from ..._mirror.unpadded_columns import (
     stack_loosely,
     stack_natively,
 )
-from ...backends import NUMPY, Backend, get_backend, to_numpy
+from ...backends import NUMPY, Backend, collator_framework, get_backend, to_numpy
+from ...columns.container import deliver
 from ...columns.conventions import LABEL_COLUMNS
 from ...columns.stacking import fitted, is_opaque, row_lengths, stack_numbers
 from ...columns.table import Features, all_none, read_features, warn_dropped

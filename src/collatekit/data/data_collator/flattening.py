@@ -4,17 +4,16 @@ from typing import Any
 
 import numpy as np
 
-from ..._mirror.calls import collator_framework, read_batch
 from ..._mirror.dtypes import for_backend
 from ..._mirror.overrides import stock
-from ...backends import Array, get_backend
+from ...attention.forms import boundaries
+from ...backends import Array, collator_framework, get_backend
 from ...columns.container import convert_arrays
-from ...columns.errors import plain_number
-from ...columns.reading import Ragged, check_aligned, read_integers
+from ...columns.errors import nothing_to_pack, plain_number
+from ...columns.reading import check_aligned, read_integers
 from ...columns.segments import Segments
 from ...columns.stacking import stack_numbers
-from ...columns.table import Features
-from ...columns.tokens import boundaries, packed_rows
+from ...columns.table import Column, Features, read_table
 from ...columns.values import is_sequence
 from .default import DefaultDataCollator
 
@@ -41,14 +40,16 @@ class DataCollatorWithFlattening(DefaultDataCollator):
 
     def __call__(self, features: Features, return_tensors: str | None = None, separator_id: int | None = None) -> Any:
         backend = get_backend(collator_framework(self.return_tensors if return_tensors is None else return_tensors))
-        table = read_batch(features)
-        ids = read_integers("input_ids", table.require("input_ids"))
-        rows = packed_rows(ids.lengths)
-        if not all(ids.lengths) and table.source:  # an empty example may have any labels, or none
-            table = read_batch([row for row, length in zip(table.source, ids.lengths, strict=True) if length])
-            ids = read_integers("input_ids", table["input_ids"])
+        table = read_table(features)
+        ids, lengths = read_integers("input_ids", table.require("input_ids"))
+        if not len(ids):
+            raise nothing_to_pack("input_ids")
+        rows = Segments([length for length in lengths if length])
+        if not all(lengths) and table.source:  # an empty example may have any labels, or none
+            table = read_table([row for row, length in zip(table.source, lengths, strict=True) if length])
+            ids, lengths = read_integers("input_ids", table["input_ids"])
         separator = plain_number(self.separator_id if separator_id is None else separator_id)
-        batch = {"input_ids": ids.values[None], "labels": _labels(table.take("labels"), ids, rows, separator)}
+        batch = {"input_ids": ids[None], "labels": _labels(table.take("labels"), ids, lengths, rows, separator)}
         if self.return_position_ids:
             batch["position_ids"] = (rows.positions() + plain_number(self.position_ids_start))[None]
         if self.return_seq_idx:
@@ -59,18 +60,18 @@ class DataCollatorWithFlattening(DefaultDataCollator):
         return convert_arrays(batch, backend)
 
 
-def _labels(given: Any, ids: Ragged, rows: Segments, separator: int) -> Array:
+def _labels(given: Column | None, ids: Array, lengths: list[int], rows: Segments, separator: int) -> Array:
     if given is None:
-        labels = ids.values.copy()
+        labels = ids.copy()
     elif is_sequence(given[0]):
-        labels, lengths, _ = read_integers("labels", given)
+        labels, given_lengths = read_integers("labels", given)
         # An empty example is dropped with whatever labels it has.
-        kept = [own if count else 0 for own, count in zip(lengths, ids.lengths, strict=True)]
-        check_aligned("labels", kept, ids.lengths)
-        if lengths != ids.lengths:
-            labels = labels[Segments(lengths).spread(np.array(ids.lengths) > 0)]
+        kept = [own if count else 0 for own, count in zip(given_lengths, lengths, strict=True)]
+        check_aligned("labels", kept, lengths)
+        if given_lengths != lengths:
+            labels = labels[Segments(given_lengths).spread(np.array(lengths) > 0)]
     else:
-        classes = stack_numbers("labels", given)[np.array(ids.lengths) > 0]
+        classes = stack_numbers("labels", given)[np.array(lengths) > 0]
         return classes.astype(np.float32 if classes.dtype.kind == "f" else np.int64)
     labels[rows.starts] = separator
     return labels[None]

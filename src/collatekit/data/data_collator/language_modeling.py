@@ -2,23 +2,22 @@ import warnings
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, ClassVar
 
-import numpy as np
-
-from ..._mirror.calls import Batched, beside_rows, deliver, read_batch
+from ..._mirror.calls import Batched, beside_rows
 from ..._mirror.grid import Grid, written_back
 from ..._mirror.in_graph import mask_padded
-from ..._mirror.masked_batch import WORD_GUIDES, packed_batch, padded_batch, refill_labels
+from ..._mirror.masked_batch import WORD_GUIDES, padded_batch, refill_labels
 from ..._mirror.masking import Masking, needs_mlm
 from ..._mirror.offset_words import widen_to_words, words_from_offsets
 from ..._mirror.old_causal import labels_by_pad_id
 from ..._mirror.old_order import accept_old_order, refuse_more_positionals
 from ..._mirror.options import added, mirrored
+from ..._mirror.packed_masking import PackedBatch
 from ..._mirror.seeded import SeededCollator
 from ..._mirror.stream_draws import StreamDraws
 from ...backends import NUMPY, Backend, get_backend
-from ...columns.container import convert_arrays
+from ...columns.container import deliver
 from ...columns.conventions import PadValues
-from ...columns.table import Features
+from ...columns.table import Features, read_table
 from ...hidden_state import hidden
 from ...objectives.masking import Rates, corrupt
 from ...objectives.vocabulary import Vocabulary, is_special, required_mask_token, special_runs
@@ -82,7 +81,7 @@ class DataCollatorForLanguageModeling(SeededCollator):
     def _collatekit_batch(self, features: Features, backend: Backend) -> Batched:
         masking = Masking(self)
         settings = masking.settings
-        table = read_batch(features)
+        table = read_table(features)
         id_rows = table.require("input_ids")
         override = masking.override(backend) if self.mlm else None
         supplied = table.discard("labels")  # replaced below
@@ -92,21 +91,16 @@ class DataCollatorForLanguageModeling(SeededCollator):
             guides = ("offset_mapping",) * by_offsets + WORD_GUIDES * bool(self.whole_word_mask)
         if "offset_mapping" not in guides:
             table.discard("offset_mapping")
-        batch, grid = (packed_batch if settings.padding_free else padded_batch)(masking, table, backend, guides)
-        special = batch.pop("special_tokens_mask", None)
-
-        if not self.mlm:
-            batch["labels"] = labels_by_pad_id(self, grid, id_rows, supplied)
-        else:
-            # Upstream's TensorFlow path masks in int64, and torch's losses take nothing else.
-            wide = backend.name in ("pt", "tf")
-            grid = grid._replace(ids=grid.ids.astype(np.int64, copy=False) if wide else grid.ids)
-            if override is None:
-                batch["input_ids"], batch["labels"] = masking.mask(grid, backend, special)
-            else:
-                batch["input_ids"], batch["labels"] = masking.mask_with(*override, grid, special)
         if settings.padding_free:
-            return convert_arrays(batch, backend)
+            packed = PackedBatch(masking, table, guides)
+            return packed.finished(*masking.mask_for_call(packed.grid, backend, packed.special, override), backend)
+
+        batch, grid = padded_batch(masking, table, backend, guides)
+        special = batch.pop("special_tokens_mask", None)
+        if self.mlm:
+            batch["input_ids"], batch["labels"] = masking.mask_for_call(grid, backend, special, override)
+        else:
+            batch["labels"] = labels_by_pad_id(self, grid, id_rows, supplied)
         refill_labels(batch, grid, settings.pad_values)
         return deliver(beside_rows(batch, id_rows, backend) if table.bare else batch, backend, table)
 

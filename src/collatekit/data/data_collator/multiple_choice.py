@@ -3,11 +3,12 @@ from dataclasses import KW_ONLY, dataclass
 from itertools import chain
 from typing import Any
 
-from ..._mirror.calls import OneAlgorithm, deliver
+from ..._mirror.calls import OneAlgorithm
 from ..._mirror.options import added, mirrored
 from ..._mirror.tokenizer_padding import pad_with, padding_settings, rectangular
 from ..._mirror.unpadded_columns import single_values_as_numbers, stack_column
 from ...backends import Backend, to_numpy
+from ...columns.container import deliver
 from ...columns.conventions import PadValues
 from ...columns.errors import bad_value
 from ...columns.layout import Room

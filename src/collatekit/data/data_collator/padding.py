@@ -2,7 +2,7 @@ from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
-from ..._mirror.calls import main_input, read_batch
+from ..._mirror.calls import main_input
 from ..._mirror.options import HasAddedOptions, added, mirrored, settings_of
 from ..._mirror.tokenizer_padding import (
     call_own_pad,
@@ -12,7 +12,7 @@ from ..._mirror.tokenizer_padding import (
 )
 from ...columns.conventions import PadValues
 from ...columns.layout import Room
-from ...columns.table import Features
+from ...columns.table import Features, read_table
 from ...columns.values import depth
 from ...tokenization_utils_base import PaddingStrategy
 
@@ -40,7 +40,7 @@ class DataCollatorWithPadding(HasAddedOptions):
                 self.tokenizer, dict(features) if isinstance(features, Mapping) else features, **settings
             )
         else:
-            table = read_batch(features, main_input(self.tokenizer))
+            table = read_table(features, main_input(self.tokenizer))
             batch = pad_as_asked(self, table, self.return_tensors, Room())
         for name in ("label", "label_ids"):
             if name in batch:

@@ -3,18 +3,19 @@ from typing import Any
 
 import numpy as np
 
-from ..._mirror.calls import Batched, beside_rows, deliver, read_batch
+from ..._mirror.calls import Batched, beside_rows
 from ..._mirror.grid import Grid, written_back
 from ..._mirror.masked_batch import ids_grid
 from ..._mirror.options import added, mirrored
 from ..._mirror.seeded import Drawing, SeededCollator
 from ..._mirror.stream_draws import InclusiveSpanDraws
 from ...backends import NUMPY, Array, Backend, Tensor, get_backend
+from ...columns.container import deliver
 from ...columns.conventions import IGNORED_LABEL
 from ...columns.errors import check_count, check_probability, check_size
 from ...columns.layout import round_up
 from ...columns.stacking import row_lengths
-from ...columns.table import Features
+from ...columns.table import Features, read_table
 from ...objectives.permutation import UNORDERED, draw_ranks, draw_spans, identity_mapping, permutation_mask
 from ...objectives.vocabulary import required_mask_id
 from ...randomness.draws import Draws
@@ -45,7 +46,7 @@ class DataCollatorForPermutationLanguageModeling(SeededCollator):
 
     def _collatekit_batch(self, features: Features, backend: Backend) -> Batched:
         permuting = _Permuting(self)
-        table = read_batch(features)
+        table = read_table(features)
         id_rows = table.require("input_ids")
         _check_size(len(id_rows), round_up(max(row_lengths(id_rows) or [0]), 2))
         grid, _ = ids_grid(permuting, table, backend, multiple=2)

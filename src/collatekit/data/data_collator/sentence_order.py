@@ -3,7 +3,6 @@ from typing import Any
 
 import numpy as np
 
-from ..._mirror.calls import deliver, read_batch
 from ..._mirror.dtypes import for_backend
 from ..._mirror.grid import Examples, Grid, written_back
 from ..._mirror.masked_batch import ids_grid
@@ -11,10 +10,11 @@ from ..._mirror.masking import Masking
 from ..._mirror.options import settings_of
 from ..._mirror.overrides import is_stock, stock
 from ...backends import NUMPY, Array, Backend, backend_of
+from ...columns.container import deliver
 from ...columns.conventions import IGNORED_LABEL
 from ...columns.reading import check_aligned, read_integers
 from ...columns.stacking import stack_numbers
-from ...columns.table import Features
+from ...columns.table import Features, read_table
 from ...columns.values import to_integers
 from .language_modeling import DataCollatorForLanguageModeling
 
@@ -43,13 +43,13 @@ class DataCollatorForSOP(DataCollatorForLanguageModeling):
         return super().__call__(examples, return_tensors)
 
     def _collatekit_batch(self, features: Features, backend: Backend) -> Any:
-        masking, table = Masking(self), read_batch(features)
+        masking, table = Masking(self), read_table(features)
         grid, layout = ids_grid(masking, table, backend, self.pad_to_multiple_of, columns=4)
-        types = read_integers("token_type_ids", table.require("token_type_ids"))
-        check_aligned("token_type_ids", types.lengths, layout.lengths)
+        types, lengths = read_integers("token_type_ids", table.require("token_type_ids"))
+        check_aligned("token_type_ids", lengths, layout.lengths)
         name = "sentence_order_label"
         others = {
-            "token_type_ids": layout.place(types.values, self.tokenizer.pad_token_id),  # upstream's filler
+            "token_type_ids": layout.place(types, self.tokenizer.pad_token_id),  # upstream's filler
             name: to_integers(name, stack_numbers(name, table.require(name))),
         }
         others = {key: for_backend(key, array, backend) for key, array in others.items()}

@@ -2,19 +2,20 @@ import math
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
-from ..._mirror.calls import deliver, main_input, read_batch
+from ..._mirror.calls import main_input
 from ..._mirror.column_padding import Padder
 from ..._mirror.dtypes import for_backend
 from ..._mirror.options import HasAddedOptions, added, mirrored, settings_of
 from ..._mirror.pad_request import padding_strategy
 from ..._mirror.tokenizer_padding import label_filler, pad_as_asked, pads_on_left
 from ...backends import Array, Backend, Tensor, get_backend, imported_backend, to_numpy
+from ...columns.container import deliver
 from ...columns.conventions import PadValues
 from ...columns.errors import check_count
 from ...columns.layout import Layout, Room, round_up
-from ...columns.reading import read_ragged
+from ...columns.reading import read_flat
 from ...columns.stacking import row_lengths, stack_numbers
-from ...columns.table import Column, Features, Table
+from ...columns.table import Column, Features, Table, read_table
 from ...columns.values import to_integers
 from ...tokenization_utils_base import PaddingStrategy
 
@@ -40,13 +41,13 @@ class DataCollatorForSeq2Seq(HasAddedOptions):
     def __call__(self, features: Features, return_tensors: str | None = None) -> Any:
         return_tensors = self.return_tensors if return_tensors is None else return_tensors
         backend = get_backend("np" if return_tensors is None else return_tensors)
-        table = read_batch(features, main_input(self.tokenizer))
+        table = read_table(features, main_input(self.tokenizer))
         name, rows = table.take_labels()
         if rows is None:
             if (unpadded := table.take("labels")) is not None:  # beside a `label` that is None
                 table["labels"] = to_integers("labels", stack_numbers("labels", unpadded))
             return pad_as_asked(self, table, return_tensors, Room())
-        values, lengths, _ = read_ragged(name, rows)
+        values, lengths = read_flat(name, rows)
         layout = Layout(name, lengths, _label_width(self, max(lengths)), pads_on_left(self.tokenizer))
         shifts = hasattr(self.model, "prepare_decoder_input_ids_from_labels")
         following = {} if return_tensors is None else _take_decoder_columns(table, layout)
@@ -57,7 +58,7 @@ class DataCollatorForSeq2Seq(HasAddedOptions):
         targets = {"labels": for_backend(name, labels, backend)}
         for other, column in following.items():
             padder = Padder(layout, backend, self.tokenizer.pad_token_id, settings_of(self).pad_values or {})
-            targets[other] = padder.other_column(other, read_ragged(other, column))
+            targets[other] = padder.padded(other, column)
         if shifts:
             targets["decoder_input_ids"] = _decoder_inputs(self.model, targets["labels"], backend)
         batch.update(deliver(targets, backend, table))

@@ -3,16 +3,17 @@ from typing import Any
 
 import numpy as np
 
-from ..._mirror.calls import OneAlgorithm, deliver, read_batch
+from ..._mirror.calls import OneAlgorithm
 from ..._mirror.dtypes import for_backend
 from ..._mirror.options import added, mirrored
 from ..._mirror.tokenizer_padding import label_filler, pad_with, padding_settings, rectangular
 from ...backends import Array, Backend
+from ...columns.container import deliver
 from ...columns.conventions import PadValues
 from ...columns.errors import bad_length
 from ...columns.layout import Layout, Room
-from ...columns.reading import read_ragged
-from ...columns.table import Column, Features
+from ...columns.reading import read_flat
+from ...columns.table import Column, Features, read_table
 from ...columns.values import to_integers
 from ...tokenization_utils_base import PaddingStrategy
 
@@ -42,7 +43,7 @@ class DataCollatorForTokenClassification(OneAlgorithm):
         return super().numpy_call(features)
 
     def _collatekit_batch(self, features: Features, backend: Backend) -> Any:
-        table = read_batch(features)
+        table = read_table(features)
         name, rows = table.take_labels()
         batch, layout = pad_with(self, table, backend, Room(columns=rows is not None), **padding_settings(self))
         if rows is not None:
@@ -60,7 +61,7 @@ def _widened(value: Any) -> Any:
 
 
 def _padded_labels(name: str, rows: Column, ids: Layout, filler: object) -> Array:
-    values, lengths, _ = read_ragged(name, rows)
+    values, lengths = read_flat(name, rows)
     values = to_integers(name, values, lengths)
     if lengths == ids.lengths:
         return ids.place(values, filler)

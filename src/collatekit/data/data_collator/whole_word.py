@@ -3,14 +3,15 @@ from typing import Any
 
 import numpy as np
 
-from ..._mirror.calls import beside_rows, deliver, read_batch
+from ..._mirror.calls import beside_rows
 from ..._mirror.masked_batch import WORD_GUIDES, ids_grid
 from ..._mirror.options import settings_of
 from ..._mirror.overrides import stock
 from ..._mirror.word_budget import FRAME, MAX_TARGETS, WordBudget
 from ...backends import NUMPY, Backend, get_backend
+from ...columns.container import deliver
 from ...columns.segments import Segments
-from ...columns.table import Features
+from ...columns.table import Features, read_table
 from ...objectives.masking import replace_selected
 from ...objectives.vocabulary import Vocabulary
 from .language_modeling import DataCollatorForLanguageModeling
@@ -40,7 +41,7 @@ class DataCollatorForWholeWordMask(DataCollatorForLanguageModeling):
     def _collatekit_batch(self, features: Features, backend: Backend) -> Any:
         words = WordBudget(self)
         rates, vocabulary = words.rates(), Vocabulary.of(self.tokenizer)
-        table = read_batch(features)
+        table = read_table(features)
         guides = WORD_GUIDES if words.by_example else ("chinese_ref",)
         grid, layout = ids_grid(words, table, backend, self.pad_to_multiple_of, guides)
         if backend.name in ("np", "jax") and getattr(table["input_ids"][0], "dtype", None) == np.int32:

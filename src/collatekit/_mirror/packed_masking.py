@@ -1,0 +1,67 @@
+"""Masking without padding between the examples: `padding_free=True`, and rows that come packed."""
+
+import numpy as np
+
+from ..backends import Backend, Tensor, to_numpy
+from ..collators.arrangement import Arrangement
+from ..collators.base import Collator
+from ..collators.returned import goes_with_ids
+from ..columns.batch import Batch
+from ..columns.conventions import holds_ids
+from ..columns.errors import nothing_to_pack
+from ..columns.reading import read_flat
+from ..columns.stacking import fitted, row_lengths
+from ..columns.table import Table
+from .calls import Batched
+from .grid import Grid
+from .masked_batch import read_guide, take_guides
+from .masking import Masking
+from .unpadded_columns import per_example_columns
+
+
+class _Masked(Collator):
+    predicts_next = False
+
+
+class PackedBatch:
+    """The examples as one flat row for the masking, which the core then lays out."""
+
+    def __init__(self, masking: Masking, table: Table, guides: tuple[str, ...]) -> None:
+        settings = masking.settings
+        self._core = _Masked(
+            masking.tokenizer,
+            pad_to_multiple_of=settings.pad_to_multiple_of,
+            padding_free=settings.padding_free,
+            pad_values=settings.pad_values,
+        )
+        taken = take_guides(table, guides, not masking.by_example)
+        table.require_all(masking.collator)
+        lengths = row_lengths(table["input_ids"]) or read_flat("input_ids", table["input_ids"])[1]
+        for name, rows in taken.items():
+            table[name] = np.split(read_guide(name, rows, lengths), np.cumsum(lengths)[:-1])
+        self._batch = batch = Batch(table, "input_ids", masking.id_column)
+        batch.drop_padding()
+        ids = batch["input_ids"]
+        if not len(ids.values):
+            raise nothing_to_pack("input_ids")
+        flat = {name: batch[name].values[None] for name in taken}
+        self.special = (
+            batch.aligned("special_tokens_mask").values[None].copy() if "special_tokens_mask" in batch else None
+        )
+        for name in (*taken, "special_tokens_mask"):
+            table.discard(name)
+        self.grid = Grid(ids.values[None].copy(), packed_lengths=ids.lengths.tolist(), names=batch.names, **flat)
+
+    def finished(self, inputs: Tensor, labels: Tensor, backend: Backend) -> Batched:
+        batch, ids = self._batch, self._batch["input_ids"]
+        returned = {name: batch[name] for name in batch if goes_with_ids(self._core, batch, name)}
+        returned |= {"input_ids": ids.like(to_numpy(inputs)[0]), "labels": ids.like(to_numpy(labels)[0])}
+        arranged = Arrangement(self._core, batch, returned, backend)
+        columns = {
+            name: fitted(name, value.astype(np.int64, copy=False) if holds_ids(name) else value, backend)
+            if isinstance(value, np.ndarray)
+            else value
+            for name, value in arranged.columns.items()
+        }
+        others = {name: rows for name, rows in batch.table.items() if name not in returned}
+        return arranged.delivered(columns | per_example_columns(others, backend))

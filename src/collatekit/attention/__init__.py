@@ -1,0 +1,1 @@
+"""What keeps packed examples apart in a model, and the trial that finds it."""

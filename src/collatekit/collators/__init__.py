@@ -1,0 +1,1 @@
+"""`Collator`, and one file for each collator of our own."""

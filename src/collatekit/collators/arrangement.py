@@ -1,0 +1,143 @@
+"""From the columns that a transform returns to arrays: checked, truncated, and padded or packed."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from ..attention.forms import packed_inputs
+from ..backends import Array, Backend
+from ..columns.batch import Batch, Value
+from ..columns.container import convert_arrays, deliver, new_batch
+from ..columns.conventions import IGNORED_LABEL, required_pad_id, usual_filler
+from ..columns.errors import check_count
+from ..columns.layout import Layout, PackedLayout, Room, column_bytes, pads_left, round_up
+from ..columns.ragged import Ragged, segments_of
+from ..columns.segments import Segments
+from ..tokenizer_protocol import Tokenizer
+from .returned import sort_columns
+
+if TYPE_CHECKING:
+    from collatekit import BatchEncoding, Collator
+
+
+def length_limits(collator: "Collator") -> tuple[int | None, int | None]:
+    """The most tokens that an example keeps, and the width that was asked for."""
+    limit = None if collator.max_length is None else check_count("max_length", collator.max_length)
+    padding: object = collator.padding
+    if padding is True or padding == "longest":
+        return limit, None
+    if padding != "max_length":
+        raise ValueError(f'padding={padding!r} is unknown. Use True or "max_length"; for none, padding_free=True.')
+    if limit is None:
+        raise ValueError('padding="max_length" needs that length. Pass max_length too.')
+    if collator.padding_free:
+        raise ValueError('padding_free=True has no padding="max_length". For fixed shapes, use PackedDataset.')
+    return limit, limit
+
+
+class Arrangement:
+    """`columns` are the arrays of the batch, and `layout` says where the ids went."""
+
+    def __init__(
+        self, collator: "Collator", batch: Batch, returned: Mapping[str, Value], backend: Backend, more_bytes: int = 0
+    ) -> None:
+        self._collator, self._batch, self._backend = collator, batch, backend
+        self._fillers = collator.pad_values or {}
+        limit, self._width = length_limits(collator)
+        aligned, own, per_example = sort_columns(collator, batch, returned)
+        if limit is not None:
+            aligned = _truncated(aligned, limit, getattr(collator.tokenizer, "truncation_side", "right") == "left")
+            own = {name: _truncated({name: column}, limit, False)[name] for name, column in own.items()}
+        self.is_packed = bool(collator.padding_free) or batch.packing is not None
+        if batch.packing is not None and not collator.padding_free:
+            self._width = self._width or batch.packing.width
+        size = sum(8 * len(column) * max(int(column.lengths.max()), self._width or 0) for column in own.values())
+        room = Room(
+            len(aligned) - ("attention_mask" in aligned),
+            more_bytes + size + sum(map(column_bytes, per_example.values())),
+        )
+        examples = segments_of(aligned["input_ids"])
+        self.layout = self._layout(
+            "input_ids", examples, pads_left(getattr(collator.tokenizer, "padding_side", "right")), room
+        )
+
+        self.columns: dict[str, Any] = {"input_ids": self._placed("input_ids", aligned["input_ids"], self.layout)}
+        if not self.is_packed and "attention_mask" not in aligned:
+            self.columns["attention_mask"] = self._attention_mask()
+        for name, column in aligned.items():
+            if name != "input_ids" and not (self.is_packed and name in ("attention_mask", "position_ids")):
+                self.columns[name] = self._placed(name, column, self.layout)
+        if "labels" in aligned:
+            self._ignore_first_labels(aligned)
+        for name, column in own.items():
+            self._add_own_width(name, column)
+        self.columns |= per_example
+        if isinstance(self.layout, PackedLayout):
+            self.columns |= packed_inputs(self.layout, bool(collator.padding_free))
+
+    def delivered(self, columns: dict[str, Any]) -> "BatchEncoding[Any]":
+        batch = new_batch(columns)
+        one_row = not self.is_packed and self.layout.shape[0] == 1
+        return deliver(batch, self._backend, self._batch.table) if one_row else convert_arrays(batch, self._backend)
+
+    def _layout(self, name: str, examples: Segments, left: bool, room: Room) -> Layout:
+        multiple, packing = self._collator.pad_to_multiple_of, self._batch.packing
+        if not self.is_packed:
+            lengths = examples.lengths.tolist()
+            return Layout(name, lengths, round_up(self._width or max(lengths), multiple), left, room)
+        groups = [len(examples)] if packing is None or self._collator.padding_free else packing.groups
+        return PackedLayout(name, examples, groups, self._width, multiple, room)
+
+    def _placed(self, name: str, column: Ragged, layout: Layout) -> Array:
+        filler = None if layout.is_full else self._filler(name)
+        return layout.place(column.values, filler)
+
+    def _filler(self, name: str) -> object:
+        if name in self._fillers:
+            return self._fillers[name]
+        if name.endswith("input_ids"):
+            return padding_id(self._collator.tokenizer)
+        return usual_filler(name, None) or 0
+
+    def _attention_mask(self) -> Array:
+        mask: Array = self.layout.filled.astype(np.int64)
+        return np.where(mask, mask, self._fillers["attention_mask"]) if "attention_mask" in self._fillers else mask
+
+    def _add_own_width(self, name: str, column: Ragged) -> None:
+        layout = self._layout(name, segments_of(column), False, Room())
+        self.columns[name] = self._placed(name, column, layout)
+        if isinstance(layout, PackedLayout):
+            self.columns |= {f"{name}_position_ids": layout.positions(), f"{name}_segment_ids": layout.segment_ids()}
+
+    def _ignore_first_labels(self, aligned: Mapping[str, Ragged]) -> None:
+        """In place: a next-token label must not be predicted from another example."""
+        layout, labels = self.layout, self.columns["labels"]
+        if not self.is_packed or self._collator.predicts_next is False or labels.ndim != 2:
+            return
+        examples = segments_of(aligned["input_ids"])
+        rows = Segments(layout.lengths)
+        chosen = examples.lengths > 0
+        if self._collator.predicts_next is None:
+            given = aligned["labels"].values
+            chosen &= examples.sum((given != IGNORED_LABEL) & (given != aligned["input_ids"].values)) == 0
+        firsts = examples.starts[chosen]
+        row = rows.ends.searchsorted(firsts, "right")
+        labels[row, firsts - rows.starts[row]] = IGNORED_LABEL
+
+
+def padding_id(tokenizer: Tokenizer) -> int:
+    """Padding is never read or scored, so EOS serves where there is no pad token."""
+    pad_id = tokenizer.pad_token_id
+    eos_id = getattr(tokenizer, "eos_token_id", None) if pad_id is None else None
+    return required_pad_id(tokenizer) if eos_id is None else int(eos_id)
+
+
+def _truncated(columns: dict[str, Ragged], limit: int, left: bool) -> dict[str, Ragged]:
+    """Columns that line up, cut together."""
+    rows = segments_of(next(iter(columns.values())))
+    if rows.lengths.max() <= limit:
+        return columns
+    kept = Segments(np.minimum(rows.lengths, limit))
+    indices = kept.indices(rows.ends - kept.lengths if left else rows.starts)
+    return {name: Ragged(column.values[indices], kept) for name, column in columns.items()}

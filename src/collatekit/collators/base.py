@@ -1,0 +1,89 @@
+"""The base of every collator of our own, and of users'."""
+
+import contextlib
+from collections.abc import Mapping
+from dataclasses import KW_ONLY, dataclass
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
+
+import numpy as np
+
+from ..backends import Backend, Framework, collator_framework, get_backend
+from ..columns.batch import Batch, Value
+from ..columns.conventions import PadValues
+from ..columns.stacking import fitted
+from ..columns.table import Features, read_table
+from ..hidden_state import hidden
+from ..randomness.named import Keys, Random
+from ..randomness.source import FollowsEpochs, Rng, Seeding, Source
+from ..tokenizer_protocol import Tokenizer
+from .arrangement import Arrangement, length_limits
+
+if TYPE_CHECKING:
+    from collatekit import BatchEncoding
+
+
+@dataclass
+class Collator(FollowsEpochs):
+    """Reads rows, calls `transform`, truncates, pads or packs, and converts. A subclass writes `transform`.
+
+    Rows are cut to `max_length` on the tokenizer's `truncation_side`, and padded on its `padding_side` to the longest
+    or, with `padding="max_length"`, to that. `pad_values` maps columns to their fillers.
+    """
+
+    tokenizer: Tokenizer
+    _: KW_ONLY
+    max_length: int | None = None
+    padding: Literal[True, "max_length"] = True
+    pad_to_multiple_of: int | None = None
+    padding_free: bool = False
+    pad_values: PadValues | None = None
+    return_tensors: Framework = "pt"
+    seed: int | None = None
+    rng: Rng = "stream"
+    id_column: str | None = None
+
+    # The column that every row has, and that an example is known by.
+    main_column: ClassVar[str] = "input_ids"
+    # Columns that do not line up with the ids, such as a decoder's targets. They are padded on the right.
+    own_width: ClassVar[tuple[str, ...]] = ()
+    # Whether a label is predicted from the token before it. `None`: where an example's labels are its own ids.
+    predicts_next: ClassVar[bool | None] = None
+
+    def __post_init__(self) -> None:
+        Seeding.checked(self.seed, self.rng, self.id_column)
+        collator_framework(self.return_tensors)
+        length_limits(self)
+
+    def transform(self, batch: Batch, random: Random) -> Mapping[str, Value]:
+        """The columns of the batch by name: `input_ids`, others that line up with it, and those in `own_width`.
+
+        An array or a list gives one value for each example.
+        """
+        return batch
+
+    def __call__(self, features: Features, return_tensors: Framework | None = None) -> "BatchEncoding[Any]":
+        return self._collate(features, get_backend(collator_framework(return_tensors or self.return_tensors)))
+
+    def _collate(self, features: Features, backend: Backend) -> "BatchEncoding[Any]":
+        batch = self._read(features)
+        batch.drop_padding()
+        arranged = Arrangement(self, batch, self.transform(batch, self._random(batch, backend)), backend)
+        return arranged.delivered({name: converted(name, value, backend) for name, value in arranged.columns.items()})
+
+    def _read(self, features: Features) -> Batch:
+        return Batch(read_table(features, self._main()), self._main(), self.id_column, self.own_width)
+
+    def _main(self) -> str:
+        return self.main_column
+
+    def _generator(self, backend: Backend, seed: int | None) -> contextlib.AbstractContextManager[object]:
+        return hidden(self, Source).stream(backend, seed)
+
+    def _random(self, batch: Batch, backend: Backend) -> Random:
+        return Random(batch[batch.main], Keys(self, batch.names, backend, self._generator))
+
+
+def converted(name: str, value: Any, backend: Backend) -> Any:
+    if not isinstance(value, np.ndarray):
+        return value
+    return backend.default_floats(value) if value.dtype == np.float64 else fitted(name, value, backend)

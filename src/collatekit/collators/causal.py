@@ -1,0 +1,41 @@
+"""Next-token prediction."""
+
+import functools
+import operator
+from dataclasses import dataclass
+
+import numpy as np
+
+from ..columns.batch import Batch, Value
+from ..columns.conventions import IGNORED_LABEL, LOSS_MASKS
+from ..columns.values import to_integers
+from ..randomness.named import Random
+from .base import Collator
+from .returned import goes_with_ids
+
+_UNUSED = ("special_tokens_mask", "offset_mapping")
+
+
+@dataclass
+class CausalLM(Collator):
+    """The objective of `DataCollatorForCausalLM`, on the columns that go with the ids."""
+
+    predicts_next = True
+
+    def transform(self, batch: Batch, random: Random) -> dict[str, Value]:
+        ids = batch["input_ids"]
+        ignored = [batch.aligned(name).values == 0 for name in LOSS_MASKS if name in batch]
+        columns = {
+            name: batch[name]
+            for name in batch
+            if name not in (*LOSS_MASKS, *_UNUSED) and goes_with_ids(self, batch, name)
+        }
+        if (padding := batch.given_padding()) is not None:
+            ignored.append(padding)
+            columns["attention_mask"] = ids.like((~padding).astype(np.int64))
+        labels = ids.values
+        if "labels" in batch:
+            labels = to_integers("labels", batch.aligned("labels").values, ids.lengths.tolist())
+        if ignored:
+            labels = np.where(functools.reduce(operator.or_, ignored), IGNORED_LABEL, labels)
+        return {"input_ids": ids, **columns, "labels": ids.like(labels)}

@@ -1,0 +1,92 @@
+"""T5's objective."""
+
+import bisect
+import numbers
+from dataclasses import dataclass
+
+import numpy as np
+
+from ..backends import Array
+from ..columns.batch import Batch, Value
+from ..columns.errors import bad_length, check_count, check_probability
+from ..columns.ragged import Ragged, segments_of
+from ..objectives.spans import corrupt_spans, noise_counts
+from ..randomness.named import Random, format_1_priorities
+from .base import Collator
+
+
+@dataclass
+class SpanCorruption(Collator):
+    """The objective of `DataCollatorForSpanCorruption`. Its draws have no names, since its masks are stored data."""
+
+    noise_density: float = 0.15
+    mean_span_length: float = 3.0
+
+    own_width = ("labels",)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._counts(np.zeros(0, np.int64))
+        if self.tokenizer.eos_token_id is None or not len(self._sentinels(1)):
+            raise ValueError(
+                "Span corruption needs an eos_token and the sentinels <extra_id_0>, <extra_id_1> and so on. "
+                "Use T5's tokenizer, or add them with tokenizer.add_special_tokens."
+            )
+
+    def transform(self, batch: Batch, random: Random) -> dict[str, Value]:
+        ids = self._texts(batch["input_ids"])
+        noise, spans = self._counts(ids.lengths)
+        sentinels = self._sentinels(int(spans.max()))
+        if len(sentinels) < spans.max():
+            row = int(spans.argmax())
+            problem = f"which makes {spans[row]} spans, but the tokenizer has {len(sentinels)} sentinels"
+            fix = "Shorten the rows, raise mean_span_length, lower noise_density, or add <extra_id_N> tokens."
+            raise bad_length("input_ids", row, ids.lengths[row], problem, fix)
+        priorities, eos_id = format_1_priorities(random, ids), self.tokenizer.eos_token_id or 0
+        inputs, labels = corrupt_spans(priorities, ids.values, segments_of(ids), noise, spans, sentinels, eos_id)
+        return {
+            "input_ids": Ragged(inputs, ids.lengths - noise + spans + 1),
+            "labels": Ragged(labels, noise + spans + 1),
+        }
+
+    def _texts(self, ids: Ragged) -> Ragged:
+        """Without padding and their final EOS, and cut beforehand so that inputs and labels agree."""
+        pad_id, eos_id = self.tokenizer.pad_token_id, self.tokenizer.eos_token_id
+        if pad_id not in (None, eos_id) and (pads := ids.values == pad_id).any():
+            ids = ids.keep(~pads)
+        lasts = segments_of(ids).ends[ids.lengths > 0] - 1
+        kept = np.ones(len(ids.values), bool)
+        kept[lasts] = ids.values[lasts] != eos_id
+        ids = ids.keep(kept)
+        if self.max_length is None:
+            return ids
+        most = self.raw_length(self.max_length)
+        left = getattr(self.tokenizer, "truncation_side", "right") == "left"
+        return ids.slice(np.maximum(ids.lengths - most, 0)) if left else ids.slice(0, most)
+
+    def raw_length(self, input_length: int) -> int:
+        """The most tokens, the EOS aside, that a row can have if its inputs are to fit in `input_length`."""
+        limit = check_count("input_length", input_length)
+
+        def corrupted_length(length: int) -> int:
+            noise, spans = self._counts(np.array([length]))
+            return int(length - noise[0] + spans[0] + 1)
+
+        return bisect.bisect_right(range(2**40), limit, key=corrupted_length) - 1
+
+    def _counts(self, lengths: Array) -> tuple[Array, Array]:
+        mean: object = self.mean_span_length
+        if not isinstance(mean, numbers.Real) or not float(mean) > 0:
+            raise ValueError(f"mean_span_length={mean!r} is not a length. Pass a number above 0.")
+        density = check_probability("noise_density", self.noise_density)
+        if density in (0, 1):
+            raise ValueError(
+                f"noise_density={self.noise_density} leaves no noise or no text. Pass a number in between."
+            )
+        return noise_counts(lengths, density, float(mean))
+
+    def _sentinels(self, count: int) -> Array:
+        """The first `count` sentinels, or as many as there are."""
+        ids = self.tokenizer.convert_tokens_to_ids([f"<extra_id_{number}>" for number in range(count)])
+        unknown = (None, self.tokenizer.unk_token_id)
+        return np.array(ids[: next((place for place, index in enumerate(ids) if index in unknown), count)], np.int64)

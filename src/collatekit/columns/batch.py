@@ -1,0 +1,136 @@
+"""A batch as checked columns, with one entry for each example and no padding."""
+
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any, TypeAlias
+
+from ..backends import Array
+from .conventions import holds_ids, usual_filler
+from .errors import MissingColumnError, bad_value
+from .integer_lists import constant_bit
+from .packed_rows import read_packing
+from .ragged import Ragged
+from .reading import check_aligned, read_flat, read_integers
+from .segments import Segments
+from .stacking import is_opaque, row_lengths, stack_numbers
+from .table import Column, Table, all_none
+from .values import is_sequence, to_integers, to_python
+
+# A ragged column, an array of one number for each example, or a list of text.
+Value: TypeAlias = Ragged | Array | list[Any]
+
+
+class Batch(Mapping[str, Any]):
+    """A column of sequences is a `Ragged`, one of numbers an array, and one of text a list. Each is read on first use.
+
+    Columns with one entry for each token are cut together with the ids. A row that came packed is several examples.
+    """
+
+    def __init__(self, table: Table, main: str, id_column: str | None, unaligned: Collection[str] = ()) -> None:
+        ids, self._stored = read_integers(main, table.require(main))
+        self.table, self.main, self._unaligned = table, main, unaligned
+        self._kept: Array | None = None
+        if (labels := table.take("labels")) is not None:
+            table["labels"] = labels
+        self._rows = Segments(self._stored)
+        self._columns: dict[str, Value] = {main: Ragged(ids, self._rows)}
+        self._present = _read_attention(table, self._stored) if main == "input_ids" else None
+        self.packing = read_packing(table, self._rows, self._present) if main == "input_ids" else None
+        if self.packing is not None:
+            self._cut(self.packing.kept, self.packing.examples)
+            for name, rows in table.items():
+                if not self.is_aligned(name):
+                    table[name] = self.packing.per_example(name, rows)
+        self.names = take_names(table, id_column)
+
+    def __getitem__(self, name: str) -> Any:
+        if name not in self._columns:
+            if name not in self.table:
+                self.table.refuse_gaps([name])
+                raise MissingColumnError(
+                    f"Column {name!r} is missing: row 0 has {list(self.table)}. "
+                    "Trainer drops it unless you pass remove_unused_columns=False."
+                )
+            self._columns[name] = self._read(name, self.table[name])
+        return self._columns[name]
+
+    def __contains__(self, name: object) -> bool:
+        return not all_none(self.table[str(name)]) if name in self.table else name in self.table.gaps
+
+    def __iter__(self) -> Iterator[str]:
+        return (name for name in (*self.table, *self.table.gaps) if name in self)
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
+
+    def is_aligned(self, name: str) -> bool:
+        """Whether the column has one entry for each token, and not by chance."""
+        if name == self.main:
+            return True
+        rows = self.table.get(name)
+        if rows is None or name in self._unaligned or row_lengths(rows) != self._stored or is_opaque(rows):
+            return False
+        by_chance = self.packing is not None and self.packing.groups == self._stored  # examples of one token
+        return not by_chance or usual_filler(name, 0) is not None
+
+    def aligned(self, name: str) -> Ragged:
+        """The column, which has to have one entry for each token."""
+        if not self.is_aligned(name):
+            check_aligned(name, read_flat(name, self.table.require(name))[1], self._stored)
+        column: Ragged = self[name]
+        return column
+
+    def given_padding(self) -> Array | None:
+        """For each token, whether the rows' attention mask covers it. `None` if it covers none."""
+        return None if self._present is None else ~self._present
+
+    def drop_padding(self) -> None:
+        if self._present is not None:
+            self._cut(self._present, Segments(self._rows.sum(self._present)))
+
+    def _cut(self, kept: Array | None, rows: Segments) -> None:
+        ids = self[self.main].values
+        self._kept, self._rows, self._present = kept, rows, None
+        self._columns = {self.main: Ragged(ids if kept is None else ids[kept], rows)}
+
+    def _read(self, name: str, rows: Column) -> Value:
+        if is_opaque(rows):
+            return list(to_python(rows))
+        if not is_sequence(rows[0]) and not any(map(is_sequence, rows)):
+            return stack_numbers(name, rows)
+        values, lengths = read_integers(name, rows) if name.endswith("input_ids") else read_flat(name, rows)
+        if values.dtype.kind == "u" and holds_ids(name):
+            values = to_integers(name, values, lengths)
+        if lengths == self._stored and self.is_aligned(name):
+            return Ragged(values if self._kept is None else values[self._kept], self._rows)
+        return Ragged(values, lengths)
+
+
+def _read_attention(table: Table, id_lengths: list[int]) -> Array | None:
+    """Remove the attention mask. Return which tokens are present, or `None` if all are."""
+    rows = table.take("attention_mask")
+    if rows is None or (constant_bit(rows) == 1 and list(map(len, rows)) == id_lengths):
+        return None
+    values, lengths = read_flat("attention_mask", rows)
+    check_aligned("attention_mask", lengths, id_lengths)
+    if values.ndim != 1:
+        fix = "Give each row one flat mask. The padding and causal collators take square ones."
+        raise bad_value("attention_mask", 0, (lengths[0], *values.shape[1:]), "is its shape", fix)
+    return None if values.all() else values != 0
+
+
+def take_names(table: Table, id_column: str | None) -> list[int | str] | None:
+    """Remove `id_column` from the table, and return its values."""
+    if id_column is None:
+        return None
+    table.refuse_gaps([id_column])
+    if id_column not in table:
+        raise ValueError(
+            f"Column {id_column!r}, the id_column, is missing: row 0 has {list(table)}. "
+            "Trainer drops it unless you pass remove_unused_columns=False."
+        )
+    names = []
+    for row, name in enumerate(to_python(table.pop(id_column))):
+        if isinstance(name, bool) or not isinstance(name, (int, str, bytes)):
+            raise bad_value(id_column, row, name, "is no id", "Give every row an integer or a string.")
+        names.append(name.decode("utf-8", "surrogateescape") if isinstance(name, bytes) else name)
+    return names

@@ -1,0 +1,88 @@
+"""Rows that come packed: each is several examples, told apart by `seq_lengths` or by positions that restart."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from ..backends import Array
+from .conventions import LOSS_MASKS
+from .errors import bad_value
+from .reading import read_flat, read_integers
+from .segments import Segments
+from .stacking import row_lengths
+from .table import Column, Table
+from .values import is_sequence
+
+
+class SeqLengths(list[int]):
+    """The lengths of a row's examples, which also knows how wide the row is meant to be."""
+
+    width: int | None = None
+
+
+class Packing(NamedTuple):
+    examples: Segments
+    groups: list[int]  # how many examples each row has
+    kept: Array | None  # the tokens that are no padding, unless all are
+    width: int | None
+
+    def per_example(self, name: str, rows: Column) -> list[object]:
+        """A column that has no entry for each token: one for each example, or one for the whole row."""
+        if row_lengths(rows) == self.groups:
+            return [entry for row in rows for entry in row]
+        if name in (*LOSS_MASKS, "labels") and is_sequence(rows[0]):
+            fix = "Give it one entry for each token, or one for each example."
+            raise bad_value(name, 0, rows[0], "fits neither the ids nor the examples of the packed rows", fix)
+        return [row for row, count in zip(rows, self.groups, strict=True) for _ in range(count)]
+
+
+def read_packing(table: Table, rows: Segments, present: Array | None) -> Packing | None:
+    """Remove the columns that tell the examples apart. `None`, and no change, for rows that are one example each."""
+    stated = table.take("seq_lengths")
+    if stated is None and "position_ids" not in table:
+        return None
+    tokens = rows if present is None else Segments(rows.sum(present))
+    if stated is None:
+        starts = _restarts(table["position_ids"], rows, tokens, present)
+        if starts is None:
+            return None
+        lengths, groups, width = np.diff(np.flatnonzero(starts), append=tokens.total), tokens.sum(starts).tolist(), None
+    else:
+        lengths, groups = read_integers("seq_lengths", stated)
+        lengths = _checked(lengths, Segments(groups), rows, tokens, present)
+        width = max((row.width or 0 for row in stated if type(row) is SeqLengths), default=0) or None
+    table.discard("position_ids")
+    return Packing(Segments(lengths), groups, present, width)
+
+
+def _checked(lengths: Array, groups: Segments, rows: Segments, tokens: Segments, present: Array | None) -> Array:
+    """The lengths without padding, whether they count it or not."""
+    totals = groups.sum(lengths)
+    if not (lengths < 0).any():
+        if (totals == tokens.lengths).all():
+            return lengths
+        if present is not None and (totals == rows.lengths).all():
+            return Segments(lengths).sum(present)
+    row = int(((totals != tokens.lengths) | (groups.sum(lengths < 0) > 0)).argmax())
+    stated = lengths[groups.starts[row] : groups.ends[row]].tolist()
+    problem = f"are not the lengths of its {tokens.lengths[row]} tokens' examples"
+    raise bad_value("seq_lengths", row, stated, problem, "Truncate the examples before you pack them.")
+
+
+def _restarts(column: Column, rows: Segments, tokens: Segments, present: Array | None) -> Array | None:
+    """The first token of each example, if the positions count up and go back to one start in some row."""
+    if row_lengths(column) != rows.lengths.tolist() or not rows.total:
+        return None
+    positions, _ = read_flat("position_ids", column)
+    if positions.ndim != 1:
+        return None
+    positions = positions if present is None else positions[present]
+    starts = np.ones(tokens.total, bool)
+    starts[1:] = positions[1:] != positions[:-1] + 1
+    starts[tokens.firsts()] = False
+    restarts = positions[starts]
+    counts_up = len(restarts) < tokens.total - len(tokens.firsts())
+    if not len(restarts) or not counts_up or (restarts != positions.min()).any():
+        return None
+    starts[tokens.firsts()] = True
+    return starts

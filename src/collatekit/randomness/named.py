@@ -1,0 +1,112 @@
+"""Draws by name, for objectives on the core. They are stored data, specified in docs/mask-format.md."""
+
+import contextlib
+import functools
+from collections.abc import Callable
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from ..backends import NUMPY, Array, Backend
+from ..columns.ragged import Ragged, segments_of
+from ..hidden_state import hidden
+from ..tokenizer_protocol import Tokenizer
+from .example import Names, RowDraws, example_keys, scrambled_names, scrambled_places
+from .murmur import murmur, scramble
+from .source import Seeding, Source
+
+_ROW_PLACE = 2**32 - 1  # no token's position
+_OPS = NUMPY.ops
+
+
+class Random:
+    """Uniform numbers in [0, 1), as float64. Draws of different names are independent, and their order is free.
+
+    The same name gives the same numbers again.
+    """
+
+    def __init__(self, ids: Ragged, source: "Keys") -> None:
+        self._ids, self._source = ids, source
+        self._keys: Array | None = None
+
+    def per_row(self, name: str) -> Array:
+        """One number for each example."""
+        low, high = self._named_keys(name)
+        return _uniform(murmur(_OPS, high, scramble(_OPS, np.full(1, _ROW_PLACE, np.uint32)), scramble(_OPS, low)))
+
+    def per_token(self, name: str, like: Ragged | None = None) -> Array:
+        """One number for each token of the ids or, given `like`, of those rows."""
+        rows = segments_of(self._ids if like is None else like)
+        low, high = self._named_keys(name)
+        if len(rows) != len(low):
+            raise ValueError(f"`like` has {len(rows)} rows, but there are {len(low)} examples. Give it one for each.")
+        return _uniform(murmur(_OPS, rows.spread(low), scrambled_places(rows), rows.spread(scramble(_OPS, high))))
+
+    def _named_keys(self, name: str) -> Array:
+        if self._keys is None:  # not before, so that an objective that draws nothing leaves the stream alone
+            self._keys = self._source.of(self._ids)
+        return np.asarray(murmur(_OPS, self._keys, *_name_words(name)))
+
+
+class Seeded(Protocol):
+    @property
+    def tokenizer(self) -> Tokenizer: ...
+    @property
+    def seed(self) -> int | None: ...
+    @property
+    def rng(self) -> str: ...
+    @property
+    def id_column(self) -> str | None: ...
+
+
+class Keys(NamedTuple):
+    """Where a batch's keys come from: its examples, or the collator's stream."""
+
+    collator: Seeded
+    names: Names | None
+    backend: Backend
+    generator: Callable[[Backend, int | None], contextlib.AbstractContextManager[object]]
+
+    def of(self, ids: Ragged) -> Array:
+        source, (seed, by_example, _) = self._state()
+        if not by_example:
+            return self._from_stream(ids, (2, len(ids))).astype(np.uint32)
+        if self.names is None and (pads := ids.values == self.collator.tokenizer.pad_token_id).any():
+            ids = ids.keep(~pads)
+        keys = example_keys(seed or 0, source.epoch.value, ids.values, segments_of(ids), self.names)
+        source.watch_examples(keys, segments_of(ids))
+        return keys
+
+    def priorities(self, ids: Ragged) -> Array:
+        source, (seed, by_example, _) = self._state()
+        if not by_example:
+            return self._from_stream(ids, ids.values.shape)
+        draws = RowDraws(seed or 0, source.epoch.value, ids.values, segments_of(ids), self.names)
+        source.watch_examples(draws.keys, segments_of(ids))
+        return draws.priorities(ids.values)
+
+    def _state(self) -> tuple[Source, Seeding]:
+        collator = self.collator
+        return hidden(collator, Source), Seeding.checked(collator.seed, collator.rng, collator.id_column)
+
+    def _from_stream(self, ids: Ragged, shape: tuple[int, ...]) -> Array:
+        source, (seed, _, _) = self._state()
+        if seed is not None:
+            source.watch_stream(ids.values, segments_of(ids), self.collator.tokenizer)
+        with self.generator(self.backend, seed) as generator:
+            return np.asarray(self.backend.stream(generator).integers(np.empty(shape, bool), 2**32))
+
+
+@functools.lru_cache(maxsize=256)
+def _name_words(name: str) -> tuple[Array, Array]:
+    words = scrambled_names([name])
+    return words[:1], words[1:]
+
+
+def _uniform(words: Array) -> Array:
+    return words * 2.0**-32
+
+
+def format_1_priorities(random: Random, ids: Ragged) -> Array:
+    """One word for each token, as span corruption drew them before draws had names."""
+    return random._source.priorities(ids)
