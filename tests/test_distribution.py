@@ -31,4 +31,5 @@ def test_every_imported_package_is_declared():
             elif isinstance(node, ast.ImportFrom) and not node.level:
                 imported.add(node.module.partition(".")[0])
     ours = {path.stem for path in (ROOT / "src").iterdir()}
+    imported.discard("typing_extensions")  # for type checkers alone, which bring it along
     assert imported - sys.stdlib_module_names - ours - project["optional-dependencies"].keys() == declared

@@ -1,4 +1,5 @@
 import ast
+import re
 from pathlib import Path
 
 import pytest
@@ -6,34 +7,30 @@ import pytest
 import collatekit
 from tests.support import run_python
 
-LAYERS = [
-    ["__init__", "__main__"],
-    ["overlay", "integrations", "inspection"],
-    ["data"],
-    ["tokenization_utils_base"],
-    ["_mirror"],
-    ["collators"],
-    ["attention", "packing"],
+OUTER = [["__init__", "__main__"], ["overlay", "integrations", "inspection"]]
+MIRROR = [["data"], ["tokenization_utils_base"], ["_mirror"]]
+CORE = [
+    ["collators", "packing"],
+    ["attention"],
     ["objectives"],
     ["randomness"],
     ["columns"],
     ["backends", "hidden_state", "tokenizer_protocol"],
 ]
+ROOT = Path(collatekit.__file__).parent
 FRAMEWORKS = {"torch", "tensorflow", "jax", "mlx"}
 
 
-def test_the_public_names():
-    collators = "CausalLM LanguageModeling MultipleChoice PermutationLanguageModeling SOP Seq2Seq SpanCorruption"
-    collators += " TokenClassification WholeWordMask"
-    others = """
+def test_the_public_names_beside_the_collators():
+    expected = """
         Collator Ragged Random
         BatchEncoding CharSpan DataCollator DataCollatorMixin DataCollatorWithFlattening DataCollatorWithPadding
         DefaultDataCollator EpochCallback InputDataClass PaddingStrategy PreTrainedTokenizerBase PreTrainedTokenizerFast
         TensorType TokenSpan TruncationStrategy default_data_collator numpy_default_data_collator
         pad_without_fast_tokenizer_warning show tf_default_data_collator torch_default_data_collator
     """
-    expected = {*others.split(), *(f"DataCollatorFor{name}" for name in collators.split())}
-    assert {name for name in collatekit.__all__ if hasattr(collatekit, name)} == expected
+    names = {name for name in collatekit.__all__ if hasattr(collatekit, name)}
+    assert {name for name in names if not name.startswith("DataCollatorFor")} == set(expected.split())
 
 
 def test_importing_and_collating_for_numpy_imports_no_framework():
@@ -58,15 +55,30 @@ def test_a_missing_framework_names_its_extra(framework, package):
     assert f"Install the extra collatekit[{package}]" in run_python(code=code, check=False).stderr
 
 
+def modules():
+    for path in ROOT.rglob("*.py"):
+        yield path.relative_to(ROOT).with_suffix("").parts, path.read_text()
+
+
 def test_imports_point_down_and_frameworks_stay_in_backends():
-    root = Path(collatekit.__file__).parent
-    height = {name: -index for index, names in enumerate(LAYERS) for name in names}
-    for path in root.rglob("*.py"):
-        parts = path.relative_to(root).with_suffix("").parts
-        for node in ast.walk(ast.parse(path.read_text())):
+    height = {name: -index for index, names in enumerate(OUTER + MIRROR + CORE) for name in names}
+    for parts, source in modules():
+        tree = ast.parse(source)
+        guards = [node for node in tree.body if isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING"]
+        for node in set(ast.walk(tree)) - {node for guard in guards for node in guard.body}:
             if isinstance(node, ast.ImportFrom) and node.level == len(parts) and node.module:
-                assert height[node.module.partition(".")[0]] < height[parts[0]], path
+                assert height[node.module.partition(".")[0]] < height[parts[0]], parts
             if isinstance(node, ast.Import) or (isinstance(node, ast.ImportFrom) and not node.level):
                 names = [node.module] if isinstance(node, ast.ImportFrom) else [alias.name for alias in node.names]
-                forbidden = {"transformers"} | (set() if parts[0] == "backends" else FRAMEWORKS)
-                assert not forbidden & {name.partition(".")[0] for name in names}, path
+                forbidden = {"transformers", "collatekit"} | (set() if parts[0] == "backends" else FRAMEWORKS)
+                assert not forbidden & {name.partition(".")[0] for name in names}, parts
+
+
+def test_the_core_has_none_of_upstreams_quirks():
+    core = {name for names in CORE for name in names}
+    quirks = r"[Uu]pstream|\bliteral\b|via_lists|, object\)(?!:)|dtype=object"
+    branches = r"backend\.name (==|!=|in|not in)|backend is (not )?NUMPY"
+    checked = [(parts, source) for parts, source in modules() if parts[0] in core]
+    for parts, source in checked:
+        assert not re.search(quirks if parts[0] == "backends" else f"{quirks}|{branches}", source), parts
+    assert len(checked) > 30

@@ -13,7 +13,11 @@ def overlay_state():
     import collatekit
     from collatekit.overlay import report
 
-    names = [name for name in collatekit.__all__ if name.startswith("DataCollatorFor") or name == "BatchEncoding"]
+    names = [
+        name
+        for name in (*collatekit.data.data_collator.__all__, "BatchEncoding")
+        if name.startswith("DataCollatorFor") or name == "BatchEncoding"
+    ]
     missing = {name for name in names if getattr(transformers, name, None) is not getattr(collatekit, name)}
     return report.version, report.left_alone, report.said, missing
 

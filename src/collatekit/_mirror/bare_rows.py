@@ -1,13 +1,11 @@
 """Padding rows of ids alone, with no attention mask."""
 
-from typing import Any
-
-from ..backends import NUMPY, Array, Backend, get_backend, to_numpy
+from ..backends import NUMPY, Array, Backend, Tensor, get_backend, to_numpy
 from ..columns.conventions import PadValues, required_pad_id
 from ..columns.layout import Layout, Room, round_up
 from ..columns.reading import read_flat, read_integers
-from ..columns.table import Column, Features, read_table
-from ..columns.values import to_integers
+from ..columns.table import Features, read_table
+from ..columns.values import Column, to_integers
 from ..tokenizer_protocol import Tokenizer
 from .dtypes import for_backend, narrows_listed_integers
 from .overrides import replacement
@@ -29,7 +27,7 @@ def _placed(
 
 
 def pad_bare_rows(
-    tokenizer: Any, rows: Any, multiple: int | None, backend: Backend, pad_values: PadValues | None = None
+    tokenizer: Tokenizer, rows: Column, multiple: int | None, backend: Backend, pad_values: PadValues | None = None
 ) -> tuple[Array, Layout]:
     """As upstream, the backend's own arrays keep a signed or floating dtype, and all else becomes int64."""
     values, lengths = read_flat("input_ids", rows)
@@ -43,21 +41,21 @@ def pad_bare_rows(
     return for_backend("input_ids", padded, backend, literal=narrowed and values.dtype.kind == "i"), layout
 
 
-def _collate_batch(examples: Features, tokenizer: Any, multiple: int | None, backend: Backend) -> Any:
+def _collate_batch(examples: Features, tokenizer: Tokenizer, multiple: int | None, backend: Backend) -> Tensor:
     rows = read_table(examples).require("input_ids")
     padded, _ = pad_bare_rows(tokenizer, rows, multiple, backend)
     return backend.beside(padded, rows[0]) if backend.owns(rows[0]) else backend.from_numpy(padded)
 
 
-def _torch_collate_batch(examples: Features, tokenizer: Any, pad_to_multiple_of: int | None = None) -> Any:
+def _torch_collate_batch(examples: Features, tokenizer: Tokenizer, pad_to_multiple_of: int | None = None) -> Tensor:
     return _collate_batch(examples, tokenizer, pad_to_multiple_of, get_backend("pt"))
 
 
-def _tf_collate_batch(examples: Features, tokenizer: Any, pad_to_multiple_of: int | None = None) -> Any:
+def _tf_collate_batch(examples: Features, tokenizer: Tokenizer, pad_to_multiple_of: int | None = None) -> Tensor:
     return _collate_batch(examples, tokenizer, pad_to_multiple_of, get_backend("tf"))
 
 
-def _numpy_collate_batch(examples: Features, tokenizer: Any, pad_to_multiple_of: int | None = None) -> Any:
+def _numpy_collate_batch(examples: Features, tokenizer: Tokenizer, pad_to_multiple_of: int | None = None) -> Tensor:
     return _collate_batch(examples, tokenizer, pad_to_multiple_of, NUMPY)
 
 

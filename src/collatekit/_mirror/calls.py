@@ -6,7 +6,9 @@ from typing import Any, TypeVar
 import numpy as np
 
 from ..backends import NUMPY, Backend, collator_framework, get_backend
-from ..columns.table import Column, Features
+from ..columns.table import Features
+from ..columns.values import Column
+from ..tokenizer_protocol import CanPad
 from .options import HasAddedOptions
 from .overrides import is_stock, stock
 from .unpadded_columns import to_tensor
@@ -29,10 +31,10 @@ class DataCollatorMixin:
         name = collator_framework(self.return_tensors if return_tensors is None else return_tensors)
         return getattr(self, METHOD_PREFIXES[name] + "_call")(features)
 
-    def jax_call(self, features: Features) -> Any:
+    def jax_call(self, features: Features) -> Batched:
         """What `numpy_call` gives, as JAX arrays."""
         backend = get_backend("jax")
-        batch = self.numpy_call(features)  # type: ignore[attr-defined]
+        batch: Batched = self.numpy_call(features)  # type: ignore[attr-defined]
         for name, value in batch.items():
             if isinstance(value, np.ndarray):
                 batch[name] = to_tensor(name, value, backend)
@@ -43,25 +45,25 @@ class DataCollatorMixin:
 class OneAlgorithm(DataCollatorMixin, HasAddedOptions):
     """A collator that is written once, in `_collatekit_batch`: a name that no subclass has taken."""
 
-    def _collatekit_batch(self, features: Features, backend: Backend) -> Any:
+    def _collatekit_batch(self, features: Features, backend: Backend) -> Batched:
         raise NotImplementedError
 
-    def torch_call(self, examples: Features) -> Any:
+    def torch_call(self, examples: Features) -> Batched:
         return self._collatekit_batch(examples, get_backend("pt"))
 
-    def tf_call(self, examples: Features) -> Any:
+    def tf_call(self, examples: Features) -> Batched:
         return self._collatekit_batch(examples, get_backend("tf"))
 
-    def numpy_call(self, examples: Features) -> Any:
+    def numpy_call(self, examples: Features) -> Batched:
         return self._collatekit_batch(examples, NUMPY)
 
-    def jax_call(self, features: Features) -> Any:
+    def jax_call(self, features: Features) -> Batched:
         if not is_stock(self, "numpy_call"):
             return super().jax_call(features)
         return self._collatekit_batch(features, get_backend("jax"))
 
 
-def main_input(tokenizer: Any) -> str:
+def main_input(tokenizer: CanPad) -> str:
     names = getattr(tokenizer, "model_input_names", None)
     return str(names[0]) if isinstance(names, (list, tuple)) and names else "input_ids"
 

@@ -20,8 +20,8 @@ from ..columns.integer_lists import constant_bit
 from ..columns.layout import Layout
 from ..columns.reading import check_aligned, read_flat
 from ..columns.stacking import is_opaque, row_lengths
-from ..columns.table import Column, all_none
-from ..columns.values import depth, leaves, to_python
+from ..columns.table import all_none
+from ..columns.values import Column, depth, leaves, to_python
 from .dtypes import for_backend, is_literal, literal_integer
 from .unpadded_columns import stack_column, stack_like_torch, stack_loosely
 

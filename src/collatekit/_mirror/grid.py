@@ -13,6 +13,7 @@ from ..columns.segments import Segments
 from ..columns.values import to_integers
 from ..objectives.vocabulary import is_special, special_runs
 from ..randomness.draws import Runs
+from ..tokenizer_protocol import Tokenizer
 from .overrides import is_stock
 
 _in_progress: contextvars.ContextVar["Grid | None"] = contextvars.ContextVar("grid", default=None)
@@ -41,7 +42,7 @@ class Grid(NamedTuple):
         return np.logical_and(filled, self.attention != 0)  # type: ignore[no-any-return]
 
     @classmethod
-    def of(cls, inputs: Any) -> "Grid":
+    def of(cls, inputs: Tensor) -> "Grid":
         """For a `*_mask_tokens` method. If an override is calling it, what the collator knows of the batch holds."""
         ids = np.array(to_numpy(inputs), ndmin=2)
         ids = ids.reshape(int(np.prod(ids.shape[:-1])), ids.shape[-1])
@@ -61,7 +62,7 @@ class Grid(NamedTuple):
 class Examples:
     """Every cell of a grid, as upstream draws for them, or with `tokens_only` the examples without any padding."""
 
-    def __init__(self, grid: Grid, tokenizer: Any, tokens_only: bool) -> None:
+    def __init__(self, grid: Grid, tokenizer: Tokenizer, tokens_only: bool) -> None:
         self.grid = grid
         self.tokens_only = tokens_only
         self._tokenizer = tokenizer
@@ -116,7 +117,7 @@ class Examples:
         return self.special() if pad_id is None else self.special() | (self.ids == pad_id)
 
 
-def written_back(backend: Backend, inputs: Any, masked: Array, labels: Array) -> tuple[Tensor, Tensor]:
+def written_back(backend: Backend, inputs: Tensor, masked: Array, labels: Array) -> tuple[Tensor, Tensor]:
     """The results of a `*_mask_tokens` method. As upstream's, it changes `inputs` in place where that can be done."""
     if not backend.owns(inputs):
         return backend.from_numpy(masked), backend.from_numpy(labels)

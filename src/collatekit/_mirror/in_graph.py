@@ -8,10 +8,11 @@ from ..objectives.masking import Rates, corrupt
 from ..objectives.vocabulary import Vocabulary, is_special
 from ..randomness.epoch import check_epoch
 from ..randomness.example import ExampleDraws
+from ..tokenizer_protocol import Tokenizer
 
 
 def mask_padded(
-    tokenizer: Any, rates: Rates, seed: int, epoch: Any, input_ids: Any, attention_mask: Any
+    tokenizer: Tokenizer, rates: Rates, seed: int, epoch: Any, input_ids: Tensor, attention_mask: Tensor
 ) -> tuple[Tensor, Tensor]:
     backend = backend_of(input_ids)
     if backend is None:

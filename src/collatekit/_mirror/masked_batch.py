@@ -12,8 +12,8 @@ from ..columns.errors import bad_value
 from ..columns.layout import Layout, Room
 from ..columns.reading import check_aligned, read_flat, read_integers
 from ..columns.segments import Segments
-from ..columns.table import Column, Table
-from ..columns.values import to_integers
+from ..columns.table import Table
+from ..columns.values import Column, to_integers
 from .bare_rows import pad_bare_rows, pad_by_patched_helper, pad_ids
 from .calls import Batched
 from .dtypes import for_backend

@@ -1,20 +1,20 @@
 """`mlm=False`: upstream's labels, which runs depend on, and a warning where they do harm."""
 
-from typing import Any
-
 import numpy as np
 
 from ..backends import Array
 from ..columns.conventions import IGNORED_LABEL
 from ..columns.errors import warn_once
 from ..columns.reading import read_flat
-from ..columns.table import Column, all_none
+from ..columns.table import all_none
+from ..columns.values import Column
 from .grid import Grid
+from .seeded import SeededCollator
 
 _ADVICE = "Use collatekit.DataCollatorForCausalLM, which"
 
 
-def labels_by_pad_id(collator: Any, grid: Grid, id_rows: Any, supplied: Any) -> Array:
+def labels_by_pad_id(collator: SeededCollator, grid: Grid, id_rows: Column, supplied: Column | None) -> Array:
     pad_id, eos_id = collator.tokenizer.pad_token_id, getattr(collator.tokenizer, "eos_token_id", None)
     if supplied is not None and not all_none(supplied) and _differ(supplied, id_rows, pad_id):
         warn_once(collator, f"mlm=False replaces the labels in your rows with the ids. {_ADVICE} keeps them.")

@@ -10,6 +10,7 @@ from ..columns.reading import read_flat
 from ..columns.stacking import row_lengths
 from ..columns.table import Table, all_none
 from ..columns.values import first_leaf, to_integers, to_python
+from ..tokenizer_protocol import Tokenizer
 from .column_padding import Padder
 from .overrides import is_stock
 from .pad_lists import apply_pad_values, pad_rows
@@ -36,7 +37,7 @@ def take_square_masks(table: Table) -> Any:
 
 
 def pad_to_arrays(
-    tokenizer: Any, table: Table, request: PadRequest, backend: Backend, pad_values: PadValues | None, room: Room
+    tokenizer: Tokenizer, table: Table, request: PadRequest, backend: Backend, pad_values: PadValues | None, room: Room
 ) -> tuple[dict[str, Any], Layout | None]:
     """The padded columns and their layout. There is none where NumPy holds rows that stayed ragged."""
     main = tokenizer.model_input_names[0]

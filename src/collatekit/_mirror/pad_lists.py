@@ -7,6 +7,7 @@ from ..columns.conventions import PadValues
 from ..columns.errors import check_size, not_a_sequence
 from ..columns.table import Table
 from ..columns.values import PYTHON_NUMBERS, is_sequence, to_python
+from ..tokenizer_protocol import Tokenizer
 from .overrides import accepted, is_stock
 from .pad_request import PadRequest
 from .strategy import PaddingStrategy
@@ -31,7 +32,7 @@ def extended(row: list[Any], filler: object, count: int, left: bool) -> list[Any
     return [filler] * count + row if left else row + [filler] * count
 
 
-def pad_example(tokenizer: Any, example: MutableMapping[str, Any], request: PadRequest) -> None:
+def pad_example(tokenizer: Tokenizer, example: MutableMapping[str, Any], request: PadRequest) -> None:
     """What the stock `_pad` does, in place."""
     main = tokenizer.model_input_names[0]
     length = len(example[main])
@@ -50,7 +51,7 @@ def pad_example(tokenizer: Any, example: MutableMapping[str, Any], request: PadR
         example[name] = row
 
 
-def pad_with_override(tokenizer: Any, example: Any, request: PadRequest) -> Any:
+def pad_with_override(tokenizer: Tokenizer, example: Any, request: PadRequest) -> Any:
     side = accepted(tokenizer._pad, padding_side=request.side)
     if not side and request.side not in (None, tokenizer.padding_side):
         raise ValueError(
@@ -70,7 +71,7 @@ def pad_with_override(tokenizer: Any, example: Any, request: PadRequest) -> Any:
     )
 
 
-def pad_rows(tokenizer: Any, table: Table, request: PadRequest) -> tuple[Table, list[int]]:
+def pad_rows(tokenizer: Tokenizer, table: Table, request: PadRequest) -> tuple[Table, list[int]]:
     """The padded table, and the lengths that the ids had."""
     main = tokenizer.model_input_names[0]
     fillers = request.fillers(tokenizer)
@@ -96,11 +97,11 @@ def pad_rows(tokenizer: Any, table: Table, request: PadRequest) -> tuple[Table, 
                 if table[name][0] is not None
             }
         )
-        padded = Table()
+        padded: dict[str, list[object]] = {}
         for row in table.rows():
             for name, value in pad_with_override(tokenizer, row, request).items():
                 padded.setdefault(name, []).append(value)
-        return padded, lengths
+        return Table(padded), lengths
 
     if "attention_mask" in fillers and "attention_mask" not in table:
         table["attention_mask"] = [[1] * length for length in lengths]

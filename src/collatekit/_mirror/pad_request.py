@@ -1,11 +1,12 @@
 """The arguments of `pad`, checked and completed from the tokenizer."""
 
 import warnings
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ..columns.conventions import required_pad_id
 from ..columns.errors import check_count, plain_number
 from ..columns.layout import pads_left, round_up
+from ..tokenizer_protocol import Tokenizer
 from .strategy import PaddingStrategy
 
 # A `model_max_length` above this means that the model has none.
@@ -30,30 +31,30 @@ class PadRequest(NamedTuple):
             return None
         return round_up(plain_number(self.max_length), self.multiple)
 
-    def pads_left(self, tokenizer: Any) -> bool:
+    def pads_left(self, tokenizer: Tokenizer) -> bool:
         return pads_left(self.side or tokenizer.padding_side)
 
-    def wants_mask(self, tokenizer: Any) -> bool:
+    def wants_mask(self, tokenizer: Tokenizer) -> bool:
         return "attention_mask" in tokenizer.model_input_names if self.with_mask is None else self.with_mask
 
-    def fillers(self, tokenizer: Any) -> dict[str, Any]:
+    def fillers(self, tokenizer: Tokenizer) -> dict[str, int | None]:
         """What the columns that always go with the ids are padded with."""
-        fillers = {"token_type_ids": tokenizer.pad_token_type_id, "special_tokens_mask": 1}
+        fillers: dict[str, int | None] = {"token_type_ids": tokenizer.pad_token_type_id, "special_tokens_mask": 1}
         if self.wants_mask(tokenizer):
             fillers["attention_mask"] = 0
         fillers[tokenizer.model_input_names[0]] = self.pad_id
         return fillers
 
 
-def padding_strategy(padding: Any) -> PaddingStrategy:
+def padding_strategy(padding: object) -> PaddingStrategy:
     if padding is True:
         return _LONGEST
     return _DO_NOT_PAD if padding is False else PaddingStrategy(getattr(padding, "value", padding))
 
 
 def pad_request(
-    tokenizer: Any,
-    padding: Any = True,
+    tokenizer: Tokenizer,
+    padding: object = True,
     max_length: int | None = None,
     multiple: int | None = None,
     side: str | None = None,

@@ -9,6 +9,7 @@ from ..columns.conventions import PadValues, usual_filler
 from ..columns.layout import Room
 from ..columns.table import Table, read_columns, read_features, sized, unwrap_single_texts
 from ..columns.values import is_sequence, to_python
+from ..tokenizer_protocol import Tokenizer
 from .calls import Batched
 from .column_padding import follows_ids
 from .overrides import is_stock
@@ -18,7 +19,9 @@ from .pad_request import PadRequest
 from .unpadded_columns import to_tensor
 
 
-def pad(tokenizer: Any, inputs: Any, request: PadRequest, return_tensors: Any, pad_values: PadValues | None) -> Any:
+def pad(
+    tokenizer: Tokenizer, inputs: Any, request: PadRequest, return_tensors: Any, pad_values: PadValues | None
+) -> Any:
     main = tokenizer.model_input_names[0]
     backend = None if return_tensors is None else get_backend(return_tensors)
     if type(inputs) is dict or isinstance(inputs, Mapping):
@@ -38,7 +41,7 @@ def pad(tokenizer: Any, inputs: Any, request: PadRequest, return_tensors: Any, p
 
 
 def pad_table(
-    tokenizer: Any, table: Table, request: PadRequest, backend: Backend | None, pad_values: PadValues | None
+    tokenizer: Tokenizer, table: Table, request: PadRequest, backend: Backend | None, pad_values: PadValues | None
 ) -> Batched:
     main = tokenizer.model_input_names[0]
     backend = backend or check_ids(main, table.require(main))
@@ -59,7 +62,7 @@ def pad_table(
 
 
 def _pad_one(
-    tokenizer: Any, example: Any, request: PadRequest, backend: Backend | None, pad_values: PadValues | None
+    tokenizer: Tokenizer, example: Any, request: PadRequest, backend: Backend | None, pad_values: PadValues | None
 ) -> Any:
     """Pad one example in place. Slow tokenizers come here for every text."""
     main = tokenizer.model_input_names[0]

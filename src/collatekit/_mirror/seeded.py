@@ -76,7 +76,7 @@ class Drawing(Generic[_Collator]):
 
     def __init__(self, collator: _Collator) -> None:
         self.collator, self.settings = collator, settings_of(collator)
-        self.tokenizer: Any = collator.tokenizer
+        self.tokenizer: Tokenizer = collator.tokenizer
         self.seed, self.by_example, self.id_column = Seeding.checked(
             self.settings.seed, self.settings.rng, self.settings.id_column
         )

@@ -1,7 +1,7 @@
 """Padding for collators: vectorised for a tokenizer with the stock `pad`, and through its own `pad` for any other."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Protocol, cast
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from ..columns.layout import Layout, Room
 from ..columns.reading import read_flat
 from ..columns.stacking import row_lengths
 from ..columns.table import Features, Table
-from ..tokenizer_protocol import Tokenizer
+from ..tokenizer_protocol import CanPad, Tokenizer
 from .calls import Batched, main_input
 from .column_padding import Padder
 from .dtypes import for_backend
@@ -22,11 +22,25 @@ from .overrides import is_stock, replacement
 from .pad_arrays import pad_to_arrays
 from .pad_request import pad_request
 from .pad_routes import pad_table
+from .strategy import PaddingStrategy
 
 _ADVICE = "Asking-to-pad-a-fast-tokenizer"
 
 
-def pad_without_fast_tokenizer_warning(tokenizer: Any, *pad_args: Any, **pad_kwargs: Any) -> Any:
+class Pads(Protocol):
+    @property
+    def tokenizer(self) -> CanPad: ...
+    @property
+    def pad_values(self) -> PadValues | None: ...
+
+
+class PadsAsAsked(Pads, Protocol):
+    padding: bool | str | PaddingStrategy
+    max_length: int | None
+    pad_to_multiple_of: int | None
+
+
+def pad_without_fast_tokenizer_warning(tokenizer: CanPad, *pad_args: object, **pad_kwargs: object) -> Any:
     """`tokenizer.pad`, without the advice of 4.x to pad while tokenizing."""
     given = getattr(tokenizer, "deprecation_warnings", None)
     if not isinstance(given, dict):
@@ -42,20 +56,20 @@ def pads_as_stock(tokenizer: object) -> bool:
     return is_stock(tokenizer, "pad") and replacement(pad_without_fast_tokenizer_warning) is None
 
 
-def call_own_pad(tokenizer: Tokenizer, rows: Features, **settings: object) -> Batched:
+def call_own_pad(tokenizer: CanPad, rows: Features, **settings: object) -> Batched:
     patch = replacement(pad_without_fast_tokenizer_warning)
     batch: Batched = (patch or pad_without_fast_tokenizer_warning)(tokenizer, rows, **settings)
     return batch
 
 
 def pad_with(
-    collator: Any, table: Table, backend: Backend, room: Room, **settings: Any
+    collator: Pads, table: Table, backend: Backend, room: Room, **settings: Any
 ) -> tuple[Batched, Layout | None]:
     """The padded batch, of arrays or finished tensors, and where the ids went if that is known.
 
     `settings` are those of `padding`, `max_length` and `pad_to_multiple_of` that upstream's collator passes on.
     """
-    tokenizer, pad_values = collator.tokenizer, settings_of(collator).pad_values
+    tokenizer, pad_values = cast(Tokenizer, collator.tokenizer), settings_of(collator).pad_values
     if not pads_as_stock(tokenizer):
         return _pad_with_own(tokenizer, table, backend, pad_values or {}, settings)
     table.require_all(collator)
@@ -103,13 +117,13 @@ def rectangular(layout: Layout | None, table: Table, name: str = "input_ids") ->
     return layout or Layout(name, read_flat(name, table.require(name))[1], None, False)
 
 
-def padding_settings(collator: Any) -> dict[str, Any]:
+def padding_settings(collator: PadsAsAsked) -> dict[str, Any]:
     return {name: getattr(collator, name) for name in ("padding", "max_length", "pad_to_multiple_of")}
 
 
-def pad_as_asked(collator: Any, table: Table, return_tensors: str | None, room: Room) -> Batched:
+def pad_as_asked(collator: PadsAsAsked, table: Table, return_tensors: str | None, room: Room) -> Batched:
     """The finished batch. With `return_tensors=None`, it holds lists."""
-    tokenizer, settings = collator.tokenizer, padding_settings(collator)
+    tokenizer, settings = cast(Tokenizer, collator.tokenizer), padding_settings(collator)
     if return_tensors is not None:
         backend = get_backend(return_tensors)
         return deliver(pad_with(collator, table, backend, room, **settings)[0], backend, table)
@@ -122,6 +136,6 @@ def pad_as_asked(collator: Any, table: Table, return_tensors: str | None, room: 
     return deliver(batch, NUMPY, table)
 
 
-def label_filler(collator: Any, name: str) -> object:
+def label_filler(collator: Pads, name: str, usual: int) -> object:
     pad_values = settings_of(collator).pad_values or {}
-    return pad_values.get(name, pad_values.get("labels", plain_number(collator.label_pad_token_id)))
+    return pad_values.get(name, pad_values.get("labels", plain_number(usual)))

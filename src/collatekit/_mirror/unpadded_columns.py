@@ -10,14 +10,14 @@ from ..backends import NUMPY, Array, Backend, Tensor, backend_of, to_numpy
 from ..columns.conventions import holds_ids
 from ..columns.errors import plain_number
 from ..columns.stacking import PAD_THEM, fitted, is_opaque, row_lengths, stack_numbers
-from ..columns.table import Column, all_none
-from ..columns.values import PYTHON_NUMBERS, first_leaf, to_numbers, to_python
+from ..columns.table import all_none
+from ..columns.values import PYTHON_NUMBERS, Column, first_leaf, to_numbers, to_python
 from .dtypes import for_backend, narrows_listed_integers
 
 _NUMBERS = (int, float, np.bool_, np.signedinteger, np.floating)
 
 
-def stack_natively(name: str, rows: Any, backend: Backend) -> Any:
+def stack_natively(name: str, rows: Column, backend: Backend) -> Any:
     """Rows that are NumPy's arrays or the backend's tensors, if they keep their dtype. Otherwise `None`."""
     if type(rows) is not list or not rows:
         return None
@@ -28,7 +28,7 @@ def stack_natively(name: str, rows: Any, backend: Backend) -> Any:
     return None if stacked is None or (holds_ids(name) and backend.is_unsigned(stacked)) else stacked
 
 
-def stack_column(name: str, rows: Any, backend: Backend, *, via_lists: bool = False, fix: str = PAD_THEM) -> Any:
+def stack_column(name: str, rows: Column, backend: Backend, *, via_lists: bool = False, fix: str = PAD_THEM) -> Any:
     """An array for `backend.from_numpy`, a finished tensor, or a list of the text that the backend cannot hold.
 
     With `via_lists`, arrays get the dtypes that they would after a trip through lists, as in upstream's `pad`.
@@ -83,7 +83,7 @@ def _text(rows: list[Any], backend: Backend) -> Any:
     return array
 
 
-def stack_loosely(name: str, rows: Any, *, via_lists: bool = False) -> Array:
+def stack_loosely(name: str, rows: Column, *, via_lists: bool = False) -> Array:
     """As `stack_column` for NumPy, where what fits in no numeric array goes into an array of objects."""
     lengths = row_lengths(rows)
     if lengths is not None and len(set(lengths)) > 1:

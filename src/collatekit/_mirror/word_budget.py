@@ -1,10 +1,8 @@
 """How the whole-word class of 4.x chooses its words."""
 
-from typing import Any
-
 import numpy as np
 
-from ..backends import Array, Backend, to_numpy
+from ..backends import Array, Backend, Tensor, to_numpy
 from ..columns.errors import warn_once
 from ..columns.layout import Layout
 from ..columns.segments import Segments
@@ -66,7 +64,7 @@ class WordBudget(Masking):
         pieces = spelling_of(self.tokenizer).hashed.take(ids, mode="clip") | referenced
         return self.choose_pieces(draws, rows, pieces, np.isin(ids, frame_ids) & ~referenced, MAX_TARGETS)
 
-    def corrupt_tensor(self, backend: Backend, inputs: Any, mask_labels: Any) -> tuple[Any, Any]:
+    def corrupt_tensor(self, backend: Backend, inputs: Tensor, mask_labels: Tensor) -> tuple[Tensor, Tensor]:
         rates, vocabulary, grid = self.rates(), Vocabulary.of(self.tokenizer), Grid.of(inputs)
         examples = self.examples(grid)
         selected = (

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 Array = NDArray[Any]
-Tensor = Any
+Tensor = Any  # of whichever framework, none of which has to be installed
 
 WORD_MASK = 0xFFFFFFFF
 
@@ -149,7 +149,7 @@ class Backend(ABC):
     def is_model(self, value: object) -> bool:
         return False
 
-    def move(self, tensor: Tensor, device: Any, non_blocking: bool, dtype: Any) -> Tensor:
+    def move(self, tensor: Tensor, device: object, non_blocking: bool, dtype: object) -> Tensor:
         return tensor
 
     def worker_id(self) -> int | None:

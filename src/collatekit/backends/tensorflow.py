@@ -23,11 +23,11 @@ class TensorFlowStream(Stream):
     def load(state: Any) -> Any:
         return tf.random.Generator.from_state(*state)
 
-    def _uniform(self, shape: Any, high: Any, dtype: Any) -> Tensor:
+    def _uniform(self, shape: Tensor, high: int, dtype: object) -> Tensor:
         source = tf.random if self.generator is None else self.generator
         return source.uniform(shape, 0, high, dtype)
 
-    def coins(self, shape: Any, probability: float) -> Tensor:
+    def coins(self, shape: Tensor, probability: float) -> Tensor:
         return self._uniform(shape, 1, tf.float32) <= probability
 
     def bernoulli(self, like: Tensor, probability: float) -> Tensor:

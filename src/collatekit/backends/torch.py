@@ -120,7 +120,7 @@ class TorchBackend(Backend):
     def is_model(self, value: object) -> bool:
         return isinstance(value, torch.nn.Module)
 
-    def move(self, tensor: Tensor, device: Any, non_blocking: bool, dtype: Any) -> Tensor:
+    def move(self, tensor: Tensor, device: object, non_blocking: bool, dtype: object) -> Tensor:
         cast = {"dtype": dtype} if dtype is not None and tensor.is_floating_point() else {}
         return tensor.to(device=device, non_blocking=non_blocking, **cast)
 

@@ -3,11 +3,11 @@
 import contextlib
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass
-from typing import TYPE_CHECKING, Any, ClassVar, Literal
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, overload
 
 import numpy as np
 
-from ..backends import Backend, Framework, collator_framework, get_backend
+from ..backends import Array, Backend, Framework, collator_framework, get_backend
 from ..columns.batch import Batch, Value
 from ..columns.conventions import PadValues
 from ..columns.stacking import fitted
@@ -61,6 +61,10 @@ class Collator(FollowsEpochs):
         """
         return batch
 
+    @overload
+    def __call__(self, features: Features, return_tensors: Literal["np"]) -> "BatchEncoding[Array]": ...
+    @overload
+    def __call__(self, features: Features, return_tensors: Framework | None = None) -> "BatchEncoding[Any]": ...
     def __call__(self, features: Features, return_tensors: Framework | None = None) -> "BatchEncoding[Any]":
         return self._collate(features, get_backend(collator_framework(return_tensors or self.return_tensors)))
 

@@ -12,8 +12,8 @@ from .ragged import Ragged
 from .reading import check_aligned, read_flat, read_integers
 from .segments import Segments
 from .stacking import is_opaque, row_lengths, stack_numbers
-from .table import Column, Table, all_none
-from .values import is_sequence, to_integers, to_python
+from .table import Table, all_none
+from .values import Column, is_sequence, to_integers, to_python
 
 # A ragged column, an array of one number for each example, or a list of text.
 Value: TypeAlias = Ragged | Array | list[Any]

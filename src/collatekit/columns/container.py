@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
-from ..backends import NUMPY, Backend
+from ..backends import Backend
 from .table import Table
 
 if TYPE_CHECKING:
@@ -29,11 +29,10 @@ def new_batch(columns: dict[str, Any]) -> "BatchEncoding[Any]":
 
 def convert_arrays(batch: _Batch, backend: Backend) -> _Batch:
     """Hand the arrays of a batch to the backend, in place."""
-    if backend is not NUMPY:
-        columns = getattr(batch, "data", batch)
-        for name, value in columns.items():
-            if isinstance(value, np.ndarray):
-                columns[name] = backend.from_numpy(value)
+    columns, convert = getattr(batch, "data", batch), backend.from_numpy
+    for name, value in columns.items():
+        if isinstance(value, np.ndarray):
+            columns[name] = convert(value)
     return batch
 
 

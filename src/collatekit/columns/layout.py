@@ -9,7 +9,7 @@ from ..backends import Array
 from .errors import bad_length, check_count, check_size, nothing_to_pack, uneven
 from .segments import Segments
 from .stacking import is_opaque, row_lengths
-from .table import Column
+from .values import Column
 
 
 def round_up(width: int, multiple: int | None) -> int:

@@ -10,8 +10,8 @@ from .errors import bad_value
 from .reading import read_flat, read_integers
 from .segments import Segments
 from .stacking import row_lengths
-from .table import Column, Table
-from .values import is_sequence
+from .table import Table
+from .values import Column, is_sequence
 
 
 class SeqLengths(list[int]):

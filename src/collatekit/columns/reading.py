@@ -8,9 +8,9 @@ from ..backends import Array, backend_of, to_numpy
 from .conventions import NO_WORD, TOKENIZER_MASKS
 from .errors import bad_length, bad_value, not_a_sequence
 from .integer_lists import pack_integers
-from .table import Column
 from .values import (
     NUMERIC,
+    Column,
     in_native_order,
     is_sequence,
     to_integers,

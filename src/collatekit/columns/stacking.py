@@ -1,5 +1,6 @@
 """A column that needs no padding as one array."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -8,8 +9,7 @@ from ..backends import Array, Backend, backend_of
 from .conventions import TOKENIZER_MASKS, holds_ids
 from .errors import bad_value
 from .integer_lists import pack_integers
-from .table import Column
-from .values import NUMERIC, first_leaf, in_native_order, is_sequence, to_integers, to_numbers, to_python
+from .values import NUMERIC, Column, first_leaf, in_native_order, is_sequence, to_integers, to_numbers, to_python
 
 PAD_THEM = "Pad the rows to one length: pass padding=True, or use a collator that pads."
 
@@ -31,10 +31,11 @@ def fitted(name: str, array: Array, backend: Backend) -> Array:
     return array
 
 
-def row_lengths(rows: Any) -> list[int] | None:
+def row_lengths(rows: Column) -> list[int] | None:
     """`None` unless every row is a sequence."""
     if type(rows) is not list:
-        return [rows.shape[1]] * len(rows) if len(rows.shape) > 1 else None
+        shape: Sequence[int] = getattr(rows, "shape", ())
+        return [shape[1]] * len(rows) if len(shape) > 1 else None
     if set(map(type, rows)) == {list} or all(map(is_sequence, rows)):
         return list(map(len, rows))
     return None
@@ -52,7 +53,7 @@ def _may_hold_text(tensor: Any) -> bool:
     return getattr(tensor.dtype, "kind", "f") in "USO" or getattr(tensor.dtype, "name", "") == "string"
 
 
-def stack_numbers(name: str, rows: Any, fix: str = PAD_THEM) -> Array:
+def stack_numbers(name: str, rows: Column, fix: str = PAD_THEM) -> Array:
     """Equally shaped numeric rows as a new array, or an error about the first row that is not one of them."""
     if type(rows) is not list:
         return to_numbers(name, 0, rows).copy()

@@ -2,21 +2,19 @@
 
 import dataclasses
 import inspect
-from collections.abc import Collection, Container, Iterable, Mapping, Sequence
+from collections.abc import Collection, Container, Iterable, Mapping, Sequence, Sized
 from typing import Any, TypeAlias
 
 from ..backends import backend_of
 from .conventions import LABEL_COLUMNS, usual_filler
 from .errors import UnevenColumnsError, bad_value, warn_once
-from .values import depth, is_sequence
+from .values import Column, depth, is_sequence
 
 _EMPTY = "The batch is empty: it has no rows. Pass at least one, and check any filter that runs before the collator."
 
 
-# One entry for each row: a list, or an array or tensor whose first axis is the rows.
-Column: TypeAlias = Any
 # A list of rows, a mapping of columns, a data frame, an Arrow table or one example.
-Features: TypeAlias = Any
+Features: TypeAlias = Sized | Iterable[object]
 
 
 class Table(dict[str, Column]):
@@ -91,11 +89,11 @@ class Table(dict[str, Column]):
         return rows
 
 
-def all_none(rows: Any) -> bool:
+def all_none(rows: Column) -> bool:
     return type(rows) is list and rows[0] is None and all(row is None for row in rows)
 
 
-def read_features(features: Features, main: str = "input_ids", row_depth: int = 1) -> Table:
+def read_features(features: Any, main: str = "input_ids", row_depth: int = 1) -> Table:
     """Read a sequence of rows, a mapping of columns, or one example, whose `main` column has `row_depth` axes."""
     if type(features) is not list:
         if hasattr(features, "to_pydict"):  # Arrow
@@ -217,7 +215,7 @@ def unwrap_single_texts(table: Table, main: str = "input_ids") -> None:
             table[name] = unwrapped
 
 
-def _all_wrapped(rows: Any, axes: int) -> bool:
+def _all_wrapped(rows: Column, axes: int) -> bool:
     return all(is_sequence(row) and len(row) == 1 and depth(row) == axes for row in rows)
 
 

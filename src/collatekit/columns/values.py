@@ -1,7 +1,7 @@
 """Single values as they are stored: Python's, NumPy's or a framework's."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -12,7 +12,15 @@ NUMERIC = "biufc"
 PYTHON_NUMBERS = (int, float, bool)
 
 
-def is_sequence(value: Any) -> bool:
+class Column(Protocol):
+    """One entry for each row: a list, or an array or tensor whose first axis is the rows."""
+
+    def __len__(self) -> int: ...
+    def __iter__(self) -> Iterator[Any]: ...
+    def __getitem__(self, index: int, /) -> Any: ...
+
+
+def is_sequence(value: object) -> bool:
     if isinstance(value, (list, tuple)):
         return True
     shape = getattr(value, "shape", None)
@@ -21,7 +29,7 @@ def is_sequence(value: Any) -> bool:
     return hasattr(value, "__len__") and not isinstance(value, (str, bytes)) and not hasattr(value, "keys")
 
 
-def first_leaf(value: Any) -> Any:
+def first_leaf(value: object) -> Any:
     """The first thing inside nested lists and tuples, or the integer 0 if they are empty."""
     while isinstance(value, (list, tuple)):
         value = next((item for item in value if not isinstance(item, (list, tuple)) or item), 0)
@@ -37,7 +45,7 @@ def depth(value: Any) -> int:
     return 1 + depth(next(iter(value), None))
 
 
-def to_python(value: Any) -> Any:
+def to_python(value: object) -> Any:
     """Arrays and tensors as lists or scalars, wherever they are nested."""
     if isinstance(value, (list, tuple)):
         return list(value) if not value or type(value[0]) in PYTHON_NUMBERS else [to_python(item) for item in value]
@@ -47,7 +55,7 @@ def to_python(value: Any) -> Any:
     return value.tolist() if hasattr(value, "tolist") else value
 
 
-def leaves(value: Any) -> Iterator[Any]:
+def leaves(value: object) -> Iterator[object]:
     if isinstance(value, (list, tuple)):
         for item in value:
             yield from leaves(item)
@@ -55,7 +63,7 @@ def leaves(value: Any) -> Iterator[Any]:
         yield value
 
 
-def not_numbers(column: str, row: int, value: Any) -> ValueError:
+def not_numbers(column: str, row: int, value: object) -> ValueError:
     """The error for a value that does not make an array of numbers."""
     for leaf in leaves(to_python(value)):
         if leaf is None:
@@ -68,7 +76,7 @@ def not_numbers(column: str, row: int, value: Any) -> ValueError:
     return bad_value(column, row, value, "holds sequences of different lengths", fix)
 
 
-def to_numbers(column: str, row: int, value: Any) -> Array:
+def to_numbers(column: str, row: int, value: object) -> Array:
     try:
         array = to_numpy(value)
         if array.dtype.kind == "O":

@@ -11,6 +11,7 @@ import numpy as np
 from ..backends import Array, to_numpy
 from ..columns.conventions import IGNORED_LABEL
 from ..columns.stacking import stack_numbers
+from ..tokenizer_protocol import Tokenizer
 
 _CONTEXT, _SCORED, _MASKED, _REPLACED, _PADDING = range(5)
 _NAMES = {_MASKED: "masked", _REPLACED: "replaced", _SCORED: "scored", _PADDING: "padding"}
@@ -24,7 +25,9 @@ class _Row(NamedTuple):
     labels: Array | None
 
 
-def show(batch: Mapping[str, Any], tokenizer: Any, *, file: TextIO | None = None, color: bool | None = None) -> None:
+def show(
+    batch: Mapping[str, Any], tokenizer: Tokenizer, *, file: TextIO | None = None, color: bool | None = None
+) -> None:
     """Print each row as text, with masked, replaced, scored and padded tokens told apart, and then their shares.
 
     `color` defaults to colour in a terminal or notebook, and to plain marks anywhere else.
@@ -64,7 +67,7 @@ def _column(batch: Mapping[str, Any], name: str) -> Array | None:
     return stack_numbers(name, value) if isinstance(value, list) else to_numpy(value)
 
 
-def _labels_follow_ids(batch: Mapping[str, Any], ids: Array, labels: Array | None, tokenizer: Any) -> bool:
+def _labels_follow_ids(batch: Mapping[str, Any], ids: Array, labels: Array | None, tokenizer: Tokenizer) -> bool:
     """Whether each label belongs to the token in its place, and not to a decoder that happens to be as wide."""
     if labels is None or labels.shape != ids.shape or "decoder_input_ids" in batch:
         return False
@@ -76,7 +79,9 @@ def _labels_follow_ids(batch: Mapping[str, Any], ids: Array, labels: Array | Non
     return bool((ids[targets] == mask_id).any() or 2 * differing.sum() <= max(ids.size - 1, 0) or not targets.any())
 
 
-def _rows(batch: Mapping[str, Any], ids: Array, labels: Array | None, aligned: bool, tokenizer: Any) -> Iterator[_Row]:
+def _rows(
+    batch: Mapping[str, Any], ids: Array, labels: Array | None, aligned: bool, tokenizer: Tokenizer
+) -> Iterator[_Row]:
     attention = _column(batch, "attention_mask")
     # A floating mask is that of sentence order prediction, which covers the targets.
     if attention is not None and attention.shape == ids.shape and attention.dtype.kind != "f":
@@ -104,7 +109,7 @@ def _rows(batch: Mapping[str, Any], ids: Array, labels: Array | None, aligned: b
 
 
 class _Writer(NamedTuple):
-    tokenizer: Any
+    tokenizer: Tokenizer
     color: bool
 
     def marked(self, kind: int, text: str) -> str:

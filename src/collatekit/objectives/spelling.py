@@ -12,6 +12,7 @@ import numpy as np
 
 from ..backends import Array
 from ..columns.segments import Segments
+from ..tokenizer_protocol import Tokenizer
 from .vocabulary import vocabulary_size
 from .words import previous
 
@@ -58,7 +59,7 @@ class Spelling(NamedTuple):
 _spellings: weakref.WeakKeyDictionary[Any, tuple[tuple[int, int], Spelling]] = weakref.WeakKeyDictionary()
 
 
-def spelling_of(tokenizer: Any) -> Spelling:
+def spelling_of(tokenizer: Tokenizer) -> Spelling:
     size = vocabulary_size(tokenizer), len(_added_tokens(tokenizer))  # adding a known word grows the second alone
     known = _spellings.get(tokenizer)
     if known is None or known[0] != size:
@@ -66,11 +67,11 @@ def spelling_of(tokenizer: Any) -> Spelling:
     return known[1]
 
 
-def _added_tokens(tokenizer: Any) -> Mapping[str, int]:
+def _added_tokens(tokenizer: Tokenizer) -> Mapping[str, int]:
     return tokenizer.get_added_vocab() if hasattr(tokenizer, "get_added_vocab") else {}
 
 
-def _read_spelling(tokenizer: Any) -> Spelling:
+def _read_spelling(tokenizer: Tokenizer) -> Spelling:
     vocabulary = tokenizer.get_vocab()
     model = getattr(getattr(tokenizer, "backend_tokenizer", None), "model", None)
     prefix = getattr(model, "continuing_subword_prefix", None) or "##"

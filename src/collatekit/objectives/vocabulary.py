@@ -3,10 +3,12 @@
 import functools
 import operator
 import weakref
+from collections.abc import Sized
 from typing import Any, NamedTuple
 
 from ..backends import Tensor
 from ..randomness.draws import Runs
+from ..tokenizer_protocol import Tokenizer
 
 _sizes: weakref.WeakKeyDictionary[Any, tuple[int, int]] = weakref.WeakKeyDictionary()
 
@@ -17,12 +19,12 @@ class Vocabulary(NamedTuple):
     special: Runs
 
     @classmethod
-    def of(cls, tokenizer: Any) -> "Vocabulary":
+    def of(cls, tokenizer: Tokenizer) -> "Vocabulary":
         return cls(vocabulary_size(tokenizer), required_mask_id(tokenizer), special_runs(tokenizer))
 
 
-def required_mask_token(tokenizer: Any) -> str:
-    token: str | None = tokenizer.mask_token
+def required_mask_token(tokenizer: Tokenizer) -> object:
+    token = tokenizer.mask_token
     if token is None:
         raise ValueError(
             f"Masking needs a mask token, and this {type(tokenizer).__name__} has none. Add one with "
@@ -31,17 +33,17 @@ def required_mask_token(tokenizer: Any) -> str:
     return token
 
 
-def required_mask_id(tokenizer: Any) -> int:
+def required_mask_id(tokenizer: Tokenizer) -> int:
     token = required_mask_token(tokenizer)
     # A stand-in for a tokenizer may know it in one way alone.
     index = tokenizer.convert_tokens_to_ids(token) if hasattr(tokenizer, "convert_tokens_to_ids") else None
-    return index if type(index) is int else int(tokenizer.mask_token_id)
+    return index if type(index) is int else int(tokenizer.mask_token_id or 0)
 
 
-def vocabulary_size(tokenizer: Any) -> int:
+def vocabulary_size(tokenizer: Tokenizer) -> int:
     """`len(tokenizer)`, which before tokenizers 0.23 builds the whole vocabulary."""
     backend = getattr(tokenizer, "backend_tokenizer", None)
-    if not hasattr(tokenizer, "__len__"):  # a stand-in, which serves as long as no random token is drawn
+    if not isinstance(tokenizer, Sized):  # a stand-in, which serves as long as no random token is drawn
         return 0
     if backend is None or tokenizer.__hash__ is None:
         return len(tokenizer)
@@ -53,7 +55,7 @@ def vocabulary_size(tokenizer: Any) -> int:
     return size
 
 
-def special_runs(tokenizer: Any) -> Runs:
+def special_runs(tokenizer: Tokenizer) -> Runs:
     ids = getattr(tokenizer, "all_special_ids", ())
     return _runs(tuple(ids) if hasattr(ids, "__iter__") else ())
 

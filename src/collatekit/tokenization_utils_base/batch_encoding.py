@@ -1,8 +1,8 @@
 import copy
 import warnings
 from collections import UserDict
-from collections.abc import Mapping, Sequence
-from typing import Any, Generic, Self, TypeVar
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar, cast, overload
 
 from .._mirror.unpadded_columns import to_tensor
 from ..backends import backend_of, get_backend, imported_backend, refuse_unregistered, register_container
@@ -10,10 +10,22 @@ from ..columns.container import use_container
 from .alignment import Alignment
 from .enums import TensorType
 
-_Value = TypeVar("_Value")
+if TYPE_CHECKING:
+    import typing_extensions
+    from tokenizers import Encoding
+
+    _Value = typing_extensions.TypeVar("_Value", default=Any)
+
+    # `Trainer` takes any mapping from a collator, but its annotation asks for a dict.
+    class _Columns(dict[str, _Value]):
+        data: dict[str, _Value]
+
+else:
+    _Value = TypeVar("_Value")
+    _Columns = UserDict
 
 
-class BatchEncoding(Alignment, UserDict[str, Any], Generic[_Value]):
+class BatchEncoding(Alignment, _Columns[_Value], Generic[_Value]):
     """A mapping of column names to values, which also knows how a fast tokenizer's tokens line up with the text."""
 
     def __init__(
@@ -27,7 +39,7 @@ class BatchEncoding(Alignment, UserDict[str, Any], Generic[_Value]):
         if type(self) is BatchEncoding and type(data) is dict:
             self.data = data.copy()  # UserDict would set the items one by one
         else:
-            UserDict.__init__(self, data)
+            _Columns.__init__(self, {} if data is None else data)
         self._encodings = [encoding] if hasattr(encoding, "n_sequences") else encoding
         self._n_sequences = self._encoded_sequences() if n_sequences is None else n_sequences
         self.convert_to_tensors(tensor_type=tensor_type, prepend_batch_axis=prepend_batch_axis)
@@ -45,10 +57,16 @@ class BatchEncoding(Alignment, UserDict[str, Any], Generic[_Value]):
         return self._encodings is not None
 
     @property
-    def encodings(self) -> Sequence[Any] | None:
+    def encodings(self) -> "Sequence[Encoding] | None":
         """The `tokenizers.Encoding` of each row, if a fast tokenizer made this batch."""
         return self._encodings
 
+    @overload
+    def __getitem__(self, item: str) -> _Value: ...
+    @overload
+    def __getitem__(self, item: int) -> "Encoding": ...
+    @overload
+    def __getitem__(self, item: slice) -> "list[Encoding] | dict[str, _Value]": ...
     def __getitem__(self, item: str | int | slice) -> Any:
         """A column by name. An index or slice gives `Encoding`s; without those, a slice cuts every column."""
         if isinstance(item, str):
@@ -56,11 +74,11 @@ class BatchEncoding(Alignment, UserDict[str, Any], Generic[_Value]):
         if self._encodings is not None:
             return self._encodings[item]
         if isinstance(item, slice):
-            return {name: None if value is None else value[item] for name, value in self.data.items()}
+            return {name: None if value is None else cast(Any, value)[item] for name, value in self.data.items()}
         raise KeyError(f"{item!r}: only a fast tokenizer's output has rows to index. Use a column name or a slice.")
 
-    def __getattr__(self, item: str) -> Any:
-        columns = self.__dict__.get("data", ())
+    def __getattr__(self, item: str) -> _Value:
+        columns: dict[str, _Value] = self.__dict__.get("data", {})
         if item not in columns:
             if item == "__jax_array__":
                 refuse_unregistered(self)
@@ -89,7 +107,7 @@ class BatchEncoding(Alignment, UserDict[str, Any], Generic[_Value]):
             self.update(converted)
         return self
 
-    def to(self, device: Any, *, non_blocking: bool = False, keep_none: bool = False, dtype: Any = None) -> Self:
+    def to(self, device: object, *, non_blocking: bool = False, keep_none: bool = False, dtype: object = None) -> Self:
         """Move the torch tensors in place, also those inside dicts and lists, and return the batch.
 
         Entries that are `None` are left out unless `keep_none` is set. `dtype` casts floating tensors alone.
@@ -123,7 +141,7 @@ class BatchEncoding(Alignment, UserDict[str, Any], Generic[_Value]):
         return self
 
 
-def _rebuilt(value: Any, change: Any) -> Any:
+def _rebuilt(value: Any, change: Callable[[object], object]) -> Any:
     """A container of the same type with its items changed, or the value itself if none of them changes."""
     if isinstance(value, (dict, UserDict)):
         changed = {key: new for key, item in value.items() if (new := change(item)) is not item}

@@ -1,5 +1,5 @@
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, cast
 
 from .._mirror import pad_routes
 from .._mirror.overrides import stock
@@ -7,6 +7,10 @@ from .._mirror.pad_lists import pad_example
 from .._mirror.pad_request import PadRequest, pad_request
 from .._mirror.pad_request import padding_strategy as as_strategy
 from .._mirror.strategy import PaddingStrategy
+from ..columns.conventions import PadValues
+from ..columns.table import Features
+from ..tokenizer_protocol import Tokenizer
+from .batch_encoding import BatchEncoding
 from .enums import TensorType
 from .special_tokens import SpecialTokens
 
@@ -26,7 +30,7 @@ class PreTrainedTokenizerBase(SpecialTokens):
 
     def pad(
         self,
-        encoded_inputs: Any,
+        encoded_inputs: Features,
         padding: bool | str | PaddingStrategy = True,
         max_length: int | None = None,
         pad_to_multiple_of: int | None = None,
@@ -35,8 +39,8 @@ class PreTrainedTokenizerBase(SpecialTokens):
         return_tensors: str | TensorType | None = None,
         verbose: bool = True,
         *,
-        pad_values: Mapping[str, Any] | None = None,
-    ) -> Any:
+        pad_values: PadValues | None = None,
+    ) -> BatchEncoding[Any]:
         """Pad a list of rows or a dict of columns into a `BatchEncoding`. One example is also padded in place.
 
         `padding` is `True` or `"longest"`, `"max_length"`, or `False`. Ids that are arrays or tensors give the same
@@ -50,18 +54,19 @@ class PreTrainedTokenizerBase(SpecialTokens):
             if type(tensors) is bool:
                 verbose, tensors = tensors, None
             side, with_mask, tensors = None, side, with_mask or tensors
-        request = pad_request(self, padding, max_length, pad_to_multiple_of, side, with_mask, verbose)
-        return pad_routes.pad(self, encoded_inputs, request, tensors, pad_values)
+        tokenizer = cast(Tokenizer, self)
+        request = pad_request(tokenizer, padding, max_length, pad_to_multiple_of, side, with_mask, verbose)
+        return cast("BatchEncoding[Any]", pad_routes.pad(tokenizer, encoded_inputs, request, tensors, pad_values))
 
     def _pad(
         self,
-        encoded_inputs: Any,
+        encoded_inputs: dict[str, Any],
         max_length: int | None = None,
         padding_strategy: PaddingStrategy = PaddingStrategy.DO_NOT_PAD,
         pad_to_multiple_of: int | None = None,
         padding_side: str | None = None,
         return_attention_mask: bool | None = None,
-    ) -> Any:
+    ) -> dict[str, Any]:
         """Pad one example in place. If a tokenizer overrides this, `pad` calls the override for every row."""
         side: Any = padding_side
         if type(side) is bool:  # see `pad`
@@ -69,7 +74,7 @@ class PreTrainedTokenizerBase(SpecialTokens):
         strategy = as_strategy(padding_strategy)
         pad_id = None if strategy is PaddingStrategy.DO_NOT_PAD else self.pad_token_id
         request = PadRequest(strategy, max_length, pad_to_multiple_of, side, return_attention_mask, pad_id)
-        pad_example(self, encoded_inputs, request)
+        pad_example(cast(Tokenizer, self), encoded_inputs, request)
         return encoded_inputs
 
     def get_special_tokens_mask(

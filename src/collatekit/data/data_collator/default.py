@@ -19,7 +19,7 @@ from ...columns.container import deliver
 from ...columns.conventions import LABEL_COLUMNS
 from ...columns.stacking import fitted, is_opaque, row_lengths, stack_numbers
 from ...columns.table import Features, all_none, read_features, warn_dropped
-from ...columns.values import PYTHON_NUMBERS, first_fraction, first_leaf, is_sequence
+from ...columns.values import PYTHON_NUMBERS, Column, first_fraction, first_leaf, is_sequence
 
 _FIX = "This collator does not pad: use DataCollatorWithPadding, or pad while tokenizing."
 
@@ -48,7 +48,7 @@ class DefaultDataCollator(DataCollatorMixin):
 
     return_tensors: str = "pt"
 
-    def __call__(self, features: Features, return_tensors: str | None = None) -> Any:
+    def __call__(self, features: Features, return_tensors: str | None = None) -> dict[str, Any]:
         return_tensors = self.return_tensors if return_tensors is None else return_tensors
         if (patch := replacement(default_data_collator)) is not None:
             return patch(features, return_tensors)
@@ -105,7 +105,7 @@ def _stack_rows(features: Features, return_tensors: str, owner: object) -> dict[
     return deliver(batch, backend, table)
 
 
-def _labels(name: str, rows: Any, backend: Backend) -> Any:
+def _labels(name: str, rows: Column, backend: Backend) -> Any:
     """Whole numbers as int64 and others as float32, with the exceptions that upstream makes."""
     first = rows[0]
     native = (NUMPY if backend.name == "jax" else backend).owns(first)

@@ -13,8 +13,8 @@ from ...columns.errors import nothing_to_pack, plain_number
 from ...columns.reading import check_aligned, read_integers
 from ...columns.segments import Segments
 from ...columns.stacking import stack_numbers
-from ...columns.table import Column, Features, read_table
-from ...columns.values import is_sequence
+from ...columns.table import Features, read_table
+from ...columns.values import Column, is_sequence
 from .default import DefaultDataCollator
 
 
@@ -38,7 +38,9 @@ class DataCollatorWithFlattening(DefaultDataCollator):
     _batch_dim_keys = functools.cached_property(lambda _: {"input_ids", "labels", "position_ids", "seq_idx"})
     _py_int_keys = functools.cached_property(lambda _: {"max_length_q", "max_length_k"})
 
-    def __call__(self, features: Features, return_tensors: str | None = None, separator_id: int | None = None) -> Any:
+    def __call__(
+        self, features: Features, return_tensors: str | None = None, separator_id: int | None = None
+    ) -> dict[str, Any]:
         backend = get_backend(collator_framework(self.return_tensors if return_tensors is None else return_tensors))
         table = read_table(features)
         ids, lengths = read_integers("input_ids", table.require("input_ids"))

@@ -1,6 +1,6 @@
 import warnings
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from ..._mirror.calls import Batched, beside_rows
 from ..._mirror.grid import Grid, written_back
@@ -14,7 +14,7 @@ from ..._mirror.options import added, mirrored
 from ..._mirror.packed_masking import PackedBatch
 from ..._mirror.seeded import SeededCollator
 from ..._mirror.stream_draws import StreamDraws
-from ...backends import NUMPY, Backend, get_backend
+from ...backends import NUMPY, Backend, Tensor, get_backend
 from ...columns.container import deliver
 from ...columns.conventions import PadValues
 from ...columns.table import Features, read_table
@@ -22,6 +22,8 @@ from ...hidden_state import hidden
 from ...objectives.masking import Rates, corrupt
 from ...objectives.vocabulary import Vocabulary, is_special, required_mask_token, special_runs
 from ...randomness.source import Rng, Source
+from ...tokenization_utils_base.batch_encoding import BatchEncoding
+from ...tokenizer_protocol import Tokenizer
 
 _DEFAULT_PROBABILITY = 0.15
 
@@ -39,7 +41,7 @@ class DataCollatorForLanguageModeling(SeededCollator):
     only on the seed, the epoch (see `set_epoch`) and its tokens, or its value in `id_column`.
     """
 
-    tokenizer: Any
+    tokenizer: Tokenizer
     mlm: bool = True
     whole_word_mask: bool = False
     mlm_probability: float | None = _DEFAULT_PROBABILITY
@@ -78,6 +80,10 @@ class DataCollatorForLanguageModeling(SeededCollator):
             )
             self.mask_replace_prob, self.random_replace_prob = 1.0, 0.0
 
+    if TYPE_CHECKING:
+
+        def __call__(self, features: Features, return_tensors: str | None = None) -> BatchEncoding[Any]: ...
+
     def _collatekit_batch(self, features: Features, backend: Backend) -> Batched:
         masking = Masking(self)
         settings = masking.settings
@@ -105,20 +111,20 @@ class DataCollatorForLanguageModeling(SeededCollator):
         return deliver(beside_rows(batch, id_rows, backend) if table.bare else batch, backend, table)
 
     def torch_mask_tokens(
-        self, inputs: Any, special_tokens_mask: Any | None = None, offset_mapping: Any | None = None
-    ) -> tuple[Any, Any]:
+        self, inputs: Tensor, special_tokens_mask: Tensor | None = None, offset_mapping: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
         """Mask padded ids in place, and return them with their labels."""
         return Masking(self).mask_tensor(get_backend("pt"), inputs, special_tokens_mask, offset_mapping)
 
     def numpy_mask_tokens(
-        self, inputs: Any, special_tokens_mask: Any | None = None, offset_mapping: Any | None = None
-    ) -> tuple[Any, Any]:
+        self, inputs: Tensor, special_tokens_mask: Tensor | None = None, offset_mapping: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
         """Mask padded ids in place, and return them with their labels."""
         return Masking(self).mask_tensor(NUMPY, inputs, special_tokens_mask, offset_mapping)
 
     def tf_mask_tokens(
-        self, inputs: Any, vocab_size: int, mask_token_id: int, special_tokens_mask: Any | None = None
-    ) -> tuple[Any, Any]:
+        self, inputs: Tensor, vocab_size: int, mask_token_id: int, special_tokens_mask: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
         """The masked ids and their labels. Plain token masking from a stream also runs inside a graph."""
         backend = get_backend("tf")
         vocabulary = Vocabulary(vocab_size, mask_token_id, special_runs(self.tokenizer))
@@ -134,7 +140,7 @@ class DataCollatorForLanguageModeling(SeededCollator):
             return corrupt(backend.ops, draws, inputs, draws.select(ordinary, rates.select), rates, vocabulary)
 
     @staticmethod
-    def tf_bernoulli(shape: Any, probability: float, generator: Any = None) -> Any:
+    def tf_bernoulli(shape: Tensor, probability: float, generator: Any = None) -> Any:
         """A boolean tensor that is true with the given probability."""
         return get_backend("tf").stream(generator).coins(shape, probability)  # type: ignore[attr-defined]
 
@@ -142,7 +148,7 @@ class DataCollatorForLanguageModeling(SeededCollator):
     _calc_word_ids_and_prob_mask = staticmethod(words_from_offsets)
     _whole_word_mask: ClassVar[Any] = staticmethod(widen_to_words)
 
-    def mask(self, input_ids: Any, attention_mask: Any = None, epoch: Any = None) -> tuple[Any, Any]:
+    def mask(self, input_ids: Tensor, attention_mask: Tensor = None, epoch: Any = None) -> tuple[Tensor, Tensor]:
         """The masked ids and labels that `rng="example"` gives, for padded arrays, in their framework and device.
 
         It runs inside `tf.function`, `tf.data.map` and `jax.jit`. There, pass `epoch` as a tensor or variable:

@@ -1,9 +1,9 @@
 import math
 from dataclasses import KW_ONLY, dataclass
 from itertools import chain
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from ..._mirror.calls import OneAlgorithm
+from ..._mirror.calls import Batched, OneAlgorithm
 from ..._mirror.options import added, mirrored
 from ..._mirror.tokenizer_padding import pad_with, padding_settings, rectangular
 from ..._mirror.unpadded_columns import single_values_as_numbers, stack_column
@@ -14,8 +14,9 @@ from ...columns.errors import bad_value
 from ...columns.layout import Room
 from ...columns.stacking import fitted, is_opaque, row_lengths, stack_numbers
 from ...columns.table import Features, Table, all_none, read_features
-from ...columns.values import depth, is_sequence, to_integers
+from ...columns.values import Column, depth, is_sequence, to_integers
 from ...tokenization_utils_base import PaddingStrategy
+from ...tokenizer_protocol import Tokenizer
 
 
 @mirrored
@@ -23,7 +24,7 @@ from ...tokenization_utils_base import PaddingStrategy
 class DataCollatorForMultipleChoice(OneAlgorithm):
     """Pads rows that hold one sequence for each choice into arrays of (rows, choices, width)."""
 
-    tokenizer: Any
+    tokenizer: Tokenizer
     padding: bool | str | PaddingStrategy = True
     max_length: int | None = None
     pad_to_multiple_of: int | None = None
@@ -31,10 +32,14 @@ class DataCollatorForMultipleChoice(OneAlgorithm):
     _: KW_ONLY
     pad_values: PadValues | None = added(None)
 
-    def tf_call(self, features: Features) -> Any:  # upstream's name for the argument
+    def tf_call(self, features: Features) -> Batched:  # upstream's name for the argument
         return super().tf_call(features)
 
-    def _collatekit_batch(self, features: Features, backend: Backend) -> Any:
+    if TYPE_CHECKING:
+
+        def __call__(self, features: Features, return_tensors: str | None = None) -> dict[str, Any]: ...
+
+    def _collatekit_batch(self, features: Features, backend: Backend) -> Batched:
         table = read_features(features, row_depth=2)
         label_name, labels = table.take_labels()
         count, choices = len(table.require("input_ids")), _count_choices(table)
@@ -64,7 +69,7 @@ def _count_choices(table: Table) -> int:
     return len(first)
 
 
-def _check_choices(name: str, rows: Any, choices: int) -> None:
+def _check_choices(name: str, rows: Column, choices: int) -> None:
     for index, row in enumerate(rows):
         if not is_sequence(row) or len(row) != choices:
             problem = f"has {len(row) if is_sequence(row) else 'no'} choices, but row 0 has {choices}"

@@ -1,6 +1,6 @@
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass
-from typing import Any
+from typing import Any, cast
 
 from ..._mirror.calls import main_input
 from ..._mirror.options import HasAddedOptions, added, mirrored, settings_of
@@ -15,6 +15,8 @@ from ...columns.layout import Room
 from ...columns.table import Features, read_table
 from ...columns.values import depth
 from ...tokenization_utils_base import PaddingStrategy
+from ...tokenization_utils_base.batch_encoding import BatchEncoding
+from ...tokenizer_protocol import CanPad
 
 
 @mirrored
@@ -25,7 +27,7 @@ class DataCollatorWithPadding(HasAddedOptions):
     `pad_values` maps further ragged columns to their fillers.
     """
 
-    tokenizer: Any
+    tokenizer: CanPad
     padding: bool | str | PaddingStrategy = True
     max_length: int | None = None
     pad_to_multiple_of: int | None = None
@@ -33,7 +35,7 @@ class DataCollatorWithPadding(HasAddedOptions):
     _: KW_ONLY
     pad_values: PadValues | None = added(None)
 
-    def __call__(self, features: Features) -> Any:
+    def __call__(self, features: Features) -> BatchEncoding[Any]:
         if not pads_as_stock(self.tokenizer) and _goes_as_it_is(self, features):
             settings = padding_settings(self) | {"return_tensors": self.return_tensors}
             batch = call_own_pad(
@@ -45,7 +47,7 @@ class DataCollatorWithPadding(HasAddedOptions):
         for name in ("label", "label_ids"):
             if name in batch:
                 batch["labels"] = batch.pop(name)
-        return batch
+        return cast("BatchEncoding[Any]", batch)
 
 
 def _goes_as_it_is(collator: DataCollatorWithPadding, features: Features) -> bool:

@@ -1,5 +1,5 @@
 from dataclasses import KW_ONLY, dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -20,6 +20,7 @@ from ...objectives.permutation import UNORDERED, draw_ranks, draw_spans, identit
 from ...objectives.vocabulary import required_mask_id
 from ...randomness.draws import Draws
 from ...randomness.source import Rng
+from ...tokenizer_protocol import Tokenizer
 
 _OUTPUTS = ("input_ids", "perm_mask", "target_mapping", "labels")
 
@@ -32,7 +33,7 @@ class DataCollatorForPermutationLanguageModeling(SeededCollator):
     Rows are padded to an even width. `seed`, `rng` and `id_column` are as for `DataCollatorForLanguageModeling`.
     """
 
-    tokenizer: Any
+    tokenizer: Tokenizer
     plm_probability: float = 1 / 6
     max_span_length: int = 5
     return_tensors: str = "pt"
@@ -43,6 +44,10 @@ class DataCollatorForPermutationLanguageModeling(SeededCollator):
 
     def __post_init__(self) -> None:
         _Permuting(self)
+
+    if TYPE_CHECKING:
+
+        def __call__(self, features: Features, return_tensors: str | None = None) -> dict[str, Any]: ...
 
     def _collatekit_batch(self, features: Features, backend: Backend) -> Batched:
         permuting = _Permuting(self)
@@ -59,14 +64,14 @@ class DataCollatorForPermutationLanguageModeling(SeededCollator):
                 outputs = method(speaks.from_numpy(grid.ids))
         return deliver(beside_rows(dict(zip(_OUTPUTS, outputs, strict=True)), id_rows, backend), backend, table)
 
-    def torch_mask_tokens(self, inputs: Any) -> tuple[Any, Any, Any, Any]:
+    def torch_mask_tokens(self, inputs: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """Mask padded ids of even width in place, and return them with `perm_mask`, `target_mapping` and labels."""
         return _Permuting(self).permute_tensor(get_backend("pt"), inputs)
 
-    def tf_mask_tokens(self, inputs: Any) -> tuple[Any, Any, Any, Any]:
+    def tf_mask_tokens(self, inputs: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         return _Permuting(self).permute_tensor(get_backend("tf"), inputs)
 
-    def numpy_mask_tokens(self, inputs: Any) -> tuple[Any, Any, Any, Any]:
+    def numpy_mask_tokens(self, inputs: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         return _Permuting(self).permute_tensor(NUMPY, inputs)
 
 

@@ -3,19 +3,21 @@ from typing import Any
 
 import numpy as np
 
+from ..._mirror.calls import Batched
 from ..._mirror.dtypes import for_backend
 from ..._mirror.grid import Examples, Grid, written_back
 from ..._mirror.masked_batch import ids_grid
 from ..._mirror.masking import Masking
 from ..._mirror.options import settings_of
 from ..._mirror.overrides import is_stock, stock
-from ...backends import NUMPY, Array, Backend, backend_of
+from ...backends import NUMPY, Array, Backend, Tensor, backend_of
 from ...columns.container import deliver
 from ...columns.conventions import IGNORED_LABEL
 from ...columns.reading import check_aligned, read_integers
 from ...columns.stacking import stack_numbers
 from ...columns.table import Features, read_table
 from ...columns.values import to_integers
+from ...tokenization_utils_base.batch_encoding import BatchEncoding
 from .language_modeling import DataCollatorForLanguageModeling
 
 
@@ -39,10 +41,10 @@ class DataCollatorForSOP(DataCollatorForLanguageModeling):
 
     def __call__(
         self, examples: Features, return_tensors: str | None = None
-    ) -> Any:  # upstream's name for the argument
+    ) -> BatchEncoding[Any]:  # upstream's name for the argument
         return super().__call__(examples, return_tensors)
 
-    def _collatekit_batch(self, features: Features, backend: Backend) -> Any:
+    def _collatekit_batch(self, features: Features, backend: Backend) -> Batched:
         masking, table = Masking(self), read_table(features)
         grid, layout = ids_grid(masking, table, backend, self.pad_to_multiple_of, columns=4)
         types, lengths = read_integers("token_type_ids", table.require("token_type_ids"))
@@ -60,7 +62,7 @@ class DataCollatorForSOP(DataCollatorForLanguageModeling):
             inputs, labels, attention = _mask_and_attention(masking, grid, backend)
         return deliver({"input_ids": inputs, "labels": labels, "attention_mask": attention, **others}, backend, table)
 
-    def mask_tokens(self, inputs: Any) -> tuple[Any, Any, Any]:
+    def mask_tokens(self, inputs: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Mask padded ids in place, and return them with their labels and attention mask."""
         backend = backend_of(inputs) or NUMPY
         masked, labels, attention = _mask_and_attention(Masking(self), Grid.of(inputs), backend)

@@ -1,6 +1,6 @@
 import math
 from dataclasses import KW_ONLY, dataclass
-from typing import Any
+from typing import Any, cast
 
 from ..._mirror.calls import main_input
 from ..._mirror.column_padding import Padder
@@ -15,9 +15,11 @@ from ...columns.errors import check_count
 from ...columns.layout import Layout, Room, round_up
 from ...columns.reading import read_flat
 from ...columns.stacking import row_lengths, stack_numbers
-from ...columns.table import Column, Features, Table, read_table
-from ...columns.values import to_integers
+from ...columns.table import Features, Table, read_table
+from ...columns.values import Column, to_integers
 from ...tokenization_utils_base import PaddingStrategy
+from ...tokenization_utils_base.batch_encoding import BatchEncoding
+from ...tokenizer_protocol import Tokenizer
 
 
 @mirrored
@@ -28,8 +30,8 @@ class DataCollatorForSeq2Seq(HasAddedOptions):
     A `model` with `prepare_decoder_input_ids_from_labels` adds `decoder_input_ids`.
     """
 
-    tokenizer: Any
-    model: Any | None = None
+    tokenizer: Tokenizer
+    model: object = None
     padding: bool | str | PaddingStrategy = True
     max_length: int | None = None
     pad_to_multiple_of: int | None = None
@@ -38,7 +40,7 @@ class DataCollatorForSeq2Seq(HasAddedOptions):
     _: KW_ONLY
     pad_values: PadValues | None = added(None)
 
-    def __call__(self, features: Features, return_tensors: str | None = None) -> Any:
+    def __call__(self, features: Features, return_tensors: str | None = None) -> BatchEncoding[Any]:
         return_tensors = self.return_tensors if return_tensors is None else return_tensors
         backend = get_backend("np" if return_tensors is None else return_tensors)
         table = read_table(features, main_input(self.tokenizer))
@@ -46,7 +48,7 @@ class DataCollatorForSeq2Seq(HasAddedOptions):
         if rows is None:
             if (unpadded := table.take("labels")) is not None:  # beside a `label` that is None
                 table["labels"] = to_integers("labels", stack_numbers("labels", unpadded))
-            return pad_as_asked(self, table, return_tensors, Room())
+            return cast("BatchEncoding[Any]", pad_as_asked(self, table, return_tensors, Room()))
         values, lengths = read_flat(name, rows)
         layout = Layout(name, lengths, _label_width(self, max(lengths)), pads_on_left(self.tokenizer))
         shifts = hasattr(self.model, "prepare_decoder_input_ids_from_labels")
@@ -54,7 +56,7 @@ class DataCollatorForSeq2Seq(HasAddedOptions):
         room = Room(bytes=8 * math.prod(layout.shape) * (1 + shifts + len(following)))
         batch = pad_as_asked(self, table, return_tensors, room)
 
-        labels = layout.place(to_integers(name, values, lengths), label_filler(self, name))
+        labels = layout.place(to_integers(name, values, lengths), label_filler(self, name, self.label_pad_token_id))
         targets = {"labels": for_backend(name, labels, backend)}
         for other, column in following.items():
             padder = Padder(layout, backend, self.tokenizer.pad_token_id, settings_of(self).pad_values or {})
@@ -62,7 +64,7 @@ class DataCollatorForSeq2Seq(HasAddedOptions):
         if shifts:
             targets["decoder_input_ids"] = _decoder_inputs(self.model, targets["labels"], backend)
         batch.update(deliver(targets, backend, table))
-        return batch
+        return cast("BatchEncoding[Any]", batch)
 
 
 def _label_width(collator: DataCollatorForSeq2Seq, longest: int) -> int | None:

@@ -1,9 +1,9 @@
 from dataclasses import KW_ONLY, dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ..._mirror.calls import OneAlgorithm
+from ..._mirror.calls import Batched, OneAlgorithm
 from ..._mirror.dtypes import for_backend
 from ..._mirror.options import added, mirrored
 from ..._mirror.tokenizer_padding import label_filler, pad_with, padding_settings, rectangular
@@ -13,9 +13,11 @@ from ...columns.conventions import PadValues
 from ...columns.errors import bad_length
 from ...columns.layout import Layout, Room
 from ...columns.reading import read_flat
-from ...columns.table import Column, Features, read_table
-from ...columns.values import to_integers
+from ...columns.table import Features, read_table
+from ...columns.values import Column, to_integers
 from ...tokenization_utils_base import PaddingStrategy
+from ...tokenization_utils_base.batch_encoding import BatchEncoding
+from ...tokenizer_protocol import Tokenizer
 
 
 @mirrored
@@ -23,7 +25,7 @@ from ...tokenization_utils_base import PaddingStrategy
 class DataCollatorForTokenClassification(OneAlgorithm):
     """Pads the inputs, and one label for each token along with them."""
 
-    tokenizer: Any
+    tokenizer: Tokenizer
     padding: bool | str | PaddingStrategy = True
     max_length: int | None = None
     pad_to_multiple_of: int | None = None
@@ -33,22 +35,30 @@ class DataCollatorForTokenClassification(OneAlgorithm):
     pad_values: PadValues | None = added(None)
 
     # Upstream calls the argument `features` here, and `examples` in the other collators.
-    def torch_call(self, features: Features) -> Any:
+    def torch_call(self, features: Features) -> Batched:
         return super().torch_call(features)
 
-    def tf_call(self, features: Features) -> Any:
+    def tf_call(self, features: Features) -> Batched:
         return super().tf_call(features)
 
-    def numpy_call(self, features: Features) -> Any:
+    def numpy_call(self, features: Features) -> Batched:
         return super().numpy_call(features)
 
-    def _collatekit_batch(self, features: Features, backend: Backend) -> Any:
+    if TYPE_CHECKING:
+
+        def __call__(self, features: Features, return_tensors: str | None = None) -> BatchEncoding[Any]: ...
+
+    def _collatekit_batch(self, features: Features, backend: Backend) -> Batched:
         table = read_table(features)
         name, rows = table.take_labels()
         batch, layout = pad_with(self, table, backend, Room(columns=rows is not None), **padding_settings(self))
         if rows is not None:
             batch[name] = for_backend(
-                name, _padded_labels(name, rows, rectangular(layout, table), label_filler(self, name)), backend
+                name,
+                _padded_labels(
+                    name, rows, rectangular(layout, table), label_filler(self, name, self.label_pad_token_id)
+                ),
+                backend,
             )
             if backend.name == "tf":
                 # Upstream's TensorFlow path returns a dict of int64, which always has `labels`.

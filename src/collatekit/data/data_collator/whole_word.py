@@ -1,14 +1,13 @@
 import warnings
-from typing import Any
 
 import numpy as np
 
-from ..._mirror.calls import beside_rows
+from ..._mirror.calls import Batched, beside_rows
 from ..._mirror.masked_batch import WORD_GUIDES, ids_grid
 from ..._mirror.options import settings_of
 from ..._mirror.overrides import stock
 from ..._mirror.word_budget import FRAME, MAX_TARGETS, WordBudget
-from ...backends import NUMPY, Backend, get_backend
+from ...backends import NUMPY, Backend, Tensor, get_backend
 from ...columns.container import deliver
 from ...columns.segments import Segments
 from ...columns.table import Features, read_table
@@ -38,7 +37,7 @@ class DataCollatorForWholeWordMask(DataCollatorForLanguageModeling):
                     f"This class has no {name}. Use DataCollatorForLanguageModeling(whole_word_mask=True)."
                 )
 
-    def _collatekit_batch(self, features: Features, backend: Backend) -> Any:
+    def _collatekit_batch(self, features: Features, backend: Backend) -> Batched:
         words = WordBudget(self)
         rates, vocabulary = words.rates(), Vocabulary.of(self.tokenizer)
         table = read_table(features)
@@ -75,12 +74,12 @@ class DataCollatorForWholeWordMask(DataCollatorForLanguageModeling):
             chosen = words.choose_pieces(draws, Segments([len(tokens)]), pieces, frame, max_predictions)
         return list(map(int, chosen))
 
-    def torch_mask_tokens(self, inputs: Any, mask_labels: Any) -> tuple[Any, Any]:  # type: ignore[override]
+    def torch_mask_tokens(self, inputs: Tensor, mask_labels: Tensor) -> tuple[Tensor, Tensor]:  # type: ignore[override]
         """Mask the tokens that `mask_labels` marks, in place."""
         return WordBudget(self).corrupt_tensor(get_backend("pt"), inputs, mask_labels)
 
-    def tf_mask_tokens(self, inputs: Any, mask_labels: Any) -> tuple[Any, Any]:  # type: ignore[override]
+    def tf_mask_tokens(self, inputs: Tensor, mask_labels: Tensor) -> tuple[Tensor, Tensor]:  # type: ignore[override]
         return WordBudget(self).corrupt_tensor(get_backend("tf"), inputs, mask_labels)
 
-    def numpy_mask_tokens(self, inputs: Any, mask_labels: Any) -> tuple[Any, Any]:  # type: ignore[override]
+    def numpy_mask_tokens(self, inputs: Tensor, mask_labels: Tensor) -> tuple[Tensor, Tensor]:  # type: ignore[override]
         return WordBudget(self).corrupt_tensor(NUMPY, inputs, mask_labels)

@@ -1,0 +1,185 @@
+"""What holds for every collator of the core. A new one is tested as soon as it is exported."""
+
+import copy
+import dataclasses
+import itertools
+import pickle
+
+import numpy as np
+import pandas
+import pyarrow
+import pytest
+import torch
+
+import collatekit
+from tests.core.collators import KINDS, build, marked_tokenizer, rows_for
+from tests.support import FRAMEWORKS, framework_of, lists
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*model=")
+FILLER = -7
+
+
+@pytest.fixture(params=KINDS, ids=lambda kind: kind.__name__)
+def kind(request):
+    return request.param
+
+
+@pytest.fixture
+def rows(kind):
+    return rows_for(kind)
+
+
+def padded_names(kind, rows):
+    return [name for name, value in build(kind)(rows).items() if value.ndim > 1]
+
+
+def without_padding(kind, rows, **options):
+    """The rows of each padded column, in any order."""
+    names = padded_names(kind, rows)
+    batch = build(kind, pad_values=dict.fromkeys(names, FILLER), **options)(rows)
+    return {name: sorted(row[row != FILLER].tolist() for row in batch[name]) for name in names}
+
+
+def draws(kind, rows):
+    return lists(build(kind, seed=1)(rows)) != lists(build(kind, seed=2)(rows))
+
+
+def test_discovery_finds_every_file():
+    in_files = {base.__module__ for kind in KINDS for base in kind.__mro__}
+    modules = {f"collatekit.collators.{name}": module for name, module in vars(collatekit.collators).items()}
+    for name, module in modules.items():
+        defined = [
+            value for value in getattr(module, "__dict__", {}).values() if getattr(value, "__module__", 0) == name
+        ]
+        if any(isinstance(value, type) and issubclass(value, collatekit.Collator) for value in defined):
+            assert name in in_files
+    assert len(KINDS) > 4
+
+
+def test_every_form_of_input(kind, rows):
+    def stored(convert):
+        return [{name: convert(value) for name, value in row.items()} for row in rows]
+
+    columns = {name: [row[name] for row in rows] for name in rows[0]}
+    expected = lists(build(kind)(rows))
+    forms = [stored(tuple), stored(torch.tensor), stored(lambda row: np.array(row, np.uint16)), columns]
+    for form in (*forms, pandas.DataFrame(rows), pyarrow.table(columns), iter(rows)):
+        assert lists(build(kind)(form)) == expected
+
+
+def test_one_example_has_no_batch_axis(kind, rows):
+    together = lists(build(kind)(rows[:1]))
+    if all(len(value) == 1 for value in together.values()):
+        together = {name: value[0] for name, value in together.items()}
+    assert lists(build(kind)(rows[0])) == together
+
+
+def test_bad_input_is_named(kind, rows):
+    name = next(iter(rows[0]))
+    with pytest.raises(ValueError, match=f"{name!r}, row 1: None is not a number"):
+        build(kind)([rows[0], rows[1] | {name: [5, None]}])
+    with pytest.raises(ValueError, match="batch is empty"):
+        build(kind)([])
+
+
+@pytest.mark.parametrize("count", [1, 3])
+@pytest.mark.parametrize("framework", ["np", "pt"])
+def test_no_memory_is_shared_and_rows_do_not_change(kind, rows, count, framework):
+    rows = [{name: np.array(value) for name, value in row.items()} for row in rows[:count]]
+    before = lists(rows)
+    outputs = [np.asarray(value) for value in build(kind)(rows, framework).values()]
+    inputs = [value for row in rows for value in row.values()]
+    assert not any(itertools.starmap(np.shares_memory, itertools.combinations(outputs + inputs, 2)))
+    for output in outputs:
+        output[...] = 0
+    assert lists(rows) == before
+
+
+@pytest.mark.parametrize("rng", ["stream", "example"])
+def test_empty_rows(kind, rows, rng):
+    empty = {name: [] for name in rows[0]}
+    assert all(len(value) % 3 == 0 for value in build(kind, rng=rng)([empty, rows[0], empty]).values())
+    assert build(kind, rng=rng)([empty]).keys() == build(kind, rng=rng)(rows).keys()
+
+
+def test_the_same_result_alone_and_in_company(kind, rows):
+    alone = [without_padding(kind, [row], rng="example") for row in rows]
+    together = without_padding(kind, rows, rng="example")
+    assert together == {name: sorted(row for result in alone for row in result[name]) for name in together}
+
+
+@pytest.mark.parametrize("clone", [copy.copy, copy.deepcopy, lambda collator: pickle.loads(pickle.dumps(collator))])
+@pytest.mark.parametrize("rng", ["stream", "example"])
+def test_a_pickle_goes_on_from_the_same_place(kind, rows, clone, rng):
+    collator = build(kind, rng=rng)
+    collator.set_epoch(3)
+    collator(rows)
+    twin = clone(collator)
+    assert lists(twin(rows)) == lists(collator(rows))
+
+
+def check_max_length(kind, rows):
+    assert all(value.shape[-1] <= 4 for value in build(kind, max_length=4)(rows).values())
+    left = without_padding(kind, rows, max_length=4, tokenizer=marked_tokenizer(truncation_side="left"))
+    assert left != without_padding(kind, rows, max_length=4)
+
+
+def check_padding(kind, rows):
+    assert {value.shape[-1] for value in build(kind, max_length=99, padding="max_length")(rows).values()} == {99}
+
+
+def check_pad_to_multiple_of(kind, rows):
+    assert {value.shape[-1] for value in build(kind, pad_to_multiple_of=77)(rows).values()} == {77}
+
+
+def check_padding_free(kind, rows):
+    if "input_ids" not in build(kind)(rows):
+        with pytest.raises(ValueError, match="padding_free"):
+            build(kind, padding_free=True)(rows)
+        return
+    flat = build(kind, padding_free=True, rng="example")(rows)
+    examples = np.split(flat["input_ids"][0], flat["cu_seq_lens_q"][1:-1])
+    assert sorted(lists(examples)) == without_padding(kind, rows, rng="example")["input_ids"]
+    assert "attention_mask" not in flat
+
+
+def check_pad_values(kind, rows):
+    for name in padded_names(kind, rows):
+        batch = build(kind, pad_values={name: FILLER})(rows)
+        assert [other for other, value in batch.items() if (value == FILLER).any()] == [name]
+
+
+def check_return_tensors(kind, rows):
+    expected = build(kind, rng="example")(rows)
+    for framework in FRAMEWORKS:
+        for batch in (
+            build(kind, rng="example", return_tensors=framework)(rows),
+            build(kind, rng="example")(rows, framework),
+        ):
+            assert {framework_of(value) for value in batch.values()} == {framework}
+            assert all(np.allclose(batch[name], value) for name, value in expected.items())
+
+
+def check_seed(kind, rows):
+    collator = build(kind)
+    first = lists(collator(rows))
+    assert first == lists(build(kind)(rows))
+    collator.set_epoch(1)
+    assert (lists(collator(rows)) != first) == draws(kind, rows)
+
+
+def check_rng(kind, rows):
+    stream, example = build(kind), build(kind, rng="example")
+    assert lists(example(rows)) == lists(example(rows))
+    assert (lists(stream(rows)) != lists(stream(rows))) == draws(kind, rows)
+
+
+def check_id_column(kind, rows):
+    collator = build(kind, rng="example", id_column="id")
+    first, second = (lists(collator([row | {"id": f"{tag}{n}"} for n, row in enumerate(rows)])) for tag in "ab")
+    assert "id" not in first and (first != second) == draws(kind, rows)
+
+
+@pytest.mark.parametrize("option", [field.name for field in dataclasses.fields(collatekit.Collator)][1:])
+def test_each_option_has_its_effect(kind, rows, option):
+    globals()[f"check_{option}"](kind, rows)
