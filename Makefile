@@ -7,7 +7,7 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 PYTEST := $(BIN)/python -m pytest -n $(JOBS) --dist loadfile
 
-.PHONY: install demo test test-all style quality benchmark check-upstream
+.PHONY: install demo test test-all style quality benchmark sweep check-upstream
 
 install: $(INSTALLED)
 
@@ -40,6 +40,9 @@ quality: install
 benchmark: install
 	$(BIN)/python -m utils.releases 4.57.6
 	$(BIN)/python -m utils.benchmark
+
+sweep: install
+	$(BIN)/python -m utils.sweep
 
 check-upstream: install
 	$(BIN)/python -m utils.check_upstream $(VERSION)

@@ -55,6 +55,13 @@ def rows_of(**columns):
     return [dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True)]
 
 
+def pack_by_hand(rows, by="seq_lengths"):
+    """The rows as one, whose examples are told apart `by` that column."""
+    packed = {name: [value for row in rows for value in row[name]] for name in rows[0]}
+    lengths = [len(row["input_ids"]) for row in rows]
+    return packed | {by: lengths if by == "seq_lengths" else [place for length in lengths for place in range(length)]}
+
+
 def framework_of(value):
     package = type(value).__module__.partition(".")[0]
     return {"torch": "pt", "tensorflow": "tf", "numpy": "np", "jaxlib": "jax", "jax": "jax", "mlx": "mlx"}.get(package)

@@ -13,7 +13,8 @@ import torch
 
 import collatekit
 from tests.core.collators import KINDS, build, marked_tokenizer, rows_for
-from tests.support import FRAMEWORKS, framework_of, lists
+from tests.support import FRAMEWORKS, framework_of, lists, pack_by_hand
+from utils.sweep.tiny import tiny_model
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*model=")
 FILLER = -7
@@ -178,6 +179,45 @@ def check_id_column(kind, rows):
     collator = build(kind, rng="example", id_column="id")
     first, second = (lists(collator([row | {"id": f"{tag}{n}"} for n, row in enumerate(rows)])) for tag in "ab")
     assert "id" not in first and (first != second) == draws(kind, rows)
+
+
+def flat_batch(kind, rows, **options):
+    """`None` for a collator that has no ids to pack."""
+    return build(kind, padding_free=True, **options)(rows) if "input_ids" in build(kind)(rows) else None
+
+
+def check_attention(kind, rows):
+    if batch := flat_batch(kind, rows, attention="segments"):
+        assert "cu_seq_lens_q" not in batch and batch["segment_ids"].max() == len(build(kind)(rows)["input_ids"])
+
+
+def check_position_ids_start(kind, rows):
+    if batch := flat_batch(kind, rows, position_ids_start=2):
+        assert lists(batch["position_ids"] - 2) == lists(flat_batch(kind, rows)["position_ids"])
+
+
+def check_return_seq_idx(kind, rows):
+    if batch := flat_batch(kind, rows, return_seq_idx=True):
+        assert lists(batch["seq_idx"]) == lists((batch["position_ids"] == 0).cumsum(1) - 1)
+
+
+def check_model(kind, rows):
+    if batch := flat_batch(kind, rows, model=tiny_model("causal", "gpt2")):
+        assert batch["use_cache"] is False and "cu_seq_lens_q" not in batch
+
+
+@pytest.mark.parametrize("by", ["seq_lengths", "position_ids"])
+@pytest.mark.parametrize("padding_free", [False, True])
+def test_rows_that_come_packed_give_what_their_examples_give(kind, rows, by, padding_free):
+    if "input_ids" not in rows[0]:
+        return
+    packed = [pack_by_hand(group, by) for group in (rows[:5], rows[5:])]
+    options = {"rng": "example", "attention": "segments"}
+    batch, flat = build(kind, padding_free=padding_free, **options)(packed), flat_batch(kind, rows, **options)
+    assert len(batch["input_ids"]) == 2 - padding_free and batch.keys() == flat.keys()
+    for name in flat.keys() - {"segment_ids", "labels_segment_ids"}:
+        real = batch["labels_segment_ids" if name.startswith("labels") and kind.own_width else "segment_ids"] > 0
+        assert lists(batch[name][real]) == lists(flat[name][0])
 
 
 @pytest.mark.parametrize("option", [field.name for field in dataclasses.fields(collatekit.Collator)][1:])

@@ -48,6 +48,17 @@ def test_epochs_after_a_resume_on_releases_that_round_down(version):
     assert resumed == whole[2:] == [2]
 
 
+@pytest.mark.parametrize("streamed", [False, True])
+@pytest.mark.parametrize("kind", ["causal", "masked"])
+def test_packed_training_has_the_losses_of_padded_training(host, kind, streamed):
+    padded, packed = host(under_trainer.losses_padded_and_packed, kind, streamed)
+    assert len(padded) == 8 and packed == pytest.approx(padded, rel=1e-3)
+
+
+def test_the_boundaries_survive_streaming(host):
+    assert host(under_trainer.boundaries_from_a_stream) == [[0, 22, 44, 66]]
+
+
 def test_the_callback_says_when_it_cannot_reach_a_collator(tokenizer, tmp_path):
     collator = collatekit.DataCollatorForLanguageModeling(tokenizer)
     settings, callbacks = arguments(tmp_path, max_steps=1), [collatekit.EpochCallback()]

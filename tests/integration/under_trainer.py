@@ -107,3 +107,44 @@ def share_of_targets_when_a_callback_raises_it():
         run.model.register_forward_pre_hook(record, with_kwargs=True)
         run.train()
     return shares
+
+
+def llama():
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
+    return transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=100, initializer_range=0.2, **sizes))
+
+
+def losses_padded_and_packed(kind, streamed):
+    """Under gradient accumulation."""
+    rows = random_rows(32)
+    if transformers.__version__ < "5":  # it would divide the padded loss by the first labels too, which it never scores
+        rows = [row | {"labels": [-100, *row["input_ids"][1:]]} for row in rows]
+    data = datasets.Dataset.from_list(rows)
+    runs = []
+    for packed in (False, True):
+        model = llama() if kind == "causal" else tiny_model("masked")
+        options = {"padding_free": True, "model": model} if packed else {}
+        if kind == "causal":
+            collator = collatekit.DataCollatorForCausalLM(tiny_tokenizer(transformers), **options)
+        else:
+            options |= {"seed": 0, "rng": "example"}
+            collator = collatekit.DataCollatorForLanguageModeling(tiny_tokenizer(transformers), **options)
+        with tempfile.TemporaryDirectory() as folder:
+            settings = arguments(folder, max_steps=4, gradient_accumulation_steps=2, per_device_train_batch_size=4)
+            run = transformers.Trainer(model, settings, collator, data.to_iterable_dataset() if streamed else data)
+            run.train()
+        runs.append([entry[name] for entry in run.state.log_history[:4] for name in ("loss", "grad_norm")])
+    return runs
+
+
+def boundaries_from_a_stream():
+    model, seen = llama(), []
+    model.register_forward_pre_hook(lambda _, args, kwargs: seen.append(kwargs["cu_seq_lens_q"]), with_kwargs=True)
+    collator = collatekit.DataCollatorForCausalLM(tiny_tokenizer(transformers), padding_free=True, attention="flash")
+    with tempfile.TemporaryDirectory() as folder:
+        data = datasets.Dataset.from_list(ROWS).to_iterable_dataset()
+        transformers.Trainer(
+            model, arguments(folder, max_steps=1, per_device_train_batch_size=3), collator, data
+        ).train()
+    return lists(seen)

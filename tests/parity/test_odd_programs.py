@@ -101,6 +101,19 @@ def _(program, name, theirs, ours):
     return name in ("word_ids", "chinese_ref") and "whole_word_mask" in program.options and ours is None
 
 
+@excuse("Masking rows with `seq_lengths`, or with `position_ids` that restart")
+def _(program, name, theirs, ours):
+    def restarts(row):
+        steps = np.diff(row)
+        return np.ndim(row) == 1 and (np.array(row)[1:][steps != 1] == min(row, default=0)).all() and (steps != 1).any()
+
+    if program.kind != odd.MASKING or "mlm" in program.options:
+        return False
+    masks = program.column("attention_mask") or [np.ones(len(row)) for row in program.column("position_ids")]
+    pairs = zip(program.column("position_ids"), masks, strict=False)
+    return any(restarts(np.compress(mask, row, 0)) for row, mask in pairs if np.ndim(row) == 1)
+
+
 @excuse("Ids, token labels or a choice's number with a fraction")
 def _(program, name, theirs, ours):
     return name is None and any(f": {fraction} is not a 64-bit integer" in ours for fraction in (0.25, 0.5, 1.5))

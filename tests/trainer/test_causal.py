@@ -40,7 +40,7 @@ def test_supplied_labels_and_loss_masks(tokenizer):
         weight=[0.5, 1.0],
     )
     batch = lists(Causal(tokenizer)(rows))
-    assert batch["labels"] == [[-100, -100, 17, -100], [-100, -100, -100, 19]]
+    assert batch["labels"] == [[-100, -100, 17, -100], [-100] * 4]
     assert list(batch) == ["input_ids", "attention_mask", "labels", "weight"]
 
 

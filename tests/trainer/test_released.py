@@ -8,6 +8,7 @@ import pytest
 from tests.trainer import released
 
 SIGNATURES, OUTPUTS = released.read("signatures"), released.read("outputs")
+pytestmark = pytest.mark.filterwarnings("ignore:.*model=")
 
 
 def test_there_is_something_stored():
@@ -34,4 +35,10 @@ def test_every_released_call_still_binds_to_the_same_names_and_defaults(path, st
 
 @pytest.mark.parametrize(("call", "expected"), OUTPUTS, ids=[" ".join(map(str, call.values())) for call, _ in OUTPUTS])
 def test_our_own_collators_give_what_they_gave(call, expected):
+    if call["kind"] == "DataCollatorForCausalLM" and "attention_mask" in expected[1]:
+        # The one correction: a token after left padding is no target, since it would be predicted from that.
+        masks, labels = (expected[1][name][3] for name in ("attention_mask", "labels"))
+        for mask, row in zip(masks, labels, strict=True):
+            if isinstance(mask, list) and 1 in mask and mask.index(1):
+                row[mask.index(1)] = -100
     assert released.Call(**call)() == expected

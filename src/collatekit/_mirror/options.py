@@ -8,6 +8,7 @@ import functools
 import inspect
 import sys
 import weakref
+from collections.abc import Callable
 from dataclasses import field
 from typing import TYPE_CHECKING, Any, Self, SupportsIndex, TypeVar, cast
 
@@ -24,9 +25,23 @@ _defaults: dict[type, dict[str, object]] = {}
 _guarded: weakref.WeakSet[type] = weakref.WeakSet()
 
 
-def added(default: _Value) -> _Value:
-    """The default of a field that upstream's class does not have."""
-    return field(default=default, metadata={_ADDED: True})
+def added(default: _Value, use: Callable[[Any, Any], None] | None = None) -> _Value:
+    """The default of a field that upstream's class does not have.
+
+    With `use`, a value is never assigned: that is called with it, once the collator is built.
+    """
+    return field(default=default, metadata={_ADDED: use})
+
+
+def set_option(collator: object, name: str, value: object) -> None:
+    """As if it had come through the constructor."""
+    if is_stock_class(type(collator)):
+        setattr(collator, name, value)
+        return
+    given = hidden(collator, Given)
+    if inspect.getattr_static(collator, name) is given.get(name, _options(collator)[name]):  # so it is not its own
+        vars(collator)[name] = value
+    given[name] = value
 
 
 def _added_fields(cls: type) -> dict[str, object]:
@@ -103,9 +118,11 @@ def _guard_constructor(cls: type) -> None:
     options = _added_fields(cls)
     if not options:
         return
+    uses = {item.name: use for item in dataclasses.fields(cls) if (use := item.metadata.get(_ADDED))}
 
     @functools.wraps(init)
     def __init__(self: object, *args: object, **kwargs: object) -> None:
+        used = {name: value for name in uses if (value := kwargs.pop(name, None)) is not None}
         if not is_stock_class(type(self)):
             for name, default in options.items():
                 value = kwargs.get(name, default)
@@ -114,6 +131,8 @@ def _guard_constructor(cls: type) -> None:
                 if _is_default(value, default) or inspect.getattr_static(self, name) is not default:
                     kwargs[name] = _KEEP
         init(self, *args, **kwargs)
+        for name, value in used.items():
+            uses[name](self, value)
 
     cls.__init__ = __init__  # type: ignore[misc]
 

@@ -1,7 +1,10 @@
 """Masking without padding between the examples: `padding_free=True`, and rows that come packed."""
 
+from typing import TYPE_CHECKING
+
 import numpy as np
 
+from ..attention.packer import form_for_model
 from ..backends import Backend, Tensor, to_numpy
 from ..collators.arrangement import Arrangement
 from ..collators.base import Collator
@@ -11,16 +14,44 @@ from ..columns.conventions import holds_ids
 from ..columns.errors import nothing_to_pack
 from ..columns.reading import read_flat
 from ..columns.stacking import fitted, row_lengths
-from ..columns.table import Table
+from ..columns.table import Table, all_none
 from .calls import Batched
 from .grid import Grid
 from .masked_batch import read_guide, take_guides
 from .masking import Masking
+from .options import set_option, settings_of
 from .unpadded_columns import per_example_columns
+
+if TYPE_CHECKING:
+    from collatekit import DataCollatorForLanguageModeling
 
 
 class _Masked(Collator):
     predicts_next = False
+
+
+class _Unmasked(Collator):
+    predicts_next = True
+
+
+def ask_model(collator: "DataCollatorForLanguageModeling", model: object) -> None:
+    settings = settings_of(collator)
+    form = form_for_model(settings, model)
+    set_option(collator, "attention", form)
+    if form.facts.start and not settings.position_ids_start:
+        set_option(collator, "position_ids_start", form.facts.start)
+
+
+def comes_packed(table: Table, by_positions: bool) -> bool:
+    """Without masking, upstream's programs pack by positions themselves, so only `seq_lengths` count there."""
+    if "seq_lengths" in table:
+        return not all_none(table["seq_lengths"])
+    if not by_positions or "position_ids" not in table:
+        return False
+    try:
+        return Batch(table.copy(), "input_ids", None).packing is not None
+    except ValueError:  # the padded route names what is wrong, if upstream would not take it either
+        return False
 
 
 class PackedBatch:
@@ -28,11 +59,15 @@ class PackedBatch:
 
     def __init__(self, masking: Masking, table: Table, guides: tuple[str, ...]) -> None:
         settings = masking.settings
-        self._core = _Masked(
+        self._owner = masking.collator
+        self._core = (_Masked if settings.mlm else _Unmasked)(
             masking.tokenizer,
             pad_to_multiple_of=settings.pad_to_multiple_of,
             padding_free=settings.padding_free,
             pad_values=settings.pad_values,
+            attention=settings.attention,
+            position_ids_start=settings.position_ids_start,
+            return_seq_idx=settings.return_seq_idx,
         )
         taken = take_guides(table, guides, not masking.by_example)
         table.require_all(masking.collator)
@@ -56,7 +91,7 @@ class PackedBatch:
         batch, ids = self._batch, self._batch["input_ids"]
         returned = {name: batch[name] for name in batch if goes_with_ids(self._core, batch, name)}
         returned |= {"input_ids": ids.like(to_numpy(inputs)[0]), "labels": ids.like(to_numpy(labels)[0])}
-        arranged = Arrangement(self._core, batch, returned, backend)
+        arranged = Arrangement(self._core, batch, returned, backend, owner=self._owner)
         columns = {
             name: fitted(name, value.astype(np.int64, copy=False) if holds_ids(name) else value, backend)
             if isinstance(value, np.ndarray)

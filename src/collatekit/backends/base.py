@@ -1,7 +1,8 @@
 """What a framework has to offer: conversion (`Backend`), random numbers (`Stream`) and arithmetic (`Ops`)."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, ClassVar
 
 import numpy as np
@@ -91,6 +92,32 @@ class ArrayOps(Ops, ABC):
         """The sum over the last axis, which is kept with size 1."""
 
 
+class ModelRunner(ABC):
+    """Runs a user's model on arrays."""
+
+    backend: "Backend"
+    name: str
+    config: object
+    dtype: str
+    vocabulary_size: int | None
+    has_position_table: bool
+
+    @abstractmethod
+    def borrowed(self) -> AbstractContextManager[None]:
+        """Within this, the model evaluates. Afterwards it and the global generators are as they were."""
+
+    @abstractmethod
+    def takes(self, keyword: str) -> bool: ...
+
+    @abstractmethod
+    def outputs(self, inputs: Mapping[str, object]) -> Array:
+        """Its logits, or else its first output."""
+
+    @abstractmethod
+    def gradient_reaches(self, inputs: Mapping[str, object], watched: Array, sources: Array) -> bool:
+        """Whether the outputs in the `watched` cells have a gradient in the `sources`. True if that cannot be found."""
+
+
 class Backend(ABC):
     name: ClassVar[str]
     tensor_types: ClassVar[tuple[type, ...]]
@@ -116,6 +143,10 @@ class Backend(ABC):
     def default_floats(self, array: Array) -> Array | Tensor:
         """Floats in the dtype that the framework gives to Python's: as a tensor if NumPy lacks that dtype."""
         return array.astype(self.default_float, copy=False)
+
+    def floats(self, array: Array, dtype: str) -> Tensor:
+        """The array as a tensor for a model of this dtype."""
+        return self.from_numpy(array)
 
     def integer_limits(self) -> tuple[int, int] | None:
         """The range of integers that survive `from_numpy`, if it narrows them."""
@@ -147,6 +178,14 @@ class Backend(ABC):
         return False
 
     def is_model(self, value: object) -> bool:
+        return False
+
+    def runner(self, model: object) -> ModelRunner | None:
+        """`None` for what is no model of this framework."""
+        return None
+
+    def is_split_across_ranks(self) -> bool:
+        """Whether the caller is a loader that makes the batches of all ranks, joins them and splits them again."""
         return False
 
     def move(self, tensor: Tensor, device: object, non_blocking: bool, dtype: object) -> Tensor:

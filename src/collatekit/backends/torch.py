@@ -5,9 +5,20 @@ from typing import Any
 import numpy as np
 import torch
 
-from .base import WORD_MASK, Array, ArrayOps, Backend, Stream, Tensor
+from .base import WORD_MASK, Array, ArrayOps, Backend, ModelRunner, Stream, Tensor
+from .torch_runner import TorchRunner
 
 _CPU = torch.device("cpu")
+
+
+def _caller(module: str, method: str) -> object:
+    """The object whose method this call comes from, however indirectly."""
+    frame = inspect.currentframe()
+    while frame is not None:
+        if frame.f_code.co_name == method and frame.f_globals.get("__name__") == module:
+            return frame.f_locals.get("self")
+        frame = frame.f_back
+    return None
 
 
 class TorchStream(Stream):
@@ -91,6 +102,9 @@ class TorchBackend(Backend):
         dtype = torch.get_default_dtype()
         return array.astype(np.float32, copy=False) if dtype is torch.float32 else torch.as_tensor(array, dtype=dtype)
 
+    def floats(self, array: Array, dtype: str) -> Tensor:
+        return torch.as_tensor(array, dtype=getattr(torch, dtype))
+
     def stack(self, rows: Sequence[Tensor]) -> Tensor | None:
         try:
             return torch.stack(tuple(rows))
@@ -120,6 +134,15 @@ class TorchBackend(Backend):
     def is_model(self, value: object) -> bool:
         return isinstance(value, torch.nn.Module)
 
+    def runner(self, model: object) -> ModelRunner | None:
+        return TorchRunner(model, self) if self.is_model(model) else None
+
+    def is_split_across_ranks(self) -> bool:
+        if self.rank() is None or torch.distributed.get_world_size() == 1:
+            return False
+        loader = _caller("accelerate.data_loader", "__iter__")
+        return type(loader).__name__ == "DataLoaderDispatcher" and not getattr(loader, "split_batches", False)
+
     def move(self, tensor: Tensor, device: object, non_blocking: bool, dtype: object) -> Tensor:
         cast = {"dtype": dtype} if dtype is not None and tensor.is_floating_point() else {}
         return tensor.to(device=device, non_blocking=non_blocking, **cast)
@@ -130,12 +153,7 @@ class TorchBackend(Backend):
 
     def loader_pass(self) -> object:
         # torch tells a persistent worker nothing of a new pass, but makes a fetcher for each.
-        frame = inspect.currentframe()
-        while frame is not None:
-            if frame.f_code.co_name == "fetch" and frame.f_globals["__name__"].startswith("torch."):
-                return frame.f_locals.get("self")
-            frame = frame.f_back
-        return None
+        return _caller("torch.utils.data._utils.fetch", "fetch")
 
     def rank(self) -> int | None:
         distributed = torch.distributed

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ..attention.forms import packed_inputs
+from ..attention.packer import is_flat, left_padded_positions, packed_inputs
 from ..backends import Array, Backend
 from ..columns.batch import Batch, Value
 from ..columns.container import convert_arrays, deliver, new_batch
@@ -40,7 +40,13 @@ class Arrangement:
     """`columns` are the arrays of the batch, and `layout` says where the ids went."""
 
     def __init__(
-        self, collator: "Collator", batch: Batch, returned: Mapping[str, Value], backend: Backend, more_bytes: int = 0
+        self,
+        collator: "Collator",
+        batch: Batch,
+        returned: Mapping[str, Value],
+        backend: Backend,
+        more_bytes: int = 0,
+        owner: object = None,
     ) -> None:
         self._collator, self._batch, self._backend = collator, batch, backend
         self._fillers = collator.pad_values or {}
@@ -50,7 +56,10 @@ class Arrangement:
             aligned = _truncated(aligned, limit, getattr(collator.tokenizer, "truncation_side", "right") == "left")
             own = {name: _truncated({name: column}, limit, False)[name] for name, column in own.items()}
         self.is_packed = bool(collator.padding_free) or batch.packing is not None
-        if batch.packing is not None and not collator.padding_free:
+        self._is_flat = self.is_packed and is_flat(collator)
+        if self._is_flat:
+            self._width = None
+        elif batch.packing is not None:
             self._width = self._width or batch.packing.width
         size = sum(8 * len(column) * max(int(column.lengths.max()), self._width or 0) for column in own.values())
         room = Room(
@@ -74,7 +83,9 @@ class Arrangement:
             self._add_own_width(name, column)
         self.columns |= per_example
         if isinstance(self.layout, PackedLayout):
-            self.columns |= packed_inputs(self.layout, bool(collator.padding_free))
+            self.columns |= packed_inputs(collator, owner or collator, self.layout, collator.predicts_next, backend)
+        elif collator.attention is not None and "position_ids" not in self.columns:
+            self.columns |= left_padded_positions(collator, self._present(aligned), self.layout.left)
 
     def delivered(self, columns: dict[str, Any]) -> "BatchEncoding[Any]":
         batch = new_batch(columns)
@@ -86,7 +97,7 @@ class Arrangement:
         if not self.is_packed:
             lengths = examples.lengths.tolist()
             return Layout(name, lengths, round_up(self._width or max(lengths), multiple), left, room)
-        groups = [len(examples)] if packing is None or self._collator.padding_free else packing.groups
+        groups = [len(examples)] if packing is None or self._is_flat else packing.groups
         return PackedLayout(name, examples, groups, self._width, multiple, room)
 
     def _placed(self, name: str, column: Ragged, layout: Layout) -> Array:
@@ -110,20 +121,30 @@ class Arrangement:
         if isinstance(layout, PackedLayout):
             self.columns |= {f"{name}_position_ids": layout.positions(), f"{name}_segment_ids": layout.segment_ids()}
 
+    def _present(self, aligned: Mapping[str, Ragged]) -> Array:
+        """The cells that are no padding, ours or the rows' own."""
+        given = aligned.get("attention_mask")
+        return self.layout.filled if given is None else self.layout.place(given.values != 0, False)
+
     def _ignore_first_labels(self, aligned: Mapping[str, Ragged]) -> None:
-        """In place: a next-token label must not be predicted from another example."""
-        layout, labels = self.layout, self.columns["labels"]
-        if not self.is_packed or self._collator.predicts_next is False or labels.ndim != 2:
+        """In place: a next-token label must not be predicted from another example, or from padding."""
+        layout, labels, predicts_next = self.layout, self.columns["labels"], self._collator.predicts_next
+        follows_something = self.is_packed or layout.left or "attention_mask" in aligned
+        if not follows_something or predicts_next is False or labels.ndim != 2 or not labels.size:
             return
         examples = segments_of(aligned["input_ids"])
-        rows = Segments(layout.lengths)
         chosen = examples.lengths > 0
-        if self._collator.predicts_next is None:
+        if predicts_next is None:
             given = aligned["labels"].values
             chosen &= examples.sum((given != IGNORED_LABEL) & (given != aligned["input_ids"].values)) == 0
-        firsts = examples.starts[chosen]
-        row = rows.ends.searchsorted(firsts, "right")
-        labels[row, firsts - rows.starts[row]] = IGNORED_LABEL
+        if not self.is_packed:
+            firsts = self._present(aligned).argmax(1)
+            rows = np.flatnonzero(chosen & (firsts > 0))
+            labels[rows, firsts[rows]] = IGNORED_LABEL
+        elif layout.shape[0] == 1:
+            labels[0, examples.starts[chosen]] = IGNORED_LABEL
+        else:
+            labels.put(np.flatnonzero(layout.filled)[examples.starts[chosen]], IGNORED_LABEL)
 
 
 def padding_id(tokenizer: Tokenizer) -> int:

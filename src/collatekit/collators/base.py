@@ -3,16 +3,18 @@
 import contextlib
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, overload
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, cast, overload
 
 import numpy as np
 
+from ..attention.forms import Attention, facts_of
+from ..attention.packer import form_for_model
 from ..backends import Array, Backend, Framework, collator_framework, get_backend
 from ..columns.batch import Batch, Value
 from ..columns.conventions import PadValues
 from ..columns.stacking import fitted
 from ..columns.table import Features, read_table
-from ..hidden_state import hidden
+from ..hidden_state import has_hidden, hidden
 from ..randomness.named import Keys, Random
 from ..randomness.source import FollowsEpochs, Rng, Seeding, Source
 from ..tokenizer_protocol import Tokenizer
@@ -22,12 +24,35 @@ if TYPE_CHECKING:
     from collatekit import BatchEncoding
 
 
+class _TriedModel:
+    """Runs the trial as the constructor assigns the model, so that no `__post_init__` can skip it, and keeps nothing.
+
+    Whatever else is assigned to `model` is a subclass's own.
+    """
+
+    def __get__(self, collator: object, owner: type | None = None) -> object:
+        return None if collator is None else vars(collator).get("model")
+
+    def __set__(self, collator: "Collator", model: object) -> None:
+        if "return_seq_idx" not in vars(collator) or has_hidden(collator, _TriedModel):
+            vars(collator)["model"] = model
+            return
+        hidden(collator, _TriedModel)
+        if model is not None:
+            form = form_for_model(collator, model)
+            collator.attention = cast(Attention, form)
+            collator.position_ids_start = collator.position_ids_start or form.facts.start or 0
+
+
 @dataclass
 class Collator(FollowsEpochs):
     """Reads rows, calls `transform`, truncates, pads or packs, and converts. A subclass writes `transform`.
 
     Rows are cut to `max_length` on the tokenizer's `truncation_side`, and padded on its `padding_side` to the longest
     or, with `padding="max_length"`, to that. `pad_values` maps columns to their fillers.
+
+    `padding_free` gives one flat row. What keeps its examples apart, and those of rows that come packed, is found by
+    a trial on `model` or named by `attention`.
     """
 
     tokenizer: Tokenizer
@@ -41,6 +66,10 @@ class Collator(FollowsEpochs):
     seed: int | None = None
     rng: Rng = "stream"
     id_column: str | None = None
+    attention: Attention | None = None
+    position_ids_start: int = 0
+    return_seq_idx: bool = False
+    model: object = _TriedModel()
 
     # The column that every row has, and that an example is known by.
     main_column: ClassVar[str] = "input_ids"
@@ -53,6 +82,7 @@ class Collator(FollowsEpochs):
         Seeding.checked(self.seed, self.rng, self.id_column)
         collator_framework(self.return_tensors)
         length_limits(self)
+        facts_of(self.attention)
 
     def transform(self, batch: Batch, random: Random) -> Mapping[str, Value]:
         """The columns of the batch by name: `input_ids`, others that line up with it, and those in `own_width`.

@@ -15,7 +15,7 @@ _Setting = TypeVar("_Setting")
 
 
 class UnevenColumnsError(ValueError, AssertionError):
-    """Also an `AssertionError`, which is what upstream raises for columns of different sizes."""
+    """Also an `AssertionError`, which programs catch for columns of different sizes."""
 
 
 class MissingColumnError(ValueError, KeyError):

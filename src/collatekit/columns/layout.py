@@ -107,8 +107,8 @@ class PackedLayout(Layout):
         # The examples and fillers in the order of the cells. An empty example leaves no trace.
         self.segments = examples if self.is_full and sizes.all() else Segments(sizes[sizes > 0])
 
-    def positions(self) -> Array:
-        return self.segments.positions().reshape(self.shape)
+    def positions(self, start: int = 0) -> Array:
+        return self.segments.indices(np.int64(start)).reshape(self.shape)
 
     def segment_numbers(self) -> Array:
         """From 0 in each row, the filler included."""

@@ -28,7 +28,7 @@ class Segments:
         positions -= self.spread(self.starts)
         return positions
 
-    def indices(self, starts: Array) -> Array:
+    def indices(self, starts: Array | np.int64) -> Array:
         """Where the entries would be if each row began at its place in `starts`."""
         indices: Array = np.arange(self.total, dtype=np.int64)
         indices += self.spread(starts - self.starts)

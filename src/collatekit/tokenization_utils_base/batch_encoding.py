@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar, cast, overload
 
 from .._mirror.unpadded_columns import to_tensor
+from ..attention.forms import mend_boundaries
 from ..backends import backend_of, get_backend, imported_backend, refuse_unregistered, register_container
 from ..columns.container import use_container
 from .alignment import Alignment
@@ -38,6 +39,8 @@ class BatchEncoding(Alignment, _Columns[_Value], Generic[_Value]):
     ) -> None:
         if type(self) is BatchEncoding and type(data) is dict:
             self.data = data.copy()  # UserDict would set the items one by one
+            if "cu_seq_lens_q" in data:
+                mend_boundaries(self.data)
         else:
             _Columns.__init__(self, {} if data is None else data)
         self._encodings = [encoding] if hasattr(encoding, "n_sequences") else encoding

@@ -38,8 +38,8 @@ class DataCollatorForCausalLM(CallsByFramework, CausalLM):
         for name in ("special_tokens_mask", "offset_mapping"):
             table.discard(name)
         table.require_all(self)
-        limit, _ = length_limits(self)
-        if self.padding_free or (limit is not None and batch["input_ids"].lengths.max() > limit):
+        limit, width = length_limits(self)
+        if self.padding_free or width or (limit is not None and batch["input_ids"].lengths.max() > limit):
             batch.drop_padding()  # otherwise rows that came padded keep their width
         returned = self.transform(batch, self._random(batch, backend))
         others = {

@@ -10,10 +10,13 @@ from ..._mirror.masking import Masking, needs_mlm
 from ..._mirror.offset_words import widen_to_words, words_from_offsets
 from ..._mirror.old_causal import labels_by_pad_id
 from ..._mirror.old_order import accept_old_order, refuse_more_positionals
-from ..._mirror.options import added, mirrored
-from ..._mirror.packed_masking import PackedBatch
+from ..._mirror.options import added, mirrored, settings_of
+from ..._mirror.packed_masking import PackedBatch, ask_model, comes_packed
 from ..._mirror.seeded import SeededCollator
 from ..._mirror.stream_draws import StreamDraws
+from ..._mirror.tokenizer_padding import pads_on_left
+from ...attention.forms import Attention, facts_of
+from ...attention.packer import left_padded_positions
 from ...backends import NUMPY, Backend, Tensor, get_backend
 from ...columns.container import deliver
 from ...columns.conventions import PadValues
@@ -39,6 +42,8 @@ class DataCollatorForLanguageModeling(SeededCollator):
 
     With a `seed` the collator has a generator of its own. With `rng="example"` as well, an example's mask depends
     only on the seed, the epoch (see `set_epoch`) and its tokens, or its value in `id_column`.
+
+    `padding_free`, `model`, `attention`, `position_ids_start` and `return_seq_idx` are as for `Collator`.
     """
 
     tokenizer: Tokenizer
@@ -56,6 +61,10 @@ class DataCollatorForLanguageModeling(SeededCollator):
     min_masked: int = added(0)
     padding_free: bool = added(False)
     pad_values: PadValues | None = added(None)
+    attention: Attention | None = added(None)
+    position_ids_start: int = added(0)
+    return_seq_idx: bool = added(False)
+    model: object = added(None, use=ask_model)
     tf_experimental_compile: bool = False  # accepted for 4.x programs; nothing is left to compile
 
     def __post_init__(self) -> None:
@@ -65,6 +74,7 @@ class DataCollatorForLanguageModeling(SeededCollator):
             self.mlm_probability, self.whole_word_mask = self.whole_word_mask, False
         self.generator = self._generator_pid = None
         by_example = Masking(self).by_example
+        facts_of(settings_of(self).attention)
         if self.whole_word_mask and not self.mlm:
             raise needs_mlm("whole_word_mask")
         rates = Rates.checked(self.mlm_probability if self.mlm else 0, self.mask_replace_prob, self.random_replace_prob)
@@ -97,8 +107,10 @@ class DataCollatorForLanguageModeling(SeededCollator):
             guides = ("offset_mapping",) * by_offsets + WORD_GUIDES * bool(self.whole_word_mask)
         if "offset_mapping" not in guides:
             table.discard("offset_mapping")
-        if settings.padding_free:
+        if settings.padding_free or comes_packed(table, by_positions=self.mlm):
             packed = PackedBatch(masking, table, guides)
+            if not self.mlm:
+                return packed.finished(packed.grid.ids, labels_by_pad_id(self, packed.grid, id_rows, supplied), backend)
             return packed.finished(*masking.mask_for_call(packed.grid, backend, packed.special, override), backend)
 
         batch, grid = padded_batch(masking, table, backend, guides)
@@ -107,6 +119,8 @@ class DataCollatorForLanguageModeling(SeededCollator):
             batch["input_ids"], batch["labels"] = masking.mask_for_call(grid, backend, special, override)
         else:
             batch["labels"] = labels_by_pad_id(self, grid, id_rows, supplied)
+        if settings.attention is not None and "position_ids" not in batch:
+            batch.update(left_padded_positions(settings, grid.present(), pads_on_left(self.tokenizer)))
         refill_labels(batch, grid, settings.pad_values)
         return deliver(beside_rows(batch, id_rows, backend) if table.bare else batch, backend, table)
 

@@ -1,0 +1,82 @@
+"""Rows that come packed, and the filler."""
+
+import datasets
+import pytest
+import trl
+
+from collatekit import DataCollatorForCausalLM as Causal
+from collatekit import DataCollatorForLanguageModeling as Masking
+from tests.support import lists, pack_by_hand, random_rows, rows_of, unpadded
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*model=")
+EXAMPLES = rows_of(input_ids=[[5, 6], [7, 8, 9], [10, 11]], completion_mask=[[1, 1], [0, 0, 1], [1, 1]])
+
+
+@pytest.mark.parametrize("by", ["seq_lengths", "position_ids"])
+def test_one_row_for_each_packed_row_and_a_filler_that_is_a_segment(tokenizer, framework, by):
+    tokenizer.padding_side = "left"
+    rows = [pack_by_hand(group, by) for group in (EXAMPLES[:2], EXAMPLES[2:])]
+    expected = {
+        "input_ids": [[5, 6, 7, 8, 9], [10, 11, 0, 0, 0]],
+        "labels": [[-100, 6, -100, -100, 9], [-100, 11, -100, -100, -100]],
+        "position_ids": [[0, 1, 0, 1, 2], [0, 1, 0, 1, 2]],
+    }
+    fillers = {"completion_mask": 0} | ({"position_ids": 0} if by == "position_ids" else {})
+    for given in (rows, tokenizer.pad(rows, pad_to_multiple_of=8, pad_values=fillers)):
+        assert lists(Causal(tokenizer)(given, framework)) == expected
+    segments = {"segment_ids": [[1, 1, 2, 2, 2], [1, 1, 0, 0, 0]]}
+    assert lists(Causal(tokenizer, attention="segments")(rows, framework)) == expected | segments
+
+
+def test_the_filler_of_a_flat_row(tokenizer):
+    batch = lists(Causal(tokenizer, padding_free=True, pad_to_multiple_of=6, return_seq_idx=True)(EXAMPLES))
+    assert (batch["cu_seq_lens_q"], batch["max_length_q"]) == ([0, 2, 5, 7, 12], 5)
+    assert batch["labels"][0][7:] == [-100] * 5 and batch["seq_idx"][0][6:] == [2, 3, 3, 3, 3, 3]
+
+
+def test_max_length_cuts_each_example_and_columns_of_examples_come_apart(tokenizer):
+    row = pack_by_hand(EXAMPLES) | {"weight": [1, 2, 3], "source": "wiki"}
+    batch = lists(Causal(tokenizer, max_length=2)([row]))
+    assert (batch["input_ids"], batch["weight"], batch["source"]) == ([[5, 6, 7, 8, 10, 11]], [1, 2, 3], ["wiki"] * 3)
+
+
+@pytest.mark.parametrize("by", ["seq_lengths", "position_ids"])
+@pytest.mark.parametrize("options", [{}, {"whole_word_mask": True, "min_masked": 2}, {"padding_free": True}])
+def test_each_example_gets_the_mask_that_it_gets_alone(tokenizer, framework, by, options):
+    rows, options = random_rows(6), options | {"seed": 0, "rng": "example", "return_tensors": framework}
+    alone = unpadded(Masking(tokenizer, **options | {"padding_free": False})(rows))
+    packed = [pack_by_hand(group, by) for group in (rows[:2], rows[2:])]
+    packed = [row | {"attention_mask": [1] * len(row["input_ids"])} for row in packed]
+    batch = Masking(tokenizer, attention="segments", **options)(packed)
+    for index, name in enumerate(["input_ids", "labels"]):
+        assert lists(batch[name][batch["segment_ids"] > 0]) == [token for pair in alone for token in pair[index]]
+    assert "attention_mask" not in batch
+
+
+def test_without_masking_no_label_crosses_a_boundary(tokenizer):
+    batch = Masking(tokenizer, mlm=False)([pack_by_hand(rows_of(input_ids=[[5, 6], [7, 8]]))])
+    assert lists(batch) == {"input_ids": [[5, 6, 7, 8]], "labels": [[-100, 6, -100, 8]], "position_ids": [[0, 1, 0, 1]]}
+
+
+def test_rows_from_trl(tokenizer):
+    rows = random_rows(20)
+    packed = trl.pack_dataset(datasets.Dataset.from_list(rows), 64)
+    batch = Causal(tokenizer, padding_free=True)(list(packed))
+    examples = batch["input_ids"][0].tensor_split(batch["cu_seq_lens_q"][1:-1].long())
+    assert len(packed) < 20 and sorted(lists(examples)) == sorted(row["input_ids"] for row in rows)
+
+
+@pytest.mark.parametrize("positions", [[0, 0, 0], [2, 0, 1, 5], [3, 4, 5], [0, 1, 1, 2]])
+def test_other_positions_are_passed_on(tokenizer, positions):
+    batch = Causal(tokenizer)([{"input_ids": [5] * len(positions), "position_ids": positions}])
+    assert lists(batch["position_ids"]) == [positions] and "attention_mask" in batch
+
+
+def test_lengths_that_do_not_add_up_and_an_unknown_form(tokenizer):
+    with pytest.raises(ValueError, match=r"'seq_lengths', row 1: \[1, 1\] are not the lengths of its 3 tokens"):
+        Causal(tokenizer)(rows_of(input_ids=[[5], [5, 6, 7]], seq_lengths=[[1], [1, 1]]))
+    for kind in (Causal, Masking):
+        with pytest.raises(ValueError, match="attention='sdpa' is unknown"):
+            kind(tokenizer, attention="sdpa")
+    with pytest.raises(ValueError, match="Pass model= too"):
+        Causal(tokenizer, padding_free=True, attention="layer_masks")(EXAMPLES)

@@ -1,0 +1,1 @@
+"""`make sweep`: packing on every causal and masked architecture of the installed transformers."""
