@@ -1,0 +1,1 @@
+"""Which examples share a row or a batch."""
