@@ -1,0 +1,89 @@
+"""docs/plan-format.md, one example at a time. It shares no code with the package."""
+
+from collections import Counter
+
+WORD = 2**32
+
+
+def murmur3(state, *words):
+    def rotated(word, bits):
+        return (word << bits | word >> 32 - bits) % WORD
+
+    for word in words:
+        state ^= rotated(word * 0xCC9E2D51 % WORD, 15) * 0x1B873593 % WORD
+        state = (rotated(state, 13) * 5 + 0xE6546B64) % WORD
+    state ^= 4 * len(words)
+    state = (state ^ state >> 16) * 0x85EBCA6B % WORD
+    state = (state ^ state >> 13) * 0xC2B2AE35 % WORD
+    return state ^ state >> 16
+
+
+def permutation(seed, epoch, use):
+    if seed is None:
+        return lambda word: word
+    high, low = divmod(seed % 2**64, WORD)
+    k1, k2 = (murmur3(start, low, high, epoch, 1, use) for start in (1, 2))
+
+    def permute(word):
+        for key, factor in [(k1, 0xCC9E2D51), (k2, 0x85EBCA6B), (k1, 0xC2B2AE35), (k2, 0x1B873593)]:
+            word = (word ^ key) * factor % WORD
+            word ^= word >> 16
+        return word
+
+    return permute
+
+
+def best_fit(lengths, capacity):
+    rows = []
+    for length in sorted(lengths, reverse=True):
+        fitting = [row for row in rows if sum(row) + length <= capacity]
+        if fitting:
+            max(fitting, key=sum).append(length)
+        else:
+            rows.append([length])
+    return rows
+
+
+def triples_first(lengths, capacity):
+    left, rows = Counter(lengths), []
+    while True:
+        triples = ([capacity - a - b, b, a] for a in sorted(left) for b in sorted(left, reverse=True))
+        row = next(([c, b, a] for c, b, a in triples if a <= b <= c and left[c] and Counter([a, b, c]) <= left), None)
+        if row is None:
+            return rows + best_fit(left.elements(), capacity)
+        rows.append(row)
+        left -= Counter(row)
+
+
+def lengths_in_rows(lengths, capacity):
+    positive = [length for length in lengths if length]
+    rows, other = best_fit(positive, capacity), triples_first(positive, capacity)
+    bound = max(-(-sum(lengths) // capacity), sum(2 * length > capacity for length in lengths))
+    if capacity <= 131_072 and 100 * len(rows) > 101 * bound and len(other) < len(rows):
+        rows = other
+    for number in range(lengths.count(0)):
+        rows = rows or [[]]
+        rows[number % len(rows)].append(0)
+    return rows
+
+
+def rows(lengths, capacity, seed=None, epoch=0):
+    line = sorted(range(len(lengths)), key=permutation(seed, epoch, 1))
+    lines = {length: iter([index for index in line if lengths[index] == length]) for length in set(lengths)}
+    filled = [[next(lines[length]) for length in row] for row in lengths_in_rows(lengths, capacity)]
+    return [filled[number] for number in sorted(range(len(filled)), key=permutation(seed, epoch, 2))]
+
+
+def batches(lengths, max_tokens, epoch, seed=0, rank=0, world_size=1, pad_to_multiple_of=1):
+    widths = [-(-max(length, 1) // pad_to_multiple_of) * pad_to_multiple_of for length in lengths]
+    ties = permutation(seed, epoch, 1)
+    line, cut = sorted(range(len(lengths)), key=lambda index: (-widths[index], ties(index))), []
+    while line:
+        size = max_tokens // widths[line[0]]
+        cut.append(line[:size])
+        line = line[size:]
+    while len(cut) % world_size:
+        batch = max(cut, key=len)
+        at = cut.index(batch)
+        cut[at : at + 1] = batch[: len(batch) // 2], batch[len(batch) // 2 :]
+    return [cut[number] for number in sorted(range(len(cut)), key=permutation(seed, epoch, 2))][rank::world_size]

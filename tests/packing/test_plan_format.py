@@ -1,0 +1,87 @@
+"""Plans are stored data. If a test here fails, change the code back."""
+
+import hashlib
+import json
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from collatekit.packing.plan import Plan
+from collatekit.packing.sampler import TokenBudgetSampler
+from tests.packing import by_the_page
+from utils.releases import ROOT
+
+STORED = json.loads((ROOT / "tests/trainer/stored/plans-v1.json").read_text())
+SEEDS, EPOCHS = st.integers(-(2**63), 2**64 - 1), st.integers(0, 2**32 - 1)
+
+
+def rows(lengths, capacity, seed=None, epoch=0):
+    plan = Plan(np.array(lengths, np.int64), capacity)
+    arrangement = plan.in_order() if seed is None else plan.arrange(seed, epoch)
+    return [arrangement.row(index).tolist() for index in range(len(plan))]
+
+
+def batches(lengths, max_tokens, epoch, **options):
+    sampler = TokenBudgetSampler(lengths, max_tokens, **options)
+    sampler.set_epoch(epoch)
+    return list(sampler)
+
+
+def digest_of_a_large_plan(count, shortest, longest, capacity):
+    words = np.frombuffer(hashlib.shake_128(b"lengths").digest(4 * count), "<u4")
+    plan = rows(shortest + words % (longest - shortest + 1), capacity, seed=1, epoch=2)
+    return hashlib.sha256(json.dumps(plan).encode()).hexdigest()
+
+
+@pytest.mark.parametrize("implementation", [rows, by_the_page.rows])
+def test_frozen_rows(implementation):
+    assert [implementation(**case["given"]) for case in STORED["rows"]] == [case["gives"] for case in STORED["rows"]]
+
+
+@pytest.mark.parametrize("implementation", [batches, by_the_page.batches])
+def test_frozen_batches(implementation):
+    cases = STORED["batches"]
+    assert [implementation(**case["given"]) for case in cases] == [case["gives"] for case in cases]
+
+
+@pytest.mark.parametrize("case", STORED["digests"], ids=lambda case: str(case["given"]["longest"]))
+def test_frozen_large_plans(case):
+    assert digest_of_a_large_plan(**case["given"]) == case["gives"]
+
+
+@given(st.data(), st.integers(1, 70), st.none() | SEEDS, EPOCHS)
+def test_rows_follow_the_page(data, capacity, seed, epoch):
+    lengths = data.draw(st.lists(st.integers(0, capacity), max_size=80))
+    assert rows(lengths, capacity, seed, epoch) == by_the_page.rows(lengths, capacity, seed, epoch)
+
+
+def test_rows_follow_the_page_where_triples_compete():
+    random, wins = np.random.default_rng(0), 0
+    for seed in range(150):
+        capacity = int(random.integers(9, 100))
+        lengths = random.integers(random.integers(1, capacity // 3), capacity // 2 + 3, 90).tolist()
+        planned = rows(lengths, capacity, seed)
+        assert planned == by_the_page.rows(lengths, capacity, seed)
+        wins += len(planned) < len(by_the_page.best_fit(lengths, capacity))
+    assert 20 < wins < 130
+
+
+@pytest.mark.parametrize(("full_rows", "saved"), [(96, 1), (97, 0)])
+def test_triples_are_tried_only_above_one_percent(full_rows, saved):
+    lengths = [4, 3, 3] * 3 + [10] * full_rows
+    assert len(rows(lengths, 10)) == len(by_the_page.rows(lengths, 10)) == full_rows + 4 - saved
+
+
+@pytest.mark.parametrize(("capacity", "expected"), [(131_072, 2), (131_073, 3)])
+def test_triples_are_tried_only_up_to_a_capacity(capacity, expected):
+    lengths = [capacity - 80_000, 40_000, 40_000] * 2
+    assert len(rows(lengths, capacity)) == len(by_the_page.rows(lengths, capacity)) == expected
+
+
+@given(st.lists(st.integers(0, 20), min_size=10, max_size=80), SEEDS, EPOCHS, st.integers(1, 5), st.integers(1, 8))
+def test_batches_follow_the_page(lengths, seed, epoch, world_size, multiple):
+    for rank in range(world_size):
+        options = {"seed": seed, "rank": rank, "world_size": world_size, "pad_to_multiple_of": multiple}
+        assert batches(lengths, 60, epoch, **options) == by_the_page.batches(lengths, 60, epoch, **options)
