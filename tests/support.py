@@ -2,9 +2,11 @@
 
 import functools
 import os
+import socket
 import subprocess
 import sys
 import textwrap
+from pathlib import Path
 from pydoc_data.topics import topics
 
 import numpy as np
@@ -109,6 +111,14 @@ def unpadded(batch):
         tuple(tuple(value for value, real in zip(column, mask, strict=True) if real) for column in (ids, labels))
         for ids, labels, mask in zip(*columns, strict=True)
     ]
+
+
+def torchrun(ranks, module, *arguments, env=None):
+    """On loopback."""
+    launcher = ["-m", "torch.distributed.run", f"--nproc-per-node={ranks}", "--rdzv-backend=c10d"]
+    launcher += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    env = (env or {}) | {"GLOO_SOCKET_IFNAME": next(name for _, name in socket.if_nameindex() if name.startswith("lo"))}
+    return run_python(*launcher * (ranks > 1), "-m", module, *arguments, env=env, cwd=Path(__file__).parent.parent)
 
 
 def run_python(*arguments, code=None, env=None, python=sys.executable, cwd=None, check=True):

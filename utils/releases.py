@@ -38,6 +38,7 @@ def _install(version: str, folder: Path) -> None:
     packages = ["transformers" if version == "latest" else f"transformers=={version}"]
     if version in _TOKENIZERS:
         packages += ["--no-deps", f"tokenizers=={_TOKENIZERS[version]}", *_BESIDE_4X]
+        packages += [] if version == LAST_4X else ["peft==0.11.1"]  # `Trainer` imports whichever it finds
     FOLDER.mkdir(exist_ok=True)
     with tempfile.TemporaryDirectory(dir=FOLDER) as staging:
         target = Path(staging, "release")

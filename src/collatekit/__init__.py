@@ -28,6 +28,9 @@ from .data.data_collator import (
 )
 from .inspection.show import show
 from .integrations.trainer import EpochCallback
+from .packing.blocks import pack
+from .packing.dataset import PackedDataset
+from .packing.sampler import TokenBudgetSampler
 from .randomness.named import Random
 from .tokenization_utils_base import (
     BatchEncoding,
@@ -65,16 +68,19 @@ __all__ = [
     "DefaultDataCollator",
     "EpochCallback",
     "InputDataClass",
+    "PackedDataset",
     "PaddingStrategy",
     "PreTrainedTokenizerBase",
     "PreTrainedTokenizerFast",
     "Ragged",
     "Random",
     "TensorType",
+    "TokenBudgetSampler",
     "TokenSpan",
     "TruncationStrategy",
     "default_data_collator",
     "numpy_default_data_collator",
+    "pack",
     "pad_without_fast_tokenizer_warning",
     "show",
     "tf_default_data_collator",

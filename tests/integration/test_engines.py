@@ -1,7 +1,6 @@
 """With `rng="example"`, each example gets the same mask from every engine."""
 
 import pickle
-import socket
 import warnings
 
 import datasets
@@ -9,8 +8,7 @@ import pytest
 from torch.utils.data import DataLoader
 
 import collatekit
-from tests.support import random_rows, run_python, tiny_tokenizer, unpadded
-from utils.releases import ROOT
+from tests.support import random_rows, run_python, tiny_tokenizer, torchrun, unpadded
 
 ROWS = random_rows(48)
 
@@ -68,18 +66,7 @@ def test_tf_data():
 
 @pytest.mark.slow
 def test_torchrun_with_two_ranks(tmp_path):
-    launcher = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
-    loopback = ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    interface = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
-    run_python(
-        *launcher,
-        *loopback,
-        "-m",
-        "tests.integration.on_rank",
-        tmp_path,
-        env={"GLOO_SOCKET_IFNAME": interface},
-        cwd=ROOT,
-    )
+    torchrun(2, "tests.integration.on_rank", tmp_path)
     ranks = [pickle.loads((tmp_path / str(rank)).read_bytes()) for rank in range(2)]
     assert_same_masks(ranks[0]["by example"] + ranks[1]["by example"])
     assert ranks[0]["stream"] != ranks[1]["stream"]
@@ -88,13 +75,20 @@ def test_torchrun_with_two_ranks(tmp_path):
 @pytest.mark.slow
 def test_ray_data(tmp_path):
     code = f"""
-        import pickle, ray
+        import itertools, pickle, ray, collatekit
         from tests.integration.test_engines import ROWS, collator
         from tests.support import lists
         ray.init("local", num_cpus=2, include_dashboard=False, _node_ip_address="127.0.0.1", object_store_memory=10**8)
         masked = ray.data.from_items(ROWS, override_num_blocks=4).map_batches(collator(), batch_size=5).take_all()
         rows = [{{name: [value] for name, value in lists(row).items()}} for row in masked]
         pickle.dump(rows, open({str(tmp_path / "rows")!r}, "wb"))
+        blocks = ray.data.from_items([row | {{"id": index}} for index, row in enumerate(ROWS)], override_num_blocks=2)
+        for form in ("numpy", "pyarrow"):
+            options = dict(fn_kwargs={{"max_length": 128}}, batch_size=None, batch_format=form)
+            rows = blocks.map_batches(collatekit.pack, **options).take_all()
+            found = {{i: list(row["input_ids"][end - n : end]) for row in rows for i, n, end in zip(
+                row["id"], row["seq_lengths"], itertools.accumulate(row["seq_lengths"]))}}
+            assert found == dict(enumerate(row["input_ids"] for row in ROWS)) and len(rows) < len(ROWS) / 2
         ray.shutdown()
     """
     # With clustering off, Ray keeps to the loopback address and does not look for the machine's own.

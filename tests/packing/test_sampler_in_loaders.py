@@ -1,7 +1,5 @@
 import copy
 import json
-import os
-import socket
 
 import pytest
 from torch.utils.data import DataLoader
@@ -10,8 +8,8 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 import collatekit
 from collatekit.packing.sampler import TokenBudgetSampler
 from tests.packing.test_sampler import LENGTHS, sampler
-from tests.support import run_python
-from utils.releases import CURRENT, LAST_4X, ROOT, environment
+from tests.support import torchrun
+from utils.releases import CURRENT, LAST_4X, environment
 
 INDICES = list(range(len(LENGTHS)))
 BATCHES = len(sampler())
@@ -99,12 +97,7 @@ def test_sharding_by_accelerate_loses_or_repeats_examples_as_the_docs_warn():
 def test_the_recipe_for_accelerate_and_trainer(tmp_path, version, world_size):
     from tests.packing.on_rank import LENGTHS as lengths
 
-    launcher = ["-m", "torch.distributed.run", f"--nproc-per-node={world_size}", "--rdzv-backend=c10d"]
-    launcher += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    env = environment(version, overlay=False)
-    env["PYTHONPATH"] += os.pathsep + str(ROOT / "src")
-    env["GLOO_SOCKET_IFNAME"] = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
-    run_python(*(launcher if world_size > 1 else []), "-m", "tests.packing.on_rank", tmp_path, env=env, cwd=ROOT)
+    torchrun(world_size, "tests.packing.on_rank", tmp_path, env=environment(version, overlay=False))
     for rank in range(world_size):
         own, expected = TokenBudgetSampler(lengths, 128, rank=rank, world_size=world_size), []
         for epoch in range(3):

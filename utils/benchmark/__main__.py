@@ -1,4 +1,4 @@
-"""`python -m utils.benchmark [PART ...]`, where the parts are targets, others, scaling, loader, startup and gpu."""
+"""`python -m utils.benchmark [PART ...]`, where the parts are the public methods of `Benchmark`."""
 
 import contextlib
 import importlib.metadata
@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from utils.releases import CURRENT, LAST_4X, environment
 from utils.remote import Remote
 
-from . import device, plan, workloads
+from . import device, packing, plan, planning, workloads
 from .workloads import Work
 
 ROUNDS, SECONDS = 5, 0.1
@@ -93,6 +93,12 @@ class Benchmark:
                 off, on = (statistics.median(run[side][index] for run in runs) / 1e6 for side in (0, 1))
                 print(f"| {source} | {workers} | {off:.2f} | {on:.2f} |")
 
+    def plans(self) -> None:
+        print("\n" + self.on(planning.report))
+
+    def packed(self) -> None:
+        print("\n" + self.on(packing.report))
+
     def startup(self) -> None:
         def microseconds() -> int:
             command = [sys.executable, "-X", "importtime", "-c", "pass"]
@@ -116,7 +122,7 @@ def main(parts: Sequence[str]) -> None:
     print(f"Python {platform.python_version()}, NumPy {numpy}, {platform.machine()}; transformers {CURRENT}, {LAST_4X}")
     with contextlib.ExitStack() as stack:
         benchmark = Benchmark(stack)
-        for part in parts or ["targets", "others", "scaling", "loader", "startup", "gpu"]:
+        for part in parts or ["targets", "others", "scaling", "loader", "plans", "packed", "startup", "gpu"]:
             run: Callable[[], None] = getattr(benchmark, part)
             run()
 

@@ -51,7 +51,7 @@ def _shuffled_plan(lengths: Array, capacity: int = CAPACITY) -> object:
     return Plan(lengths, capacity).arrange(0, 0).flat()
 
 
-def _seconds(work: Callable[[], object], rounds: int = 5) -> float:
+def best_seconds(work: Callable[[], object], rounds: int = 5) -> float:
     """The best round. The garbage collector is off, as its passes would slow only a peer that returns lists."""
     times = []
     gc.disable()
@@ -68,8 +68,8 @@ def _seconds(work: Callable[[], object], rounds: int = 5) -> float:
 def _times(lengths: Array, capacity: int = CAPACITY, rounds: int = 5) -> tuple[float, float]:
     """Ours and lightbinpack's, each from the form of lengths that it reads fastest."""
     listed = lengths.tolist()
-    ours = _seconds(lambda: _shuffled_plan(lengths, capacity), rounds)
-    return ours, _seconds(lambda: lightbinpack_rows(listed, capacity), rounds)
+    ours = best_seconds(lambda: _shuffled_plan(lengths, capacity), rounds)
+    return ours, best_seconds(lambda: lightbinpack_rows(listed, capacity), rounds)
 
 
 def _line(work: str, ours: str, trl: str = "", lightbinpack: str = "", target: str = "", met: bool = True) -> str:

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ..attention.packer import form_for_model
+from ..attention.packer import expects_packed, form_for_model
 from ..backends import Backend, Tensor, to_numpy
 from ..collators.arrangement import Arrangement
 from ..collators.base import Collator
@@ -42,14 +42,14 @@ def ask_model(collator: "DataCollatorForLanguageModeling", model: object) -> Non
         set_option(collator, "position_ids_start", form.facts.start)
 
 
-def comes_packed(table: Table, by_positions: bool) -> bool:
+def comes_packed(table: Table, settings: "DataCollatorForLanguageModeling") -> bool:
     """Without masking, upstream's programs pack by positions themselves, so only `seq_lengths` count there."""
     if "seq_lengths" in table:
         return not all_none(table["seq_lengths"])
-    if not by_positions or "position_ids" not in table:
+    if "position_ids" not in table or not (settings.mlm or expects_packed(settings)):
         return False
     try:
-        return Batch(table.copy(), "input_ids", None).packing is not None
+        return Batch(table.copy(), "input_ids", None, (), expects_packed(settings)).packing is not None
     except ValueError:  # the padded route names what is wrong, if upstream would not take it either
         return False
 
@@ -74,7 +74,7 @@ class PackedBatch:
         lengths = row_lengths(table["input_ids"]) or read_flat("input_ids", table["input_ids"])[1]
         for name, rows in taken.items():
             table[name] = np.split(read_guide(name, rows, lengths), np.cumsum(lengths)[:-1])
-        self._batch = batch = Batch(table, "input_ids", masking.id_column)
+        self._batch = batch = Batch(table, "input_ids", masking.id_column, (), expects_packed(settings))
         batch.drop_padding()
         ids = batch["input_ids"]
         if not len(ids.values):

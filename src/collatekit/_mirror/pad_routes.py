@@ -8,7 +8,7 @@ from ..columns.container import convert_arrays, new_batch
 from ..columns.conventions import PadValues, usual_filler
 from ..columns.layout import Room
 from ..columns.table import Table, read_columns, read_features, sized, unwrap_single_texts
-from ..columns.values import is_sequence, to_python
+from ..columns.values import ListColumn, is_sequence, to_python
 from ..tokenizer_protocol import Tokenizer
 from .calls import Batched
 from .column_padding import follows_ids
@@ -58,7 +58,7 @@ def pad_table(
         apply_pad_values(table, pad_values, request.fillers(tokenizer), lengths, list(map(len, table[main])), left)
     if square_masks is not None:
         table["attention_mask"] = to_tensor("attention_mask", square_masks, backend_of(square_masks[0]) or NUMPY)
-    return new_batch(dict(table))
+    return new_batch({name: rows.tolist() if type(rows) is ListColumn else rows for name, rows in table.items()})
 
 
 def _pad_one(

@@ -4,12 +4,12 @@ from typing import Any, Literal, NamedTuple, get_args
 
 import numpy as np
 
-from ..backends import Backend, Tensor, backend_of, to_numpy
+from ..backends import Array, Backend, Tensor, backend_of, to_numpy
 from ..columns.errors import check_size
 from ..columns.layout import PackedLayout
 from ..columns.segments import Segments
 
-Attention = Literal["positions", "flash", "mask", "layer_masks", "segments"]
+Attention = Literal["positions", "flash", "mask", "layer_masks", "square_mask", "segments"]
 FORMS: tuple[str, ...] = get_args(Attention)
 
 FULL, SLIDING = "full_attention", "sliding_attention"
@@ -68,6 +68,8 @@ def form_inputs(name: str, facts: ModelFacts, layout: PackedLayout, backend: Bac
         inputs["segment_ids"] = layout.segment_ids()
     elif name == "mask":
         inputs["attention_mask"] = _mask(layout, facts, facts.window, backend)
+    elif name == "square_mask":
+        inputs["attention_mask"] = _visible(layout, facts, facts.window).astype(np.int64)
     elif name == "layer_masks":
         windows = {kind: facts.window if kind == SLIDING else None for kind in facts.layer_types}
         inputs["attention_mask"] = {kind: _mask(layout, facts, window, backend) for kind, window in windows.items()}
@@ -78,16 +80,20 @@ def form_inputs(name: str, facts: ModelFacts, layout: PackedLayout, backend: Bac
     return inputs
 
 
-def _mask(layout: PackedLayout, facts: ModelFacts, window: int | None, backend: Backend) -> Tensor:
-    """Additive, since eager and flex attention add a boolean mask too. It takes the place of the model's window."""
+def _visible(layout: PackedLayout, facts: ModelFacts, window: int | None) -> Array:
+    """Whom each token may see. A mask takes the place of the model's window, so that goes into it."""
     count, width = layout.shape
-    check_size("attention_mask", (count, 1, width, width), count * width * width * 4 * max(len(facts.layer_types), 1))
+    check_size("attention_mask", (count, width, width), count * width * width * 8)
     reach = width if window is None else window - bool(facts.causal)
     near = np.tri(width, k=0 if facts.causal else reach, dtype=bool) & ~np.tri(width, k=-reach - 1, dtype=bool)
     numbers = layout.segment_numbers()
-    visible = (numbers[:, None, :, None] == numbers[:, None, None, :]) & near
-    mask = np.where(visible, np.float32(0), np.float32(_HIDDEN.get(facts.dtype, _HIDDEN_OTHERWISE)))
-    return backend.floats(mask, facts.dtype)
+    return np.asarray((numbers[:, :, None] == numbers[:, None, :]) & near)
+
+
+def _mask(layout: PackedLayout, facts: ModelFacts, window: int | None, backend: Backend) -> Tensor:
+    """Additive, since eager and flex attention would add a boolean mask too."""
+    hidden = np.float32(_HIDDEN.get(facts.dtype, _HIDDEN_OTHERWISE))
+    return backend.floats(np.where(_visible(layout, facts, window)[:, None], np.float32(0), hidden), facts.dtype)
 
 
 def mend_boundaries(batch: dict[str, Any]) -> None:

@@ -39,6 +39,10 @@ def form_for_model(settings: Packs, model: object) -> Form:
     return form
 
 
+def expects_packed(settings: Packs) -> bool:
+    return settings.attention not in (None, "refused")
+
+
 def is_flat(settings: Packs) -> bool:
     """Whether packed examples all go into one row."""
     return bool(settings.padding_free) or settings.attention == "flash"
@@ -71,13 +75,13 @@ def packed_inputs(
 
 
 def _completed(name: str, facts: ModelFacts, causal: bool | None) -> ModelFacts:
-    if name in ("mask", "layer_masks") and causal is None:
+    if "mask" in name and causal is None:
         raise ValueError(f"attention={name!r} has to know whether it is causal. Set predicts_next on your class.")
     if name == "layer_masks" and not facts.layer_types:
         raise ValueError(
             'attention="layer_masks" needs the layer types and the window. Pass model= too, for its config.'
         )
-    if name == "mask" and facts.window is not None and len(facts.layer_types) > 1:
+    if name in ("mask", "square_mask") and facts.window is not None and len(facts.layer_types) > 1:
         raise ValueError(
             'Only some of this model\'s layers have a window, so one mask cannot serve. Use "layer_masks".'
         )

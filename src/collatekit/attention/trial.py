@@ -101,6 +101,7 @@ class _Trial:
             )
             if facts.window is None or len(facts.layer_types) < 2:
                 yield Form.of("mask", masked)
+                yield Form.of("square_mask", masked)
             if set(facts.layer_types) <= {FULL, SLIDING} and facts.layer_types:
                 yield Form.of("layer_masks", masked)
         if facts.causal:  # for layers that are no attention, such as convolutions

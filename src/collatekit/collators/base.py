@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal, cast, overload
 import numpy as np
 
 from ..attention.forms import Attention, facts_of
-from ..attention.packer import form_for_model
+from ..attention.packer import expects_packed, form_for_model
 from ..backends import Array, Backend, Framework, collator_framework, get_backend
 from ..columns.batch import Batch, Value
-from ..columns.conventions import PadValues
+from ..columns.conventions import PadValues, holds_ids
 from ..columns.stacking import fitted
 from ..columns.table import Features, read_table
 from ..hidden_state import has_hidden, hidden
@@ -105,7 +105,9 @@ class Collator(FollowsEpochs):
         return arranged.delivered({name: converted(name, value, backend) for name, value in arranged.columns.items()})
 
     def _read(self, features: Features) -> Batch:
-        return Batch(read_table(features, self._main()), self._main(), self.id_column, self.own_width)
+        return Batch(
+            read_table(features, self._main()), self._main(), self.id_column, self.own_width, expects_packed(self)
+        )
 
     def _main(self) -> str:
         return self.main_column
@@ -120,4 +122,7 @@ class Collator(FollowsEpochs):
 def converted(name: str, value: Any, backend: Backend) -> Any:
     if not isinstance(value, np.ndarray):
         return value
-    return backend.default_floats(value) if value.dtype == np.float64 else fitted(name, value, backend)
+    if value.dtype == np.float64:
+        return backend.default_floats(value)
+    narrow = value.dtype.kind == "i" and value.itemsize < 8 and holds_ids(name)  # torch's losses take int64 alone
+    return fitted(name, value.astype(np.int64) if narrow else value, backend)

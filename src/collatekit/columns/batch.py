@@ -25,7 +25,14 @@ class Batch(Mapping[str, Any]):
     Columns with one entry for each token are cut together with the ids. A row that came packed is several examples.
     """
 
-    def __init__(self, table: Table, main: str, id_column: str | None, unaligned: Collection[str] = ()) -> None:
+    def __init__(
+        self,
+        table: Table,
+        main: str,
+        id_column: str | None,
+        unaligned: Collection[str] = (),
+        expects_packed: bool = False,
+    ) -> None:
         ids, self._stored = read_integers(main, table.require(main))
         self.table, self.main, self._unaligned = table, main, unaligned
         self._kept: Array | None = None
@@ -34,12 +41,11 @@ class Batch(Mapping[str, Any]):
         self._rows = Segments(self._stored)
         self._columns: dict[str, Value] = {main: Ragged(ids, self._rows)}
         self._present = _read_attention(table, self._stored) if main == "input_ids" else None
-        self.packing = read_packing(table, self._rows, self._present) if main == "input_ids" else None
+        self.packing = read_packing(table, self._rows, self._present, expects_packed) if main == "input_ids" else None
         if self.packing is not None:
             self._cut(self.packing.kept, self.packing.examples)
-            for name, rows in table.items():
-                if not self.is_aligned(name):
-                    table[name] = self.packing.per_example(name, rows)
+            self._unaligned = {name for name in table if not self.is_aligned(name)}
+            table.update({name: self.packing.per_example(name, table[name]) for name in self._unaligned})
         self.names = take_names(table, id_column)
 
     def __getitem__(self, name: str) -> Any:
@@ -75,7 +81,12 @@ class Batch(Mapping[str, Any]):
     def aligned(self, name: str) -> Ragged:
         """The column, which has to have one entry for each token."""
         if not self.is_aligned(name):
-            check_aligned(name, read_flat(name, self.table.require(name))[1], self._stored)
+            rows = self.table.require(name)
+            if self.packing is not None:
+                raise bad_value(
+                    name, 0, rows[0], "belongs to an example as a whole", "Give it one entry for each token."
+                )
+            check_aligned(name, read_flat(name, rows)[1], self._stored)
         column: Ragged = self[name]
         return column
 

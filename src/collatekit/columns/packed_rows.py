@@ -36,14 +36,17 @@ class Packing(NamedTuple):
         return [row for row, count in zip(rows, self.groups, strict=True) for _ in range(count)]
 
 
-def read_packing(table: Table, rows: Segments, present: Array | None) -> Packing | None:
-    """Remove the columns that tell the examples apart. `None`, and no change, for rows that are one example each."""
+def read_packing(table: Table, rows: Segments, present: Array | None, expected: bool) -> Packing | None:
+    """Remove the columns that tell the examples apart. `None`, and no change, for rows that are one example each.
+
+    If packed rows are `expected`, positions that count from 0 make one, though it hold a single example.
+    """
     stated = table.take("seq_lengths")
     if stated is None and "position_ids" not in table:
         return None
     tokens = rows if present is None else Segments(rows.sum(present))
     if stated is None:
-        starts = _restarts(table["position_ids"], rows, tokens, present)
+        starts = _restarts(table["position_ids"], rows, tokens, present, expected)
         if starts is None:
             return None
         lengths, groups, width = np.diff(np.flatnonzero(starts), append=tokens.total), tokens.sum(starts).tolist(), None
@@ -69,7 +72,7 @@ def _checked(lengths: Array, groups: Segments, rows: Segments, tokens: Segments,
     raise bad_value("seq_lengths", row, stated, problem, "Truncate the examples before you pack them.")
 
 
-def _restarts(column: Column, rows: Segments, tokens: Segments, present: Array | None) -> Array | None:
+def _restarts(column: Column, rows: Segments, tokens: Segments, present: Array | None, expected: bool) -> Array | None:
     """The first token of each example, if the positions count up and go back to one start in some row."""
     if row_lengths(column) != rows.lengths.tolist() or not rows.total:
         return None
@@ -82,7 +85,11 @@ def _restarts(column: Column, rows: Segments, tokens: Segments, present: Array |
     starts[tokens.firsts()] = False
     restarts = positions[starts]
     counts_up = len(restarts) < tokens.total - len(tokens.firsts())
-    if not len(restarts) or not counts_up or (restarts != positions.min()).any():
+    if len(restarts):
+        is_packed = counts_up and (restarts == positions.min()).all()
+    else:
+        is_packed = expected and len(positions) and not positions[tokens.firsts()].any()
+    if not is_packed:
         return None
     starts[tokens.firsts()] = True
     return starts

@@ -11,6 +11,7 @@ from .integer_lists import pack_integers
 from .values import (
     NUMERIC,
     Column,
+    ListColumn,
     in_native_order,
     is_sequence,
     to_integers,
@@ -21,6 +22,8 @@ from .values import (
 
 def read_flat(name: str, rows: Column) -> tuple[Array, list[int]]:
     """The rows end to end, in memory of their own, and their lengths."""
+    if type(rows) is ListColumn:
+        return rows.values(), rows.lengths
     if type(rows) is not list:
         block = to_numpy(rows)
         if block.ndim > 1 and block.dtype.kind in NUMERIC:

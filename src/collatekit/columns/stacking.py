@@ -9,7 +9,17 @@ from ..backends import Array, Backend, backend_of
 from .conventions import TOKENIZER_MASKS, holds_ids
 from .errors import bad_value
 from .integer_lists import pack_integers
-from .values import NUMERIC, Column, first_leaf, in_native_order, is_sequence, to_integers, to_numbers, to_python
+from .values import (
+    NUMERIC,
+    Column,
+    ListColumn,
+    first_leaf,
+    in_native_order,
+    is_sequence,
+    to_integers,
+    to_numbers,
+    to_python,
+)
 
 PAD_THEM = "Pad the rows to one length: pass padding=True, or use a collator that pads."
 
@@ -33,6 +43,8 @@ def fitted(name: str, array: Array, backend: Backend) -> Array:
 
 def row_lengths(rows: Column) -> list[int] | None:
     """`None` unless every row is a sequence."""
+    if type(rows) is ListColumn:
+        return rows.lengths
     if type(rows) is not list:
         shape: Sequence[int] = getattr(rows, "shape", ())
         return [shape[1]] * len(rows) if len(shape) > 1 else None
@@ -44,6 +56,8 @@ def row_lengths(rows: Column) -> list[int] | None:
 def is_opaque(rows: Column) -> bool:
     """Whether the column holds text or records, such as chat messages, which are passed on as they are."""
     leaf = first_leaf(rows)
+    if leaf is None and type(rows) is list:  # rows of mixed sources
+        leaf = first_leaf([row for row in rows if row is not None])
     if backend_of(leaf) is not None and _may_hold_text(leaf):
         leaf = first_leaf(to_python(leaf))
     return isinstance(leaf, (str, bytes, dict))
@@ -55,6 +69,10 @@ def _may_hold_text(tensor: Any) -> bool:
 
 def stack_numbers(name: str, rows: Column, fix: str = PAD_THEM) -> Array:
     """Equally shaped numeric rows as a new array, or an error about the first row that is not one of them."""
+    if type(rows) is ListColumn:
+        if len(set(rows.lengths)) == 1:
+            return rows.values().reshape(len(rows), rows.lengths[0])
+        rows = rows.tolist()
     if type(rows) is not list:
         return to_numbers(name, 0, rows).copy()
     kinds = set(map(type, rows))

@@ -6,9 +6,10 @@ from collections.abc import Collection, Container, Iterable, Mapping, Sequence, 
 from typing import Any, TypeAlias
 
 from ..backends import backend_of
+from .arrow import read_arrow_column
 from .conventions import LABEL_COLUMNS, usual_filler
 from .errors import UnevenColumnsError, bad_value, warn_once
-from .values import Column, depth, is_sequence
+from .values import Column, ListColumn, depth, is_sequence
 
 _EMPTY = "The batch is empty: it has no rows. Pass at least one, and check any filter that runs before the collator."
 
@@ -97,7 +98,7 @@ def read_features(features: Any, main: str = "input_ids", row_depth: int = 1) ->
     """Read a sequence of rows, a mapping of columns, or one example, whose `main` column has `row_depth` axes."""
     if type(features) is not list:
         if hasattr(features, "to_pydict"):  # Arrow
-            return read_columns(features.to_pydict())
+            return read_columns(dict(zip(features.column_names, features.columns, strict=True)))
         if hasattr(features, "columns") and hasattr(features, "to_dict"):  # a data frame
             return read_columns({name: features[name].to_list() for name in features.columns})
         if isinstance(features, Mapping):
@@ -143,7 +144,9 @@ def _attributes(row: Any) -> dict[str, Any] | None:
 
 
 def sized(value: Any) -> Any:
-    """A ragged tensor, which has rows but no length, as a list of its rows."""
+    """Arrow's columns, and ragged tensors, which have rows but no length, in a form that reads as a list of rows."""
+    if hasattr(value, "to_pylist"):
+        return read_arrow_column(value)
     return list(value) if hasattr(value, "ragged_rank") else value
 
 
@@ -196,7 +199,7 @@ def read_columns(columns: Mapping[str, Any]) -> Table:
             found = f"{len(rows)} rows" if is_sequence(rows) else f"the single value {rows!r:.80}"
             raise UnevenColumnsError(f"Column {name!r} has {found}, but the batch has {size} rows. Give it {size}.")
         is_block = backend_of(rows) is not None and getattr(rows.dtype, "kind", "") != "O"
-        table[name] = rows if is_block else list(rows)
+        table[name] = rows if is_block or type(rows) is ListColumn else list(rows)
     return table
 
 
@@ -224,3 +227,15 @@ def read_table(features: Features, main: str = "input_ids") -> Table:
     if main == "input_ids" and main in table:
         unwrap_single_texts(table)
     return table
+
+
+def read_example(index: int, row: object) -> Mapping[str, Any]:
+    """One row of a dataset, in any form that a batch may hold."""
+    if type(row) is not dict:
+        row = {"input_ids": row} if _is_bare(row, "input_ids") else _as_dict(index, row)
+    ids = row.get("input_ids")
+    if not is_sequence(ids) or not _all_wrapped([ids], 2):
+        return row
+    table = Table({name: [value] for name, value in row.items()})
+    unwrap_single_texts(table)
+    return {name: rows[0] for name, rows in table.items()}

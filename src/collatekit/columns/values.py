@@ -1,5 +1,6 @@
 """Single values as they are stored: Python's, NumPy's or a framework's."""
 
+import itertools
 from collections.abc import Iterator
 from typing import Any, Protocol
 
@@ -20,6 +21,37 @@ class Column(Protocol):
     def __getitem__(self, index: int, /) -> Any: ...
 
 
+class ListColumn:
+    """Stands for a column of Python's lists, and makes one only if somebody asks for it."""
+
+    def __init__(self, parts: list[Array], lengths: list[int]) -> None:
+        self._parts, self.lengths = parts, lengths
+        self._ends = list(itertools.accumulate(lengths))
+
+    def values(self) -> Array:
+        """End to end in new memory, in the dtype that the lists would give."""
+        kind, size = self._parts[0].dtype.kind, self._parts[0].itemsize
+        dtype = np.float64 if kind == "f" else np.int64 if kind == "i" or (kind == "u" and size < 8) else None
+        return np.concatenate(self._parts, dtype=dtype)
+
+    def first(self) -> object:
+        return next((part[0].item() for part in self._parts if len(part)), 0)
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+    def __getitem__(self, index: int) -> list[object]:
+        if len(self._parts) > 1:
+            self._parts = [np.concatenate(self._parts)]
+        return list(self._parts[0][self._ends[index] - self.lengths[index] : self._ends[index]].tolist())
+
+    def __iter__(self) -> Iterator[list[object]]:
+        return map(self.__getitem__, range(len(self)))
+
+    def tolist(self) -> list[list[object]]:
+        return list(self)
+
+
 def is_sequence(value: object) -> bool:
     if isinstance(value, (list, tuple)):
         return True
@@ -33,7 +65,7 @@ def first_leaf(value: object) -> Any:
     """The first thing inside nested lists and tuples, or the integer 0 if they are empty."""
     while isinstance(value, (list, tuple)):
         value = next((item for item in value if not isinstance(item, (list, tuple)) or item), 0)
-    return value
+    return value.first() if type(value) is ListColumn else value
 
 
 def depth(value: Any) -> int:

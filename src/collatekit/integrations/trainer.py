@@ -1,4 +1,4 @@
-"""Telling a collator the epoch under transformers' `Trainer`."""
+"""Telling a collator and a packed dataset the epoch under transformers' `Trainer`."""
 
 import copy
 import math
@@ -9,13 +9,14 @@ from collections.abc import Callable
 from typing import Any
 
 from ..hidden_state import hidden
+from ..packing.dataset import PackedDataset
 from ..randomness.source import FollowsEpochs, Source
 
 _MISSING = object()
 
 
 class EpochCallback:
-    """Pass `callbacks=[EpochCallback()]` to `Trainer` for fresh masks in each epoch, also after a resume.
+    """Pass `callbacks=[EpochCallback()]` to `Trainer` for fresh masks and packed rows in each epoch, also on resuming.
 
     Training gets a copy of the collator, which follows changes to its settings. The original stays at its epoch, and
     serves evaluation.
@@ -29,13 +30,14 @@ class EpochCallback:
     def on_train_begin(self, args: Any, state: Any, control: Any, train_dataloader: Any = None, **kwargs: Any) -> None:
         holder, name = collator_slot(train_dataloader)
         original = getattr(holder, name, None)
-        self._followers = []
+        dataset = getattr(train_dataloader, "dataset", None)
+        self._followers = [dataset] if isinstance(dataset, PackedDataset) else []
         if hasattr(original, "set_epoch"):
             _expect_evaluation(original)
             # Evaluation has no event at its start and is collated a batch ahead, so one collator cannot serve both.
             self._followers.append(_TrainingCopy(original))
-            setattr(holder, name, self._followers[0])
-        elif not type(original).__module__.startswith("collatekit."):
+            setattr(holder, name, self._followers[-1])
+        elif not self._followers and not type(original).__module__.startswith("collatekit."):
             message = f"EpochCallback does nothing: {original!r:.80} has no set_epoch. Pass the collator itself."
             warnings.warn(message, stacklevel=2)
         try:

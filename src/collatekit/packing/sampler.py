@@ -1,7 +1,5 @@
 """Batches of examples of similar length, for models that cannot be packed."""
 
-import contextlib
-import numbers
 import reprlib
 import zlib
 from collections.abc import Iterator, Mapping
@@ -9,9 +7,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..backends import Array, to_numpy
+from ..backends import Array
 from ..columns.errors import check_count
 from ..randomness.epoch import check_epoch
+from .arguments import check_seed, read_lengths
 from .batch_sizes import batch_offsets
 from .histogram import histogram_of, narrowed
 from .shuffle import epoch_permutations, longest_first, shuffled_range
@@ -51,7 +50,7 @@ class TokenBudgetSampler:
         pad_to_multiple_of: int | None = None,
     ) -> None:
         self._max_tokens = check_count("max_tokens", max_tokens)
-        self._seed = _check_seed(seed)
+        self._seed = check_seed(seed)
         self._world_size = check_count("world_size", world_size)
         self._rank = check_count("rank", rank, least=0)
         if self._rank >= self._world_size:
@@ -59,7 +58,7 @@ class TokenBudgetSampler:
                 f"rank={rank} is not below world_size={world_size}. Count ranks from 0, and pass their number too."
             )
         multiple = 1 if pad_to_multiple_of is None else check_count("pad_to_multiple_of", pad_to_multiple_of)
-        self._widths = _padded_widths(_read_lengths(lengths), self._max_tokens, multiple)
+        self._widths = _padded_widths(read_lengths(lengths), self._max_tokens, multiple)
         self._offsets = batch_offsets(histogram_of(self._widths), self._max_tokens, self._world_size)
         # What the batches depend on. Not the rank, so that one rank's state serves all.
         self._settings = {
@@ -124,32 +123,6 @@ class TokenBudgetSampler:
         if batches > len(self):
             raise ValueError(f"batches={batches} is past the epoch's end. Pass a number from 0 to {len(self)}.")
         return _Progress(check_epoch(state["epoch"]), batches)
-
-
-def _check_seed(seed: object) -> int:
-    if isinstance(seed, numbers.Integral) and -(2**63) <= int(seed) < 2**64:
-        return int(seed)
-    raise ValueError(f"seed={seed!r} is not a whole number of at most 64 bits. Pass seed=0.")
-
-
-def _read_lengths(lengths: object) -> Array:
-    fix = 'Pass one whole number for each example, such as [len(ids) for ids in dataset["input_ids"]].'
-    if not hasattr(lengths, "shape"):
-        # A dataset's column gives one slice hundreds of times as fast as its items.
-        with contextlib.suppress(TypeError, KeyError):
-            lengths = lengths[:]  # type: ignore[index]
-    try:
-        array = to_numpy(lengths)
-    except (ValueError, TypeError):
-        array = None
-    if array is None or array.ndim != 1 or array.dtype.kind not in "iuf":
-        raise ValueError(f"lengths={reprlib.repr(lengths)} is not a sequence of numbers. {fix}")
-    wrong = array < 0
-    if array.dtype.kind == "f":
-        wrong |= ~np.isfinite(array) | (array != np.rint(array))
-    if wrong.any():
-        raise ValueError(f"lengths[{wrong.argmax()}] is {array[wrong.argmax()]}, which is no length. {fix}")
-    return array
 
 
 def _padded_widths(lengths: Array, max_tokens: int, multiple: int) -> Array:

@@ -107,7 +107,7 @@ class DataCollatorForLanguageModeling(SeededCollator):
             guides = ("offset_mapping",) * by_offsets + WORD_GUIDES * bool(self.whole_word_mask)
         if "offset_mapping" not in guides:
             table.discard("offset_mapping")
-        if settings.padding_free or comes_packed(table, by_positions=self.mlm):
+        if settings.padding_free or comes_packed(table, settings):
             packed = PackedBatch(masking, table, guides)
             if not self.mlm:
                 return packed.finished(packed.grid.ids, labels_by_pad_id(self, packed.grid, id_rows, supplied), backend)

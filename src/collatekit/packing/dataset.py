@@ -1,0 +1,138 @@
+"""A dataset of packed rows, each a function of the lengths, the seed, the epoch and its number."""
+
+import itertools
+import operator
+from collections import UserDict
+from collections.abc import Iterator, Sized
+from typing import Any, SupportsIndex
+
+import numpy as np
+
+from ..backends import Array
+from ..columns.errors import bad_length, check_count
+from ..columns.packed_rows import SeqLengths
+from ..columns.reading import read_flat
+from ..columns.segments import Segments
+from ..hidden_state import hidden
+from ..randomness.source import FollowsEpochs, Source
+from .arguments import check_seed, read_lengths
+from .pieces import Overflow, check_overflow, cut_into_pieces, token_columns
+from .plan import Arrangement, Plan
+from .sources import Example, Indexable, examples_of
+
+_SAMPLE = 64  # examples that tell which columns have one entry for each token
+
+
+class PackedRow(UserDict[str, Any]):
+    """No `dict`, since `Trainer` would remove from that what its model does not take, such as `seq_lengths`."""
+
+
+class PackedDataset(FollowsEpochs):
+    """Rows of at most `max_length` tokens, which hold every example once in each epoch.
+
+    An item has its examples' columns end to end, and `seq_lengths`. A column that has no entry for each token becomes
+    a list with one value for each example.
+
+    Args:
+        dataset: Anything with a length and an index. Its tokens are not copied.
+        max_length: The width of the rows, and of the batches that collators make of them.
+        seed: Decides each row's examples and the order of the rows, with the epoch.
+        overflow: What happens to an example that is too long: an error, truncation, or a split into several.
+        lengths: Each example's tokens without padding, which saves measuring them.
+        reserve: Room to leave for each example, for an objective that adds tokens.
+    """
+
+    def __init__(
+        self,
+        dataset: Indexable,
+        max_length: int,
+        *,
+        seed: int = 0,
+        overflow: Overflow = "error",
+        lengths: Sized | None = None,
+        reserve: int = 0,
+    ) -> None:
+        self.max_length, self.seed = check_count("max_length", max_length), check_seed(seed)
+        reserve = check_count("reserve", reserve, least=0)
+        if reserve >= self.max_length:
+            raise ValueError(f"reserve={reserve} leaves no room in max_length={max_length}. It is for each example.")
+        check_overflow(overflow)
+        self._examples = examples_of(dataset)
+        self._lengths = self._examples.lengths() if lengths is None else read_lengths(lengths)
+        if len(self._lengths) != len(dataset):
+            raise ValueError(
+                f"lengths has {len(self._lengths)} entries, but the dataset {len(dataset)}. Give one each."
+            )
+        self._pieces = cut_into_pieces(self._lengths, self.max_length - reserve, overflow)
+        self._plan = Plan(self._pieces.lengths.astype(np.int64) + reserve, self.max_length)
+        sample = self._examples.fetch(np.linspace(0, len(dataset) - 1, min(_SAMPLE, len(dataset)), dtype=int).tolist())
+        self._names = list(dict.fromkeys(name for example in sample for name in example))
+        self._token_names = token_columns({name: [row.get(name) for row in sample] for name in self._names})
+        self._arranged: tuple[tuple[int, int], Arrangement] | None = None
+
+    def __len__(self) -> int:
+        return len(self._plan)
+
+    def __repr__(self) -> str:
+        padding = 1 - int(self._pieces.lengths.sum()) / (len(self) * self.max_length) if len(self) else 0
+        rows = f"{len(self):,} rows of {self.max_length:,} tokens"
+        return f"PackedDataset({len(self._lengths):,} examples in {rows}, {padding:.2%} padding)"
+
+    def __getstate__(self) -> dict[str, object]:
+        return vars(self) | {"_arranged": None}
+
+    def __iter__(self) -> Iterator[PackedRow]:
+        return map(self.__getitem__, range(len(self)))
+
+    def __getitem__(self, index: SupportsIndex) -> PackedRow:
+        if not -len(self) <= operator.index(index) < len(self):
+            raise IndexError(f"There is no row {index}: the examples make {len(self)} rows.")
+        pieces = self._arrangement().row(operator.index(index))
+        indices, starts = (part.tolist() for part in self._pieces.origins(pieces))
+        examples = self._examples.fetch(indices)
+        lengths = SeqLengths(self._pieces.lengths[pieces].tolist())
+        lengths.width = self.max_length
+        item = self._token_columns(examples, indices, starts, lengths)
+        for name in dict.fromkeys(itertools.chain(self._names, *examples)):
+            if name not in self._token_names:
+                item[name] = [example.get(name) for example in examples]
+        row = PackedRow()
+        row.data = item | {"seq_lengths": lengths}
+        return row
+
+    def _arrangement(self) -> Arrangement:
+        key, arranged = (self.seed, hidden(self, Source).epoch.value), self._arranged
+        if arranged is None or arranged[0] != key:
+            arranged = self._arranged = key, self._plan.arrange(*key)
+        return arranged[1]
+
+    def _token_columns(
+        self, examples: list[Example], indices: list[int], starts: list[int], lengths: list[int]
+    ) -> dict[str, Any]:
+        columns, stored = {}, None
+        for name in self._token_names:
+            values, own = _read(name, [example.get(name) for example in examples], indices)
+            if stored is not None and own != stored:
+                at = next(at for at, pair in enumerate(zip(own, stored, strict=True)) if pair[0] != pair[1])
+                fix = "Give it one entry for each token."
+                raise bad_length(name, indices[at], own[at], f"but the row has {stored[at]} ids", fix)
+            columns[name], stored = values, own
+        mask, real = columns.pop("attention_mask", None), stored or []
+        if mask is not None and not mask.all():
+            real = Segments(real).sum(mask != 0).tolist()
+            columns = {name: values[mask != 0] for name, values in columns.items()}
+        if real != (planned := self._lengths[indices].tolist()):
+            at = next(at for at, length in enumerate(real) if length != planned[at])
+            fix = "Pass lengths that count no padding, or none, and do not let a transform change them."
+            raise bad_length("input_ids", indices[at], real[at], f"but it was planned with {planned[at]}", fix)
+        if real != lengths:
+            kept = Segments(lengths).indices(Segments(real).starts + starts)
+            columns = {name: values[kept] for name, values in columns.items()}
+        return columns
+
+
+def _read(name: str, rows: list[object], indices: list[int]) -> tuple[Array, list[int]]:
+    try:
+        return read_flat(name, rows)
+    except ValueError as error:
+        raise ValueError(f"{error} Its rows count the examples {indices} of the dataset.") from None

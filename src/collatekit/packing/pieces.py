@@ -1,0 +1,65 @@
+"""What is planned: the examples, or what `overflow` leaves of those that are too long."""
+
+from collections.abc import Container, Mapping
+from typing import Literal, NamedTuple, get_args
+
+import numpy as np
+
+from ..backends import Array
+from ..columns.conventions import LOSS_MASKS
+from ..columns.errors import bad_length
+from ..columns.segments import Segments
+from ..columns.stacking import is_opaque, row_lengths
+from ..columns.table import all_none
+from ..columns.values import Column
+
+Overflow = Literal["error", "truncate", "split"]
+
+
+class Pieces(NamedTuple):
+    lengths: Array
+    examples: Array | None = None  # where each piece comes from, unless it is the example of its own number
+    starts: Array | None = None  # its first token in that example, unless that is 0
+
+    def origins(self, pieces: Array) -> tuple[Array, Array]:
+        """The example and the first token of each of these."""
+        if self.examples is None or self.starts is None:
+            return pieces, np.zeros(len(pieces), np.int64)
+        return self.examples[pieces], self.starts[pieces]
+
+
+def check_overflow(overflow: object) -> None:
+    if overflow not in get_args(Overflow):
+        raise ValueError(f'overflow={overflow!r} is unknown. Use "error", "truncate" or "split".')
+
+
+def cut_into_pieces(lengths: Array, room: int, overflow: Overflow) -> Pieces:
+    too_long = np.flatnonzero(lengths > room)
+    if not len(too_long):
+        return Pieces(lengths)
+    if overflow == "error":
+        problem = f"over the {room} that fit, as are {len(too_long):,} of the {len(lengths):,} rows in all"
+        fix = 'Pass overflow="split" to keep every token, or overflow="truncate", or raise max_length.'
+        raise bad_length("input_ids", int(too_long[0]), int(lengths[too_long[0]]), problem, fix)
+    if overflow == "truncate":
+        return Pieces(np.minimum(lengths, room))
+    counts = Segments(np.maximum(-(-lengths.astype(np.int64) // room), 1))
+    examples, starts = counts.spread(np.arange(len(lengths))), counts.positions() * room
+    return Pieces(np.minimum(lengths[examples] - starts, room), examples, starts)
+
+
+def refuse_packed(names: Container[str]) -> None:
+    if "seq_lengths" in names:
+        raise ValueError("Column 'seq_lengths' says that the rows are packed already. Pass them to the collator.")
+
+
+def token_columns(columns: Mapping[str, Column]) -> list[str]:
+    """Those with one number for each token, the ids first."""
+    refuse_packed(columns)
+    lengths = row_lengths(columns.get("input_ids", [None]))
+    others = {name: rows for name, rows in columns.items() if name != "input_ids" and not is_opaque(rows)}
+    aligned = [name for name, rows in others.items() if lengths and row_lengths(rows) == lengths]
+    for name in others.keys() & {"attention_mask", *LOSS_MASKS} - set(aligned):
+        if lengths and not all_none(others[name]):
+            aligned.append(name)  # so that the row in which it does not fit is named
+    return ["input_ids", *aligned]
