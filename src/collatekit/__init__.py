@@ -3,6 +3,10 @@
 import _collatekit_startup
 
 from .collators.base import Collator
+from .collators.fill_in_the_middle import DataCollatorForFillInTheMiddle
+from .collators.masked_diffusion import DataCollatorForMaskedDiffusion
+from .collators.preference import DataCollatorForPreference
+from .collators.sequences import DataCollatorForSequences
 from .columns.ragged import Ragged
 from .data.data_collator import (
     DataCollator,
@@ -54,11 +58,15 @@ __all__ = [
     "Collator",
     "DataCollator",
     "DataCollatorForCausalLM",
+    "DataCollatorForFillInTheMiddle",
     "DataCollatorForLanguageModeling",
+    "DataCollatorForMaskedDiffusion",
     "DataCollatorForMultipleChoice",
     "DataCollatorForPermutationLanguageModeling",
+    "DataCollatorForPreference",
     "DataCollatorForSOP",
     "DataCollatorForSeq2Seq",
+    "DataCollatorForSequences",
     "DataCollatorForSpanCorruption",
     "DataCollatorForTokenClassification",
     "DataCollatorForWholeWordMask",

@@ -5,9 +5,17 @@ import inspect
 import re
 
 import collatekit
+from docs.examples.mixture_of_denoisers import TAGS, MixtureOfDenoisers
+from docs.examples.text_infilling import TextInfilling
 from tests.support import random_rows, tiny_tokenizer
 
-MARKS = [*(f"<extra_id_{number}>" for number in range(10)), "<fim_prefix>", "<fim_suffix>", "<fim_middle>"]
+MARKS = [
+    *(f"<extra_id_{number}>" for number in range(100)),
+    *TAGS.values(),
+    "<fim_prefix>",
+    "<fim_suffix>",
+    "<fim_middle>",
+]
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -28,7 +36,7 @@ class Echo(collatekit.Collator):
 
 EXPORTED = [getattr(collatekit, name) for name in collatekit.__all__]
 KINDS = [kind for kind in EXPORTED if inspect.isclass(kind) and issubclass(kind, collatekit.Collator)]
-KINDS += [DropWords, Echo]
+KINDS += [DropWords, Echo, TextInfilling, MixtureOfDenoisers]
 
 
 def marked_tokenizer(**settings):

@@ -206,6 +206,15 @@ def check_model(kind, rows):
         assert batch["use_cache"] is False and "cu_seq_lens_q" not in batch
 
 
+def check_concat_columns(kind, rows):
+    patches = [None, np.ones((4, 6), np.float32), np.zeros((8, 6), np.float32)]
+    given = [rows[0], *(row | {"patches": values} for row, values in zip(rows[1:], patches, strict=False))]
+    batch = build(kind, concat_columns=["patches"])(given)
+    copies = len(batch.get("input_ids", given)) // len(given)
+    assert lists(batch["patches"]) == lists(np.concatenate(patches[1:] * copies))
+    assert "patches" not in build(kind, concat_columns=["patches"])(given[:2])
+
+
 @pytest.mark.parametrize("by", ["seq_lengths", "position_ids"])
 @pytest.mark.parametrize("padding_free", [False, True])
 def test_rows_that_come_packed_give_what_their_examples_give(kind, rows, by, padding_free):

@@ -1,5 +1,7 @@
 """`Ragged` against plain lists."""
 
+import itertools
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -30,6 +32,8 @@ def test_every_method_does_what_a_loop_does(rows, data):
     assert unpacked(column.slice(starts, stops)) == [row[a:b] for row, a, b in zip(rows, starts, stops, strict=True)]
     assert unpacked(column.slice(-2)) == [row[-2:] for row in rows]
     assert unpacked(column.slice(stop=2)) == [row[:2] for row in rows]
+    assert column.sum().tolist() == list(map(sum, rows))
+    assert unpacked(column.like(column.cumsum())) == [list(itertools.accumulate(row)) for row in rows]
     marks = column.token(stops, np.array(starts) > 0)
     joined = [[99, *row, *[b] * (a > 0), *row] for row, a, b in zip(rows, starts, stops, strict=True)]
     assert unpacked(Ragged.join(column.token(99), column, marks, column)) == joined

@@ -18,17 +18,37 @@ def collate(transform, rows=ROWS, tokenizer=TOKENIZER, own_width=(), **options):
 
 def test_aligned_columns_follow_the_ids_and_those_of_their_own_width_go_right():
     def transform(batch, ids):
-        return {"input_ids": ids, "labels": ids, "weights": ids.like(0.5), "targets": ids.slice(1), "n": ids.lengths}
+        return {
+            "input_ids": ids,
+            "labels": ids.like(ids.values + 1),
+            "weights": ids.like(0.5),
+            "targets": ids.slice(1),
+            "n": ids.lengths,
+        }
 
     batch = collate(transform, tokenizer=marked_tokenizer(padding_side="left"), own_width=("targets",))
     assert batch["weights"].dtype == torch.float32 and lists(batch) == {
         "input_ids": [[5, 6, 7], [0, 0, 8]],
         "attention_mask": [[1, 1, 1], [0, 0, 1]],
-        "labels": [[5, 6, 7], [-100, -100, 8]],
+        "labels": [[6, 7, 8], [-100, -100, 9]],
         "weights": [[0.5] * 3, [0, 0, 0.5]],
         "targets": [[6, 7], [0, 0]],
         "n": [3, 1],
     }
+
+
+@pytest.mark.parametrize(
+    ("predicts_next", "shift", "ignored"), [(None, 0, True), (None, 1, False), (True, 1, True), (False, 0, False)]
+)
+@pytest.mark.parametrize("options", [{}, {"padding_free": True, "attention": "positions"}])
+def test_a_next_token_label_is_not_predicted_from_padding_or_another_example(predicts_next, shift, ignored, options):
+    class Mine(collatekit.Collator):
+        def transform(self, batch, random):
+            return {"input_ids": (ids := batch["input_ids"]), "labels": ids.like(ids.values + shift)}
+
+    Mine.predicts_next = predicts_next
+    labels = Mine(marked_tokenizer(padding_side="left"), **options)(ROWS)["labels"]
+    assert labels[-1, -1] == (-100 if ignored else 8 + shift)
 
 
 def test_a_transform_sees_no_padding_and_only_what_it_reads_can_be_wrong():

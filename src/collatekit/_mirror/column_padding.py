@@ -15,9 +15,10 @@ from ..columns.conventions import (
     marks_tokens,
     usual_filler,
 )
-from ..columns.errors import bad_value, uneven, unknown_filler
+from ..columns.errors import bad_value, how_to_batch, uneven, unknown_filler
 from ..columns.integer_lists import constant_bit
 from ..columns.layout import Layout
+from ..columns.media import pad_later_axis
 from ..columns.reading import check_aligned, read_flat
 from ..columns.stacking import is_opaque, row_lengths
 from ..columns.table import all_none
@@ -86,6 +87,8 @@ class Padder(NamedTuple):
         lengths = row_lengths(rows)
         if lengths is not None and not is_opaque(rows):
             if len(set(lengths)) == 1:
+                if requested and (later := pad_later_axis(name, rows, self.pad_values[name], self.layout)) is not None:
+                    return for_backend(name, later, self.backend, self.via_lists or is_literal(rows))
                 if lengths == self.layout.lengths and (requested or self._follows_ids(name, rows, names)):
                     return self.padded(name, rows)
             elif name in LABEL_COLUMNS and not requested:
@@ -108,7 +111,7 @@ class Padder(NamedTuple):
         )
         if as_numbers and (stacked := stack_like_torch(rows, self.backend)) is not None:
             return stacked
-        return stack_column(name, rows, self.backend, via_lists=self.via_lists)
+        return stack_column(name, rows, self.backend, via_lists=self.via_lists, fix=how_to_batch(name))
 
     def _follows_ids(self, name: str, rows: Column, names: Collection[str]) -> bool:
         if name == "word_ids" and None in leaves(to_python(rows)):

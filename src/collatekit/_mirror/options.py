@@ -97,7 +97,9 @@ class HasAddedOptions(CarriesHiddenState):
             setattr(self, name, value)
         # In a pickle of 0.1.0 every attribute counted. There, all options of that release stand together.
         options = {name: default for name, default in _options(self).items() if name in vars(self)}
-        released = options.keys() >= {"rng", "id_column"} or options.keys() == {"pad_values"} == _options(self).keys()
+        released = (
+            options.keys() >= {"rng", "id_column"} if "rng" in _options(self) else options.keys() == {"pad_values"}
+        )
         if released and not is_stock_class(type(self)) and not has_hidden(self, Given):
             values = {name: vars(self)[name] for name in options}
             hidden(self, Given).update(

@@ -28,7 +28,7 @@ def check_ids(name: str, ids: Any) -> Backend | None:
     return backend_of(leaf)
 
 
-def take_square_masks(table: Table) -> Any:
+def take_masks_to_stack(table: Table) -> Any:
     """Remove and return per-row attention masks of two or more axes, which are stacked as they are."""
     masks = table.get("attention_mask")
     if type(masks) is list and all(len(getattr(mask, "shape", ())) > 1 for mask in masks):
@@ -44,7 +44,7 @@ def pad_to_arrays(
     via_lists = check_ids(main, table.require(main)) is not None
     left = request.pads_left(tokenizer)
     table = table.copy()
-    square_masks = take_square_masks(table)
+    square_masks = take_masks_to_stack(table)
     fillers = request.fillers(tokenizer)
     if "attention_mask" in table and all_none(table["attention_mask"]):
         del table["attention_mask"]

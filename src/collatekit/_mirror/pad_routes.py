@@ -13,7 +13,7 @@ from ..tokenizer_protocol import Tokenizer
 from .calls import Batched
 from .column_padding import follows_ids
 from .overrides import is_stock
-from .pad_arrays import check_ids, pad_to_arrays, take_square_masks
+from .pad_arrays import check_ids, pad_to_arrays, take_masks_to_stack
 from .pad_lists import apply_pad_values, pad_example, pad_rows, pad_with_override
 from .pad_request import PadRequest
 from .unpadded_columns import to_tensor
@@ -51,7 +51,7 @@ def pad_table(
             new_batch(pad_to_arrays(tokenizer, table, request, backend, pad_values, Room())[0]), backend
         )
 
-    square_masks = take_square_masks(table)
+    square_masks = take_masks_to_stack(table)
     table, lengths = pad_rows(tokenizer, table, request)
     if pad_values:
         left = request.pads_left(tokenizer)

@@ -13,6 +13,7 @@ from ..columns.layout import Layout, Room
 from ..columns.reading import read_flat
 from ..columns.stacking import row_lengths
 from ..columns.table import Features, Table
+from ..columns.values import depth
 from ..tokenizer_protocol import CanPad, Tokenizer
 from .calls import Batched, main_input
 from .column_padding import Padder
@@ -103,7 +104,8 @@ def _pad_with_own(
     for name, rows in named.items():
         lengths = row_lengths(rows) or [0]
         fitting = layout or Layout(name, lengths, max(lengths), pads_on_left(tokenizer))
-        batch[name] = Padder(fitting, backend, None, pad_values).padded(name, rows)
+        padder = Padder(fitting, backend, None, pad_values)
+        batch[name] = padder.padded(name, rows) if depth(rows[0]) == 1 else padder.other_column(name, rows)
     return batch, layout
 
 

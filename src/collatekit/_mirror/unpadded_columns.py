@@ -14,6 +14,7 @@ from ..columns.table import all_none
 from ..columns.values import PYTHON_NUMBERS, Column, first_leaf, to_numbers, to_python
 from .dtypes import for_backend, narrows_listed_integers
 
+_PACKED_FIX = "Name it in pad_values if it has an entry for each token, or in concat_columns for images, or remove it."
 _NUMBERS = (int, float, np.bool_, np.signedinteger, np.floating)
 
 
@@ -117,5 +118,6 @@ def to_tensor(name: str, value: Any, backend: Backend) -> Any:
 
 def per_example_columns(columns: Mapping[str, Column], backend: Backend) -> dict[str, Any]:
     """Of a packed batch."""
-    fix = "If it has one entry for each token, name it in pad_values. Otherwise remove it."
-    return {name: stack_column(name, rows, backend, fix=fix) for name, rows in columns.items() if not all_none(rows)}
+    return {
+        name: stack_column(name, rows, backend, fix=_PACKED_FIX) for name, rows in columns.items() if not all_none(rows)
+    }

@@ -5,17 +5,19 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from ..attention.forms import facts_of
 from ..attention.packer import is_flat, left_padded_positions, packed_inputs
 from ..backends import Array, Backend
 from ..columns.batch import Batch, Value
 from ..columns.container import convert_arrays, deliver, new_batch
-from ..columns.conventions import IGNORED_LABEL, required_pad_id, usual_filler
-from ..columns.errors import check_count
-from ..columns.layout import Layout, PackedLayout, Room, column_bytes, pads_left, round_up
+from ..columns.conventions import IGNORED_LABEL, PadValues, required_pad_id, usual_filler
+from ..columns.errors import bad_length, check_count
+from ..columns.layout import Layout, PackedLayout, Room, column_bytes, round_up
+from ..columns.media import has_media, joined_media
 from ..columns.ragged import Ragged, segments_of
 from ..columns.segments import Segments
 from ..tokenizer_protocol import Tokenizer
-from .returned import sort_columns
+from .returned import sort_columns, stacked
 
 if TYPE_CHECKING:
     from collatekit import BatchEncoding, Collator
@@ -47,13 +49,16 @@ class Arrangement:
         backend: Backend,
         more_bytes: int = 0,
         owner: object = None,
+        pad_values: PadValues | None = None,
     ) -> None:
         self._collator, self._batch, self._backend = collator, batch, backend
-        self._fillers = collator.pad_values or {}
+        self._fillers = {**collator.fillers, **((collator.pad_values or {}) if pad_values is None else pad_values)}
         limit, self._width = length_limits(collator)
         aligned, own, per_example = sort_columns(collator, batch, returned)
         if limit is not None:
-            aligned = _truncated(aligned, limit, getattr(collator.tokenizer, "truncation_side", "right") == "left")
+            whole, aligned = aligned, _truncated(aligned, limit, truncates_left(collator.tokenizer))
+            if aligned is not whole and batch.table.media:
+                _check_placeholders(collator, batch, whole["input_ids"], aligned["input_ids"])
             own = {name: _truncated({name: column}, limit, False)[name] for name, column in own.items()}
         self.is_packed = bool(collator.padding_free) or batch.packing is not None
         self._is_flat = self.is_packed and is_flat(collator)
@@ -64,12 +69,10 @@ class Arrangement:
         size = sum(8 * len(column) * max(int(column.lengths.max()), self._width or 0) for column in own.values())
         room = Room(
             len(aligned) - ("attention_mask" in aligned),
-            more_bytes + size + sum(map(column_bytes, per_example.values())),
+            more_bytes + size + sum(map(_bytes, per_example.values())),
         )
         examples = segments_of(aligned["input_ids"])
-        self.layout = self._layout(
-            "input_ids", examples, pads_left(getattr(collator.tokenizer, "padding_side", "right")), room
-        )
+        self.layout = self._layout("input_ids", examples, collator._pads_left(), room)
 
         self.columns: dict[str, Any] = {"input_ids": self._placed("input_ids", aligned["input_ids"], self.layout)}
         if not self.is_packed and "attention_mask" not in aligned:
@@ -81,7 +84,11 @@ class Arrangement:
             self._ignore_first_labels(aligned)
         for name, column in own.items():
             self._add_own_width(name, column)
-        self.columns |= per_example
+        for name, value in per_example.items():
+            self.columns[name] = stacked(name, value, self._fillers, None if self.is_packed else self.layout)
+        self._copies = len(examples) // len(batch[batch.main])
+        if batch.table.media and self.is_packed and facts_of(collator.attention).text_only:
+            raise ValueError("This model cannot be packed with images, whose positions or masks it makes itself. Pad.")
         if isinstance(self.layout, PackedLayout):
             self.columns |= packed_inputs(collator, owner or collator, self.layout, collator.predicts_next, backend)
         elif collator.attention is not None and "position_ids" not in self.columns:
@@ -90,7 +97,11 @@ class Arrangement:
     def delivered(self, columns: dict[str, Any]) -> "BatchEncoding[Any]":
         batch = new_batch(columns)
         one_row = not self.is_packed and self.layout.shape[0] == 1
-        return deliver(batch, self._backend, self._batch.table) if one_row else convert_arrays(batch, self._backend)
+        table = self._batch.table
+        batch = deliver(batch, self._backend, table) if one_row else convert_arrays(batch, self._backend)
+        if table.media:  # once for each row that an example has become
+            batch.update(joined_media({name: rows * self._copies for name, rows in table.media.items()}, self._backend))
+        return batch
 
     def _layout(self, name: str, examples: Segments, left: bool, room: Room) -> Layout:
         multiple, packing = self._collator.pad_to_multiple_of, self._batch.packing
@@ -152,6 +163,32 @@ def padding_id(tokenizer: Tokenizer) -> int:
     pad_id = tokenizer.pad_token_id
     eos_id = getattr(tokenizer, "eos_token_id", None) if pad_id is None else None
     return required_pad_id(tokenizer) if eos_id is None else int(eos_id)
+
+
+def truncates_left(tokenizer: Tokenizer) -> bool:
+    return getattr(tokenizer, "truncation_side", "right") == "left"
+
+
+def _bytes(column: Value) -> int:
+    if isinstance(column, Ragged):
+        return len(column) * int(column.lengths.max()) * column.values[:1].nbytes
+    return column_bytes(column)
+
+
+def _check_placeholders(collator: "Collator", batch: Batch, whole: Ragged, cut: Ragged) -> None:
+    """A model puts each image's features into as many placeholders. If those are not known, any token may be one."""
+    named = (getattr(collator.tokenizer, f"{kind}_token_id", None) for kind in ("image", "video", "audio"))
+    known = [*getattr(collator, "ignore_token_ids", ()), *(index for index in named if index is not None)]
+    if known:
+        lost = whole.like(np.isin(whole.values, known)).sum() != cut.like(np.isin(cut.values, known)).sum()
+    else:
+        with_media = [any(map(has_media, values)) for values in zip(*batch.table.media.values(), strict=True)]
+        lost = (whole.lengths != cut.lengths) & np.resize(with_media, len(whole))
+    if lost.any():
+        row = int(lost.argmax())
+        problem = f"and cutting it to {collator.max_length} {'would' if known else 'may'} cut an image's placeholders"
+        fix = "Raise max_length, or filter such rows out" + ("." if known else ", or name them in ignore_token_ids.")
+        raise bad_length("input_ids", row, int(whole.lengths[row]), problem, fix)
 
 
 def _truncated(columns: dict[str, Ragged], limit: int, left: bool) -> dict[str, Ragged]:

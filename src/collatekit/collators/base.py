@@ -1,7 +1,7 @@
 """The base of every collator of our own, and of users'."""
 
 import contextlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, cast, overload
 
@@ -12,8 +12,9 @@ from ..attention.packer import expects_packed, form_for_model
 from ..backends import Array, Backend, Framework, collator_framework, get_backend
 from ..columns.batch import Batch, Value
 from ..columns.conventions import PadValues, holds_ids
+from ..columns.layout import pads_left
 from ..columns.stacking import fitted
-from ..columns.table import Features, read_table
+from ..columns.table import Features, Table, read_table
 from ..hidden_state import has_hidden, hidden
 from ..randomness.named import Keys, Random
 from ..randomness.source import FollowsEpochs, Rng, Seeding, Source
@@ -49,7 +50,8 @@ class Collator(FollowsEpochs):
     """Reads rows, calls `transform`, truncates, pads or packs, and converts. A subclass writes `transform`.
 
     Rows are cut to `max_length` on the tokenizer's `truncation_side`, and padded on its `padding_side` to the longest
-    or, with `padding="max_length"`, to that. `pad_values` maps columns to their fillers.
+    or, with `padding="max_length"`, to that. `pad_values` maps columns to their fillers, and the
+    `concat_columns` of all rows, such as images, are joined along their first axis.
 
     `padding_free` gives one flat row. What keeps its examples apart, and those of rows that come packed, is found by
     a trial on `model` or named by `attention`.
@@ -62,6 +64,7 @@ class Collator(FollowsEpochs):
     pad_to_multiple_of: int | None = None
     padding_free: bool = False
     pad_values: PadValues | None = None
+    concat_columns: Sequence[str] = ()
     return_tensors: Framework = "pt"
     seed: int | None = None
     rng: Rng = "stream"
@@ -77,6 +80,9 @@ class Collator(FollowsEpochs):
     own_width: ClassVar[tuple[str, ...]] = ()
     # Whether a label is predicted from the token before it. `None`: where an example's labels are its own ids.
     predicts_next: ClassVar[bool | None] = None
+
+    # What columns are padded with, where neither 0 nor `pad_values` is right.
+    fillers: ClassVar[PadValues] = {}
 
     def __post_init__(self) -> None:
         Seeding.checked(self.seed, self.rng, self.id_column)
@@ -99,18 +105,16 @@ class Collator(FollowsEpochs):
         return self._collate(features, get_backend(collator_framework(return_tensors or self.return_tensors)))
 
     def _collate(self, features: Features, backend: Backend) -> "BatchEncoding[Any]":
-        batch = self._read(features)
+        batch = self._batch(read_table(features, self.main_column, self.concat_columns))
         batch.drop_padding()
         arranged = Arrangement(self, batch, self.transform(batch, self._random(batch, backend)), backend)
         return arranged.delivered({name: converted(name, value, backend) for name, value in arranged.columns.items()})
 
-    def _read(self, features: Features) -> Batch:
-        return Batch(
-            read_table(features, self._main()), self._main(), self.id_column, self.own_width, expects_packed(self)
-        )
+    def _batch(self, table: Table) -> Batch:
+        return Batch(table, self.main_column, self.id_column, self.own_width, expects_packed(self))
 
-    def _main(self) -> str:
-        return self.main_column
+    def _pads_left(self) -> bool:
+        return pads_left(getattr(self.tokenizer, "padding_side", "right"))
 
     def _generator(self, backend: Backend, seed: int | None) -> contextlib.AbstractContextManager[object]:
         return hidden(self, Source).stream(backend, seed)

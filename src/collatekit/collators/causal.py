@@ -2,23 +2,25 @@
 
 import functools
 import operator
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass
 
 import numpy as np
 
 from ..columns.batch import Batch, Value
-from ..columns.conventions import IGNORED_LABEL, LOSS_MASKS
+from ..columns.conventions import IGNORED_LABEL, LOSS_MASKS, TOKENIZER_NOTES
 from ..columns.values import to_integers
 from ..randomness.named import Random
 from .base import Collator
 from .returned import goes_with_ids
 
-_UNUSED = ("special_tokens_mask", "offset_mapping")
-
 
 @dataclass
 class CausalLM(Collator):
     """The objective of `DataCollatorForCausalLM`, on the columns that go with the ids."""
+
+    _: KW_ONLY
+    ignore_token_ids: Sequence[int] = ()
 
     predicts_next = True
 
@@ -28,7 +30,7 @@ class CausalLM(Collator):
         columns = {
             name: batch[name]
             for name in batch
-            if name not in (*LOSS_MASKS, *_UNUSED) and goes_with_ids(self, batch, name)
+            if name not in (*LOSS_MASKS, *TOKENIZER_NOTES) and goes_with_ids(self, batch, name)
         }
         if (padding := batch.given_padding()) is not None:
             ignored.append(padding)
@@ -36,6 +38,8 @@ class CausalLM(Collator):
         labels = ids.values
         if "labels" in batch:
             labels = to_integers("labels", batch.aligned("labels").values, ids.lengths.tolist())
+        if len(self.ignore_token_ids):
+            ignored.append(np.isin(ids.values, list(self.ignore_token_ids)))
         if ignored:
             labels = np.where(functools.reduce(operator.or_, ignored), IGNORED_LABEL, labels)
         return {"input_ids": ids, **columns, "labels": ids.like(labels)}

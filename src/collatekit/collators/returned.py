@@ -8,8 +8,10 @@ import numpy as np
 
 from ..backends import Array
 from ..columns.batch import Batch, Value
-from ..columns.conventions import usual_filler
-from ..columns.errors import bad_length, unknown_filler
+from ..columns.conventions import PadValues, usual_filler
+from ..columns.errors import bad_length, how_to_batch, unknown_filler
+from ..columns.layout import Layout
+from ..columns.media import pad_later_axis
 from ..columns.ragged import Ragged, segments_of
 from ..columns.stacking import is_opaque, stack_numbers
 from ..columns.values import is_sequence, to_integers
@@ -21,7 +23,7 @@ if TYPE_CHECKING:
 class Returned(NamedTuple):
     aligned: dict[str, Ragged]  # one entry for each token of the ids
     own_width: dict[str, Ragged]
-    per_example: dict[str, Array | list[object]]  # in memory of their own
+    per_example: dict[str, Value]
 
 
 def sort_columns(collator: "Collator", batch: Batch, returned: Mapping[str, Value]) -> Returned:
@@ -40,7 +42,7 @@ def sort_columns(collator: "Collator", batch: Batch, returned: Mapping[str, Valu
         if name == "input_ids":
             continue
         if not isinstance(column, Ragged):
-            result.per_example[name] = _per_example(method, name, column, {count, len(ids)})
+            result.per_example[name] = _counted(method, name, column, {count, len(ids)})
         elif name in collator.own_width:
             if len(column) != len(ids):
                 raise ValueError(
@@ -48,7 +50,7 @@ def sort_columns(collator: "Collator", batch: Batch, returned: Mapping[str, Valu
                 )
             result.own_width[name] = column
         elif name in batch.table and not goes_with_ids(collator, batch, name) and column is batch[name]:
-            result.per_example[name] = _stacked(name, column)
+            result.per_example[name] = column
         elif segments_of(column).matches(examples):
             result.aligned[name] = column
         else:
@@ -59,23 +61,36 @@ def sort_columns(collator: "Collator", batch: Batch, returned: Mapping[str, Valu
 def goes_with_ids(collator: "Collator", batch: Batch, name: str) -> bool:
     """Whether a column of the rows has one entry for each token, and a filler."""
     has_filler = name in (collator.pad_values or ()) or usual_filler(name, 0) is not None
-    return has_filler and batch.is_aligned(name)
+    return has_filler and batch.main == "input_ids" and batch.is_aligned(name)
 
 
-def _per_example(method: str, name: str, column: object, counts: Collection[int]) -> Array | list[object]:
+def passed_on(collator: "Collator", batch: Batch, *used: str) -> dict[str, Value]:
+    """The columns that belong to each example as a whole, apart from those that a transform has `used`."""
+    return {name: batch[name] for name in batch if name not in used and not goes_with_ids(collator, batch, name)}
+
+
+def _counted(method: str, name: str, column: object, counts: Collection[int]) -> Array | list[object]:
     if isinstance(column, (np.ndarray, list)) and is_sequence(column) and len(column) in counts:
-        return list(column) if isinstance(column, list) and is_opaque(column) else stack_numbers(name, column)
+        return column
     raise ValueError(
         f"{method} returned {reprlib.repr(column)} for {name!r}, but there are {min(counts)} examples. Return one "
         "value for each example or, for one for each token, a Ragged such as ids.like(values)."
     )
 
 
-def _stacked(name: str, column: Ragged) -> Array:
-    lengths = column.lengths.tolist()
-    if len(set(lengths)) > 1:
-        raise unknown_filler(name, lengths)
-    return column.values.reshape(len(lengths), lengths[0], *column.values.shape[1:]).copy()
+def stacked(name: str, column: Value, pad_values: PadValues, ids: Layout | None) -> Array | list[object]:
+    """A column with one value for each example, in memory of its own. It is padded only if `pad_values` names it."""
+    if isinstance(column, Ragged):
+        lengths = column.lengths.tolist()
+        if len(set(lengths)) > 1 and name not in pad_values:
+            raise unknown_filler(name, lengths)
+        column = Layout(name, lengths, max(lengths), False).place(column.values, pad_values.get(name))
+        if name not in pad_values:
+            return column
+    if is_opaque(column):
+        return list(column)
+    padded = pad_later_axis(name, column, pad_values[name], ids) if name in pad_values else None
+    return stack_numbers(name, column, how_to_batch(name)) if padded is None else padded
 
 
 def _misfit(method: str, name: str, column: Ragged, ids: Ragged) -> ValueError:

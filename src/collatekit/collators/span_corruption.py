@@ -12,6 +12,7 @@ from ..columns.errors import bad_length, check_count, check_probability
 from ..columns.ragged import Ragged, segments_of
 from ..objectives.spans import corrupt_spans, noise_counts
 from ..randomness.named import Random, format_1_priorities
+from .arrangement import truncates_left
 from .base import Collator
 
 
@@ -30,7 +31,7 @@ class SpanCorruption(Collator):
         if self.tokenizer.eos_token_id is None or not len(self._sentinels(1)):
             raise ValueError(
                 "Span corruption needs an eos_token and the sentinels <extra_id_0>, <extra_id_1> and so on. "
-                "Use T5's tokenizer, or add them with tokenizer.add_special_tokens."
+                "Use T5's tokenizer, or add them with tokenizer.add_special_tokens and resize the model's embeddings."
             )
 
     def transform(self, batch: Batch, random: Random) -> dict[str, Value]:
@@ -61,8 +62,7 @@ class SpanCorruption(Collator):
         if self.max_length is None:
             return ids
         most = self.raw_length(self.max_length)
-        left = getattr(self.tokenizer, "truncation_side", "right") == "left"
-        return ids.slice(np.maximum(ids.lengths - most, 0)) if left else ids.slice(0, most)
+        return ids.slice(np.maximum(ids.lengths - most, 0)) if truncates_left(self.tokenizer) else ids.slice(0, most)
 
     def raw_length(self, input_length: int) -> int:
         """The most tokens, the EOS aside, that a row can have if its inputs are to fit in `input_length`."""

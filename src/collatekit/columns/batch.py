@@ -3,6 +3,8 @@
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any, TypeAlias
 
+import numpy as np
+
 from ..backends import Array
 from .conventions import holds_ids, usual_filler
 from .errors import MissingColumnError, bad_value
@@ -13,7 +15,7 @@ from .reading import check_aligned, read_flat, read_integers
 from .segments import Segments
 from .stacking import is_opaque, row_lengths, stack_numbers
 from .table import Table, all_none
-from .values import Column, is_sequence, to_integers, to_python
+from .values import Column, depth, is_sequence, to_integers, to_numbers, to_python
 
 # A ragged column, an array of one number for each example, or a list of text.
 Value: TypeAlias = Ragged | Array | list[Any]
@@ -46,6 +48,7 @@ class Batch(Mapping[str, Any]):
             self._cut(self.packing.kept, self.packing.examples)
             self._unaligned = {name for name in table if not self.is_aligned(name)}
             table.update({name: self.packing.per_example(name, table[name]) for name in self._unaligned})
+            table.media = {name: self.packing.media_per_example(rows) for name, rows in table.media.items()}
         self.names = take_names(table, id_column)
 
     def __getitem__(self, name: str) -> Any:
@@ -90,6 +93,10 @@ class Batch(Mapping[str, Any]):
         column: Ragged = self[name]
         return column
 
+    def ids(self, name: str) -> Ragged:
+        """Another column of token ids."""
+        return Ragged(*read_integers(name, self.table.require(name)))
+
     def given_padding(self) -> Array | None:
         """For each token, whether the rows' attention mask covers it. `None` if it covers none."""
         return None if self._present is None else ~self._present
@@ -104,16 +111,23 @@ class Batch(Mapping[str, Any]):
         self._columns = {self.main: Ragged(ids if kept is None else ids[kept], rows)}
 
     def _read(self, name: str, rows: Column) -> Value:
-        if is_opaque(rows):
-            return list(to_python(rows))
-        if not is_sequence(rows[0]) and not any(map(is_sequence, rows)):
-            return stack_numbers(name, rows)
-        values, lengths = read_integers(name, rows) if name.endswith("input_ids") else read_flat(name, rows)
-        if values.dtype.kind == "u" and holds_ids(name):
-            values = to_integers(name, values, lengths)
-        if lengths == self._stored and self.is_aligned(name):
-            return Ragged(values if self._kept is None else values[self._kept], self._rows)
-        return Ragged(values, lengths)
+        column = read_value(name, rows)
+        if isinstance(column, Ragged) and self.is_aligned(name):
+            return Ragged(column.values if self._kept is None else column.values[self._kept], self._rows)
+        return column
+
+
+def read_value(name: str, rows: Column) -> Value:
+    if is_opaque(rows):
+        return list(to_python(rows))
+    if not is_sequence(rows[0]) and not any(map(is_sequence, rows)):
+        return stack_numbers(name, rows)
+    if depth(rows[0]) > 1 and len({np.shape(row[0]) for row in rows if is_sequence(row) and len(row)}) > 1:
+        return [to_numbers(name, index, row) for index, row in enumerate(rows)]  # ragged along a later axis
+    values, lengths = read_integers(name, rows) if name.endswith("input_ids") else read_flat(name, rows)
+    return Ragged(
+        to_integers(name, values, lengths) if values.dtype.kind == "u" and holds_ids(name) else values, lengths
+    )
 
 
 def _read_attention(table: Table, id_lengths: list[int]) -> Array | None:

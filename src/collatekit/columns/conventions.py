@@ -10,6 +10,7 @@ IGNORED_LABEL = -100
 NO_WORD = -1
 
 LOSS_MASKS = ("completion_mask", "assistant_masks")  # 0 for the tokens that are no targets
+TOKENIZER_NOTES = ("special_tokens_mask", "offset_mapping")  # about the text, and no inputs of a model
 LABEL_COLUMNS = ("labels", "label", "label_ids")
 # Mostly all 0 or all 1, and written by the tokenizer.
 TOKENIZER_MASKS = ("attention_mask", "token_type_ids")
@@ -52,6 +53,7 @@ def required_pad_id(tokenizer: Tokenizer) -> int:
     if pad_id is None or pad_id < 0:
         raise ValueError(
             f"Padding needs a pad token, and this {type(tokenizer).__name__} has none. Set "
-            'tokenizer.pad_token = tokenizer.eos_token, or call tokenizer.add_special_tokens({"pad_token": "[PAD]"}).'
+            'tokenizer.pad_token = tokenizer.eos_token, or call tokenizer.add_special_tokens({"pad_token": "[PAD]"}) '
+            "and resize the model's embeddings."
         )
     return pad_id

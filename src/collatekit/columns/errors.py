@@ -85,8 +85,16 @@ def warn_once(owner: object, message: str) -> None:
     warnings.warn(message, stacklevel=2)
 
 
+def how_to_batch(name: str) -> str:
+    """For a column whose rows differ in shape."""
+    return (
+        f"Say what to pad it with, as in pad_values={{{name!r}: 0}}, or remove the column. Images and their patches "
+        f"are joined instead, with concat_columns=[{name!r}] on the padding or causal collator."
+    )
+
+
 def unknown_filler(name: str, lengths: list[int]) -> ValueError:
-    return uneven(name, lengths, f"Say what to pad it with, as in pad_values={{{name!r}: 0}}, or remove the column.")
+    return uneven(name, lengths, how_to_batch(name))
 
 
 def nothing_to_pack(column: str) -> ValueError:

@@ -49,7 +49,7 @@ class Layout:
         if not fits_one_width(lengths, width):
             if width is None:
                 raise uneven(name, lengths, 'Pass padding=True, or a max_length with padding="max_length".')
-            fix = "Tokenize with truncation=True, or raise max_length."
+            fix = f"Tokenize with truncation=True, max_length={width}, or raise the collator's max_length."
             raise bad_length(name, lengths.index(longest), longest, f"over the max_length of {width}", fix)
         self.lengths = lengths
         self.width = max(width or 0, longest)

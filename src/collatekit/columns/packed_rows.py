@@ -1,6 +1,7 @@
 """Rows that come packed: each is several examples, told apart by `seq_lengths` or by positions that restart."""
 
-from typing import NamedTuple
+import itertools
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -34,6 +35,14 @@ class Packing(NamedTuple):
             fix = "Give it one entry for each token, or one for each example."
             raise bad_value(name, 0, rows[0], "fits neither the ids nor the examples of the packed rows", fix)
         return [row for row, count in zip(rows, self.groups, strict=True) for _ in range(count)]
+
+    def media_per_example(self, rows: list[Any]) -> list[Any]:
+        """A packed row has a list with an entry for each example, or one array that is joined already."""
+        lists = (
+            row if type(row) is list and len(row) == count else [row, *[None] * (count - 1)]
+            for row, count in zip(rows, self.groups, strict=True)
+        )
+        return list(itertools.chain.from_iterable(lists))
 
 
 def read_packing(table: Table, rows: Segments, present: Array | None, expected: bool) -> Packing | None:

@@ -53,6 +53,15 @@ class Ragged:
         """Each row's value, once for each of its tokens."""
         return self._rows.spread(self._per_row(per_row))
 
+    def sum(self) -> Array:
+        """One number for each row."""
+        return self._rows.sum(self._values, np.float64 if self._values.dtype.kind == "f" else np.int64)
+
+    def cumsum(self) -> Array:
+        """Each token's running total within its row, flat."""
+        totals = self._values.cumsum()
+        return np.asarray(totals - self._rows.spread(np.append(0, totals)[self._rows.starts]))
+
     def keep(self, mask: ArrayLike) -> "Ragged":
         """The tokens where the flat mask is true."""
         kept = self.like(mask).values.astype(bool, copy=False)

@@ -50,12 +50,16 @@ class Segments:
             sums[..., self.lengths > 0] = np.add.reduceat(values, self.firsts(), -1, dtype)
         return sums
 
-    def smallest(self, priorities: Array, among: Array, counts: Array) -> Array:
+    def smallest(self, priorities: Array, among: Array | None, counts: Array) -> Array:
         """Mark in each row the `counts` entries of `among` with the lowest 32-bit priorities. Ties go to the first."""
-        candidates = np.flatnonzero(among)
-        groups = Segments(self.sum(among))
-        keys = groups.spread(np.arange(len(self), dtype=np.int64) << 32) | priorities[candidates]
-        in_order = candidates[np.argsort(keys, kind="stable")]
-        chosen = np.zeros(self.total, bool)
-        chosen[in_order[groups.positions() < groups.spread(counts)]] = True
+        if among is not None:
+            chosen = np.zeros(self.total, bool)
+            chosen[among] = Segments(self.sum(among)).smallest(priorities[among], None, counts)
+            return chosen
+        counts = np.minimum(np.maximum(counts, 0), self.lengths)
+        keys = self.spread(np.arange(len(self), dtype=np.int64) << 32) | priorities
+        last_taken = np.append(-1, np.sort(keys))[self.starts + counts]
+        chosen = keys <= self.spread(last_taken)
+        if np.count_nonzero(chosen) != counts.sum():  # a tie, for which the order matters
+            chosen[np.argsort(keys, kind="stable")] = self.positions() < self.spread(counts)
         return chosen

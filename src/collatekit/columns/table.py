@@ -2,12 +2,13 @@
 
 import dataclasses
 import inspect
+import types
 from collections.abc import Collection, Container, Iterable, Mapping, Sequence, Sized
 from typing import Any, TypeAlias
 
 from ..backends import backend_of
 from .arrow import read_arrow_column
-from .conventions import LABEL_COLUMNS, usual_filler
+from .conventions import LABEL_COLUMNS, POSITIONAL_FILLERS, marks_tokens, usual_filler
 from .errors import UnevenColumnsError, bad_value, warn_once
 from .values import Column, ListColumn, depth, is_sequence
 
@@ -28,6 +29,7 @@ class Table(dict[str, Column]):
     single = False  # there was one example, not a batch
     source: Sequence[Mapping[str, object]] = ()  # the rows as they came
     gaps: Sequence[str] = ()  # the keys of row 0 that a later row lacks
+    media: Mapping[str, list[Any]] = types.MappingProxyType({})  # the columns to join; `None` in a row of text alone
     late: Collection[str] = ()  # the keys that row 0 lacks
 
     def copy(self) -> "Table":
@@ -51,7 +53,7 @@ class Table(dict[str, Column]):
     def require(self, name: str) -> Column:
         if name not in self:
             self.refuse_gaps([name])
-            raise ValueError(f"Column {name!r} is missing: row 0 has {list(self)}. Tokenize the rows first.")
+            raise ValueError(f"Column {name!r} is missing: row 0 has {list(self)}. {_how_to_get(name, self)}")
         return self[name]
 
     def discard(self, name: str) -> Column | None:
@@ -88,6 +90,17 @@ class Table(dict[str, Column]):
             for row, given in zip(rows, self.source, strict=True):
                 row.update({name: given[name]} if name in given else {})
         return rows
+
+
+def _how_to_get(name: str, found: Collection[str]) -> str:
+    texts = [other for other in map(str, found) if other.endswith("_ids") and not marks_tokens(other)]
+    if name != "input_ids":
+        return "Add it. Trainer drops it unless you pass remove_unused_columns=False."
+    if "chosen_ids" in found:
+        return "For pairs of answers, use DataCollatorForPreference."
+    if texts := [other for other in texts if other not in (*POSITIONAL_FILLERS, *LABEL_COLUMNS)]:
+        return f"For several texts a row, use DataCollatorForSequences(tokenizer, columns={texts})."
+    return "Tokenize the rows first."
 
 
 def all_none(rows: Column) -> bool:
@@ -222,8 +235,13 @@ def _all_wrapped(rows: Column, axes: int) -> bool:
     return all(is_sequence(row) and len(row) == 1 and depth(row) == axes for row in rows)
 
 
-def read_table(features: Features, main: str = "input_ids") -> Table:
+def read_table(features: Features, main: str = "input_ids", concat_columns: Collection[str] = ()) -> Table:
     table = read_features(features, main)
+    if concat_columns:
+        if isinstance(concat_columns, str):
+            raise ValueError(f"concat_columns={concat_columns!r} is no list of names. Put it in one.")
+        taken = {name: table.take_optional(name, None) for name in concat_columns}
+        table.media = {name: list(rows) for name, rows in taken.items() if rows is not None}
     if main == "input_ids" and main in table:
         unwrap_single_texts(table)
     return table

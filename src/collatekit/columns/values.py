@@ -136,12 +136,12 @@ def first_fraction(array: Array) -> int | None:
     return int(wrong.argmax()) if wrong.any() else None
 
 
-def to_integers(column: str, array: Array, lengths: list[int] | None = None) -> Array:
+def to_integers(column: str, array: Array, lengths: list[int] | None = None, otherwise: str = "") -> Array:
     """The array as int64. Its first axis is the rows or, given their `lengths`, their values end to end."""
     index = first_fraction(array)
     if index is not None:
         entry = index // (array.size // len(array))
         row = entry if lengths is None else int(np.searchsorted(np.cumsum(lengths), entry, "right"))
-        fix = "Ids and class labels are whole numbers: round them first, or keep such values in another column."
+        fix = "Ids and class labels are whole numbers: round them first. " + (otherwise or "Or use another column.")
         raise bad_value(column, row, array.flat[index].item(), "is not a 64-bit integer", fix)
     return array.astype(np.int64, copy=False)

@@ -28,7 +28,8 @@ def required_mask_token(tokenizer: Tokenizer) -> object:
     if token is None:
         raise ValueError(
             f"Masking needs a mask token, and this {type(tokenizer).__name__} has none. Add one with "
-            'tokenizer.add_special_tokens({"mask_token": "[MASK]"}) or, for a causal model, pass mlm=False.'
+            'tokenizer.add_special_tokens({"mask_token": "[MASK]"}) and resize the model\'s embeddings or, for a '
+            "causal model, use DataCollatorForCausalLM."
         )
     return token
 

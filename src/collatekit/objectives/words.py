@@ -3,6 +3,8 @@
 import numpy as np
 
 from ..backends import Array
+from ..columns.errors import bad_length
+from ..columns.ragged import Ragged, segments_of
 from ..columns.segments import Segments
 
 
@@ -25,3 +27,17 @@ def word_starts(joined: Array, ordinary: Array, rows: Segments) -> Array:
     continues = joined & previous(ordinary)
     continues[rows.firsts()] = False
     return np.asarray(ordinary & ~continues)
+
+
+def label_tokens(name: str, labels: Ragged, word_ids: Ragged, every_token: bool, filler: object) -> Array:
+    """One label for each token, from one for each word. A row may hold any stretch of its text's words."""
+    words, rows = word_ids.values, segments_of(word_ids)
+    beyond = words >= rows.spread(labels.lengths)
+    if beyond.any():
+        row = int(rows.ends.searchsorted(beyond.argmax(), "right"))
+        problem = f"but the row's word_ids reach the word {words[beyond.argmax()]}"
+        raise bad_length(name, row, int(labels.lengths[row]), problem, "Give it the labels of all its text's words.")
+    chosen = words >= 0 if every_token else word_starts(joined_by_word_ids(words), words >= 0, rows)
+    spread = np.full((len(words), *labels.values.shape[1:]), filler, labels.values.dtype)
+    spread[chosen] = labels.values[(words + rows.spread(segments_of(labels).starts))[chosen]]
+    return spread

@@ -14,10 +14,11 @@ from ...backends import Backend
 from ...collators.arrangement import Arrangement, length_limits
 from ...collators.base import converted
 from ...collators.causal import CausalLM
-from ...columns.conventions import LABEL_COLUMNS, LOSS_MASKS, holds_ids, usual_filler
+from ...columns.conventions import LABEL_COLUMNS, LOSS_MASKS, TOKENIZER_NOTES, holds_ids, usual_filler
 from ...columns.layout import column_bytes
+from ...columns.square_masks import padded_squares, take_square_masks
 from ...columns.stacking import fitted
-from ...columns.table import Features, all_none
+from ...columns.table import Features, all_none, read_table
 
 if TYPE_CHECKING:
     from collatekit import BatchEncoding
@@ -29,13 +30,14 @@ class DataCollatorForCausalLM(CallsByFramework, CausalLM):
     """Next-token prediction that knows padding by its position, so that a real EOS is always learned.
 
     Labels are the supplied `labels` or else the ids, and -100 wherever `attention_mask`, `completion_mask` or
-    `assistant_masks` is 0. Its options are those of `Collator`.
+    `assistant_masks` is 0 or the token is in `ignore_token_ids`. Its other options are those of `Collator`.
     """
 
     def _collate(self, features: Features, backend: Backend) -> "BatchEncoding[Any]":
-        batch = self._read(features)
-        table = batch.table
-        for name in ("special_tokens_mask", "offset_mapping"):
+        table = read_table(features, "input_ids", self.concat_columns)
+        squares = take_square_masks(table)
+        batch = self._batch(table)
+        for name in TOKENIZER_NOTES:
             table.discard(name)
         table.require_all(self)
         limit, width = length_limits(self)
@@ -59,6 +61,8 @@ class DataCollatorForCausalLM(CallsByFramework, CausalLM):
                     columns[name] = for_backend(name, value, backend, is_literal(table[name]) or name in LABEL_COLUMNS)
             else:
                 columns[name] = converted(name, value, backend)
+        if squares is not None:
+            columns["attention_mask"] = padded_squares(squares, arranged.layout, backend)
         if arranged.is_packed:
             columns |= per_example_columns(others, backend)
         elif others:

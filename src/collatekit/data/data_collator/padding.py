@@ -1,19 +1,26 @@
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, cast
 
-from ..._mirror.calls import main_input
+from ..._mirror.calls import Batched, main_input
 from ..._mirror.options import HasAddedOptions, added, mirrored, settings_of
 from ..._mirror.tokenizer_padding import (
     call_own_pad,
+    label_filler,
     pad_as_asked,
     padding_settings,
     pads_as_stock,
 )
-from ...columns.conventions import PadValues
-from ...columns.layout import Room
+from ...backends import get_backend
+from ...columns.container import deliver
+from ...columns.conventions import IGNORED_LABEL, PadValues
+from ...columns.layout import Layout, Room
+from ...columns.media import joined_media
+from ...columns.ragged import Ragged
+from ...columns.reading import read_integers
+from ...columns.stacking import fitted, row_lengths
 from ...columns.table import Features, read_table
-from ...columns.values import depth
+from ...columns.values import Column, depth, is_sequence
 from ...tokenization_utils_base import PaddingStrategy
 from ...tokenization_utils_base.batch_encoding import BatchEncoding
 from ...tokenizer_protocol import CanPad
@@ -24,7 +31,8 @@ from ...tokenizer_protocol import CanPad
 class DataCollatorWithPadding(HasAddedOptions):
     """Pads each batch with the tokenizer's `pad`, and renames `label` or `label_ids` to `labels`.
 
-    `pad_values` maps further ragged columns to their fillers.
+    `pad_values` maps further ragged columns to their fillers, and the `concat_columns` of all rows, such as images, are
+    joined along their first axis. Labels that begin with `decoder_start_token_id` lose it, since the model adds it.
     """
 
     tokenizer: CanPad
@@ -34,6 +42,8 @@ class DataCollatorWithPadding(HasAddedOptions):
     return_tensors: str = "pt"
     _: KW_ONLY
     pad_values: PadValues | None = added(None)
+    concat_columns: Sequence[str] = added(())
+    decoder_start_token_id: int | None = added(None)
 
     def __call__(self, features: Features) -> BatchEncoding[Any]:
         if not pads_as_stock(self.tokenizer) and _goes_as_it_is(self, features):
@@ -42,8 +52,7 @@ class DataCollatorWithPadding(HasAddedOptions):
                 self.tokenizer, dict(features) if isinstance(features, Mapping) else features, **settings
             )
         else:
-            table = read_table(features, main_input(self.tokenizer))
-            batch = pad_as_asked(self, table, self.return_tensors, Room())
+            batch = _pad(self, features)
         for name in ("label", "label_ids"):
             if name in batch:
                 batch["labels"] = batch.pop(name)
@@ -52,9 +61,36 @@ class DataCollatorWithPadding(HasAddedOptions):
 
 def _goes_as_it_is(collator: DataCollatorWithPadding, features: Features) -> bool:
     """Whether another `pad` than the stock one gets the very objects that the collator got."""
-    if isinstance(features, Mapping):
-        return True  # only that `pad` knows how many axes one of its examples has
-    if settings_of(collator).pad_values or collator.return_tensors in ("tf", "jax"):
+    settings = settings_of(collator)
+    if settings.pad_values or settings.concat_columns or settings.decoder_start_token_id is not None:
         return False
-    first = features[0] if isinstance(features, (list, tuple)) and features else None
-    return isinstance(first, Mapping) and depth(first.get("input_ids")) < 2
+    if isinstance(features, Mapping):  # only that `pad` knows how many axes one of its examples has
+        return not _are_transcripts(collator, features.get("labels"))
+    rows = features if isinstance(features, (list, tuple)) else ()
+    if collator.return_tensors in ("tf", "jax") or not rows or not all(isinstance(row, Mapping) for row in rows):
+        return False
+    return depth(rows[0].get("input_ids")) < 2 and not _are_transcripts(collator, [row.get("labels") for row in rows])
+
+
+def _are_transcripts(collator: DataCollatorWithPadding, labels: Column | None) -> bool:
+    """Ragged labels, which a feature extractor would not pad."""
+    is_ragged = labels is not None and is_sequence(labels) and len(set(row_lengths(labels) or ())) > 1
+    return is_ragged and main_input(collator.tokenizer) != "input_ids"
+
+
+def _pad(collator: DataCollatorWithPadding, features: Features) -> Batched:
+    settings = settings_of(collator)
+    table = read_table(features, main_input(collator.tokenizer), settings.concat_columns)
+    backend, start = get_backend(collator.return_tensors or "np"), settings.decoder_start_token_id
+    rows = table.take("labels") if start is not None or _are_transcripts(collator, table.get("labels")) else None
+    batch = pad_as_asked(collator, table, collator.return_tensors, Room())
+    if rows is not None:
+        labels = Ragged(*read_integers("labels", rows))
+        if start is not None:
+            labels = labels.keep((labels.values != start) | (labels.positions() > 0))
+        layout = Layout("labels", labels.lengths.tolist(), int(labels.lengths.max()), False)
+        padded = layout.place(labels.values, label_filler(collator, "labels", IGNORED_LABEL))
+        batch.update(deliver({"labels": fitted("labels", padded, backend)}, backend, table))
+    if table.media:
+        batch.update(joined_media(table.media, backend))
+    return batch

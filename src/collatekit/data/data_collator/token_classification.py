@@ -1,29 +1,41 @@
+import operator
 from dataclasses import KW_ONLY, dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
 from ..._mirror.calls import Batched, OneAlgorithm
 from ..._mirror.dtypes import for_backend
-from ..._mirror.options import added, mirrored
+from ..._mirror.options import added, mirrored, settings_of
 from ..._mirror.tokenizer_padding import label_filler, pad_with, padding_settings, rectangular
 from ...backends import Array, Backend
 from ...columns.container import deliver
 from ...columns.conventions import PadValues
-from ...columns.errors import bad_length
+from ...columns.errors import bad_length, warn_once
 from ...columns.layout import Layout, Room
-from ...columns.reading import read_flat
-from ...columns.table import Features, read_table
-from ...columns.values import Column, to_integers
+from ...columns.ragged import Ragged
+from ...columns.reading import check_aligned, read_flat, read_integers
+from ...columns.table import Features, Table, read_table
+from ...columns.values import to_integers
+from ...objectives.words import label_tokens
 from ...tokenization_utils_base import PaddingStrategy
 from ...tokenization_utils_base.batch_encoding import BatchEncoding
 from ...tokenizer_protocol import Tokenizer
+
+_SHORT_LABELS = (
+    "Some rows have fewer labels than ids. They are padded as they are, so [CLS] gets the first. If there is one for "
+    'each word, pass word_labels="first" and give the rows a word_ids column.'
+)
 
 
 @mirrored
 @dataclass
 class DataCollatorForTokenClassification(OneAlgorithm):
-    """Pads the inputs, and one label for each token along with them."""
+    """Pads the inputs, and one label for each token along with them.
+
+    With `word_labels`, rows have one label for each word and a `word_ids` column, and a word's label goes to its first
+    token or to all. `float_labels` keeps targets that are no classes.
+    """
 
     tokenizer: Tokenizer
     padding: bool | str | PaddingStrategy = True
@@ -33,6 +45,8 @@ class DataCollatorForTokenClassification(OneAlgorithm):
     return_tensors: str = "pt"
     _: KW_ONLY
     pad_values: PadValues | None = added(None)
+    word_labels: Literal["first", "all"] | None = added(None)
+    float_labels: bool = added(False)
 
     # Upstream calls the argument `features` here, and `examples` in the other collators.
     def torch_call(self, features: Features) -> Batched:
@@ -49,16 +63,25 @@ class DataCollatorForTokenClassification(OneAlgorithm):
         def __call__(self, features: Features, return_tensors: str | None = None) -> BatchEncoding[Any]: ...
 
     def _collatekit_batch(self, features: Features, backend: Backend) -> Batched:
-        table = read_table(features)
+        settings, table = settings_of(self), read_table(features)
         name, rows = table.take_labels()
+        words = None if settings.word_labels is None else _take_word_ids(table, settings.word_labels, rows is not None)
         batch, layout = pad_with(self, table, backend, Room(columns=rows is not None), **padding_settings(self))
         if rows is not None:
+            ids, filler = rectangular(layout, table), label_filler(self, name, self.label_pad_token_id)
+            values, lengths = read_flat(name, rows)
+            if settings.float_labels:
+                values = values.astype(np.float64)
+            else:
+                values = to_integers(name, values, lengths, "For targets that are no classes, pass float_labels=True.")
+            if words is not None:
+                check_aligned("word_ids", words.lengths.tolist(), ids.lengths)
+                values = label_tokens(name, Ragged(values, lengths), words, settings.word_labels == "all", filler)
+                lengths = ids.lengths
+            elif lengths != ids.lengths and any(map(operator.lt, lengths, ids.lengths)):
+                warn_once(self, _SHORT_LABELS)
             batch[name] = for_backend(
-                name,
-                _padded_labels(
-                    name, rows, rectangular(layout, table), label_filler(self, name, self.label_pad_token_id)
-                ),
-                backend,
+                name, _padded_labels(name, values, lengths, ids, filler), backend, settings.float_labels
             )
             if backend.name == "tf":
                 # Upstream's TensorFlow path returns a dict of int64, which always has `labels`.
@@ -66,13 +89,23 @@ class DataCollatorForTokenClassification(OneAlgorithm):
         return deliver(batch, backend, table)
 
 
+def _take_word_ids(table: Table, mode: str, needed: bool) -> Ragged | None:
+    if mode not in ("first", "all"):
+        raise ValueError(f'word_labels={mode!r} is unknown. Use "first" or "all".')
+    rows = table.take("word_ids")
+    if rows is None and needed:
+        raise ValueError(
+            "Column 'word_ids' is missing, and word_labels needs it. Store encoding.word_ids() in each row, and pass "
+            "remove_unused_columns=False to Trainer's arguments, which otherwise drops it."
+        )
+    return None if rows is None else Ragged(*read_integers("word_ids", rows))
+
+
 def _widened(value: Any) -> Any:
     return value.astype(np.int64) if isinstance(value, np.ndarray) and value.dtype.kind in "biu" else value
 
 
-def _padded_labels(name: str, rows: Column, ids: Layout, filler: object) -> Array:
-    values, lengths = read_flat(name, rows)
-    values = to_integers(name, values, lengths)
+def _padded_labels(name: str, values: Array, lengths: list[int], ids: Layout, filler: object) -> Array:
     if lengths == ids.lengths:
         return ids.place(values, filler)
     # Labels may stop early or come padded already, but none may land on padding.
@@ -84,5 +117,5 @@ def _padded_labels(name: str, rows: Column, ids: Layout, filler: object) -> Arra
         if not too_long.any():
             return labels
     row = int(too_long.argmax())
-    fix = "Truncate the labels along with the ids."
+    fix = 'Truncate the labels along with the ids or, if there is one for each word, pass word_labels="first".'
     raise bad_length(name, row, lengths[row], f"but the row has {ids.lengths[row]} ids", fix)

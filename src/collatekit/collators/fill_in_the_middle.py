@@ -1,0 +1,106 @@
+"""Fill in the middle, which teaches a causal model to write between two texts."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from ..backends import Array
+from ..columns.batch import Batch, Value
+from ..columns.conventions import TOKENIZER_NOTES
+from ..columns.errors import check_count, check_probability
+from ..columns.ragged import Ragged, segments_of
+from ..columns.segments import Segments
+from ..randomness.named import Random
+from ..tokenizer_protocol import Tokenizer
+from .causal import CausalLM
+from .returned import passed_on
+
+# The marks of the prefix, the suffix and the middle, as tokenizers spell them.
+_SPELLINGS = [
+    *(
+        [form.format(part) for part in ("prefix", "suffix", "middle")]
+        for form in ("<fim_{}>", "<|fim_{}|>", "<fim-{}>", "<[fim-{}]>")
+    ),
+    *([form.format(part) for part in ("PRE", "SUF", "MID")] for form in ("\u2581<{}>", "<{}>")),
+    [f"<\uff5cfim\u2581{part}\uff5c>" for part in ("begin", "hole", "end")],
+    ["[PREFIX]", "[SUFFIX]", "[MIDDLE]"],
+]
+_HEAD, _PREFIX, _MIDDLE, _SUFFIX, _TAIL, _PRE, _SUF, _MID = range(8)
+_ORDERS = np.array(
+    [
+        [_HEAD, _PRE, _PREFIX, _MIDDLE, _SUF, _SUFFIX, _MID, _TAIL],  # unchanged, where the marks are empty
+        [_HEAD, _PRE, _PREFIX, _SUF, _SUFFIX, _MID, _MIDDLE, _TAIL],
+        [_HEAD, _PRE, _SUF, _SUFFIX, _MID, _PREFIX, _MIDDLE, _TAIL],
+    ]
+)
+
+
+@dataclass(kw_only=True)
+class DataCollatorForFillInTheMiddle(CausalLM):
+    """With probability `rate`, two uniform cuts make a row `PRE prefix SUF suffix MID middle`, or with `spm_rate`
+    `PRE SUF suffix MID prefix middle`. A leading BOS and a final EOS stay where they are.
+
+    `marks` are the ids of PRE, SUF and MID. Labels are as for `DataCollatorForCausalLM`.
+    """
+
+    rate: float = 0.5
+    spm_rate: float = 0.5
+    marks: Sequence[int] | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._settings()
+
+    def transform(self, batch: Batch, random: Random) -> dict[str, Value]:
+        rate, spm_rate, marks = self._settings()
+        ids = batch["input_ids"]
+        chosen = random.per_row("fim") < rate
+        tail = _is_token(ids.slice(-1), self.tokenizer.eos_token_id)
+        head = _is_token(ids.slice(0, np.minimum(ids.lengths - tail, 1)), self.tokenizer.bos_token_id)
+        cuts = np.array([random.per_row(name) for name in ("first cut", "second cut")]) * (
+            ids.lengths - head - tail + 1
+        )
+        edges = np.array([0 * head, head, *(head + np.sort(cuts.astype(np.int64), 0)), ids.lengths - tail, ids.lengths])
+
+        # Eight stretches a row, of the tokens and of the three marks that are put after them.
+        starts = np.concatenate([edges[:-1] + segments_of(ids).starts, len(ids.values) + np.indices((3, len(ids)))[0]])
+        lengths = np.concatenate([np.diff(edges, axis=0), [chosen] * 3])
+        order = _ORDERS[chosen * (1 + (random.per_row("spm") < spm_rate))], np.arange(len(ids))[:, None]
+        sources, rows = Segments(lengths[order].ravel()).indices(starts[order].ravel()), Segments(lengths.sum(0))
+        columns = passed_on(self, batch, "labels", *TOKENIZER_NOTES)
+        for name, column in super().transform(batch, random).items():
+            if name != "position_ids" and isinstance(column, Ragged):
+                added = (
+                    marks
+                    if name in ("input_ids", "labels")
+                    else np.zeros((3, *column.values.shape[1:]), column.values.dtype)
+                )
+                columns[name] = Ragged(np.concatenate([column.values, added])[sources], rows)
+        return columns
+
+    def _settings(self) -> tuple[float, float, Array]:
+        if self.marks is not None and len(self.marks) != 3:
+            raise ValueError(f"marks={self.marks!r} are not three ids. Pass those of PRE, SUF and MID.")
+        marks = (
+            _usual_marks(self.tokenizer)
+            if self.marks is None
+            else [check_count("marks", mark, 0) for mark in self.marks]
+        )
+        return check_probability("rate", self.rate), check_probability("spm_rate", self.spm_rate), np.array(marks)
+
+
+def _is_token(at_most_one: Ragged, token: int | None) -> Array:
+    return at_most_one.like(at_most_one.values == token).sum()
+
+
+def _usual_marks(tokenizer: Tokenizer) -> list[int]:
+    unknown = {None, tokenizer.unk_token_id}
+    for spelling in _SPELLINGS:
+        marks = tokenizer.convert_tokens_to_ids(spelling)
+        if unknown.isdisjoint(marks):
+            return list(marks)
+    raise ValueError(
+        f"The tokenizer has no marks such as {_SPELLINGS[0]}. Add them with tokenizer.add_tokens and resize the "
+        "model's embeddings, or pass the ids of yours as marks=(pre, suf, mid)."
+    )
