@@ -30,6 +30,7 @@ from .data.data_collator import (
     tf_default_data_collator,
     torch_default_data_collator,
 )
+from .inspection.audit import audit
 from .inspection.show import show
 from .integrations.trainer import EpochCallback
 from .packing.blocks import pack
@@ -86,6 +87,7 @@ __all__ = [
     "TokenBudgetSampler",
     "TokenSpan",
     "TruncationStrategy",
+    "audit",
     "default_data_collator",
     "numpy_default_data_collator",
     "pack",

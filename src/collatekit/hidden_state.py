@@ -3,8 +3,11 @@
 Programs read `vars(collator)` as its settings, and subclasses are free to take any name.
 """
 
+import contextlib
+import contextvars
+import copy
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, SupportsIndex, TypeVar
 
 _Part = TypeVar("_Part")
@@ -49,3 +52,33 @@ def restore(make: Callable[..., _Owner], arguments: tuple[object, ...], saved: M
     owner = make(*arguments)
     _parts_of(owner).update({kind: kind(state) for kind, state in saved.items()})
     return owner
+
+
+_rehearsed: contextvars.ContextVar[dict[tuple[int, type], Any] | None] = contextvars.ContextVar("parts", default=None)
+
+
+@contextlib.contextmanager
+def rehearsal() -> Iterator[None]:
+    """Within this, collators work on copies of their state and do not warn, however they are reached."""
+    token = _rehearsed.set({})
+    try:
+        yield
+    finally:
+        _rehearsed.reset(token)
+
+
+def is_rehearsal() -> bool:
+    return _rehearsed.get() is not None
+
+
+def working(owner: object, kind: type[_Part]) -> _Part:
+    """`hidden` or, in a rehearsal, a copy of it."""
+    copies = _rehearsed.get()
+    if copies is None:
+        return hidden(owner, kind)
+    if (id(owner), kind) not in copies:
+        original: Any = hidden(owner, kind)
+        state = copy.deepcopy(original.saved(owner))
+        copies[id(owner), kind] = owner, type(original)(*[state] * (state is not None))  # the owner keeps its id
+    part: _Part = copies[id(owner), kind][1]
+    return part

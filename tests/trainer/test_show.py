@@ -64,3 +64,35 @@ def test_a_stream_that_cannot_encode_the_marks(tokenizer):
     stream = io.TextIOWrapper(io.BytesIO(), "ascii", write_through=True)
     collatekit.show(MASKED, tokenizer, file=stream)
     assert rb"\u27e6scored: w8\u27e7" in stream.buffer.getvalue()
+
+
+def test_a_list_of_rows_with_their_loss_masks_and_boundaries(tokenizer):
+    rows = [{"input_ids": [5, 6], "completion_mask": [0, 1]}, {"input_ids": [7, 8, 9], "seq_lengths": [1, 2]}]
+    assert shown(rows, tokenizer)[:3] == ["0: w5 ⟦scored: w6⟧", "1.0: w7", "1.1: w8 w9"]
+
+
+@pytest.mark.parametrize("attention", ["positions", "mask", "segments"])
+def test_the_examples_of_packed_rows_and_their_filler(tokenizer, attention):
+    packed = rows_of(input_ids=[[5, 6, 7, 8], [9, 10]], seq_lengths=[[2, 2], [2]])
+    assert shown(collatekit.DataCollatorForCausalLM(tokenizer, attention=attention)(packed), tokenizer) == [
+        "0.0: w5 ⟦scored: w6⟧",
+        "0.1: w7 ⟦scored: w8⟧",
+        "1: w9 ⟦scored: w10⟧ ⟦padding: [PAD] x2⟧",
+        "2 rows, 3 examples, 6 tokens, 3 targets (50.0% of the tokens), 2 padding (25.0% of the batch)",
+    ]
+
+
+@pytest.mark.parametrize(("names", "line"), [(None, "⟦0: w5 w6⟧ ⟦1: w7⟧"), (["O", "B\n"], r"⟦O: w5 w6⟧ ⟦B\n: w7⟧")])
+def test_labels_of_tokens_are_classes(tokenizer, capsys, names, line):
+    rows = [{"input_ids": [2, 5, 6, 7], "labels": [-100, 0, 0, 1]}]
+    collatekit.show(collatekit.DataCollatorForTokenClassification(tokenizer)(rows), tokenizer, label_names=names)
+    assert capsys.readouterr().out.splitlines()[0] == f"0: [CLS] {line}"
+
+
+def test_long_output_is_shortened_unless_all_is_asked_for(tokenizer, capsys):
+    batch = collatekit.DataCollatorForCausalLM(tokenizer)([[5] * 1000] * 16)
+    short = shown(batch, tokenizer)
+    assert "⟦... 936 tokens, 936 targets ...⟧" in short[0] and "8 more. Pass full=True" in short[8]
+    collatekit.show(batch, tokenizer, full=True)
+    full = capsys.readouterr().out
+    assert len("".join(short)) < 3000 and full.count("w5") == 16_000 and full.splitlines()[-1] == short[-1]

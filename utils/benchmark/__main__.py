@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from utils.releases import CURRENT, LAST_4X, environment
 from utils.remote import Remote
 
-from . import device, packing, plan, planning, workloads
+from . import device, packing, plan, planning, relative, workloads
 from .workloads import Work
 
 ROUNDS, SECONDS = 5, 0.1
@@ -99,6 +99,9 @@ class Benchmark:
     def packed(self) -> None:
         print("\n" + self.on(packing.report))
 
+    def tasks(self) -> None:
+        print("\n" + self.on(relative.report))
+
     def startup(self) -> None:
         def microseconds() -> int:
             command = [sys.executable, "-X", "importtime", "-c", "pass"]
@@ -122,7 +125,7 @@ def main(parts: Sequence[str]) -> None:
     print(f"Python {platform.python_version()}, NumPy {numpy}, {platform.machine()}; transformers {CURRENT}, {LAST_4X}")
     with contextlib.ExitStack() as stack:
         benchmark = Benchmark(stack)
-        for part in parts or ["targets", "others", "scaling", "loader", "plans", "packed", "startup", "gpu"]:
+        for part in parts or ["targets", "others", "scaling", "loader", "plans", "packed", "tasks", "startup", "gpu"]:
             run: Callable[[], None] = getattr(benchmark, part)
             run()
 

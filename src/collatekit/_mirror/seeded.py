@@ -8,7 +8,7 @@ from typing import Any, Generic, SupportsIndex, TypeVar
 from ..backends import NUMPY, Array, Backend, collator_framework, get_backend
 from ..columns.errors import plain_number
 from ..columns.segments import Segments
-from ..hidden_state import hidden
+from ..hidden_state import hidden, is_rehearsal, working
 from ..randomness.draws import Draws
 from ..randomness.epoch import SharedEpoch
 from ..randomness.example import Names, RowDraws
@@ -84,16 +84,22 @@ class Drawing(Generic[_Collator]):
     @contextlib.contextmanager
     def generator(self, backend: Backend) -> Iterator[object]:
         """The generator to draw from, or `None` for the global one."""
-        if self.seed is None or self.by_example:
-            yield None if self.by_example else self.settings.generator
-            return
-        collator, source = self.collator, hidden(self.collator, Source)
-        with Source.lock:
-            source.generator = collator.generator
-            if source.needs_start(backend):
-                collator.create_rng(**accepted(collator.create_rng, return_tensors=backend.name))
-                source.start(backend, collator.generator)
-            yield collator.generator
+        collator = self.collator
+        if self.by_example:
+            yield None
+        elif is_rehearsal():
+            with working(collator, Source).stream(backend, self.seed) as generator:
+                yield generator
+        elif self.seed is None:
+            yield self.settings.generator
+        else:
+            source = hidden(collator, Source)
+            with Source.lock:
+                source.generator = collator.generator
+                if source.needs_start(backend):
+                    collator.create_rng(**accepted(collator.create_rng, return_tensors=backend.name))
+                    source.start(backend, collator.generator)
+                yield collator.generator
 
     @contextlib.contextmanager
     def draws(
@@ -101,14 +107,14 @@ class Drawing(Generic[_Collator]):
     ) -> Iterator[Draws]:
         """`watch` is false for a second use within one batch, which would look like a repeat."""
         if self.by_example:
-            source = hidden(self.collator, Source)
+            source = working(self.collator, Source)
             draws = RowDraws(self.seed or 0, source.epoch.value, ids, rows, names)
             if watch:
                 source.watch_examples(draws.keys, rows)
             yield draws
         else:
             if watch and self.seed is not None:
-                hidden(self.collator, Source).watch_stream(ids, rows, self.tokenizer)
+                working(self.collator, Source).watch_stream(ids, rows, self.tokenizer)
             with self.generator(backend) as generator:
                 yield self.stream_draws(backend, generator)
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ..backends import Array, ModelRunner, imported_backend
+from ..backends import Array, ModelRunner, imported_backend, preserving_generators
 from ..columns.layout import PackedLayout, Room
 from ..columns.segments import Segments
 from ..objectives.vocabulary import vocabulary_size
@@ -43,7 +43,7 @@ def choose_form(model: object, tokenizer: Tokenizer, named: str | None, start: i
         return _refused(
             runner, facts._replace(start=None), f"cannot keep packed examples apart: {facts.refusal}. {_INSTEAD}"
         )
-    with runner.borrowed():
+    with preserving_generators(), runner.borrowed():
         try:
             trial = _Trial(runner, tokenizer)
         except Exception as error:  # whatever a model raises
@@ -62,12 +62,7 @@ class _Trial:
 
     def __init__(self, runner: ModelRunner, tokenizer: Tokenizer) -> None:
         self._runner = runner
-        size = (
-            runner.vocabulary_size or getattr(text_config(runner.config), "vocab_size", 0) or vocabulary_size(tokenizer)
-        )
-        reserved = reserved_ids(runner.config) | set(getattr(tokenizer, "all_special_ids", ()))
-        ordinary = np.setdiff1d(np.arange(min(size, 4000)), list(reserved))
-        self._tokens = ordinary[np.arange(1, 65) * 7919 % len(ordinary)]
+        self._tokens = ordinary_tokens(runner, tokenizer)
         self._probe = {"input_ids": self._tokens[None, :_PROBE]}
         self._alone = runner.outputs(self._probe)
         if not np.isfinite(self._alone).all():
@@ -82,7 +77,9 @@ class _Trial:
             raise ValueError(f"position_ids_start={start}, but {self._runner.name} counts from {first}. Leave it out.")
         facts = facts._replace(start=first, causal=self._is_causal())
         earlier = np.arange(_PROBE)[None] < _PROBE // 2
-        if facts.causal and not self._reaches(self._probe, self._alone, changed=earlier, watched=~earlier):
+        if facts.causal and not reaches(
+            self._runner, self._tokens, self._probe, self._alone, changed=earlier, watched=~earlier
+        ):
             cause = "no token affects another, so a leak would not show"
             return _refused(self._runner, facts._replace(start=None), _CANNOT_RUN.format(cause))
         for form in () if self._counts_its_own_positions(first) else self._candidates(facts):
@@ -133,7 +130,7 @@ class _Trial:
 
     def _is_causal(self) -> bool:
         later = np.arange(_PROBE)[None] >= _PROBE // 2
-        return not self._reaches(self._probe, self._alone, changed=later, watched=~later)
+        return not reaches(self._runner, self._tokens, self._probe, self._alone, changed=later, watched=~later)
 
     def _is_exact(self, form: Form) -> bool:
         # The probe stands between two others and then, in a row of its own making, before one and a filler.
@@ -147,7 +144,7 @@ class _Trial:
             outputs = self._runner.outputs(inputs)
             error = _distance(outputs[watched], np.concatenate([self._alone[0]] * 2))
             close = error <= self._rounding or (error <= _MOST_ROUNDING and error <= 4 * self._padded_error)
-            return close and not self._reaches(inputs, outputs, changed=~watched, watched=watched)
+            return close and not reaches(self._runner, self._tokens, inputs, outputs, changed=~watched, watched=watched)
         except Exception:  # it does not take this form
             return False
 
@@ -159,16 +156,26 @@ class _Trial:
         outputs = self._runner.outputs({"input_ids": ids, "attention_mask": mask.astype(np.int64)})
         return _distance(outputs[:1, :_PROBE], self._alone)
 
-    def _reaches(self, inputs: Mapping[str, Any], outputs: Array, changed: Array, watched: Array) -> bool:
-        """Whether other tokens in the `changed` cells move the `watched` ones by even a bit."""
-        others = np.resize(self._tokens[::-1], changed.shape)
-        moved = self._runner.outputs({**inputs, "input_ids": np.where(changed, others, inputs["input_ids"])})
-        error = _distance(moved[watched], outputs[watched])
-        if error == 0 or not error <= self._rounding:
-            return error != 0
-        # Experts round by how many tokens they get. A gradient is exactly zero where nothing leaks.
-        return self._runner.gradient_reaches(inputs, watched, changed)
-
 
 def _distance(found: Array, expected: Array) -> float:
     return float(np.linalg.norm(found - expected) / max(float(np.linalg.norm(expected)), 1e-30))
+
+
+def ordinary_tokens(runner: ModelRunner, tokenizer: Tokenizer) -> Array:
+    """64 ids that mean nothing special to the model."""
+    size = runner.vocabulary_size or getattr(text_config(runner.config), "vocab_size", 0) or vocabulary_size(tokenizer)
+    reserved = reserved_ids(runner.config) | set(getattr(tokenizer, "all_special_ids", ()))
+    ordinary = np.setdiff1d(np.arange(min(size, 4000)), list(reserved))
+    return ordinary[np.arange(1, 65) * 7919 % len(ordinary)]
+
+
+def reaches(
+    runner: ModelRunner, tokens: Array, inputs: Mapping[str, Any], outputs: Array, changed: Array, watched: Array
+) -> bool:
+    """Whether other `tokens` in the `changed` cells move the `watched` ones by even a bit."""
+    others = np.where(changed, np.resize(tokens[::-1], changed.shape), inputs["input_ids"])
+    error = _distance(runner.outputs({**inputs, "input_ids": others})[watched], outputs[watched])
+    if error == 0 or not error <= _ROUNDING.get(runner.dtype, _ROUNDING_OTHERWISE):
+        return error != 0
+    # Experts round by how many tokens they get. A gradient is exactly zero where nothing leaks.
+    return runner.gradient_reaches(inputs, watched, changed)

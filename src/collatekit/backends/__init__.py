@@ -1,9 +1,11 @@
 """One module per framework, imported only when that framework is asked for or its tensors turn up."""
 
+import contextlib
 import functools
 import importlib
+import random
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, Literal, get_args
 
 import numpy as np
@@ -96,3 +98,15 @@ def refuse_unregistered(container: object) -> None:
             f"JAX does not know {type(container).__name__} until a batch has been made for it. "
             'Make the batch with return_tensors="jax", or pass dict(batch).'
         )
+
+
+@contextlib.contextmanager
+def preserving_generators() -> Iterator[None]:
+    """Afterwards, the global generators of Python, NumPy and torch are as they were."""
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    try:
+        with (imported_backend("pt") or NUMPY).preserving_generators():
+            yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, ClassVar
 
 import numpy as np
@@ -101,10 +101,11 @@ class ModelRunner(ABC):
     dtype: str
     vocabulary_size: int | None
     has_position_table: bool
+    reserved_positions: int  # at the start of that table, as RoBERTa has two
 
     @abstractmethod
     def borrowed(self) -> AbstractContextManager[None]:
-        """Within this, the model evaluates. Afterwards it and the global generators are as they were."""
+        """Within this, the model evaluates. Afterwards it is as it was."""
 
     @abstractmethod
     def takes(self, keyword: str) -> bool: ...
@@ -179,6 +180,10 @@ class Backend(ABC):
 
     def is_model(self, value: object) -> bool:
         return False
+
+    def preserving_generators(self) -> AbstractContextManager[object]:
+        """Afterwards, the framework's global generators are as they were."""
+        return nullcontext()
 
     def runner(self, model: object) -> ModelRunner | None:
         """`None` for what is no model of this framework."""

@@ -1,5 +1,6 @@
 import inspect
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
@@ -133,6 +134,11 @@ class TorchBackend(Backend):
 
     def is_model(self, value: object) -> bool:
         return isinstance(value, torch.nn.Module)
+
+    def preserving_generators(self) -> AbstractContextManager[object]:
+        devices = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
+        context: AbstractContextManager[object] = torch.random.fork_rng(devices)
+        return context
 
     def runner(self, model: object) -> ModelRunner | None:
         return TorchRunner(model, self) if self.is_model(model) else None

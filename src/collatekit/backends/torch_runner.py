@@ -2,7 +2,6 @@
 
 import contextlib
 import inspect
-import random
 import warnings
 from collections import OrderedDict
 from collections.abc import Iterator, Mapping
@@ -28,8 +27,11 @@ class TorchRunner(ModelRunner):
         self.config = getattr(model, "config", None)
         self._embeddings = _input_embeddings(model)
         self.vocabulary_size = getattr(self._embeddings, "num_embeddings", None)
-        tables = (name for name, module in model.named_modules() if isinstance(module, torch.nn.Embedding))
-        self.has_position_table = any("pos" in name.rpartition(".")[2] for name in tables)
+        modules = (module for name, module in model.named_modules() if "pos" in name.rpartition(".")[2])
+        table = next((module for module in modules if isinstance(module, torch.nn.Embedding)), None)
+        self.has_position_table = table is not None
+        padding = getattr(table, "padding_idx", None) if type(table) is torch.nn.Embedding else None
+        self.reserved_positions = 0 if padding is None else padding + 1
         weights = (*self._embeddings.parameters(), *model.parameters())
         weight = next((weight for weight in weights if weight.is_floating_point()), torch.zeros(()))
         self.dtype = str(weight.dtype).removeprefix("torch.")
@@ -43,15 +45,11 @@ class TorchRunner(ModelRunner):
         saved = [(table, table.copy()) for table in (*attributes, *tables)]
         small = (buffer for buffer in self._model.buffers() if buffer.numel() <= _LARGEST_COPIED_BUFFER)
         buffers = [(buffer, buffer.clone()) for buffer in small if not buffer.is_meta]
-        python_state, numpy_state = random.getstate(), np.random.get_state()
-        devices = {weight.device.index for weight in self._model.parameters() if weight.is_cuda}
         try:
-            with torch.random.fork_rng(devices), warnings.catch_warnings(action="ignore"):
+            with warnings.catch_warnings(action="ignore"):
                 self._model.eval()
                 yield
         finally:
-            random.setstate(python_state)
-            np.random.set_state(numpy_state)
             for table, before in saved:
                 table.clear()
                 table.update(before)

@@ -17,6 +17,7 @@ from ..columns.media import has_media, joined_media
 from ..columns.ragged import Ragged, segments_of
 from ..columns.segments import Segments
 from ..tokenizer_protocol import Tokenizer
+from .lost_targets import warn_of_masks, warn_of_truncation
 from .returned import sort_columns, stacked
 
 if TYPE_CHECKING:
@@ -55,8 +56,12 @@ class Arrangement:
         self._fillers = {**collator.fillers, **((collator.pad_values or {}) if pad_values is None else pad_values)}
         limit, self._width = length_limits(collator)
         aligned, own, per_example = sort_columns(collator, batch, returned)
+        if "labels" in aligned and owner is None:
+            warn_of_masks(collator, batch, aligned["labels"] if collator.predicts_next else None)
         if limit is not None:
             whole, aligned = aligned, _truncated(aligned, limit, truncates_left(collator.tokenizer))
+            if aligned is not whole and collator.predicts_next is not False:  # else chance may be the cause
+                warn_of_truncation(collator, batch, whole, aligned)
             if aligned is not whole and batch.table.media:
                 _check_placeholders(collator, batch, whole["input_ids"], aligned["input_ids"])
             own = {name: _truncated({name: column}, limit, False)[name] for name, column in own.items()}

@@ -7,7 +7,7 @@ import warnings
 from typing import TypeVar
 
 from ..backends import to_numpy
-from ..hidden_state import hidden
+from ..hidden_state import hidden, is_rehearsal
 
 MAX_BATCH_BYTES = 16 * 2**30
 
@@ -75,14 +75,17 @@ class _Warned(set[str]):
     pass
 
 
-def warn_once(owner: object, message: str) -> None:
-    """Warn once for each owner, without changing it or its pickle. With no owner, Python's warning filter decides."""
+def warn_once(owner: object, message: str, kind: str | None = None) -> None:
+    """Warn once for each owner and `kind`, without changing its pickle. With no owner, Python's filter decides."""
+    if is_rehearsal() or has_warned(owner, kind or message):
+        return
     if owner is not None:
-        warned = hidden(owner, _Warned)
-        if message in warned:
-            return
-        warned.add(message)
+        hidden(owner, _Warned).add(kind or message)
     warnings.warn(message, stacklevel=2)
+
+
+def has_warned(owner: object, kind: str) -> bool:
+    return owner is not None and kind in hidden(owner, _Warned)
 
 
 def how_to_batch(name: str) -> str:

@@ -60,14 +60,14 @@ _spellings: weakref.WeakKeyDictionary[Any, tuple[tuple[int, int], Spelling]] = w
 
 
 def spelling_of(tokenizer: Tokenizer) -> Spelling:
-    size = vocabulary_size(tokenizer), len(_added_tokens(tokenizer))  # adding a known word grows the second alone
+    size = vocabulary_size(tokenizer), len(added_tokens(tokenizer))  # adding a known word grows the second alone
     known = _spellings.get(tokenizer)
     if known is None or known[0] != size:
         known = _spellings[tokenizer] = size, _read_spelling(tokenizer)
     return known[1]
 
 
-def _added_tokens(tokenizer: Tokenizer) -> Mapping[str, int]:
+def added_tokens(tokenizer: Tokenizer) -> Mapping[str, int]:
     return tokenizer.get_added_vocab() if hasattr(tokenizer, "get_added_vocab") else {}
 
 
@@ -84,7 +84,7 @@ def _read_spelling(tokenizer: Tokenizer) -> Spelling:
     }
     everything = "\n".join(vocabulary)
     scheme = max(readers, key=everything.count)
-    added = _added_tokens(tokenizer)
+    added = added_tokens(tokenizer)
     edges = np.zeros((max(vocabulary.values()) + 2, 2), np.uint8)  # the last row is for unknown ids
     spelled = {index: readers[scheme](token) for token, index in vocabulary.items() if token and token not in added}
     edges[list(spelled)] = np.array(list(spelled.values()), np.uint8).reshape(-1, 2)

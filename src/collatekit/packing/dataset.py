@@ -70,6 +70,10 @@ class PackedDataset(FollowsEpochs):
         self._token_names = token_columns({name: [row.get(name) for row in sample] for name in self._names})
         self._arranged: tuple[tuple[int, int], Arrangement] | None = None
 
+    @property
+    def _splits_examples(self) -> bool:
+        return self._pieces.examples is not None
+
     def __len__(self) -> int:
         return len(self._plan)
 

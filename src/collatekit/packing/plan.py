@@ -76,6 +76,10 @@ class Plan:
         return of_rows.apply(rows).repeat(copies.repeat(sizes))
 
 
+def rows_needed(histogram: Histogram, capacity: int) -> int:
+    return _pack(dict(sorted(histogram.items(), reverse=True)), capacity).rows
+
+
 def _pack(histogram: Histogram, capacity: int) -> Packing:
     empty = histogram.pop(0, 0)
     packing = best_fit(histogram, capacity)

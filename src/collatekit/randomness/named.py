@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 
 from ..backends import NUMPY, Array, Backend
 from ..columns.ragged import Ragged, segments_of
-from ..hidden_state import hidden
+from ..hidden_state import working
 from ..tokenizer_protocol import Tokenizer
 from .example import Names, RowDraws, example_keys, scrambled_names, scrambled_places
 from .murmur import murmur, scramble
@@ -95,7 +95,7 @@ class Keys(NamedTuple):
 
     def _state(self) -> tuple[Source, Seeding]:
         collator = self.collator
-        return hidden(collator, Source), Seeding.checked(collator.seed, collator.rng, collator.id_column)
+        return working(collator, Source), Seeding.checked(collator.seed, collator.rng, collator.id_column)
 
     def _from_stream(self, ids: Ragged, shape: tuple[int, ...]) -> Array:
         source, (seed, _, _) = self._state()

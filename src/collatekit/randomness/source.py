@@ -13,7 +13,7 @@ import numpy as np
 from ..backends import Array, Backend, get_backend
 from ..columns.errors import plain_number
 from ..columns.segments import Segments
-from ..hidden_state import CarriesHiddenState, hidden
+from ..hidden_state import CarriesHiddenState, hidden, is_rehearsal
 from ..tokenizer_protocol import Tokenizer
 from .epoch import Saved, SharedEpoch
 from .process import MAIN_PROCESS, loader_pass, stream_seed, worker_id
@@ -106,6 +106,8 @@ class Source:
     @contextlib.contextmanager
     def stream(self, backend: Backend, seed: int | None) -> Iterator[object]:
         """The generator to draw from, or `None` for the global one."""
+        if seed is None and is_rehearsal():
+            seed = 0  # since not every global generator can be put back
         if seed is None:
             yield None
             return
@@ -115,7 +117,7 @@ class Source:
             yield self.generator
 
     def watch_examples(self, keys: Array, rows: Segments) -> None:
-        if self.epoch.watches_repeats:
+        if self.epoch.watches_repeats and not is_rehearsal():
             fingerprints = keys[0].astype(np.uint64) << np.uint64(32) | keys[1]
             if self.epoch.watch.comes_round(fingerprints[rows.lengths > 0]):
                 self._warn("The same examples came round again with no epoch set")

@@ -1,0 +1,74 @@
+"""What has no upstream, against the causal collator or against collating. The target is at most three times as long."""
+
+import functools
+import importlib
+from collections.abc import Callable
+from typing import Any
+
+import collatekit
+
+from .planning import best_seconds
+from .workloads import MLM, Work, make_rows, tokenizer
+
+TARGET = 3
+Rows = list[dict[str, Any]]
+
+
+def _line(work: str, ours: Callable[[], object], baseline: Callable[[], object], rounds: int) -> str:
+    turns = [(best_seconds(ours, rounds), best_seconds(baseline, rounds)) for _ in range(3)]
+    ratio = min(turn[0] for turn in turns) / min(turn[1] for turn in turns)
+    return f"| {work} | {ratio:.1f}{' **missed**' * (ratio > TARGET)} |"
+
+
+def objectives() -> list[str]:
+    t5 = collatekit.PreTrainedTokenizerFast.from_pretrained("google-t5/t5-small")
+    infilling = importlib.import_module("docs.examples.text_infilling").TextInfilling
+    denoisers = importlib.import_module("docs.examples.mixture_of_denoisers").MixtureOfDenoisers
+    ids = [row["input_ids"] for row in make_rows(Work("", None, MLM))]
+    rows: Rows = [{"input_ids": row, "attention_mask": [1] * len(row)} for row in ids]
+    halves = list(zip(ids[:32], ids[32:], strict=True))
+    words = [row | {"word_ids": [at // 2 for at in range(len(row["input_ids"]))], "labels": [1] * 256} for row in rows]
+    bert = tokenizer()
+    cases: dict[str, tuple[Callable[[Rows], object], Rows]] = {
+        "Preference": (
+            collatekit.DataCollatorForPreference(bert),
+            [{"chosen_ids": a, "rejected_ids": b} for a, b in halves],
+        ),
+        "Sequences": (collatekit.DataCollatorForSequences(bert, ["a", "b"]), [{"a": a, "b": [b]} for a, b in halves]),
+        "Labels for words": (collatekit.DataCollatorForTokenClassification(bert, word_labels="first"), words),
+        "Fill in the middle": (collatekit.DataCollatorForFillInTheMiddle(bert, marks=(1, 2, 3), seed=0), rows),
+        "Masked diffusion": (collatekit.DataCollatorForMaskedDiffusion(bert, seed=0), rows),
+        "BART's text infilling": (infilling(bert, seed=0), rows),
+        "UL2's mixture of denoisers": (denoisers(t5, seed=0), rows),
+    }
+    causal = functools.partial(collatekit.DataCollatorForCausalLM(bert), rows)
+    return [_line(name, functools.partial(*case), causal, 50) for name, case in cases.items()]
+
+
+def audits() -> list[str]:
+    lines = []
+    kinds = {"causal": collatekit.DataCollatorForCausalLM, "masked": collatekit.DataCollatorForLanguageModeling}
+    for lengths in ((32, 128), (128, 512)):
+        rows = make_rows(Work("", None, MLM, rows=4000, lengths=lengths))
+        for name, kind in kinds.items():
+            collator = kind(tokenizer())
+            batches = [rows[start : start + 8] for start in range(0, len(rows), 8)]
+            work = f"`audit`, {name}, 4,000 rows of up to {lengths[1]}, against collating them"
+            lines.append(
+                _line(
+                    work,
+                    functools.partial(collatekit.audit, rows, collator),
+                    functools.partial(_all, collator, batches),
+                    2,
+                )
+            )
+    return lines
+
+
+def _all(collator: Callable[[Rows], object], batches: list[Rows]) -> None:
+    for batch in batches:
+        collator(batch)
+
+
+def report() -> str:
+    return "\n".join([f"| Work | Times as long (target: at most {TARGET}) |", "|---|---|", *objectives(), *audits()])
