@@ -1,6 +1,5 @@
 """BART's text infilling, on public names alone."""
 
-import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -18,24 +17,25 @@ class TextInfilling(Collator):
 
     def transform(self, batch, random):
         ids = batch["input_ids"]
-        text = ids.slice(1, -1)
-        budget = np.rint(text.lengths * self.rate).astype(int)
+        text = np.maximum(ids.lengths - 2, 0)
+        budget = np.rint(text * self.rate).astype(int)
 
         # Draw more spans than can be needed. Keep those that start within the budget, and cut the last to it.
-        chances = [math.exp(k * math.log(self.mean_span) - self.mean_span - math.lgamma(k + 1)) for k in range(64)]
-        slots = rows_of((2 * budget / self.mean_span).astype(int) + 24)
-        spans = slots.like(np.searchsorted(np.cumsum(chances), random.per_token("length", slots)))
+        chances = np.cumprod([np.exp(-self.mean_span), *(self.mean_span / np.arange(1, 64))])
+        slots = rows_of((1.5 * budget / self.mean_span).astype(int) + 16)
+        spans = slots.like(chances.cumsum().searchsorted(random.per_token("length", slots)))
         left = spans.spread(budget) - (spans.cumsum() - spans.values)
         spans = spans.like(np.minimum(spans.values, left)).keep(left > 0)
 
-        # Each place of the result takes one token of the text, or a whole span: none if its length is 0.
-        places = rows_of(text.lengths - spans.sum() + spans.lengths)
-        is_span = random.choose("place", spans.lengths, places)
-        taken = np.ones(len(is_span), int)
-        taken[is_span] = spans.values
-        tokens = np.append(text.values, 0)[taken.cumsum() - taken]
-        noisy = places.like(np.where(is_span, self.tokenizer.mask_token_id, tokens))
-        return {"input_ids": Ragged.join(ids.slice(0, 1), noisy, ids.slice(1 + text.lengths)), "labels": ids}
+        # Each span goes into a gap between the tokens that stay. Gaps are counted over all rows.
+        staying = ids.lengths - spans.sum()
+        within = 1 + (random.per_token("gap", spans) * spans.spread(staying - 1)).astype(int)
+        places = np.sort(spans.spread(staying.cumsum() - staying) + within) + np.arange(len(within))
+        taken = np.ones(staying.sum() + len(places), int)  # of the text, by each token of the result
+        taken[places] = spans.values
+        noisy = ids.values.take(taken.cumsum() - taken)
+        noisy[places] = self.tokenizer.mask_token_id
+        return {"input_ids": Ragged(noisy, staying + spans.lengths), "labels": ids}
 
 
 def rows_of(lengths):

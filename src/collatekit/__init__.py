@@ -48,7 +48,7 @@ from .tokenization_utils_base import (
     TruncationStrategy,
 )
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # For a process that missed the start-up hook, such as a notebook kernel that was running during the install.
 _collatekit_startup.install(late=True)

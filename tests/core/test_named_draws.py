@@ -14,7 +14,7 @@ from scipy import stats
 import collatekit
 from collatekit.columns.segments import Segments
 from tests.core.collators import TOKENIZER
-from tests.support import PAD, rows_of
+from tests.support import PAD
 from tests.trainer.released import STORED
 from tests.trainer.test_mask_format import hashed
 
@@ -99,9 +99,7 @@ def test_draws_for_other_rows():
 
 @given(rows=st.lists(st.lists(st.integers(0, 3), max_size=6), min_size=1, max_size=4), count=st.integers(-1, 7))
 def test_the_lowest_are_chosen_and_ties_go_to_the_first(rows, count):
-    lengths = list(map(len, rows))
-    chosen, numbers = drawn(rows_of(input_ids=rows), lambda random: [random.choose("a", count), random.per_token("a")])
-    tied = np.array([value for row in rows for value in row], np.uint32)
-    for found, values in ((chosen, numbers), (Segments(lengths).smallest(tied, None, np.array(count)), tied)):
-        ranks = [np.argsort(np.argsort(row, kind="stable")) for row in np.split(values, np.cumsum(lengths)[:-1])]
-        assert found.tolist() == (np.concatenate(ranks) < count).tolist()
+    priorities = np.array([value for row in rows for value in row], np.uint32)
+    found = Segments(list(map(len, rows))).smallest(priorities, None, np.array(count))
+    ranks = [np.argsort(np.argsort(row, kind="stable")) for row in rows]
+    assert found.tolist() == (np.concatenate(ranks) < count).tolist()

@@ -140,7 +140,9 @@ def test_we_take_no_private_name_that_upstreams_class_lacks():
         assert {key for key in private if key[0] == "_"} <= {*known, *in_instances}, name
 
 
-@pytest.mark.parametrize("kind", [Masking, Permutation, Padding, collatekit.DataCollatorForSeq2Seq])
+@pytest.mark.parametrize(
+    "kind", [Masking, Permutation, Padding, collatekit.DataCollatorForSeq2Seq, collatekit.DataCollatorForCausalLM]
+)
 def test_settings_are_plain_data(tokenizer, kind):
     collator = kind(tokenizer)
     getattr(collator, "set_epoch", id)(1)

@@ -202,7 +202,7 @@ def test_one_big_endian_row(kind, framework):
 
 
 @pytest.mark.parametrize("side", ["left", "right"])
-def test_rows_longer_than_a_narrow_counter(side):
+def test_rows_of_over_32767_tokens(side):
     batch = TOKENIZER.pad(rows_of(input_ids=[[5] * 40_000, [6] * 33_000, [7]]), padding_side=side, return_tensors="np")
     assert batch["attention_mask"].sum(1).tolist() == [40_000, 33_000, 1]
     assert batch["input_ids"][2, -1 if side == "left" else 0] == 7

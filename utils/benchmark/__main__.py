@@ -93,6 +93,13 @@ class Benchmark:
                 off, on = (statistics.median(run[side][index] for run in runs) / 1e6 for side in (0, 1))
                 print(f"| {source} | {workers} | {off:.2f} | {on:.2f} |")
 
+    def workers(self) -> None:
+        rounds = [[self.on(workloads.loader_cpu_time, workers) for workers in (0, 2)] for _ in range(5)]
+        alone, two = map(statistics.median, zip(*rounds, strict=True))
+        missed = " **missed**" if two / alone > plan.MOST_WORKER_COST else ""
+        print(f"\nCPU time a batch: {alone:.2f} ms alone, {two:.2f} ms with two workers: {two / alone:.1f} times.")
+        print(f"Target: at most {plan.MOST_WORKER_COST} times{missed}")
+
     def plans(self) -> None:
         print("\n" + self.on(planning.report))
 
@@ -125,7 +132,7 @@ def main(parts: Sequence[str]) -> None:
     print(f"Python {platform.python_version()}, NumPy {numpy}, {platform.machine()}; transformers {CURRENT}, {LAST_4X}")
     with contextlib.ExitStack() as stack:
         benchmark = Benchmark(stack)
-        for part in parts or ["targets", "others", "scaling", "loader", "plans", "packed", "tasks", "startup", "gpu"]:
+        for part in parts or [name for name in vars(Benchmark) if not name.startswith("_")]:
             run: Callable[[], None] = getattr(benchmark, part)
             run()
 

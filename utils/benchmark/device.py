@@ -6,13 +6,14 @@ import timeit
 from collections.abc import Callable
 from typing import Any
 
+from .packing import training
 from .workloads import MLM, Work, make_rows, tokenizer
 
 
 def report() -> str:
     torch, collatekit = importlib.import_module("torch"), importlib.import_module("collatekit")
     if not torch.cuda.is_available():
-        return "No CUDA device, so `.to` from pinned memory and `mask` on the device were not timed."
+        return "No CUDA device, so `.to` from pinned memory, `mask` and training were not timed on one."
 
     def milliseconds(call: Callable[[], Any]) -> float:
         return 1000 * statistics.median(timeit.repeat(lambda: (call(), torch.cuda.synchronize()), number=1, repeat=50))
@@ -26,4 +27,5 @@ def report() -> str:
         raise AssertionError("mask() gives other bits on the GPU")
     moving = milliseconds(lambda: collatekit.BatchEncoding(pinned).to("cuda", non_blocking=True))
     masking = milliseconds(lambda: collator.mask(*on_gpu))
-    return f"{torch.cuda.get_device_name()}: .to {moving:.3f} ms; mask {masking:.3f} ms, with the CPU's bits"
+    times = f".to {moving:.3f} ms; mask {masking:.3f} ms, with the CPU's bits"
+    return f"{torch.cuda.get_device_name()}: {times}\n\n{training('cuda')}"

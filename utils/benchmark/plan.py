@@ -2,6 +2,8 @@
 
 from .workloads import MLM, Work
 
+MOST_WORKER_COST = 2.2  # CPU time with two workers, against none
+
 PADDING = "DataCollatorWithPadding"
 SEEDED = (("seed", 1),)
 BY_EXAMPLE = (*SEEDED, ("rng", "example"))
@@ -24,8 +26,8 @@ _OTHERS = [
 ]
 
 
-def _small(work: Work) -> Work:
-    return work._replace(title=f"{work.title}, 8 rows of up to 128", target=5, rows=8, lengths=(32, 128))
+def _small(work: Work, target: float = 5) -> Work:
+    return work._replace(title=f"{work.title}, 8 rows of up to 128", target=target, rows=8, lengths=(32, 128))
 
 
 def _has_reference(work: Work, framework: str) -> bool:
@@ -46,7 +48,7 @@ TARGETS = [
     _WHOLE_WORDS,
     _WHOLE_WORDS._replace(title="Whole-word masking, from ids alone", extra="no offsets"),
     _small(_PADDING),
-    _small(_MASKING._replace(title="Seeded masking")),
+    _small(_MASKING._replace(title="Seeded masking"), 6),
     _small(_BY_EXAMPLE),
 ]
 

@@ -42,7 +42,7 @@ def objectives() -> list[str]:
         "UL2's mixture of denoisers": (denoisers(t5, seed=0), rows),
     }
     causal = functools.partial(collatekit.DataCollatorForCausalLM(bert), rows)
-    return [_line(name, functools.partial(*case), causal, 50) for name, case in cases.items()]
+    return [_line(name, functools.partial(call, given), causal, 50) for name, (call, given) in cases.items()]
 
 
 def audits() -> list[str]:

@@ -154,3 +154,23 @@ def loader_rates(workers: int) -> list[float]:
         loader = torch.utils.data.DataLoader(source, batch_size=64, collate_fn=collator, num_workers=workers)
         rates.append(sum(int(batch["attention_mask"].sum()) for batch in loader) / (time.perf_counter() - start))
     return rates
+
+
+def loader_cpu_time(workers: int) -> float:
+    """Milliseconds a batch of seeded masking over all processes, without starting the workers."""
+    torch, psutil = importlib.import_module("torch"), importlib.import_module("psutil")
+    collator = importlib.import_module("collatekit").DataCollatorForLanguageModeling(tokenizer(), seed=0)
+    rows = make_rows(Work("", None, MLM, rows=640)) * 50
+    loader = torch.utils.data.DataLoader(
+        rows, 64, collate_fn=collator, num_workers=workers, persistent_workers=workers > 0
+    )
+
+    def spent() -> float:
+        children = (child.cpu_times() for child in psutil.Process().children())
+        return time.process_time() + sum(times.user + times.system for times in children)
+
+    next(iter(loader))
+    collator.set_epoch(1)
+    start = spent()
+    count = sum(1 for _ in loader)
+    return 1000 * (spent() - start) / count

@@ -2,6 +2,7 @@
 
 import contextlib
 import contextvars
+import itertools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -39,7 +40,7 @@ class Grid(NamedTuple):
         filled = np.ones(self.ids.shape, bool) if self.filled is None else self.filled
         if self.attention is None or self.attention.shape != self.ids.shape:
             return filled
-        return np.logical_and(filled, self.attention != 0)  # type: ignore[no-any-return]
+        return np.logical_and(filled, self.attention)
 
     @classmethod
     def of(cls, inputs: Tensor) -> "Grid":
@@ -68,20 +69,20 @@ class Examples:
         self._tokenizer = tokenizer
         count, width = grid.ids.shape
         self.ids = grid.ids.reshape(-1)
-        self._real: Array | None = None
-        lengths: Any = [width] * count if grid.packed_lengths is None else grid.packed_lengths
+        self._real: Array | None = None  # the cells of the tokens, unless all are
+        self.rows = Segments([width] * count if grid.packed_lengths is None else grid.packed_lengths)
         if tokens_only:
             real = grid.present()
             if (pad_id := tokenizer.pad_token_id) is not None:
                 real = real & (grid.ids != pad_id)
-            self._real = real.reshape(-1)
-            self.ids = self.ids[self._real]
-            lengths = Segments(lengths).sum(self._real.view(np.uint8), np.int32)
-        self.rows = Segments(lengths)
+            self._real = real.reshape(-1).nonzero()[0]
+            self.ids = self.ids.take(self._real)
+            edges = self._real.searchsorted([0, *itertools.accumulate(self.rows.sizes)])
+            self.rows = Segments(edges[1:] - edges[:-1])
 
     def gather(self, values: Array) -> Array:
         flat = values.reshape(self.grid.ids.size, *values.shape[2:])
-        return flat if self._real is None else flat[self._real]
+        return flat if self._real is None else flat.take(self._real, 0)
 
     def scatter(self, values: Array, background: Any) -> Array:
         """Back into the grid's shape, with `background` for padding."""
@@ -93,7 +94,7 @@ class Examples:
 
     def masked(self, selected: Array, replacements: Array) -> tuple[Array, Array]:
         """The grid's ids, changed in place, and their labels."""
-        cells = self.scatter(selected, False).reshape(-1).nonzero()[0]
+        cells = selected.nonzero()[0] if self._real is None else self._real[selected]
         inputs = self.grid.ids
         labels = np.empty(inputs.shape, inputs.dtype)
         labels.fill(IGNORED_LABEL)

@@ -72,7 +72,8 @@ def padded_batch(
     drawing: Drawing[Any], table: Table, backend: Backend, guides: tuple[str, ...]
 ) -> tuple[Batched, Grid]:
     """All columns padded. The `guides` go into the grid instead."""
-    names, taken = take_names(table, drawing.id_column), take_guides(table, guides, not drawing.by_example)
+    names = take_names(table, drawing.id_column)
+    taken = take_guides(table, guides, not drawing.by_example) if guides else {}
     multiple = drawing.settings.pad_to_multiple_of
     if (
         table.bare
@@ -88,7 +89,7 @@ def padded_batch(
         batch, known = pad_with(drawing.collator, table, backend, Room(columns=1), pad_to_multiple_of=multiple)
         layout = rectangular(known, table)
     attention = to_numpy(batch["attention_mask"]) if "attention_mask" in batch else None
-    placed = _placed_guides(taken, layout)
+    placed = _placed_guides(taken, layout) if taken else {}
     return batch, checked_grid(batch["input_ids"], placed, filled=layout.filled, attention=attention, names=names)
 
 

@@ -31,7 +31,11 @@ def check_ids(name: str, ids: Any) -> Backend | None:
 def take_masks_to_stack(table: Table) -> Any:
     """Remove and return per-row attention masks of two or more axes, which are stacked as they are."""
     masks = table.get("attention_mask")
-    if type(masks) is list and all(len(getattr(mask, "shape", ())) > 1 for mask in masks):
+    if (
+        type(masks) is list
+        and type(masks[0]) is not list
+        and all(len(getattr(mask, "shape", ())) > 1 for mask in masks)
+    ):
         return table.pop("attention_mask")
     return None
 
@@ -71,7 +75,7 @@ def pad_to_arrays(
 
     others = [rows for name, rows in table.items() if name not in fillers and name != main]
     columns = room.columns + len(table) - len(others) - ("attention_mask" in table or "attention_mask" not in fillers)
-    more = sum(column_bytes(rows, width or 0 if row_lengths(rows) == lengths else 0) for rows in others)
+    more = sum(column_bytes(rows, (width or 0) * (row_lengths(rows) == lengths)) for rows in others) if others else 0
     layout = Layout(main, lengths, width, left, Room(columns, room.bytes + more))
     padder = Padder(layout, backend, request.pad_id, pad_values or {}, via_lists)
     batch = padder.pad_table(table, fillers, {main: ids} if vectorised else None)

@@ -120,7 +120,11 @@ def rectangular(layout: Layout | None, table: Table, name: str = "input_ids") ->
 
 
 def padding_settings(collator: PadsAsAsked) -> dict[str, Any]:
-    return {name: getattr(collator, name) for name in ("padding", "max_length", "pad_to_multiple_of")}
+    return {
+        "padding": collator.padding,
+        "max_length": collator.max_length,
+        "pad_to_multiple_of": collator.pad_to_multiple_of,
+    }
 
 
 def pad_as_asked(collator: PadsAsAsked, table: Table, return_tensors: str | None, room: Room) -> Batched:

@@ -1,5 +1,6 @@
 """The inputs that keep packed examples apart. Models differ in which of these forms they honour."""
 
+import itertools
 from typing import Any, Literal, NamedTuple, get_args
 
 import numpy as np
@@ -55,8 +56,7 @@ def facts_of(attention: str | None) -> ModelFacts:
 
 def boundaries(segments: Segments) -> dict[str, Any]:
     """Where the examples of one flat row begin and end, as FlashAttention takes it."""
-    edges = np.concatenate([[0], segments.ends]).astype(np.int32)
-    longest = int(segments.lengths.max())
+    edges, longest = np.array([0, *itertools.accumulate(segments.sizes)], np.int32), max(segments.sizes)
     return {"cu_seq_lens_q": edges, "cu_seq_lens_k": edges.copy(), "max_length_q": longest, "max_length_k": longest}
 
 

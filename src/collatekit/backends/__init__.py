@@ -41,6 +41,8 @@ def collator_framework(return_tensors: object) -> str:
 
 
 def get_backend(return_tensors: object) -> Backend:
+    if type(return_tensors) is str and return_tensors in _loaded:
+        return _loaded[return_tensors]
     name = backend_name(return_tensors)
     if name not in _loaded:
         package = _FRAMEWORKS[name]
@@ -86,6 +88,8 @@ def backend_of(value: object) -> Backend | None:
 
 def to_numpy(x: Any) -> Array:
     """Any framework's tensor, or nested sequences, as an array that may share its memory."""
+    if type(x) is np.ndarray:
+        return x
     backend = backend_of(x)
     return np.asarray(x) if backend is None else backend.to_numpy(x)
 

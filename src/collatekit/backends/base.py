@@ -60,6 +60,9 @@ class Ops:
         """The low 32 bits of an integer or tensor, in a form that combines with the words in `like`."""
         return value & WORD_MASK
 
+    def words(self, *values: int) -> tuple[Tensor, ...]:
+        return tuple(map(self.word, values))
+
     def wrap(self, words: Tensor) -> Tensor:
         return words & WORD_MASK
 
@@ -136,6 +139,10 @@ class Backend(ABC):
 
     @abstractmethod
     def from_numpy(self, array: Array) -> Tensor: ...
+
+    def plain_array(self, value: object) -> Array | None:
+        """The values of a tensor that `on_host` would make again, with nothing lost. Otherwise `None`."""
+        return None
 
     def on_host(self, array: Array) -> Array | Tensor:
         """As `from_numpy`, but never on another default device. The array itself where that makes no difference."""

@@ -51,19 +51,27 @@ def _constant(value: int) -> Array:
     return np.array(value & WORD_MASK, np.uint32)
 
 
+_SHIFTS = tuple(map(_constant, range(33)))
+
+
 class NumpyOps(ArrayOps):
     def word(self, value: Any, like: Tensor = None) -> Tensor:
         return _constant(value) if isinstance(value, int) else value.astype(np.uint32)
+
+    @staticmethod
+    @functools.lru_cache(maxsize=16)
+    def words(*values: int) -> tuple[Tensor, ...]:
+        return tuple(map(_constant, values))
 
     def wrap(self, words: Tensor) -> Tensor:
         return words
 
     def shift_right(self, words: Tensor, bits: int) -> Tensor:
-        return words >> _constant(bits)
+        return words >> _SHIFTS[bits]
 
     def rotate(self, words: Tensor, bits: int) -> Tensor:
-        carried = words >> _constant(32 - bits)
-        words <<= _constant(bits)
+        carried = words >> _SHIFTS[32 - bits]
+        words <<= _SHIFTS[bits]
         words |= carried
         return words
 

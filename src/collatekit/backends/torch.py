@@ -1,5 +1,5 @@
 import inspect
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -9,7 +9,8 @@ import torch
 from .base import WORD_MASK, Array, ArrayOps, Backend, ModelRunner, Stream, Tensor
 from .torch_runner import TorchRunner
 
-_CPU = torch.device("cpu")
+_CPU, _META = torch.device("cpu"), torch.device("meta")
+_has_mode = torch.overrides.has_torch_function_unary
 
 
 def _caller(module: str, method: str) -> object:
@@ -27,8 +28,8 @@ class TorchStream(Stream):
 
     def __init__(self, generator: Any) -> None:
         super().__init__(generator)
-        device = torch.get_default_device() if generator is None else generator.device
-        self._device = _CPU if device.type == "meta" else device  # which has no values to draw
+        device = generator.device if generator is not None else torch.get_default_device() if _has_mode(0) else _CPU
+        self._device = _CPU if device in (_CPU, _META) else device  # "meta" has no values to draw
 
     @staticmethod
     def new_generator(seed: int) -> Any:
@@ -43,14 +44,21 @@ class TorchStream(Stream):
         return torch.Generator().set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
 
     def bernoulli(self, like: Array, probability: float) -> Tensor:
-        if self._device != _CPU or torch.get_default_dtype() is not torch.float32:
+        if self._device is not _CPU or torch.get_default_dtype() is not torch.float32:
             chances = torch.full(like.shape, probability, device=self._device)
             return torch.bernoulli(chances, generator=self.generator).bool().numpy(force=True)
         # The same bits, sooner. The parity tests guard this.
-        return torch.rand(like.shape, generator=self.generator, device=_CPU).numpy() < np.float32(probability)
+        return self._new(like, np.float32, torch.Tensor.uniform_) < np.float32(probability)
 
     def integers(self, like: Array, high: int) -> Tensor:
+        if self._device is _CPU:
+            return self._new(like, np.int64, torch.Tensor.random_, 0, high)
         return torch.randint(high, like.shape, generator=self.generator, device=self._device).numpy(force=True)
+
+    def _new(self, like: Array, dtype: type, fill: Callable[..., object], *bounds: int) -> Array:
+        array: Array = np.empty(like.shape, dtype)
+        fill(torch.from_numpy(array), *bounds, generator=self.generator)
+        return array
 
     def below(self, high: int) -> int:
         return int(torch.randint(high, (), generator=self.generator, device=self._device).item())
@@ -94,7 +102,18 @@ class TorchBackend(Backend):
         return array
 
     def from_numpy(self, array: Array) -> Tensor:
-        return torch.as_tensor(array)  # on the default device
+        # A default device is a mode of torch's functions, and `from_numpy`, which is faster, ignores it.
+        return torch.as_tensor(array) if _has_mode(0) or type(array) is not np.ndarray else torch.from_numpy(array)
+
+    def plain_array(self, value: object) -> Array | None:
+        tensor: Tensor = value
+        if type(value) is not torch.Tensor or vars(value) or tensor.layout is not torch.strided or tensor.is_nested:
+            return None
+        try:
+            array: Array | None = tensor.numpy() if tensor.is_contiguous() and not tensor.is_shared() else None
+        except (TypeError, RuntimeError):  # another device, a dtype that NumPy lacks, or a gradient
+            return None
+        return array
 
     def on_host(self, array: Array) -> Array | Tensor:
         return torch.from_numpy(array)

@@ -71,12 +71,15 @@ class Arrangement:
             self._width = None
         elif batch.packing is not None:
             self._width = self._width or batch.packing.width
-        size = sum(8 * len(column) * max(int(column.lengths.max()), self._width or 0) for column in own.values())
+        size = 0
+        for column in own.values():
+            size += 8 * len(column) * max(*segments_of(column).sizes, self._width or 0)
         room = Room(
             len(aligned) - ("attention_mask" in aligned),
             more_bytes + size + sum(map(_bytes, per_example.values())),
         )
         examples = segments_of(aligned["input_ids"])
+        self._examples = len(examples)
         self.layout = self._layout("input_ids", examples, collator._pads_left(), room)
 
         self.columns: dict[str, Any] = {"input_ids": self._placed("input_ids", aligned["input_ids"], self.layout)}
@@ -91,7 +94,6 @@ class Arrangement:
             self._add_own_width(name, column)
         for name, value in per_example.items():
             self.columns[name] = stacked(name, value, self._fillers, None if self.is_packed else self.layout)
-        self._copies = len(examples) // len(batch[batch.main])
         if batch.table.media and self.is_packed and facts_of(collator.attention).text_only:
             raise ValueError("This model cannot be packed with images, whose positions or masks it makes itself. Pad.")
         if isinstance(self.layout, PackedLayout):
@@ -105,20 +107,23 @@ class Arrangement:
         table = self._batch.table
         batch = deliver(batch, self._backend, table) if one_row else convert_arrays(batch, self._backend)
         if table.media:  # once for each row that an example has become
-            batch.update(joined_media({name: rows * self._copies for name, rows in table.media.items()}, self._backend))
+            batch.update(
+                joined_media(
+                    {name: rows * (self._examples // len(rows)) for name, rows in table.media.items()}, self._backend
+                )
+            )
         return batch
 
     def _layout(self, name: str, examples: Segments, left: bool, room: Room) -> Layout:
         multiple, packing = self._collator.pad_to_multiple_of, self._batch.packing
         if not self.is_packed:
-            lengths = examples.lengths.tolist()
+            lengths = examples.sizes
             return Layout(name, lengths, round_up(self._width or max(lengths), multiple), left, room)
         groups = [len(examples)] if packing is None or self._is_flat else packing.groups
         return PackedLayout(name, examples, groups, self._width, multiple, room)
 
     def _placed(self, name: str, column: Ragged, layout: Layout) -> Array:
-        filler = None if layout.is_full else self._filler(name)
-        return layout.place(column.values, filler)
+        return layout.place(column.values, None if layout.is_full else self._filler(name))
 
     def _filler(self, name: str) -> object:
         if name in self._fillers:
@@ -160,7 +165,9 @@ class Arrangement:
         elif layout.shape[0] == 1:
             labels[0, examples.starts[chosen]] = IGNORED_LABEL
         else:
-            labels.put(np.flatnonzero(layout.filled)[examples.starts[chosen]], IGNORED_LABEL)
+            filled, firsts = Segments(layout.lengths), examples.starts[chosen]
+            rows = filled.ends.searchsorted(firsts, "right")
+            labels[rows, firsts - filled.starts[rows]] = IGNORED_LABEL
 
 
 def padding_id(tokenizer: Tokenizer) -> int:
@@ -183,7 +190,8 @@ def _bytes(column: Value) -> int:
 def _check_placeholders(collator: "Collator", batch: Batch, whole: Ragged, cut: Ragged) -> None:
     """A model puts each image's features into as many placeholders. If those are not known, any token may be one."""
     named = (getattr(collator.tokenizer, f"{kind}_token_id", None) for kind in ("image", "video", "audio"))
-    known = [*getattr(collator, "ignore_token_ids", ()), *(index for index in named if index is not None)]
+    ignored = getattr(collator, "ignore_token_ids", None)
+    known = [*(() if ignored is None else ignored), *(index for index in named if index is not None)]
     if known:
         lost = whole.like(np.isin(whole.values, known)).sum() != cut.like(np.isin(cut.values, known)).sum()
     else:
@@ -199,7 +207,7 @@ def _check_placeholders(collator: "Collator", batch: Batch, whole: Ragged, cut: 
 def _truncated(columns: dict[str, Ragged], limit: int, left: bool) -> dict[str, Ragged]:
     """Columns that line up, cut together."""
     rows = segments_of(next(iter(columns.values())))
-    if rows.lengths.max() <= limit:
+    if max(rows.sizes) <= limit:
         return columns
     kept = Segments(np.minimum(rows.lengths, limit))
     indices = kept.indices(rows.ends - kept.lengths if left else rows.starts)

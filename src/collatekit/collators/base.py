@@ -64,7 +64,7 @@ class Collator(FollowsEpochs):
     pad_to_multiple_of: int | None = None
     padding_free: bool = False
     pad_values: PadValues | None = None
-    concat_columns: Sequence[str] = ()
+    concat_columns: Sequence[str] | None = None
     return_tensors: Framework = "pt"
     seed: int | None = None
     rng: Rng = "stream"
@@ -126,7 +126,7 @@ class Collator(FollowsEpochs):
 def converted(name: str, value: Any, backend: Backend) -> Any:
     if not isinstance(value, np.ndarray):
         return value
-    if value.dtype == np.float64:
+    if value.dtype.kind == "f" and value.itemsize == 8:
         return backend.default_floats(value)
     narrow = value.dtype.kind == "i" and value.itemsize < 8 and holds_ids(name)  # torch's losses take int64 alone
     return fitted(name, value.astype(np.int64) if narrow else value, backend)

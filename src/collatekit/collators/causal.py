@@ -20,7 +20,7 @@ class CausalLM(Collator):
     """The objective of `DataCollatorForCausalLM`, on the columns that go with the ids."""
 
     _: KW_ONLY
-    ignore_token_ids: Sequence[int] = ()
+    ignore_token_ids: Sequence[int] | None = None
 
     predicts_next = True
 
@@ -35,11 +35,13 @@ class CausalLM(Collator):
         if (padding := batch.given_padding()) is not None:
             ignored.append(padding)
             columns["attention_mask"] = ids.like((~padding).astype(np.int64))
+        if self.ignore_token_ids is not None:
+            ignored.append(np.isin(ids.values, list(self.ignore_token_ids)))
+        if not (ignored or "labels" in batch):
+            return {**columns, "labels": ids}
         labels = ids.values
         if "labels" in batch:
             labels = to_integers("labels", batch.aligned("labels").values, ids.lengths.tolist())
-        if len(self.ignore_token_ids):
-            ignored.append(np.isin(ids.values, list(self.ignore_token_ids)))
         if ignored:
             labels = np.where(functools.reduce(operator.or_, ignored), IGNORED_LABEL, labels)
-        return {"input_ids": ids, **columns, "labels": ids.like(labels)}
+        return {**columns, "labels": ids.like(labels)}

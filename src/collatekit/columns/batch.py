@@ -1,12 +1,12 @@
 """A batch as checked columns, with one entry for each example and no padding."""
 
 from collections.abc import Collection, Iterator, Mapping
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 import numpy as np
 
 from ..backends import Array
-from .conventions import holds_ids, usual_filler
+from .conventions import TOKENIZER_MASKS, holds_ids, usual_filler
 from .errors import MissingColumnError, bad_value
 from .integer_lists import constant_bit
 from .packed_rows import read_packing
@@ -36,9 +36,10 @@ class Batch(Mapping[str, Any]):
         expects_packed: bool = False,
     ) -> None:
         ids, self._stored = read_integers(main, table.require(main))
-        self.table, self.main, self._unaligned = table, main, unaligned
+        self.table, self.main = table, main
         self._kept: Array | None = None
-        if (labels := table.take("labels")) is not None:
+        self._aligned = dict.fromkeys(unaligned, False) | {main: True}
+        if "labels" in table and (labels := table.take("labels")) is not None:
             table["labels"] = labels
         self._rows = Segments(self._stored)
         self._columns: dict[str, Value] = {main: Ragged(ids, self._rows)}
@@ -46,8 +47,8 @@ class Batch(Mapping[str, Any]):
         self.packing = read_packing(table, self._rows, self._present, expects_packed) if main == "input_ids" else None
         if self.packing is not None:
             self._cut(self.packing.kept, self.packing.examples)
-            self._unaligned = {name for name in table if not self.is_aligned(name)}
-            table.update({name: self.packing.per_example(name, table[name]) for name in self._unaligned})
+            whole = [name for name in table if not self.is_aligned(name)]
+            table.update({name: self.packing.per_example(name, table[name]) for name in whole})
             table.media = {name: self.packing.media_per_example(rows) for name, rows in table.media.items()}
         self.names = take_names(table, id_column)
 
@@ -63,20 +64,22 @@ class Batch(Mapping[str, Any]):
         return self._columns[name]
 
     def __contains__(self, name: object) -> bool:
-        return not all_none(self.table[str(name)]) if name in self.table else name in self.table.gaps
+        return not all_none(rows) if (rows := self.table.get(cast(str, name))) is not None else name in self.table.gaps
 
     def __iter__(self) -> Iterator[str]:
-        return (name for name in (*self.table, *self.table.gaps) if name in self)
+        return iter([*(name for name, rows in self.table.items() if not all_none(rows)), *self.table.gaps])
 
     def __len__(self) -> int:
         return sum(1 for _ in self)
 
     def is_aligned(self, name: str) -> bool:
         """Whether the column has one entry for each token, and not by chance."""
-        if name == self.main:
-            return True
-        rows = self.table.get(name)
-        if rows is None or name in self._unaligned or row_lengths(rows) != self._stored or is_opaque(rows):
+        if name not in self._aligned:
+            self._aligned[name] = self._lines_up(name, self.table.get(name))
+        return self._aligned[name]
+
+    def _lines_up(self, name: str, rows: Column | None) -> bool:
+        if rows is None or row_lengths(rows) != self._stored or is_opaque(rows):
             return False
         by_chance = self.packing is not None and self.packing.groups == self._stored  # examples of one token
         return not by_chance or usual_filler(name, 0) is not None
@@ -90,7 +93,10 @@ class Batch(Mapping[str, Any]):
                     name, 0, rows[0], "belongs to an example as a whole", "Give it one entry for each token."
                 )
             check_aligned(name, read_flat(name, rows)[1], self._stored)
-        column: Ragged = self[name]
+            self._aligned[name] = True  # it does, once some rows have lost their batch axis
+            self._columns.pop(name, None)
+        if not isinstance(column := self[name], Ragged):
+            raise bad_value(name, 0, column[0], "is no sequence of numbers", "Give it one number for each token.")
         return column
 
     def ids(self, name: str) -> Ragged:
@@ -111,6 +117,8 @@ class Batch(Mapping[str, Any]):
         self._columns = {self.main: Ragged(ids if kept is None else ids[kept], rows)}
 
     def _read(self, name: str, rows: Column) -> Value:
+        if name in TOKENIZER_MASKS and self.is_aligned(name) and (bit := constant_bit(rows)) is not None:
+            return Ragged(np.full(self._rows.total, bit) if bit else np.zeros(self._rows.total, np.int64), self._rows)
         column = read_value(name, rows)
         if isinstance(column, Ragged) and self.is_aligned(name):
             return Ragged(column.values if self._kept is None else column.values[self._kept], self._rows)
@@ -122,12 +130,12 @@ def read_value(name: str, rows: Column) -> Value:
         return list(to_python(rows))
     if not is_sequence(rows[0]) and not any(map(is_sequence, rows)):
         return stack_numbers(name, rows)
-    if depth(rows[0]) > 1 and len({np.shape(row[0]) for row in rows if is_sequence(row) and len(row)}) > 1:
+    inner = {np.shape(row[0]) for row in rows if is_sequence(row) and len(row)} if depth(rows[0]) > 1 else ()
+    if len(inner) > 1 and () not in inner:
         return [to_numbers(name, index, row) for index, row in enumerate(rows)]  # ragged along a later axis
     values, lengths = read_integers(name, rows) if name.endswith("input_ids") else read_flat(name, rows)
-    return Ragged(
-        to_integers(name, values, lengths) if values.dtype.kind == "u" and holds_ids(name) else values, lengths
-    )
+    widened = to_integers(name, values, lengths) if values.dtype.kind == "u" and holds_ids(name) else values
+    return Ragged(widened, Segments(lengths))
 
 
 def _read_attention(table: Table, id_lengths: list[int]) -> Array | None:

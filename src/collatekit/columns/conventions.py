@@ -1,5 +1,6 @@
 """What the names of columns mean."""
 
+import functools
 from collections.abc import Collection, Mapping, Sequence
 
 from ..tokenizer_protocol import Tokenizer
@@ -18,6 +19,7 @@ TOKENIZER_MASKS = ("attention_mask", "token_type_ids")
 POSITIONAL_FILLERS = {"offset_mapping": 0, "position_ids": 0, "word_ids": NO_WORD}
 
 
+@functools.lru_cache(maxsize=1024)
 def usual_filler(name: str, pad_id: int | None) -> int | None:
     if name in LABEL_COLUMNS:
         return IGNORED_LABEL
@@ -43,6 +45,7 @@ def belongs_to_other_ids(name: str, names: Collection[str]) -> bool:
     return str(name).startswith(("decoder_", *filter(None, prefixes)))
 
 
+@functools.lru_cache(maxsize=1024)
 def holds_ids(name: str) -> bool:
     """Whether unsigned values must widen: no framework takes them as indices, and -100 would wrap round."""
     return name in LABEL_COLUMNS or str(name).endswith("_ids")

@@ -1,6 +1,7 @@
 """Lists of Python's integers as one flat array, by the fastest converter in the standard library for each kind."""
 
 import array
+import contextlib
 import functools
 import itertools
 import marshal
@@ -52,8 +53,11 @@ def constant_bit(rows: object) -> int | None:
 
 
 def _pack_flat(rows: list[list[int]], first: int, is_mask: bool = False) -> Array:
-    if constant_bit(rows) is not None and (is_mask or bytearray().join(map(bytearray, rows))):  # which refuses floats
+    if is_mask and constant_bit(rows) is not None:
         return np.full(sum(map(len, rows)), first, np.int64)
+    if first in (0, 1) and all(row[-1] in (0, 1) for row in rows[:2] if row):  # marks and classes, which fit in a byte
+        with contextlib.suppress(ValueError):
+            return np.frombuffer(bytearray().join(map(bytearray, rows)), np.uint8).astype(np.int64)
     unsigned = array.array(_UNSIGNED)
     try:
         for row in rows:

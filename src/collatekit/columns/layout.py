@@ -1,5 +1,7 @@
 """Where each row's values go in a padded array."""
 
+import functools
+import itertools
 import math
 from typing import Any, NamedTuple
 
@@ -39,14 +41,15 @@ class Room(NamedTuple):
 
 
 _IDS_ALONE = Room()
+_LONG_ROW = 768  # from here on, copying row by row is quicker than a masked assignment
 
 
 class Layout:
     """Rows of the given lengths in an array of one width. Equally long rows may be longer than the width asked for."""
 
     def __init__(self, name: str, lengths: list[int], width: int | None, left: bool, beside: Room = _IDS_ALONE) -> None:
-        longest = max(lengths)
-        if not fits_one_width(lengths, width):
+        longest, shortest = max(lengths), min(lengths)
+        if shortest != longest and (width is None or longest > width):
             if width is None:
                 raise uneven(name, lengths, 'Pass padding=True, or a max_length with padding="max_length".')
             fix = f"Tokenize with truncation=True, max_length={width}, or raise the collator's max_length."
@@ -55,17 +58,9 @@ class Layout:
         self.width = max(width or 0, longest)
         self.left = left
         self.shape = (len(lengths), self.width)
-        self.is_full = min(lengths) == self.width
+        self.is_full = shortest == self.width
         check_size(name, self.shape, len(lengths) * self.width * 8 * (1 + beside.columns) + beside.bytes)
-        self.filled: Array
-        if self.is_full:
-            self.filled = np.ones(self.shape, bool)
-        else:
-            counter: type[np.signedinteger[Any]] = (
-                np.int16 if self.width < 2**15 else np.int64
-            )  # narrow integers compare faster
-            cells = np.arange(self.width - 1, -1, -1, dtype=counter) if left else np.arange(self.width, dtype=counter)
-            self.filled = cells < np.array(lengths, counter)[:, None]
+        self.filled: Array = _filled_by_length(self.width, left)[lengths]
 
     def place(self, values: Array, filler: object) -> Array:
         """The padded array. It is a view of `values` only if they need no padding and may be written to."""
@@ -76,6 +71,14 @@ class Layout:
         if values.ndim > 1:
             check_size("a nested column", shape, int(np.prod(shape)) * dtype.itemsize)
         padded = np.empty(shape, dtype)
+        if len(values) > _LONG_ROW * len(padded):
+            start = 0
+            for row, length in zip(padded, self.lengths, strict=True):
+                cut = self.width - length if self.left else length
+                tokens = values[start : start + length]
+                row[:cut], row[cut:] = (filler, tokens) if self.left else (tokens, filler)
+                start += length
+            return padded
         padded[...] = filler
         if values.ndim == 1:
             padded[self.filled] = values
@@ -86,6 +89,14 @@ class Layout:
         return padded
 
 
+@functools.lru_cache(maxsize=256)
+def _filled_by_length(width: int, left: bool) -> Array:
+    """Row n has n cells set. All rows are windows onto one line, so the table takes twice the width in bytes."""
+    line = np.repeat([not left, left], width)
+    windows = np.lib.stride_tricks.sliding_window_view(line, width)
+    return windows if left else windows[::-1]
+
+
 class PackedLayout(Layout):
     """Several examples in each row. What is left of a row is a filler, which counts as a segment of its own."""
 
@@ -94,21 +105,21 @@ class PackedLayout(Layout):
     ) -> None:
         if not examples.total:
             raise nothing_to_pack(name)
-        self.examples, self._groups = examples, Segments(groups)
-        lengths = self._groups.sum(examples.lengths).tolist() if len(groups) > 1 else [examples.total]
+        self.examples = examples
+        lengths = Segments(groups).sum(examples.lengths).tolist() if len(groups) > 1 else [examples.total]
         if least is not None and max(lengths) > least:
             problem = f"over the width of {least} that its examples were packed for"
             fix = "If the objective adds tokens, pass reserve= to PackedDataset. Otherwise raise max_length."
             raise bad_length(name, lengths.index(max(lengths)), max(lengths), problem, fix)
         super().__init__(name, lengths, round_up(least or max(lengths), multiple), False, beside)
-        sizes = examples.lengths
-        if not self.is_full:
-            sizes = np.insert(sizes, self._groups.ends, self.width - np.array(lengths))
+        sizes, remaining = [], iter(examples.sizes)
+        for count, length in zip(groups, lengths, strict=True):
+            sizes += [*itertools.islice(remaining, count), self.width - length]
         # The examples and fillers in the order of the cells. An empty example leaves no trace.
-        self.segments = examples if self.is_full and sizes.all() else Segments(sizes[sizes > 0])
+        self.segments = Segments(list(filter(None, sizes)))
 
     def positions(self, start: int = 0) -> Array:
-        return self.segments.indices(np.int64(start)).reshape(self.shape)
+        return self.segments.positions(start).reshape(self.shape)
 
     def segment_numbers(self) -> Array:
         """From 0 in each row, the filler included."""

@@ -60,7 +60,9 @@ def read_packing(table: Table, rows: Segments, present: Array | None, expected: 
             return None
         lengths, groups, width = np.diff(np.flatnonzero(starts), append=tokens.total), tokens.sum(starts).tolist(), None
     else:
-        lengths, groups = read_integers("seq_lengths", stated)
+        lengths, groups = read_integers(
+            "seq_lengths", [list(row) if type(row) is SeqLengths else row for row in stated]
+        )
         lengths = _checked(lengths, Segments(groups), rows, tokens, present)
         width = max((row.width or 0 for row in stated if type(row) is SeqLengths), default=0) or None
     table.discard("position_ids")

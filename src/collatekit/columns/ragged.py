@@ -19,8 +19,8 @@ class Ragged:
 
     def __init__(self, values: ArrayLike, lengths: ArrayLike | Segments) -> None:
         self._values: Array = np.asarray(values).view()
-        self._values.flags.writeable = False
-        self._rows = lengths if isinstance(lengths, Segments) else Segments(lengths)
+        self._values.setflags(write=False)
+        self._rows = lengths if isinstance(lengths, Segments) else Segments(np.asarray(lengths))
         if self._values.shape[:1] != (self._rows.total,):
             raise ValueError(
                 f"The rows have {self._rows.total} tokens, but the values have the shape {self._values.shape}. "
@@ -64,14 +64,16 @@ class Ragged:
 
     def keep(self, mask: ArrayLike) -> "Ragged":
         """The tokens where the flat mask is true."""
-        kept = self.like(mask).values.astype(bool, copy=False)
-        return Ragged(self._values[kept], self._rows.sum(kept))
+        kept = self.like(mask).values.astype(bool, copy=False).nonzero()[0]
+        return Ragged(
+            self._values.take(kept, 0), kept.searchsorted(self._rows.ends) - kept.searchsorted(self._rows.starts)
+        )
 
     def slice(self, start: ArrayLike | None = None, stop: ArrayLike | None = None) -> "Ragged":
         """`row[start:stop]` of each row. A bound is one number for all rows, or one for each."""
         first = 0 if start is None else self._bound(start)
         taken = Segments(np.maximum((self.lengths if stop is None else self._bound(stop)) - first, 0))
-        return Ragged(self._values[taken.indices(self._rows.starts + first)], taken)
+        return Ragged(taken.gather(self._values, self._rows.starts + first), taken)
 
     def token(self, id: ArrayLike, where: ArrayLike = True) -> "Ragged":
         """As many rows, which hold the token where `where` is true and are otherwise empty. Either may go by row."""
@@ -85,12 +87,10 @@ class Ragged:
             raise ValueError(f"The parts have {list(map(len, parts))} rows. Join at least one, with as many in each.")
         rows = Segments(sum(part.lengths for part in parts))
         filled = [part for part in parts if len(part.values)] or [parts[0]]  # an empty one has no say in the dtype
-        values = np.empty((rows.total, *filled[0].values.shape[1:]), np.result_type(*(part.values for part in filled)))
-        starts = rows.starts
-        for part in filled:
-            values[part._rows.indices(starts)] = part.values
-            starts = starts + part.lengths
-        return Ragged(values, rows)
+        pieces = Segments(np.array([part.lengths for part in filled]).ravel())
+        by_row = np.arange(len(pieces)).reshape(len(filled), -1).T.ravel()
+        values = np.concatenate([part.values for part in filled])
+        return Ragged(Segments(pieces.lengths[by_row]).gather(values, pieces.starts[by_row]), rows)
 
     def _per_row(self, value: ArrayLike) -> Array:
         array = np.asarray(value)

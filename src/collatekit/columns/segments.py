@@ -1,32 +1,59 @@
 """Per-row arithmetic on values that lie end to end."""
 
+from typing import TYPE_CHECKING
+
 import numpy as np
 from numpy.typing import ArrayLike
 
 from ..backends import Array
 
+_LONG_ROW = 48  # from here on, copying a row is quicker than computing it
+
 
 class Segments:
     """The shape of a `Ragged`, which aligned columns share."""
 
+    __slots__ = ("ends", "lengths", "sizes", "starts", "total")
+    lengths: Array
+    starts: Array
+    ends: Array
+    sizes: list[int]  # the lengths again, since a list is quicker for the few rows of a batch
+
     def __init__(self, lengths: ArrayLike) -> None:
-        self.lengths: Array = np.array(lengths, np.int64)
-        self.lengths.flags.writeable = False
-        self.ends: Array = self.lengths.cumsum()
-        self.starts: Array = self.ends - self.lengths
+        if isinstance(lengths, list):
+            self.sizes, self.total = lengths, sum(lengths)
+        else:
+            self._fill(lengths)
+
+    def _fill(self, lengths: ArrayLike) -> None:
+        self.lengths = np.array(lengths, np.int64)
+        self.lengths.setflags(write=False)
+        self.ends = self.lengths.cumsum()
+        self.starts = self.ends - self.lengths
         self.total = int(self.ends[-1]) if len(self.ends) else 0
 
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> object:
+            """Each form of the lengths is made from the other when it is first needed."""
+            if name == "sizes":
+                self.sizes = self.lengths.tolist()
+            elif name in ("lengths", "starts", "ends"):
+                self._fill(object.__getattribute__(self, "sizes"))
+            return object.__getattribute__(self, name)
+
     def __len__(self) -> int:
-        return len(self.lengths)
+        return len(self.sizes)
 
     def spread(self, per_row: Array) -> Array:
         """Each row's value, once for each of its entries."""
         return per_row.repeat(self.lengths, 0)
 
-    def positions(self) -> Array:
-        positions: Array = np.arange(self.total, dtype=np.int64)
-        positions -= self.spread(self.starts)
-        return positions
+    def positions(self, start: int = 0) -> Array:
+        if len(self) * _LONG_ROW > self.total:
+            return self.indices(np.int64(start))
+        counting = np.arange(start, start + max(self.sizes, default=0))
+        return np.concatenate([counting[:0], *(counting[:size] for size in self.sizes)])
 
     def indices(self, starts: Array | np.int64) -> Array:
         """Where the entries would be if each row began at its place in `starts`."""
@@ -34,8 +61,16 @@ class Segments:
         indices += self.spread(starts - self.starts)
         return indices
 
+    def gather(self, values: Array, starts: Array) -> Array:
+        """Rows of these lengths, each from its place in `starts`."""
+        if len(self) * _LONG_ROW >= self.total:
+            return values.take(self.indices(starts), 0)
+        return np.concatenate(
+            [values[at : at + size] for at, size in zip(starts.tolist(), self.sizes, strict=True) if size]
+        )
+
     def matches(self, other: "Segments") -> bool:
-        return self is other or self.lengths.tobytes() == other.lengths.tobytes()
+        return self is other or self.sizes == other.sizes
 
     def firsts(self) -> Array:
         """The index of the first entry of each row that has one."""
@@ -43,7 +78,7 @@ class Segments:
 
     def sum(self, values: Array, dtype: type = np.int64) -> Array:
         """Along the last axis."""
-        if self.lengths.all():
+        if len(self) and all(self.sizes):
             return np.asarray(np.add.reduceat(values, self.starts, -1, dtype))
         sums: Array = np.zeros((*values.shape[:-1], len(self)), dtype)
         if self.total:

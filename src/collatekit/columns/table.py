@@ -1,5 +1,6 @@
 """From whatever a collator is given to a table: a dict of columns, each with one entry per row."""
 
+import collections
 import dataclasses
 import inspect
 import types
@@ -64,7 +65,8 @@ class Table(dict[str, Column]):
 
     def take(self, name: str) -> Column | None:
         """Remove a column and return it. One that is `None` in every row counts as absent."""
-        self.refuse_gaps([name])
+        if self.gaps:
+            self.refuse_gaps([name])
         rows = self.pop(name, None)
         if rows is None or all_none(rows):
             return None
@@ -192,6 +194,8 @@ def warn_dropped(owner: object, names: Iterable[str]) -> None:
 
 
 def _as_dict(index: int, row: Any) -> dict[str, Any]:
+    if isinstance(row, collections.UserDict) and type(row).__getitem__ is collections.UserDict.__getitem__:
+        return row.data
     if (fields := _attributes(row)) is not None:
         return fields
     if hasattr(row, "items"):  # a mapping, or a row of a data frame
@@ -219,7 +223,7 @@ def read_columns(columns: Mapping[str, Any]) -> Table:
 def unwrap_single_texts(table: Table, main: str = "input_ids") -> None:
     """Take off the batch axis of size 1 that a tokenizer puts on the tensors of one text."""
     ids = table.require(main)
-    if not _all_wrapped(ids, 2):
+    if (type(ids[0]) is list and len(ids[0]) != 1) or not _all_wrapped(ids, 2):
         return
     lengths = [len(row[0]) for row in ids]
     for name, rows in table.items():
@@ -235,7 +239,7 @@ def _all_wrapped(rows: Column, axes: int) -> bool:
     return all(is_sequence(row) and len(row) == 1 and depth(row) == axes for row in rows)
 
 
-def read_table(features: Features, main: str = "input_ids", concat_columns: Collection[str] = ()) -> Table:
+def read_table(features: Features, main: str = "input_ids", concat_columns: Collection[str] | None = None) -> Table:
     table = read_features(features, main)
     if concat_columns:
         if isinstance(concat_columns, str):

@@ -64,7 +64,10 @@ def is_sequence(value: object) -> bool:
 def first_leaf(value: object) -> Any:
     """The first thing inside nested lists and tuples, or the integer 0 if they are empty."""
     while isinstance(value, (list, tuple)):
-        value = next((item for item in value if not isinstance(item, (list, tuple)) or item), 0)
+        if value and (not isinstance(value[0], (list, tuple)) or value[0]):
+            value = value[0]
+        else:
+            value = next((item for item in value if not isinstance(item, (list, tuple)) or item), 0)
     return value.first() if type(value) is ListColumn else value
 
 

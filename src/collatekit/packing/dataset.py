@@ -3,7 +3,7 @@
 import itertools
 import operator
 from collections import UserDict
-from collections.abc import Iterator, Sized
+from collections.abc import Iterator, Sequence, Sized
 from typing import Any, SupportsIndex
 
 import numpy as np
@@ -89,20 +89,36 @@ class PackedDataset(FollowsEpochs):
         return map(self.__getitem__, range(len(self)))
 
     def __getitem__(self, index: SupportsIndex) -> PackedRow:
-        if not -len(self) <= operator.index(index) < len(self):
-            raise IndexError(f"There is no row {index}: the examples make {len(self)} rows.")
-        pieces = self._arrangement().row(operator.index(index))
-        indices, starts = (part.tolist() for part in self._pieces.origins(pieces))
-        examples = self._examples.fetch(indices)
-        lengths = SeqLengths(self._pieces.lengths[pieces].tolist())
-        lengths.width = self.max_length
-        item = self._token_columns(examples, indices, starts, lengths)
-        for name in dict.fromkeys(itertools.chain(self._names, *examples)):
-            if name not in self._token_names:
-                item[name] = [example.get(name) for example in examples]
-        row = PackedRow()
-        row.data = item | {"seq_lengths": lengths}
-        return row
+        return self.__getitems__([index])[0]
+
+    def __getitems__(self, indices: Sequence[SupportsIndex]) -> list[PackedRow]:
+        """Several rows for little more than the cost of one. A `DataLoader` asks this way."""
+        arrangement, count = self._arrangement(), len(self)
+        for index in indices:
+            if not -count <= operator.index(index) < count:
+                raise IndexError(f"There is no row {index}: the examples make {count} rows.")
+        groups = [arrangement.row(operator.index(index)) for index in indices]
+        if not groups:
+            return []
+        pieces = np.concatenate(groups)
+        origins, starts = self._pieces.origins(pieces)
+        numbers, lengths = origins.tolist(), self._pieces.lengths[pieces].tolist()
+        examples = self._examples.fetch(numbers)
+        columns = self._token_columns(examples, numbers, starts, lengths)
+
+        rows, first, start = [], 0, 0
+        for group in groups:
+            own, own_lengths = examples[first : first + len(group)], SeqLengths(lengths[first : first + len(group)])
+            own_lengths.width, end = self.max_length, start + sum(own_lengths)
+            row = PackedRow.__new__(PackedRow)  # its constructor would set the items one by one
+            row.data = {name: values[start:end] for name, values in columns.items()}
+            for name in dict.fromkeys(itertools.chain(self._names, *own)):
+                if name not in self._token_names:
+                    row.data[name] = [example.get(name) for example in own]
+            row.data["seq_lengths"] = own_lengths
+            rows.append(row)
+            first, start = first + len(group), end
+        return rows
 
     def _arrangement(self) -> Arrangement:
         key, arranged = (self.seed, hidden(self, Source).epoch.value), self._arranged
@@ -111,7 +127,7 @@ class PackedDataset(FollowsEpochs):
         return arranged[1]
 
     def _token_columns(
-        self, examples: list[Example], indices: list[int], starts: list[int], lengths: list[int]
+        self, examples: list[Example], indices: list[int], starts: Array, lengths: list[int]
     ) -> dict[str, Any]:
         columns, stored = {}, None
         for name in self._token_names:
@@ -122,7 +138,7 @@ class PackedDataset(FollowsEpochs):
                 raise bad_length(name, indices[at], own[at], f"but the row has {stored[at]} ids", fix)
             columns[name], stored = values, own
         mask, real = columns.pop("attention_mask", None), stored or []
-        if mask is not None and not mask.all():
+        if mask is not None and np.count_nonzero(mask) < len(mask):
             real = Segments(real).sum(mask != 0).tolist()
             columns = {name: values[mask != 0] for name, values in columns.items()}
         if real != (planned := self._lengths[indices].tolist()):

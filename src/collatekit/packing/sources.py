@@ -54,13 +54,13 @@ class _ArrowLists:
     def __init__(self, column: object) -> None:
         self.chunks = chunks_of(column)
         self._firsts = [0, *itertools.accumulate(map(len, self.chunks))]
-        self._opened: dict[int, tuple[Array, Array]] = {}
+        self._opened: dict[int, tuple[Array, memoryview]] = {}
 
     def row(self, index: int) -> Array:
         number = bisect.bisect_right(self._firsts, index) - 1
         if number not in self._opened:
             chunk = self.chunks[number]
-            self._opened[number] = list_values(chunk), np.append(0, list_lengths(chunk).cumsum())
+            self._opened[number] = list_values(chunk), np.append(0, list_lengths(chunk).cumsum()).data
         values, offsets = self._opened[number]
         index -= self._firsts[number]
         return values[offsets[index] : offsets[index + 1]]
@@ -69,7 +69,7 @@ class _ArrowLists:
 class ArrowExamples(IndexedExamples):
     """Lists of numbers come as views of the buffers. The dataset itself decodes its other columns."""
 
-    def __init__(self, dataset: Any) -> None:
+    def __init__(self, dataset: Any, with_mask: bool = True) -> None:
         super().__init__(dataset)
         shown = dataset.format
         names = dataset.column_names if shown["output_all_columns"] else shown["columns"]
@@ -80,29 +80,39 @@ class ArrowExamples(IndexedExamples):
             if is_number_list(column.type) and not any(map(has_nulls, chunks_of(column)))
         }
         rest = [name for name in names if name not in self._lists]
+        if not with_mask:
+            self._lists.pop("attention_mask", None)
         self._rest = dataset.with_format(None, columns=rest) if rest else None
         # What `shuffle`, `select` and `filter` leave behind.
         self._order = None if dataset._indices is None else dataset._indices.column(0).to_numpy()
 
     def __reduce__(self) -> tuple[object, ...]:
-        return ArrowExamples, (self._dataset,)  # which pickles as the names of its files
+        return ArrowExamples, (
+            self._dataset,
+            "attention_mask" in self._lists,
+        )  # which pickles as the names of its files
 
     def fetch(self, indices: list[int]) -> list[Example]:
         places = indices if self._order is None else self._order[indices].tolist()
         rest = {} if self._rest is None else self._rest[indices]
-        return [
-            {name: column.row(place) for name, column in self._lists.items()} | {name: rest[name][at] for name in rest}
-            for at, place in enumerate(places)
-        ]
+        examples: list[dict[str, object]] = [{} for _ in places]
+        for name, column in self._lists.items():
+            for example, place in zip(examples, places, strict=True):
+                example[name] = column.row(place)
+        for name, values in rest.items():
+            for example, value in zip(examples, values, strict=True):
+                example[name] = value
+        return list(examples)
 
     def lengths(self) -> Array:
         if "input_ids" not in self._lists or not len(self._dataset):
             return super().lengths()
+        lengths = stored = np.concatenate(list(map(list_lengths, self._lists["input_ids"].chunks)))
         if "attention_mask" in self._lists:
             chunks = with_progress(self._lists["attention_mask"].chunks, "Measuring chunks")
             lengths = np.concatenate([_present(list_values(chunk), list_lengths(chunk)) for chunk in chunks])
-        else:
-            lengths = np.concatenate(list(map(list_lengths, self._lists["input_ids"].chunks)))
+            if np.array_equal(lengths, stored):  # then nothing is padded, and the mask need not be read again
+                del self._lists["attention_mask"]
         return lengths if self._order is None else lengths[self._order]
 
 

@@ -15,6 +15,7 @@ from .draws import Runs, TokenDraws
 from .murmur import INTEGERS, Pair, derive_key, murmur, scramble
 
 FORMAT_VERSION = 1
+_FEW_TOKENS = 4096
 
 Names = Sequence[int | str]  # of the examples, from `id_column`
 
@@ -22,6 +23,12 @@ Names = Sequence[int | str]  # of the examples, from `id_column`
 @functools.lru_cache(maxsize=16)
 def _epoch_key(seed: int, epoch: int) -> Pair:
     return derive_key(INTEGERS, seed, epoch, FORMAT_VERSION)
+
+
+@functools.lru_cache(maxsize=16)
+def _lanes(seed: int, epoch: int) -> Array:
+    """Both halves of the epoch key, so that one pass hashes with both."""
+    return np.array(_epoch_key(seed, epoch), np.uint32)[:, None]
 
 
 def _digest(name: int | str) -> bytes:
@@ -34,6 +41,8 @@ class ExampleDraws:
 
     `keys` are its example's, and `places` are its scrambled position in that example.
     """
+
+    second: Tensor = None
 
     def __init__(self, ops: ArrayOps, keys: Pair, places: Tensor, first: Tensor) -> None:
         self.ops, self._keys, self._places, self.first = ops, keys, places, first
@@ -58,7 +67,8 @@ class ExampleDraws:
         return self._below(self.first, probability) & candidates
 
     def actions(self, like: Tensor, hide: float, swap: float) -> tuple[Tensor, Tensor | None]:
-        self.second = murmur(self.ops, self._keys[1], self._places, scramble(self.ops, self._keys[0]))
+        if self.second is None:
+            self.second = murmur(self.ops, self._keys[1], self._places, scramble(self.ops, self._keys[0]))
         hidden = self._below(self.second, hide)
         return hidden, None if hide == 1 or swap == 0 else self._below(self.second, hide + swap) & ~hidden
 
@@ -80,7 +90,7 @@ def _scrambled_positions(size: int) -> Array:
 
 def scrambled_places(rows: Segments) -> Array:
     """Each token's position in its row, as the hash takes it."""
-    lengths = rows.lengths.tolist()
+    lengths = rows.sizes
     table = _scrambled_positions(1 << max(lengths).bit_length())
     return np.concatenate([table[:length] for length in lengths])
 
@@ -95,7 +105,7 @@ def example_keys(
 ) -> Array:
     """The two halves of each example's key, as two rows."""
     ops = NUMPY.ops
-    lanes = np.array(_epoch_key(seed, epoch), np.uint32)[:, None]  # both halves in one pass
+    lanes = _lanes(seed, epoch)
     if names is not None:
         words = scrambled_names(names)
         return np.asarray(murmur(ops, lanes, words[0::2], words[1::2]))
@@ -111,11 +121,18 @@ class RowDraws(ExampleDraws):
         places = scrambled_places(rows)
         self._rows, self.keys = rows, example_keys(seed, epoch, ids, rows, names, places)
         low, high = self.keys
-        super().__init__(
-            ops, (low, high), places, murmur(ops, rows.spread(low), places, rows.spread(scramble(ops, high)))
-        )
+        if len(ids) > _FEW_TOKENS:
+            first = murmur(ops, rows.spread(low), places, rows.spread(scramble(ops, high)))
+        else:  # then a pass costs more than its tokens do, so one makes both words
+            others = scramble(ops, self.keys[::-1]).repeat(rows.lengths, 1)
+            first, self.second = murmur(ops, self.keys.repeat(rows.lengths, 1), places, others)
+        super().__init__(ops, (low, high), places, first)
 
     def narrowed(self, like: Array, indices: Array) -> TokenDraws:
+        if self.second is not None:
+            narrow = ExampleDraws(self.ops, (None, None), None, self.first[indices])
+            narrow.second = self.second[indices]
+            return narrow
         counts = indices.searchsorted(self._rows.ends) - indices.searchsorted(self._rows.starts)
         keys = self._keys[0].repeat(counts), self._keys[1].repeat(counts)
         return ExampleDraws(self.ops, keys, self._places[indices], self.first[indices])

@@ -14,18 +14,19 @@ def scramble(ops: Ops, word: Tensor) -> Tensor:
 
 def murmur(ops: Ops, seed: Tensor, *scrambled: Tensor) -> Tensor:
     """The hash of the scrambled words. The seed and the first word together have the shape of the result."""
-    state = seed
+    state, wrap, shift_right = seed, ops.wrap, ops.shift_right
+    five, addend, first_factor, second_factor = ops.words(5, 0xE6546B64, 0x85EBCA6B, 0xC2B2AE35)
     for word in scrambled:
         state = ops.rotate(state ^ word, 13)
-        state *= ops.word(5)
-        state += ops.word(0xE6546B64)
-        state = ops.wrap(state)
+        state *= five
+        state += addend
+        state = wrap(state)
     state ^= ops.word(4 * len(scrambled))
-    for shift, factor in ((16, 0x85EBCA6B), (13, 0xC2B2AE35)):
-        state ^= ops.shift_right(state, shift)
-        state *= ops.word(factor)
-        state = ops.wrap(state)
-    state ^= ops.shift_right(state, 16)
+    for shift, factor in ((16, first_factor), (13, second_factor)):
+        state ^= shift_right(state, shift)
+        state *= factor
+        state = wrap(state)
+    state ^= shift_right(state, 16)
     return state
 
 

@@ -6,7 +6,6 @@ from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from ..backends import NUMPY, Array, Backend
 from ..columns.ragged import Ragged, segments_of
@@ -37,18 +36,10 @@ class Random:
 
     def per_token(self, name: str, like: Ragged | None = None) -> Array:
         """One number for each token of the ids or, given `like`, of those rows."""
-        return _uniform(self._token_words(name, self._ids if like is None else like))
-
-    def choose(self, name: str, counts: ArrayLike, like: Ragged | None = None) -> Array:
-        """A flat mask of exactly so many tokens in each row, as far as it has them: the lowest of `per_token`."""
-        like = self._ids if like is None else like
-        return segments_of(like).smallest(self._token_words(name, like), None, np.asarray(counts, np.int64))
-
-    def _token_words(self, name: str, like: Ragged) -> Array:
-        rows, (low, high) = segments_of(like), self._named_keys(name)
+        rows, (low, high) = segments_of(self._ids if like is None else like), self._named_keys(name)
         if len(rows) != len(low):
             raise ValueError(f"`like` has {len(rows)} rows, but there are {len(low)} examples. Give it one for each.")
-        return np.asarray(murmur(_OPS, rows.spread(low), scrambled_places(rows), rows.spread(scramble(_OPS, high))))
+        return _uniform(murmur(_OPS, rows.spread(low), scrambled_places(rows), rows.spread(scramble(_OPS, high))))
 
     def _named_keys(self, name: str) -> Array:
         if self._keys is None:  # not before, so that an objective that draws nothing leaves the stream alone

@@ -42,7 +42,7 @@ class DataCollatorWithPadding(HasAddedOptions):
     return_tensors: str = "pt"
     _: KW_ONLY
     pad_values: PadValues | None = added(None)
-    concat_columns: Sequence[str] = added(())
+    concat_columns: Sequence[str] | None = added(None)
     decoder_start_token_id: int | None = added(None)
 
     def __call__(self, features: Features) -> BatchEncoding[Any]:
