@@ -34,42 +34,58 @@ class MixtureOfDenoisers(Collator):
 
     def transform(self, batch, random):
         ids, eos_id = batch["input_ids"], self.tokenizer.eos_token_id
-        last = ids.slice(-1)
-        text = ids.slice(0, ids.lengths - last.keep(last.values == eos_id).lengths)
+        tokens = np.append(ids.values, eos_id)  # never empty
+        has_eos = (tokens[ids.lengths.cumsum() - 1] == eos_id) & (ids.lengths > 0)
+        length = ids.lengths - has_eos
         chosen, share = np.divmod(random.per_row("denoiser") * len(DENOISERS), 1)  # what is left is uniform too
-        tags, (means, rates) = self.tags[chosen.astype(int)], self.settings[chosen.astype(int)].T
+        chosen = chosen.astype(int)
+        means, rates = self.settings[chosen].T
 
-        most = np.maximum(text.lengths - 1, 0)
-        noise = np.where(rates == 0, 1 + share * most, np.rint(text.lengths * rates))
+        most = np.maximum(length - 1, 0)
+        noise = np.where(rates == 0, 1 + share * most, np.rint(length * rates))
         noise = np.minimum(np.maximum(noise, 1), most).astype(int)
-        room = np.minimum(np.minimum(noise, text.lengths - noise), len(SENTINELS))
-        spans = rows_of(np.minimum(np.maximum(np.rint(noise / means), 1), room).astype(int))
+        clean = length - noise
+        room = np.minimum(np.minimum(noise, clean), len(SENTINELS))
+        spans = np.minimum(np.maximum(np.rint(noise / means), 1), room).astype(int)
 
-        # Runs of text and of noise take turns, and the last is noise.
-        kept, hidden = split(random, "text", text.lengths - noise, spans), split(random, "noise", noise, spans)
-        starts = spans.spread(text.lengths.cumsum() - text.lengths) + spans.like(kept + hidden).cumsum() - hidden
-        marks = self.sentinels[spans.positions()]
-        runs = rows_of(hidden + 1)  # each span's sentinel and tokens
-        places, is_mark = runs.spread(starts - 1) + runs.positions(), runs.positions() == 0
-        labels, inputs, stays = text.values.take(places), text.values.copy(), np.ones(len(text.values), bool)
-        labels[is_mark] = inputs[starts] = marks
-        stays[places[~is_mark]], stays[starts] = False, True
-        return {
-            "input_ids": Ragged.join(ids.token(tags), text.like(inputs).keep(stays), end := ids.token(eos_id)),
-            "labels": Ragged.join(Ragged(labels, noise + spans.lengths), end),
-        }
+        # Runs of text and of noise take turns, and the last is noise. All rows' runs lie end to end.
+        draws = random.per_token("cuts", Ragged(np.empty(2 * spans.sum()), 2 * spans))
+        kept, hidden = split(clean, spans, draws[0::2]), split(noise, spans, draws[1::2])
+        number = np.arange(len(kept)) - (spans.cumsum() - spans).repeat(spans)
+        marks, unsplit = self.sentinels[number], clean * (spans == 0)
+
+        # A sentinel stands for its noise in the inputs, and for the text before that in the labels.
+        lengths = clean + spans + 2
+        places, ends = (kept + 1).cumsum() + (unsplit + 2).cumsum().repeat(spans) - 2, lengths.cumsum()
+        tags = (ends - lengths, self.tags[chosen], 0)
+        inputs = Ragged(marked(tokens, ends[-1], tags, (places, marks, hidden), (ends - 1, eos_id, has_eos)), lengths)
+        lengths = noise + spans + 1
+        places, ends = (hidden + 1).cumsum() - hidden - 1 + np.arange(len(ids)).repeat(spans), lengths.cumsum()
+        labels = marked(tokens, ends[-1], (places, marks, kept), (ends - 1, eos_id, unsplit + has_eos))
+        return {"input_ids": inputs, "labels": Ragged(labels, lengths)}
 
 
-def rows_of(lengths):
-    return Ragged(np.zeros(lengths.sum(), bool), lengths)
-
-
-def split(random, name, totals, parts):
+def split(totals, parts, draws):
     """Each total as so many lengths of at least 1, flat. What is beyond those ones is cut at uniform places."""
-    spare = (totals - parts.lengths) * (parts.lengths > 0)
-    cuts = (random.per_token(name, parts) * parts.spread(spare + 1)).astype(int)
-    cuts[parts.lengths.cumsum()[parts.lengths > 0] - 1] = spare[parts.lengths > 0]
-    return 1 + np.diff(np.sort(cuts + parts.spread(spare.cumsum() - spare)), prepend=0)
+    is_split = parts > 0
+    spare = (totals - parts) * is_split
+    ends = spare.cumsum()
+    cuts = np.zeros(1 + len(draws), int)
+    cuts[1:] = (draws * (spare + 1).repeat(parts)).astype(int) + (ends - spare).repeat(parts)
+    cuts[parts.cumsum()[is_split]] = ends[is_split]
+    cuts.sort()
+    return 1 + cuts[1:] - cuts[:-1]
+
+
+def marked(tokens, size, *kinds):
+    """The tokens with marks put in. A kind has its places in the result, its ids, and how many tokens each replaces."""
+    steps = np.ones(size, int)
+    for places, _, replaced in kinds:
+        steps[places] = replaced
+    result = tokens.take(steps.cumsum() - 1)
+    for places, marks, _ in kinds:
+        result[places] = marks
+    return result
 
 
 if __name__ == "__main__":

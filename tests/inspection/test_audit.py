@@ -200,6 +200,17 @@ def test_a_leak(by):
     assert "Leaks were not checked" in str(audit(rows, Causal(T), model=model.to("meta")))
 
 
+def test_an_encoder_and_decoder_leak_whenever_rows_are_packed():
+    collator, model = kit.DataCollatorForSpanCorruption(T, attention="segments"), tiny_model("seq2seq", len(T))
+    assert audit(PACKED[:9], collator, model=model).rows == {"leak": list(range(9))}
+    assert audit(ROWS[:9], collator, model=model).ok
+
+
+def test_the_answers_of_pairs_count_as_targets():
+    rows = [{"prompt_ids": [5, 6, 7], "chosen_ids": [8], "rejected_ids": [9]}]
+    assert audit(rows, kit.DataCollatorForPreference(T)).target_share == 0.25
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("packing", [False, True])
 def test_trls_trainer_with_a_real_tokenizer(tmp_path, pretrained, packing):

@@ -11,7 +11,7 @@ import collatekit
 from collatekit import DataCollatorForCausalLM as Causal
 from collatekit import PackedDataset
 from tests.core.collators import TOKENIZER, DropWords
-from tests.support import lists, random_rows, run_python, unpadded
+from tests.support import lists, random_rows, rows_of, run_python, unpadded
 
 ROWS = [
     row | {"completion_mask": [token % 2 for token in row["input_ids"]], "id": index, "text": f"t{index}"}
@@ -223,3 +223,17 @@ def test_it_imports_no_framework():
         "import sys, collatekit; collatekit.PackedDataset([[5]], 4)[0]; print({'torch', 'pyarrow'} & set(sys.modules))"
     )
     assert run_python(code=code).stdout == "set()\n"
+
+
+@pytest.mark.parametrize("kind", ["Padding", "Flattening", "Seq2Seq", "TokenClassification", "WholeWordMask", None])
+def test_collators_that_would_join_the_examples_refuse_them(tokenizer, kind):
+    rows = list(collatekit.PackedDataset(rows_of(input_ids=[[5, 6], [7, 8]], labels=[[5, 6], [7, 8]]), 4))
+    named = getattr(collatekit, f"DataCollatorFor{kind}", None) or getattr(collatekit, f"DataCollatorWith{kind}", None)
+    collator = collatekit.default_data_collator if kind is None else named(*[tokenizer] * (kind != "Flattening"))
+    with pytest.raises(ValueError, match=r"cannot keep the examples.*DataCollatorForCausalLM"):
+        collator(rows)
+
+
+def test_no_error_advises_padding_the_lengths(tokenizer):
+    with pytest.raises(ValueError, match=r"'seq_lengths', row 1: length 1, but row 0 has 2. Give packed rows to"):
+        collatekit.DataCollatorWithPadding(tokenizer)(rows_of(input_ids=[[5, 6], [7]], seq_lengths=[[1, 1], [1]]))

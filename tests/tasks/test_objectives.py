@@ -115,14 +115,20 @@ def test_text_infilling():
     assert np.allclose(np.bincount(lengths)[:7] / len(lengths), stats.poisson(3).pmf(range(7)), atol=0.015)
 
 
+def spans_of(labels):
+    """The tokens behind each sentinel. Those of the text count from 1000."""
+    spans = {}
+    for token in labels[: labels.index(SEP)]:
+        spans.setdefault(token, []) if token < 1000 else spans[max(spans)].append(token)
+    return spans
+
+
 def test_the_mixture_of_denoisers():
     text, first = list(range(1000, 1400)), TOKENIZER.convert_tokens_to_ids("<extra_id_0>")
     kinds = {TOKENIZER.convert_tokens_to_ids(tag): kind for kind, tag in TAGS.items()}
     batch, seen, suffixes = build(MixtureOfDenoisers)([[*text, SEP]] * 1400), collections.Counter(), []
     for (tag, *inputs, eos), labels in zip(real(batch), batch["labels"].tolist(), strict=True):
-        spans = {}
-        for token in labels[: labels.index(SEP)]:
-            spans.setdefault(token, []) if token < 1000 else spans[max(spans)].append(token)
+        spans = spans_of(labels)
         assert [kept for token in inputs for kept in spans.get(token, [token])] == text and eos == SEP
         assert list(spans) == list(range(first, first + len(spans))) and all(spans.values())
         noise = sum(map(len, spans.values()))
@@ -131,3 +137,13 @@ def test_the_mixture_of_denoisers():
     assert seen.keys() == {"S", *((kind, round(400 * rate / mean), 400 * rate) for kind, mean, rate in DENOISERS[:-1])}
     assert stats.chisquare(list(seen.values())).pvalue > 1e-4 and len(suffixes) == seen["S"]
     assert stats.kstest(suffixes, "uniform", (0, 400)).pvalue > 1e-4
+
+
+@given(st.lists(st.tuples(st.integers(0, 40), st.booleans()), min_size=1, max_size=6))
+def test_the_denoisers_lose_no_token_of_rows_of_any_length(shapes):
+    texts = [list(range(1000 * row, 1000 * row + length)) for row, (length, _) in enumerate(shapes, 1)]
+    batch = build(MixtureOfDenoisers)([text + [SEP] * eos for text, (_, eos) in zip(texts, shapes, strict=True)])
+    for text, (_, *inputs), labels in zip(texts, real(batch), batch["labels"].tolist(), strict=True):
+        spans = spans_of(labels)
+        assert [kept for token in inputs for kept in spans.get(token, [token])] == [*text, SEP]
+        assert bool(spans) == (len(text) > 1)

@@ -1,6 +1,9 @@
 """Packed data against its targets: `pack`, batches from a `datasets.Dataset`, and training."""
 
+import collections
+import functools
 import importlib
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -38,13 +41,18 @@ def _packing_a_table() -> str:
     return _ratio("`pack` on an Arrow table of 100,000 examples", ours, theirs, "`trl.pack_dataset`", 10)
 
 
+def _exhaust(batches: Iterable[object]) -> None:
+    collections.deque(batches, maxlen=0)
+
+
 def _reading() -> str:
     lengths = chat_lengths(10_000)
     dataset, loader = _dataset(lengths), importlib.import_module("torch").utils.data.DataLoader
     collator = collatekit.DataCollatorForCausalLM(tokenizer(), attention="positions")
     packed = collatekit.PackedDataset(dataset, CAPACITY)
     loaders = [loader(packed, 16, collate_fn=collator), loader(dataset, 56, shuffle=True, collate_fn=collator)]
-    ours, theirs = (lengths.sum() / best_seconds(lambda: sum(1 for _ in batches), 3) / 1e6 for batches in loaders)  # noqa: B023
+    turns = [[best_seconds(functools.partial(_exhaust, batches), 1) for batches in loaders] for _ in range(9)]
+    ours, theirs = lengths.sum() / np.min(turns, 0) / 1e6
     work = "Batches of 32,000 tokens from a `datasets.Dataset`"
     return _ratio(work, ours, theirs, "its Python rows", 4, "million tokens/s")
 

@@ -10,7 +10,7 @@ from ..columns.batch import take_names
 from ..columns.conventions import IGNORED_LABEL, PadValues
 from ..columns.errors import bad_value
 from ..columns.layout import Layout, Room
-from ..columns.packed_rows import SeqLengths
+from ..columns.packed_rows import refuse_planned_rows
 from ..columns.reading import check_aligned, read_flat, read_integers
 from ..columns.segments import Segments
 from ..columns.table import Table
@@ -102,11 +102,7 @@ def ids_grid(
     columns: int = 2,
 ) -> tuple[Grid, Layout]:
     """For the collators that return nothing of the other columns. `columns` is how many they make."""
-    if "seq_lengths" in table and type(table["seq_lengths"][0]) is SeqLengths:
-        raise ValueError(
-            f"{type(drawing.collator).__name__} cannot keep packed examples apart. Give it the dataset itself, or use "
-            "DataCollatorForLanguageModeling."
-        )
+    refuse_planned_rows(table)
     names, taken = take_names(table, drawing.id_column), take_guides(table, guides, not drawing.by_example)
     ids, layout = pad_ids(drawing.tokenizer, table.require("input_ids"), multiple, columns)
     attention = None

@@ -10,6 +10,7 @@ from ..columns.container import deliver, new_batch
 from ..columns.conventions import TOKENIZER_MASKS, PadValues
 from ..columns.errors import plain_number
 from ..columns.layout import Layout, Room
+from ..columns.packed_rows import refuse_planned_rows
 from ..columns.reading import read_flat
 from ..columns.stacking import row_lengths
 from ..columns.table import Features, Table
@@ -70,6 +71,7 @@ def pad_with(
 
     `settings` are those of `padding`, `max_length` and `pad_to_multiple_of` that upstream's collator passes on.
     """
+    refuse_planned_rows(table)
     tokenizer, pad_values = cast(Tokenizer, collator.tokenizer), settings_of(collator).pad_values
     if not pads_as_stock(tokenizer):
         return _pad_with_own(tokenizer, table, backend, pad_values or {}, settings)

@@ -153,21 +153,17 @@ class Arrangement:
         follows_something = self.is_packed or layout.left or "attention_mask" in aligned
         if not follows_something or predicts_next is False or labels.ndim != 2 or not labels.size:
             return
-        examples = segments_of(aligned["input_ids"])
-        chosen = examples.lengths > 0
+        examples, chosen = segments_of(aligned["input_ids"]), None
         if predicts_next is None:
             given = aligned["labels"].values
-            chosen &= examples.sum((given != IGNORED_LABEL) & (given != aligned["input_ids"].values)) == 0
-        if not self.is_packed:
-            firsts = self._present(aligned).argmax(1)
-            rows = np.flatnonzero(chosen & (firsts > 0))
-            labels[rows, firsts[rows]] = IGNORED_LABEL
-        elif layout.shape[0] == 1:
-            labels[0, examples.starts[chosen]] = IGNORED_LABEL
+            chosen = examples.sum((given != IGNORED_LABEL) & (given != aligned["input_ids"].values)) == 0
+        if isinstance(layout, PackedLayout):
+            cells = layout.first_cells()
+            labels.put(cells if chosen is None else np.compress(chosen[examples.lengths > 0], cells), IGNORED_LABEL)
         else:
-            filled, firsts = Segments(layout.lengths), examples.starts[chosen]
-            rows = filled.ends.searchsorted(firsts, "right")
-            labels[rows, firsts - filled.starts[rows]] = IGNORED_LABEL
+            firsts = self._present(aligned).argmax(1)
+            rows = np.flatnonzero(firsts if chosen is None else firsts * chosen)
+            labels[rows, firsts[rows]] = IGNORED_LABEL
 
 
 def padding_id(tokenizer: Tokenizer) -> int:

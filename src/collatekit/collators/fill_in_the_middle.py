@@ -56,42 +56,40 @@ class DataCollatorForFillInTheMiddle(CausalLM):
         rate, spm_rate, marks = self._settings()
         ids = batch["input_ids"]
         chosen = random.per_row("fim") < rate
-        tail = _is_token(ids.slice(-1), self.tokenizer.eos_token_id)
-        head = _is_token(ids.slice(0, np.minimum(ids.lengths - tail, 1)), self.tokenizer.bos_token_id)
-        cuts = np.array([random.per_row(name) for name in ("first cut", "second cut")]) * (
-            ids.lengths - head - tail + 1
-        )
-        edges = np.array([0 * head, head, *(head + np.sort(cuts.astype(np.int64), 0)), ids.lengths - tail, ids.lengths])
+        examples = segments_of(ids)
+        tail = _is_token(ids, examples.ends - 1, self.tokenizer.eos_token_id, ids.lengths > 0)
+        head = _is_token(ids, examples.starts, self.tokenizer.bos_token_id, ids.lengths > tail)
+        shares = np.sort([random.per_row(name) for name in ("first cut", "second cut")], 0)
+        cuts = head + (shares * (ids.lengths - head - tail + 1)).astype(np.int64)
+        edges = np.array([0 * head, head, *cuts, ids.lengths - tail, ids.lengths])
 
         # Eight stretches a row, of the tokens and of the three marks that are put after them.
-        starts = np.concatenate([edges[:-1] + segments_of(ids).starts, len(ids.values) + np.indices((3, len(ids)))[0]])
-        lengths = np.concatenate([np.diff(edges, axis=0), [chosen] * 3])
+        starts = np.concatenate([edges[:-1] + examples.starts, len(ids.values) + np.indices((3, len(ids)))[0]])
+        lengths = np.concatenate([edges[1:] - edges[:-1], [chosen] * 3])
         order = _ORDERS[chosen * (1 + (random.per_row("spm") < spm_rate))], np.arange(len(ids))[:, None]
         sources, rows = Segments(lengths[order].ravel()).indices(starts[order].ravel()), Segments(lengths.sum(0))
         columns = passed_on(self, batch, "labels", *TOKENIZER_NOTES)
         for name, column in super().transform(batch, random).items():
             if name != "position_ids" and isinstance(column, Ragged):
-                added = (
-                    marks
-                    if name in ("input_ids", "labels")
-                    else np.zeros((3, *column.values.shape[1:]), column.values.dtype)
-                )
+                blank = np.zeros((3, *column.values.shape[1:]), column.values.dtype)
+                added = marks if name in ("input_ids", "labels") else blank
                 columns[name] = Ragged(np.concatenate([column.values, added])[sources], rows)
         return columns
 
     def _settings(self) -> tuple[float, float, Array]:
         if self.marks is not None and len(self.marks) != 3:
             raise ValueError(f"marks={self.marks!r} are not three ids. Pass those of PRE, SUF and MID.")
-        marks = (
-            _usual_marks(self.tokenizer)
-            if self.marks is None
-            else [check_count("marks", mark, 0) for mark in self.marks]
-        )
+        given = _usual_marks(self.tokenizer) if self.marks is None else self.marks
+        marks = [check_count("marks", mark, 0) for mark in given]
         return check_probability("rate", self.rate), check_probability("spm_rate", self.spm_rate), np.array(marks)
 
 
-def _is_token(at_most_one: Ragged, token: int | None) -> Array:
-    return at_most_one.like(at_most_one.values == token).sum()
+def _is_token(ids: Ragged, places: Array, token: int | None, among: Array) -> Array:
+    """1 for those rows `among` which the token is at the place, and 0 for the others."""
+    found = np.zeros(len(places), np.int64)
+    if token is not None:
+        found[among] = ids.values[places[among]] == token
+    return found
 
 
 def _usual_marks(tokenizer: Tokenizer) -> list[int]:

@@ -10,6 +10,10 @@ from ..backends import to_numpy
 from ..hidden_state import hidden, is_rehearsal
 
 MAX_BATCH_BYTES = 16 * 2**30
+FOR_PACKED_ROWS = (
+    "Give packed rows to DataCollatorForCausalLM or DataCollatorForLanguageModeling, with model=model. "
+    "For other collators, do not pack."
+)
 
 _Setting = TypeVar("_Setting")
 
@@ -90,6 +94,8 @@ def has_warned(owner: object, kind: str) -> bool:
 
 def how_to_batch(name: str) -> str:
     """For a column whose rows differ in shape."""
+    if name == "seq_lengths":  # padding or removing it would join the examples
+        return FOR_PACKED_ROWS
     return (
         f"Say what to pad it with, as in pad_values={{{name!r}: 0}}, or remove the column. Images and their patches "
         f"are joined instead, with concat_columns=[{name!r}] on the padding or causal collator."

@@ -106,17 +106,27 @@ class PackedLayout(Layout):
         if not examples.total:
             raise nothing_to_pack(name)
         self.examples = examples
-        lengths = Segments(groups).sum(examples.lengths).tolist() if len(groups) > 1 else [examples.total]
+        remaining = iter(examples.sizes)
+        rows = [list(itertools.islice(remaining, count)) for count in groups]
+        lengths = list(map(sum, rows))
         if least is not None and max(lengths) > least:
             problem = f"over the width of {least} that its examples were packed for"
             fix = "If the objective adds tokens, pass reserve= to PackedDataset. Otherwise raise max_length."
             raise bad_length(name, lengths.index(max(lengths)), max(lengths), problem, fix)
         super().__init__(name, lengths, round_up(least or max(lengths), multiple), False, beside)
-        sizes, remaining = [], iter(examples.sizes)
-        for count, length in zip(groups, lengths, strict=True):
-            sizes += [*itertools.islice(remaining, count), self.width - length]
+        sizes = []
+        for row, length in zip(rows, lengths, strict=True):
+            sizes += [*row, self.width - length]
         # The examples and fillers in the order of the cells. An empty example leaves no trace.
         self.segments = Segments(list(filter(None, sizes)))
+        self._rows = rows
+
+    def first_cells(self) -> list[int]:
+        """Where each example that has tokens begins, counted over all rows."""
+        cells: list[int] = []
+        for number, row in enumerate(self._rows):
+            cells += itertools.compress(itertools.accumulate(row, initial=number * self.width), row)
+        return cells
 
     def positions(self, start: int = 0) -> Array:
         return self.segments.positions(start).reshape(self.shape)

@@ -4,10 +4,11 @@ import itertools
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from ..backends import Array
 from .conventions import LOSS_MASKS
-from .errors import bad_value
+from .errors import FOR_PACKED_ROWS, bad_value
 from .reading import read_flat, read_integers
 from .segments import Segments
 from .stacking import row_lengths
@@ -19,6 +20,12 @@ class SeqLengths(list[int]):
     """The lengths of a row's examples, which also knows how wide the row is meant to be."""
 
     width: int | None = None
+
+
+def refuse_planned_rows(table: Table) -> None:
+    """For a collator that would take a row of a `PackedDataset` for one example."""
+    if "seq_lengths" in table and type(table["seq_lengths"][0]) is SeqLengths:
+        raise ValueError(f"This collator cannot keep the examples of a PackedDataset apart. {FOR_PACKED_ROWS}")
 
 
 class Packing(NamedTuple):
@@ -54,19 +61,28 @@ def read_packing(table: Table, rows: Segments, present: Array | None, expected: 
     if stated is None and "position_ids" not in table:
         return None
     tokens = rows if present is None else Segments(rows.sum(present))
+    lengths: ArrayLike
+    width = None
     if stated is None:
         starts = _restarts(table["position_ids"], rows, tokens, present, expected)
         if starts is None:
             return None
-        lengths, groups, width = np.diff(np.flatnonzero(starts), append=tokens.total), tokens.sum(starts).tolist(), None
+        lengths, groups = np.diff(np.flatnonzero(starts), append=tokens.total), tokens.sum(starts).tolist()
     else:
-        lengths, groups = read_integers(
-            "seq_lengths", [list(row) if type(row) is SeqLengths else row for row in stated]
-        )
-        lengths = _checked(lengths, Segments(groups), rows, tokens, present)
         width = max((row.width or 0 for row in stated if type(row) is SeqLengths), default=0) or None
+        lengths, groups = _read_lengths(stated, rows, tokens, present)
     table.discard("position_ids")
     return Packing(Segments(lengths), groups, present, width)
+
+
+def _read_lengths(
+    stated: Column, rows: Segments, tokens: Segments, present: Array | None
+) -> tuple[ArrayLike, list[int]]:
+    """The examples' lengths, and how many each row has."""
+    if set(map(type, stated)) == {SeqLengths} and list(map(sum, stated)) == tokens.sizes:  # ours need no checking
+        return list(itertools.chain.from_iterable(stated)), list(map(len, stated))
+    lengths, groups = read_integers("seq_lengths", [list(row) if type(row) is SeqLengths else row for row in stated])
+    return _checked(lengths, Segments(groups), rows, tokens, present), groups
 
 
 def _checked(lengths: Array, groups: Segments, rows: Segments, tokens: Segments, present: Array | None) -> Array:

@@ -5,7 +5,7 @@ import dataclasses
 import inspect
 import types
 from collections.abc import Collection, Container, Iterable, Mapping, Sequence, Sized
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 from ..backends import backend_of
 from .arrow import read_arrow_column
@@ -194,8 +194,8 @@ def warn_dropped(owner: object, names: Iterable[str]) -> None:
 
 
 def _as_dict(index: int, row: Any) -> dict[str, Any]:
-    if isinstance(row, collections.UserDict) and type(row).__getitem__ is collections.UserDict.__getitem__:
-        return row.data
+    if getattr(type(row), "__getitem__", None) is collections.UserDict.__getitem__:
+        return cast(dict[str, Any], row.data)
     if (fields := _attributes(row)) is not None:
         return fields
     if hasattr(row, "items"):  # a mapping, or a row of a data frame

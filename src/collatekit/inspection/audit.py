@@ -122,6 +122,9 @@ class _Audit:
         self._lengths.update(block.ids.lengths[block.ids.lengths > 0].tolist())
         self._cells += block.cells
         self._targets += count_targets(objective, block)
+        if objective == "none":  # as with pairs of answers, whose trainer makes the labels
+            masks = (one.array("completion_mask") for one in batches)
+            self._targets += sum(int(mask.sum()) for mask in masks if mask is not None)
 
     def _note(self, kind: str, rows: list[int], example: str) -> None:
         if rows:

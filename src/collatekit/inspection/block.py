@@ -104,31 +104,29 @@ class Block:
         return np.concatenate(self._parts[name] or [np.zeros(0, np.int64)], axis=None)
 
     def _add(self, one: Collated, first: int) -> None:
-        parts, labels = self._parts, one.array("labels")
+        labels = one.array("labels")
         own = list(range(first, first + len(one.rows)))
         for name in getattr(self._subject.collator, "columns", None) or ["input_ids"]:
             ids = one.array(name)
             if ids is not None and ids.ndim > 1:
                 self._add_ids(one, ids, one.array(mask_name(name)), labels, own)
         if labels is not None and self._objective in ("classes", "seq2seq") and labels.ndim:
-            owners, widths = own, [labels.size // len(labels)] * len(labels)
-            if (positions := one.array("labels_position_ids")) is not None:
-                widths, owners = self._segments(positions, own)
-                real = np.asarray(one.array("labels_segment_ids")).reshape(-1) > 0
-                kept = Segments(widths).sum(real) > 0
-                labels, widths, owners = (
-                    labels.reshape(-1)[real],
-                    np.compress(kept, widths).tolist(),
-                    np.compress(kept, owners).tolist(),
-                )
-            parts["own"].append(labels)
-            parts["own widths"] += widths
-            parts["own owners"] += [owners[index % len(owners)] for index in range(len(widths))]
-            decoder = one.array("decoder_input_ids")
-            known = self._subject.decoder_start
-            parts["decoder starts"].append(
-                np.full(len(widths), -1 if known is None else known) if decoder is None else decoder[:, 0]
-            )
+            self._add_own_labels(one, labels, own)
+
+    def _add_own_labels(self, one: Collated, labels: Array, own: list[int]) -> None:
+        parts, owners, widths = self._parts, own, [labels.size // len(labels)] * len(labels)
+        if (positions := one.array("labels_position_ids")) is not None:
+            widths, owners = self._segments(positions, own)
+            real = np.asarray(one.array("labels_segment_ids")).reshape(-1) > 0
+            kept = Segments(widths).sum(real) > 0
+            labels = labels.reshape(-1)[real]
+            widths, owners = np.compress(kept, widths).tolist(), np.compress(kept, owners).tolist()
+        parts["own"].append(labels)
+        parts["own widths"] += widths
+        parts["own owners"] += [owners[index % len(owners)] for index in range(len(widths))]
+        decoder, known = one.array("decoder_input_ids"), self._subject.decoder_start
+        starts = np.full(len(widths), -1 if known is None else known) if decoder is None else decoder[:, 0]
+        parts["decoder starts"].append(starts)
 
     def _add_ids(self, one: Collated, ids: Array, mask: Array | None, labels: Array | None, own: list[int]) -> None:
         parts, count = self._parts, math.prod(ids.shape[:-1])
@@ -145,25 +143,15 @@ class Block:
             mask, judged = (~fillers).repeat(widths), (~fillers & is_aligned).tolist()
         else:
             widths = [ids.shape[-1]] * count
-            owners = (
-                own
-                if count == len(own)
-                else own * (count // len(own))
-                if ids.ndim == 2
-                else np.repeat(own, count // len(own)).tolist()
-            )
-            owners = (owners + own[-1:] * count)[:count]
+            owners = _owners(own, count, in_turn=ids.ndim == 2)
             if mask is None:
                 mask = (ids != self._subject.token("pad")) | (labels != IGNORED_LABEL)
-        for name, values in (("ids", ids), ("present", mask), ("labels", labels)):
+        for name, values in {"ids": ids, "present": mask, "labels": labels}.items():
             parts[name].append(values)
-        for name, listed in (
-            ("widths", widths),
-            ("owners", owners),
-            ("judged", judged),
-            ("packed", [is_packed] * len(widths)),
-        ):
-            parts[name] += listed
+        parts["widths"] += widths
+        parts["owners"] += owners
+        parts["judged"] += judged
+        parts["packed"] += [is_packed] * len(widths)
 
     def _segments(self, positions: Array, own: list[int]) -> tuple[list[int], list[int]]:
         """The widths of the packed examples, and the row that each came from."""
@@ -184,6 +172,13 @@ class Block:
         if fillers.any():
             fillers &= segments.sum(((ids != pad_id) | (labels != IGNORED_LABEL)).reshape(-1)) == 0
         return np.asarray(fillers)
+
+
+def _owners(rows: list[int], count: int, in_turn: bool) -> list[int]:
+    """The row of each of `count` sequences. Pairs of answers go through the rows in turn; choices stand together."""
+    each = count // len(rows)
+    owners = rows * each if in_turn else [row for row in rows for _ in range(each)]
+    return (owners + rows[-1:] * count)[:count]
 
 
 def segment_starts(positions: Array) -> Array:

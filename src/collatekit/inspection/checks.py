@@ -18,6 +18,8 @@ from .subject import Subject
 
 Found = Iterator[tuple[str, Array]]
 
+_TELLING = 8  # tokens that tell on which side a row was cut
+
 
 def check(subject: Subject, objective: Objective, block: Block) -> Found:
     yield from _check_ids(subject, objective, block)
@@ -160,21 +162,14 @@ def _truncated(block: Block, skipped: Array) -> Array:
         for name, ignored in (("labels", IGNORED_LABEL), *((name, 0) for name in LOSS_MASKS)):
             if _length(row, name) == len(real):
                 targets &= to_numpy(row[name]) != ignored
-        targets, beginning = targets[real], block.ids.values[starts[example] :][: min(count, 8)]
+        targets = targets[real]
         if examples[place] > 1:  # each example of a packed row has lost its first label anyway
             own = block.labels.values[starts[example] :][:count]
             is_lost = count < len(targets) and targets.sum() > np.count_nonzero(own != IGNORED_LABEL) + examples[place]
-        elif np.array_equal(
-            beginning,
-            np.take(
-                to_numpy(row["input_ids"][: int(real.argmax()) + 8]),
-                np.arange(len(beginning)) + real.argmax(),
-                mode="clip",
-            ),
-        ):
-            is_lost = targets[count:].any()
         else:
-            is_lost = targets[: len(targets) - count].any()
+            beginning, first = block.ids.values[starts[example] :][: min(count, _TELLING)], int(real.argmax())
+            kept_its_start = np.array_equal(beginning, to_numpy(row["input_ids"][first : first + len(beginning)]))
+            is_lost = (targets[count:] if kept_its_start else targets[: len(targets) - count]).any()
         found += [place] * bool(is_lost)
     return np.array(found, np.int64)
 

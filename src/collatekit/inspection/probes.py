@@ -36,9 +36,12 @@ def collate_or_find(collate: Callable[..., Any], rows: list[Any]) -> tuple[list[
         others = {place: [other for other in rest if other != place] for place in reversed(rest)}
         odd = next((place for place, left in others.items() if not isinstance(attempt(left), Exception)), rest[-1])
         errors[odd], rest = batch, others[odd]
-    return [(rest, batch)] if rest else [], {
-        place: f"{type(error).__name__}: {error}" for place, error in errors.items()
-    }
+    return [(rest, batch)] if rest else [], {place: _described(error) for place, error in errors.items()}
+
+
+def _described(error: Exception) -> str:
+    """Without the row's number in its batch, which the report would contradict."""
+    return f"{type(error).__name__}: {error}".replace("', row 0: ", "': ", 1)
 
 
 def fresh(rows: list[Any]) -> list[Any]:
@@ -102,6 +105,8 @@ def shares_rows(one: Collated) -> list[int]:
 
 def leaks(subject: Subject, runner: ModelRunner, like: Mapping[str, Any]) -> bool:
     """Whether two short examples, stored as the row `like` is and collated, attend to each other."""
+    if getattr(subject.config, "is_encoder_decoder", False):  # its decoder attends to the whole row
+        return True
     tokens = ordinary_tokens(runner, subject.tokenizer)
     examples = [part.tolist() for part in np.split(tokens[: sum(_SHORT)], _SHORT[:1])]
     rows = []

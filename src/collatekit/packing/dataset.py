@@ -106,18 +106,19 @@ class PackedDataset(FollowsEpochs):
         examples = self._examples.fetch(numbers)
         columns = self._token_columns(examples, numbers, starts, lengths)
 
+        has_others = not set(self._token_names).issuperset(itertools.chain(self._names, *examples))
         rows, first, start = [], 0, 0
         for group in groups:
-            own, own_lengths = examples[first : first + len(group)], SeqLengths(lengths[first : first + len(group)])
+            last = first + len(group)
+            own_lengths = SeqLengths(lengths[first:last])
             own_lengths.width, end = self.max_length, start + sum(own_lengths)
             row = PackedRow.__new__(PackedRow)  # its constructor would set the items one by one
             row.data = {name: values[start:end] for name, values in columns.items()}
-            for name in dict.fromkeys(itertools.chain(self._names, *own)):
-                if name not in self._token_names:
-                    row.data[name] = [example.get(name) for example in own]
+            if has_others:
+                row.data |= self._other_columns(examples[first:last])
             row.data["seq_lengths"] = own_lengths
             rows.append(row)
-            first, start = first + len(group), end
+            first, start = last, end
         return rows
 
     def _arrangement(self) -> Arrangement:
@@ -125,6 +126,10 @@ class PackedDataset(FollowsEpochs):
         if arranged is None or arranged[0] != key:
             arranged = self._arranged = key, self._plan.arrange(*key)
         return arranged[1]
+
+    def _other_columns(self, examples: list[Example]) -> dict[str, list[object]]:
+        names = dict.fromkeys(itertools.chain(self._names, *examples))
+        return {name: [example.get(name) for example in examples] for name in names if name not in self._token_names}
 
     def _token_columns(
         self, examples: list[Example], indices: list[int], starts: Array, lengths: list[int]

@@ -56,14 +56,18 @@ class _ArrowLists:
         self._firsts = [0, *itertools.accumulate(map(len, self.chunks))]
         self._opened: dict[int, tuple[Array, memoryview]] = {}
 
-    def row(self, index: int) -> Array:
-        number = bisect.bisect_right(self._firsts, index) - 1
-        if number not in self._opened:
-            chunk = self.chunks[number]
-            self._opened[number] = list_values(chunk), np.append(0, list_lengths(chunk).cumsum()).data
-        values, offsets = self._opened[number]
-        index -= self._firsts[number]
-        return values[offsets[index] : offsets[index + 1]]
+    def rows(self, indices: list[int]) -> list[Array]:
+        rows, firsts = [], self._firsts
+        for index in indices:
+            number = bisect.bisect_right(firsts, index) - 1
+            values, offsets = self._opened.get(number) or self._open(number)
+            place = index - firsts[number]
+            rows.append(values[offsets[place] : offsets[place + 1]])
+        return rows
+
+    def _open(self, number: int) -> tuple[Array, memoryview]:
+        chunk = self.chunks[number]
+        return self._opened.setdefault(number, (list_values(chunk), np.append(0, list_lengths(chunk).cumsum()).data))
 
 
 class ArrowExamples(IndexedExamples):
@@ -87,19 +91,14 @@ class ArrowExamples(IndexedExamples):
         self._order = None if dataset._indices is None else dataset._indices.column(0).to_numpy()
 
     def __reduce__(self) -> tuple[object, ...]:
-        return ArrowExamples, (
-            self._dataset,
-            "attention_mask" in self._lists,
-        )  # which pickles as the names of its files
+        """The dataset pickles as the names of its files, which views of its buffers would not."""
+        return ArrowExamples, (self._dataset, "attention_mask" in self._lists)
 
     def fetch(self, indices: list[int]) -> list[Example]:
         places = indices if self._order is None else self._order[indices].tolist()
-        rest = {} if self._rest is None else self._rest[indices]
+        columns = {name: column.rows(places) for name, column in self._lists.items()}
         examples: list[dict[str, object]] = [{} for _ in places]
-        for name, column in self._lists.items():
-            for example, place in zip(examples, places, strict=True):
-                example[name] = column.row(place)
-        for name, values in rest.items():
+        for name, values in (columns if self._rest is None else columns | self._rest[indices]).items():
             for example, value in zip(examples, values, strict=True):
                 example[name] = value
         return list(examples)

@@ -15,8 +15,8 @@ from .example import Names, RowDraws, example_keys, scrambled_names, scrambled_p
 from .murmur import murmur, scramble
 from .source import Seeding, Source
 
-_ROW_PLACE = 2**32 - 1  # no token's position
 _OPS = NUMPY.ops
+_ROW_PLACE = scramble(_OPS, np.full(1, 2**32 - 1, np.uint32))  # no token's position
 
 
 class Random:
@@ -32,7 +32,7 @@ class Random:
     def per_row(self, name: str) -> Array:
         """One number for each example."""
         low, high = self._named_keys(name)
-        return _uniform(murmur(_OPS, high, scramble(_OPS, np.full(1, _ROW_PLACE, np.uint32)), scramble(_OPS, low)))
+        return _uniform(murmur(_OPS, high, _ROW_PLACE, scramble(_OPS, low)))
 
     def per_token(self, name: str, like: Ragged | None = None) -> Array:
         """One number for each token of the ids or, given `like`, of those rows."""

@@ -14,10 +14,11 @@ from ..._mirror.unpadded_columns import (
     stack_loosely,
     stack_natively,
 )
-from ...backends import NUMPY, Backend, collator_framework, get_backend, to_numpy
+from ...backends import NUMPY, Backend, backend_of, collator_framework, get_backend, to_numpy
 from ...columns.container import deliver
 from ...columns.conventions import LABEL_COLUMNS
-from ...columns.stacking import fitted, is_opaque, row_lengths, stack_numbers
+from ...columns.packed_rows import refuse_planned_rows
+from ...columns.stacking import fits, fitted, is_opaque, row_lengths, stack_numbers
 from ...columns.table import Features, all_none, read_features, warn_dropped
 from ...columns.values import PYTHON_NUMBERS, Column, first_fraction, first_leaf, is_sequence
 
@@ -67,6 +68,7 @@ def _dispatch(features: Features, return_tensors: str, owner: object) -> dict[st
 def _stack_rows(features: Features, return_tensors: str, owner: object) -> dict[str, Any]:
     backend = get_backend(return_tensors)
     table = read_features(features)
+    refuse_planned_rows(table)
     if table.bare:
         raise ValueError('Row 0 is a bare sequence, with no column names. Wrap each row: {"input_ids": row}.')
     for name in [name for name, rows in table.items() if type(rows) is list and rows[0] is None]:
@@ -116,6 +118,8 @@ def _labels(name: str, rows: Column, backend: Backend) -> Any:
     # NumPy's booleans are no integers to upstream, though Python's and torch's are.
     kinds = "iu" if isinstance(leaf, np.bool_) or (isinstance(leaf, np.ndarray) and backend.name != "np") else "biu"
     whole = to_numpy(leaf).dtype.kind in kinds and first_fraction(values) is None
+    if (name, backend.name) == ("label_ids", "np") and backend_of(leaf) not in (None, NUMPY):
+        whole = whole and not fits(values, -(2**24), 2**24)  # nor are the entries of a tensor, if floats hold them
     if name == "label" and values.ndim > 1 and backend.name != "tf":
         # Several labels for one row are the targets of a multi-label loss, which takes floats.
         one_number = native and values[0].size == 1

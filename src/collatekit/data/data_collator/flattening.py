@@ -10,6 +10,7 @@ from ...attention.forms import boundaries
 from ...backends import Array, collator_framework, get_backend
 from ...columns.container import convert_arrays
 from ...columns.errors import nothing_to_pack, plain_number
+from ...columns.packed_rows import refuse_planned_rows
 from ...columns.reading import check_aligned, read_integers
 from ...columns.segments import Segments
 from ...columns.stacking import stack_numbers
@@ -43,6 +44,7 @@ class DataCollatorWithFlattening(DefaultDataCollator):
     ) -> dict[str, Any]:
         backend = get_backend(collator_framework(self.return_tensors if return_tensors is None else return_tensors))
         table = read_table(features)
+        refuse_planned_rows(table)
         ids, lengths = read_integers("input_ids", table.require("input_ids"))
         if not len(ids):
             raise nothing_to_pack("input_ids")

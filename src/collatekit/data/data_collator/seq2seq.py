@@ -46,9 +46,12 @@ class DataCollatorForSeq2Seq(HasAddedOptions):
         table = read_table(features, main_input(self.tokenizer))
         name, rows = table.take_labels()
         if rows is None:
-            if (unpadded := table.take("labels")) is not None:  # beside a `label` that is None
-                table["labels"] = to_integers("labels", stack_numbers("labels", unpadded))
-            return cast("BatchEncoding[Any]", pad_as_asked(self, table, return_tensors, Room()))
+            unpadded = table.take("labels")  # beside a `label` that is None
+            batch = pad_as_asked(self, table, return_tensors, Room())
+            if unpadded is not None:
+                labels = to_integers("labels", stack_numbers("labels", unpadded))
+                batch.update(deliver({"labels": for_backend("labels", labels, backend)}, backend, table))
+            return cast("BatchEncoding[Any]", batch)
         values, lengths = read_flat(name, rows)
         layout = Layout(name, lengths, _label_width(self, max(lengths)), pads_on_left(self.tokenizer))
         shifts = hasattr(self.model, "prepare_decoder_input_ids_from_labels")
