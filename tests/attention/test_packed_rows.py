@@ -80,3 +80,17 @@ def test_lengths_that_do_not_add_up_and_an_unknown_form(tokenizer):
             kind(tokenizer, attention="sdpa")
     with pytest.raises(ValueError, match="Pass model= too"):
         Causal(tokenizer, padding_free=True, attention="layer_masks")(EXAMPLES)
+
+
+def test_masking_without_padding_keeps_the_columns_of_examples(tokenizer):
+    collator = Masking(tokenizer, padding_free=True, attention="positions")
+    batch = lists(collator([{"input_ids": [5, 6], "n": 1, "text": "a"}, {"input_ids": [7], "n": 2, "text": "b"}]))
+    assert (batch["n"], batch["text"]) == ([1, 2], ["a", "b"])
+
+
+@pytest.mark.parametrize("kind", [Causal, Masking])
+@pytest.mark.parametrize("unpacked", [{}, {"seq_lengths": None}])
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_row_that_was_never_packed_is_one_example(tokenizer, kind, unpacked, order):
+    rows = [{"input_ids": [5, 6]} | unpacked, {"input_ids": [7, 8, 9], "seq_lengths": [1, 2]}]
+    assert lists(kind(tokenizer, attention="segments")(rows[::order])["segment_ids"]) == [[1, 1, 0], [1, 2, 2]][::order]

@@ -34,6 +34,10 @@ class Echo(collatekit.Collator):
         return {"input_ids": batch["input_ids"], "labels": batch["input_ids"]}
 
 
+class OwnMasking(collatekit.DataCollatorForLanguageModeling):
+    """Stored pickles name this class."""
+
+
 EXPORTED = [getattr(collatekit, name) for name in collatekit.__all__]
 KINDS = [kind for kind in EXPORTED if inspect.isclass(kind) and issubclass(kind, collatekit.Collator)]
 KINDS += [DropWords, Echo, TextInfilling, MixtureOfDenoisers]

@@ -112,3 +112,9 @@ def test_two_draws_are_independent_in_every_mode(options):
     rows = np.random.default_rng(0).integers(5, 100, (2000, 30))
     kept = DropWords(TOKENIZER, rate=0.5, **options)(rows)["attention_mask"].sum(1).numpy()
     assert 0.45 < (kept == 30).mean() < 0.55 and 14.5 < kept[kept < 30].mean() < 15.5
+
+
+def test_a_key_that_the_first_row_lacks_is_not_dropped_silently(tokenizer):
+    rows = [{"input_ids": [5]}, {"input_ids": [6], "completion_mask": [0]}]
+    with pytest.warns(UserWarning, match="'completion_mask', which row 0 lacks"):
+        collatekit.DataCollatorForMaskedDiffusion(tokenizer)(rows)

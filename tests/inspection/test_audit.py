@@ -335,3 +335,9 @@ def test_collators_warn_once_of_a_row_without_targets(collator, row, message):
         collator([fine, row]), collator([row, fine])
     [warning] = caught
     assert re.search(f"Row 1 has no target.*{message}.*collatekit.audit", str(warning.message))
+
+
+def test_rows_that_only_their_collator_understands():
+    assert audit(["w5 w6", "w7"], lambda texts: T(texts, padding=True, return_tensors="np"), tokenizer=T).tokens == 7
+    with pytest.raises(ValueError, match=r"splits \['train'\]"):
+        audit(datasets.DatasetDict(train=datasets.Dataset.from_list(ROWS)), Causal(T))

@@ -3,6 +3,8 @@ import pickle
 
 import datasets
 import numpy as np
+import pandas
+import pyarrow
 import pytest
 import torch
 from torch.utils.data import DataLoader
@@ -237,3 +239,9 @@ def test_collators_that_would_join_the_examples_refuse_them(tokenizer, kind):
 def test_no_error_advises_padding_the_lengths(tokenizer):
     with pytest.raises(ValueError, match=r"'seq_lengths', row 1: length 1, but row 0 has 2. Give packed rows to"):
         collatekit.DataCollatorWithPadding(tokenizer)(rows_of(input_ids=[[5, 6], [7]], seq_lengths=[[1, 1], [1]]))
+
+
+@pytest.mark.parametrize("form", [dict, pandas.DataFrame, pyarrow.table])
+def test_columns_and_tables_are_datasets_too(form):
+    columns = form({name: [row[name] for row in ROWS] for name in ROWS[0]})
+    assert lists(list(PackedDataset(columns, 64))) == lists(list(PackedDataset(ROWS, 64)))

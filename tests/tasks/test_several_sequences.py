@@ -35,6 +35,15 @@ def test_pairs_are_batched_as_trl_does(rows, side, multiple, most):
     assert lists(ours(without_prompts)) == lists(peer([row | {"prompt_ids": []} for row in rows]))
 
 
+@pytest.mark.parametrize("no_prompt", [{}, {"prompt_ids": None}])
+def test_some_pairs_may_lack_a_prompt_and_packed_ones_score_no_first_token(tokenizer, no_prompt):
+    pair = {"chosen_ids": [6, 7], "rejected_ids": [8]}
+    rows = [pair | no_prompt, pair | {"prompt_ids": [5]}]
+    assert lists(Preference(tokenizer)(rows)["input_ids"]) == [[6, 7, 0], [5, 6, 7], [8, 0, 0], [5, 8, 0]]
+    flat = Preference(tokenizer, padding_free=True, attention="positions")(rows)
+    assert lists(flat["completion_mask"]) == [[0, 1, 0, 1, 1, 0, 0, 1]]
+
+
 @pytest.mark.slow
 def test_dpo_trains_as_with_its_own_collator(tmp_path):
     tokenizer = tiny_tokenizer(transformers, eos_token="[SEP]")

@@ -14,7 +14,7 @@ from ..columns.conventions import holds_ids
 from ..columns.errors import nothing_to_pack
 from ..columns.reading import read_flat
 from ..columns.stacking import fitted, row_lengths
-from ..columns.table import Table, all_none
+from ..columns.table import Table
 from .calls import Batched
 from .grid import Grid
 from .masked_batch import read_guide, take_guides
@@ -44,8 +44,8 @@ def ask_model(collator: "DataCollatorForLanguageModeling", model: object) -> Non
 
 def comes_packed(table: Table, settings: "DataCollatorForLanguageModeling") -> bool:
     """Without masking, upstream's programs pack by positions themselves, so only `seq_lengths` count there."""
-    if "seq_lengths" in table:
-        return not all_none(table["seq_lengths"])
+    if "seq_lengths" in (*table, *table.gaps, *table.late):
+        return table.copy().take_optional("seq_lengths", None) is not None
     if "position_ids" not in table or not (settings.mlm or expects_packed(settings)):
         return False
     try:
@@ -70,11 +70,11 @@ class PackedBatch:
             return_seq_idx=settings.return_seq_idx,
         )
         taken = take_guides(table, guides, not masking.by_example)
-        table.require_all(masking.collator)
         lengths = row_lengths(table["input_ids"]) or read_flat("input_ids", table["input_ids"])[1]
         for name, rows in taken.items():
             table[name] = np.split(read_guide(name, rows, lengths), np.cumsum(lengths)[:-1])
         self._batch = batch = Batch(table, "input_ids", masking.id_column, (), expects_packed(settings))
+        table.require_all(masking.collator)
         batch.drop_padding()
         ids = batch["input_ids"]
         if not len(ids.values):

@@ -14,7 +14,7 @@ from ..columns.batch import Batch, Value
 from ..columns.conventions import PadValues, holds_ids
 from ..columns.layout import pads_left
 from ..columns.stacking import fitted
-from ..columns.table import Features, Table, read_table
+from ..columns.table import Features, Table, read_table, warn_dropped
 from ..hidden_state import has_hidden, hidden, working
 from ..randomness.named import Keys, Random
 from ..randomness.source import FollowsEpochs, Rng, Seeding, Source
@@ -108,6 +108,8 @@ class Collator(FollowsEpochs):
         batch = self._batch(read_table(features, self.main_column, self.concat_columns))
         batch.drop_padding()
         arranged = Arrangement(self, batch, self.transform(batch, self._random(batch, backend)), backend)
+        if batch.table.late:
+            warn_dropped(self, batch.table.late)
         return arranged.delivered({name: converted(name, value, backend) for name, value in arranged.columns.items()})
 
     def _batch(self, table: Table) -> Batch:

@@ -26,10 +26,12 @@ class DataCollatorForPreference(Collator):
         chosen, rejected = batch["chosen_ids"], batch.ids("rejected_ids")
         ids = _one_after_the_other(chosen, rejected)
         completion = ids.like(1)
-        if "prompt_ids" in batch:
-            prompts = _one_after_the_other(*[batch.ids("prompt_ids")] * 2)
+        if (given := batch.optional_ids("prompt_ids")) is not None:
+            prompts = _one_after_the_other(given, given)
             ids = Ragged.join(prompts, ids)
             completion = ids.like((ids.positions() >= ids.spread(prompts.lengths)).astype(np.int64))
+        if self.padding_free:  # a first token would be predicted from another answer
+            completion = ids.like(completion.values * (ids.positions() > 0))
         others = {name: batch[name] for name in batch if name not in (*_SEQUENCES, "input_ids", "attention_mask")}
         return others | {"input_ids": ids, "completion_mask": completion}
 

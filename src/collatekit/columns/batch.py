@@ -103,6 +103,13 @@ class Batch(Mapping[str, Any]):
         """Another column of token ids."""
         return Ragged(*read_integers(name, self.table.require(name)))
 
+    def optional_ids(self, name: str) -> Ragged | None:
+        """As `ids`, where a row may lack the column or hold `None`. It is taken out of the batch."""
+        rows = self.table.take_optional(name, None)
+        if type(rows) is list:
+            rows = [[] if row is None else row for row in rows]
+        return None if rows is None else Ragged(*read_integers(name, rows))
+
     def given_padding(self) -> Array | None:
         """For each token, whether the rows' attention mask covers it. `None` if it covers none."""
         return None if self._present is None else ~self._present

@@ -57,7 +57,7 @@ def read_packing(table: Table, rows: Segments, present: Array | None, expected: 
 
     If packed rows are `expected`, positions that count from 0 make one, though it hold a single example.
     """
-    stated = table.take("seq_lengths")
+    stated = table.take_optional("seq_lengths", None)
     if stated is None and "position_ids" not in table:
         return None
     tokens = rows if present is None else Segments(rows.sum(present))
@@ -69,6 +69,8 @@ def read_packing(table: Table, rows: Segments, present: Array | None, expected: 
             return None
         lengths, groups = np.diff(np.flatnonzero(starts), append=tokens.total), tokens.sum(starts).tolist()
     else:
+        if type(stated) is list:  # rows of mixed sources, of which some were never packed
+            stated = [[length] if row is None else row for row, length in zip(stated, tokens.sizes, strict=True)]
         width = max((row.width or 0 for row in stated if type(row) is SeqLengths), default=0) or None
         lengths, groups = _read_lengths(stated, rows, tokens, present)
     table.discard("position_ids")

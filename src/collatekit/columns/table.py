@@ -71,14 +71,15 @@ class Table(dict[str, Column]):
         if rows is None or all_none(rows):
             return None
         # Targets are often tokenized by themselves, and so have a batch axis where the ids have none.
-        return [row[0] for row in rows] if name in LABEL_COLUMNS and _all_wrapped(rows, 2) else rows
+        return [row[0] for row in rows] if name in LABEL_COLUMNS and all_wrapped(rows, 2) else rows
 
     def take_optional(self, name: str, default: object) -> Column | None:
         """As `take`, for a key that any row may lack."""
         if name not in (*self.gaps, *self.late):
             return self.take(name)
         self.discard(name)
-        return [row.get(name, default) for row in self.source]
+        rows = [row.get(name, default) for row in self.source]
+        return None if all_none(rows) else rows
 
     def take_labels(self) -> tuple[str, Column | None]:
         """`take` for the column `label` or else `labels`, with its name."""
@@ -122,7 +123,7 @@ def read_features(features: Any, main: str = "input_ids", row_depth: int = 1) ->
         table = read_columns({main: features})
     else:
         rows = features if type(features) is list else _listed(features)
-        if not rows or type(rows[0]) is dict or not _is_bare(rows[0], main):
+        if not rows or type(rows[0]) is dict or not is_bare(rows[0], main):
             return read_rows(rows)
         table = Table({main: rows})
     table.bare = True
@@ -140,7 +141,7 @@ def _read_mapping(features: Mapping[str, Any], main: str, row_depth: int) -> Tab
     return table
 
 
-def _is_bare(row: object, main: str) -> bool:
+def is_bare(row: object, main: str) -> bool:
     return _attributes(row) is None and is_sequence(row) and main not in getattr(row, "keys", tuple)()
 
 
@@ -175,7 +176,7 @@ def read_rows(rows: Sequence[Any]) -> Table:
     if not len(rows):
         raise ValueError(_EMPTY)
     if set(map(type, rows)) != {dict}:
-        rows = [_as_dict(index, row) for index, row in enumerate(rows)]
+        rows = [as_dict(index, row) for index, row in enumerate(rows)]
     first = rows[0]
     try:
         table = Table({name: [row[name] for row in rows] for name in first})
@@ -193,7 +194,7 @@ def warn_dropped(owner: object, names: Iterable[str]) -> None:
     warn_once(owner, f"Dropped from the batch: {listed}, which row 0 lacks. Give every row the same keys.")
 
 
-def _as_dict(index: int, row: Any) -> dict[str, Any]:
+def as_dict(index: int, row: Any) -> dict[str, Any]:
     if getattr(type(row), "__getitem__", None) is collections.UserDict.__getitem__:
         return cast(dict[str, Any], row.data)
     if (fields := _attributes(row)) is not None:
@@ -223,19 +224,19 @@ def read_columns(columns: Mapping[str, Any]) -> Table:
 def unwrap_single_texts(table: Table, main: str = "input_ids") -> None:
     """Take off the batch axis of size 1 that a tokenizer puts on the tensors of one text."""
     ids = table.require(main)
-    if (type(ids[0]) is list and len(ids[0]) != 1) or not _all_wrapped(ids, 2):
+    if (type(ids[0]) is list and len(ids[0]) != 1) or not all_wrapped(ids, 2):
         return
     lengths = [len(row[0]) for row in ids]
     for name, rows in table.items():
         axes = 3 if name == "offset_mapping" else 2
-        if not _all_wrapped(rows, axes):
+        if not all_wrapped(rows, axes):
             continue
         unwrapped = [row[0] for row in rows]
         if name in LABEL_COLUMNS or usual_filler(name, 0) is not None or list(map(len, unwrapped)) == lengths:
             table[name] = unwrapped
 
 
-def _all_wrapped(rows: Column, axes: int) -> bool:
+def all_wrapped(rows: Column, axes: int) -> bool:
     return all(is_sequence(row) and len(row) == 1 and depth(row) == axes for row in rows)
 
 
@@ -249,15 +250,3 @@ def read_table(features: Features, main: str = "input_ids", concat_columns: Coll
     if main == "input_ids" and main in table:
         unwrap_single_texts(table)
     return table
-
-
-def read_example(index: int, row: object) -> Mapping[str, Any]:
-    """One row of a dataset, in any form that a batch may hold."""
-    if type(row) is not dict:
-        row = {"input_ids": row} if _is_bare(row, "input_ids") else _as_dict(index, row)
-    ids = row.get("input_ids")
-    if not is_sequence(ids) or not _all_wrapped([ids], 2):
-        return row
-    table = Table({name: [value] for name, value in row.items()})
-    unwrap_single_texts(table)
-    return {name: rows[0] for name, rows in table.items()}

@@ -9,9 +9,8 @@ from typing import Any
 from ..backends import preserving_generators
 from ..columns.errors import check_count
 from ..columns.progress import with_progress
-from ..columns.table import read_example
 from ..hidden_state import rehearsal
-from .block import Block, Collated, Objective, objective_of
+from .block import Block, Collated, Objective, columns_of, objective_of
 from .checks import check, count_targets
 from .probes import DroppedColumns, collate_or_find, fresh, leaks, shares_rows
 from .report import KINDS, Report
@@ -104,7 +103,7 @@ class _Audit:
     def _has_leak(self, one: Collated, place: int) -> bool:
         if self._leaks is None and (runner := self._subject.runner) is not None:
             try:
-                self._leaks = leaks(self._subject, runner, read_example(0, one.rows[place]))
+                self._leaks = leaks(self._subject, runner, columns_of(one.rows[place]))
             except Exception as error:  # whatever a model raises
                 self._leaks = False
                 self._notes.append(f"Leaks were not checked: {type(error).__name__}: {error!s:.200}")

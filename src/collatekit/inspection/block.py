@@ -10,10 +10,10 @@ import numpy as np
 from ..backends import Array, to_numpy
 from ..collators.sequences import mask_name
 from ..columns.conventions import IGNORED_LABEL
+from ..columns.datasets import read_example
 from ..columns.ragged import Ragged
 from ..columns.segments import Segments
 from ..columns.stacking import stack_numbers
-from ..columns.table import read_example
 from ..columns.values import depth
 from ..data.data_collator.token_classification import DataCollatorForTokenClassification
 from .subject import Subject
@@ -74,7 +74,7 @@ class Block:
 
     def __init__(self, subject: Subject, objective: Objective, batches: list[Collated]) -> None:
         self.numbers = np.array([number for one in batches for number in one.numbers])
-        self.rows = [read_example(0, row) for one in batches for row in one.rows]
+        self.rows = [columns_of(row) for one in batches for row in one.rows]
         self._subject, self._objective = subject, objective
         self._parts: dict[str, list[Any]] = collections.defaultdict(list)
         first = 0
@@ -172,6 +172,14 @@ class Block:
         if fillers.any():
             fillers &= segments.sum(((ids != pad_id) | (labels != IGNORED_LABEL)).reshape(-1)) == 0
         return np.asarray(fillers)
+
+
+def columns_of(row: object) -> Mapping[str, Any]:
+    """Empty for a row that only its collator understands, such as a text."""
+    try:
+        return read_example(0, row)
+    except ValueError:
+        return {}
 
 
 def _owners(rows: list[int], count: int, in_turn: bool) -> list[int]:

@@ -7,7 +7,7 @@ import numpy as np
 
 from ..backends import Array, to_numpy
 from ..columns.conventions import IGNORED_LABEL, LOSS_MASKS
-from ..columns.table import read_example
+from ..columns.datasets import read_example
 from ..columns.values import depth, is_sequence, to_integers
 from ..objectives.vocabulary import vocabulary_size
 from ..tokenizer_protocol import Tokenizer

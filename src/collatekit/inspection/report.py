@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 
 from ..packing.plan import rows_needed
-from .text import visible
+from .text import counted, visible
 
 # What each kind of finding means, and its fix.
 KINDS = {
@@ -107,7 +107,7 @@ class Report:
 
     def _verdict(self) -> str:
         faulty = len({row for rows in self.rows.values() for row in rows})
-        return f"{_count(self.row_count, 'row')}: " + (f"{faulty:,} with findings." if faulty else "no findings.")
+        return f"{counted(self.row_count, 'row')}: " + (f"{faulty:,} with findings." if faulty else "no findings.")
 
     def _figures(self) -> list[str]:
         shortest, median, ninety, ninety_nine, longest = (f"{length:,}" for length in self.percentiles.values())
@@ -120,7 +120,7 @@ class Report:
     def _findings(self) -> Iterator[tuple[str, str, str, str]]:
         for kind, rows in self.rows.items():
             (row, shown), (meaning, fix) = self._examples[kind], KINDS[kind]
-            yield f"{kind}: {_count(len(rows), 'row')}", meaning, f"Row {row}{': ' * bool(shown)}{shown:.400}", fix
+            yield f"{kind}: {counted(len(rows), 'row')}", meaning, f"Row {row}{': ' * bool(shown)}{shown:.400}", fix
 
     def _histogram(self) -> str:
         step = -(-(self.percentiles[100] + 1) // _BARS)
@@ -139,7 +139,3 @@ class Report:
             f'{bars}<path d="M0 110.5H600" stroke="currentColor" opacity=".4"/><text y="126">0</text>'
             f'<text x="600" y="126" text-anchor="end">{len(counts) * step:,} tokens</text></svg>'
         )
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"

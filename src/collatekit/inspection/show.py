@@ -12,7 +12,7 @@ from ..backends import Array
 from ..columns.conventions import IGNORED_LABEL
 from ..tokenizer_protocol import Tokenizer
 from .examples import LabelKind, Shown, examples_to_show, label_kind
-from .text import decoded, visible
+from .text import counted, decoded, visible
 
 _CONTEXT, _SCORED, _MASKED, _REPLACED, _PADDING = range(5)
 _NAMES = {_MASKED: "masked", _REPLACED: "replaced", _SCORED: "scored", _PADDING: "padding"}
@@ -65,7 +65,9 @@ def show(
 def _summary(examples: list[Shown]) -> str:
     cells, padding = sum(len(one.ids) for one in examples), sum(int(one.padding.sum()) for one in examples)
     rows = len({one.name.partition(".")[0] for one in examples})
-    summary = f"{rows} rows, {f'{len(examples)} examples, ' * (rows < len(examples))}{cells - padding} tokens"
+    summary = (
+        f"{counted(rows, 'row')}, {f'{len(examples)} examples, ' * (rows < len(examples))}{cells - padding} tokens"
+    )
     if labelled := [one.labels for one in examples if one.labels is not None and one.labels.ndim]:
         targets = sum(int((labels != IGNORED_LABEL).sum()) for labels in labelled)
         summary += f", {targets} targets ({targets / max(cells - padding, 1):.1%} of the tokens)"

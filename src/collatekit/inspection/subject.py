@@ -10,8 +10,8 @@ from typing import Any
 
 from ..attention.config import text_config
 from ..backends import imported_backend
+from ..columns.datasets import TableRows
 from ..columns.errors import check_count
-from ..columns.table import read_features
 from ..objectives.spelling import added_tokens
 from ..objectives.vocabulary import vocabulary_size
 
@@ -23,7 +23,8 @@ class Subject:
     def __init__(
         self, dataset: Any, collator: Callable[..., Any], tokenizer: Any, model: object, batch_size: int
     ) -> None:
-        self.dataset, self.collator, self.batch_size = dataset, collator, check_count("batch_size", batch_size)
+        self.dataset: Any = TableRows(dataset) if TableRows.suits(dataset) else dataset
+        self.collator, self.batch_size = collator, check_count("batch_size", batch_size)
         self.kept_columns: set[str] | None = None  # what `Trainer` leaves of a dict
         self.tokenizer = getattr(tokenizer, "tokenizer", tokenizer)  # a processor has one
         if self.tokenizer is None:
@@ -50,10 +51,7 @@ class Subject:
 
     def batches(self, limit: int | None) -> Iterator[list[Any]]:
         data, size = self.dataset, self.batch_size
-        if isinstance(data, Mapping) or hasattr(data, "to_pydict") or hasattr(data, "iterrows"):
-            table = read_features(data)
-            data = (dict(zip(table, values, strict=True)) for values in zip(*table.values(), strict=True))
-        if (count := self.count(limit)) is not None and data is self.dataset and hasattr(data, "__getitem__"):
+        if (count := self.count(limit)) is not None and hasattr(data, "__getitem__"):
             fetch = getattr(data, "__getitems__", None) or (lambda indices: [data[index] for index in indices])
             for start in range(0, count, size):
                 yield fetch(list(range(start, min(start + size, count))))
@@ -65,9 +63,9 @@ class Subject:
     def count(self, limit: int | None) -> int | None:
         """The rows that will be audited, if the data can be counted and indexed."""
         is_stream = any(base.__name__ == "IterableDataset" for base in type(self.dataset).__mro__)
-        if is_stream or isinstance(self.dataset, Mapping) or not isinstance(self.dataset, Sized):
+        if is_stream or not isinstance(self.dataset, Sized):
             return None
-        return min(len(self.dataset), math.inf if limit is None else limit)  # type: ignore[return-value]
+        return len(self.dataset) if limit is None else min(len(self.dataset), limit)
 
     def as_trainer_passes(self, rows: list[Any]) -> list[Any]:
         kept = self.kept_columns

@@ -21,3 +21,7 @@ def decoded(tokenizer: Tokenizer, ids: Array) -> str:
         else:
             parts += [f"<id {index}>" for index in run]
     return " ".join(parts)
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"

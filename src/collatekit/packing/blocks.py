@@ -35,7 +35,9 @@ def pack(columns: Any, max_length: int, *, overflow: Overflow = "error") -> Any:
     if hasattr(columns, "to_pydict"):
         return _pack_arrow(columns, max_length, overflow)
     if not isinstance(columns, Mapping):
-        raise ValueError(f"pack takes a dict of columns or an Arrow table, not {columns!r:.60}. Use PackedDataset.")
+        raise ValueError(
+            f"pack takes a dict of columns or an Arrow table, not a {type(columns).__name__}. Use PackedDataset."
+        )
     ids = Table(columns).require("input_ids")
     if not len(ids):
         return {name: [] for name in (*columns, "seq_lengths", "position_ids")}

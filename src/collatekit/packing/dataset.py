@@ -59,13 +59,12 @@ class PackedDataset(FollowsEpochs):
         check_overflow(overflow)
         self._examples = examples_of(dataset)
         self._lengths = self._examples.lengths() if lengths is None else read_lengths(lengths)
-        if len(self._lengths) != len(dataset):
-            raise ValueError(
-                f"lengths has {len(self._lengths)} entries, but the dataset {len(dataset)}. Give one each."
-            )
+        count = len(self._examples)
+        if len(self._lengths) != count:
+            raise ValueError(f"lengths has {len(self._lengths)} entries, but the dataset {count}. Give one each.")
         self._pieces = cut_into_pieces(self._lengths, self.max_length - reserve, overflow)
         self._plan = Plan(self._pieces.lengths.astype(np.int64) + reserve, self.max_length)
-        sample = self._examples.fetch(np.linspace(0, len(dataset) - 1, min(_SAMPLE, len(dataset)), dtype=int).tolist())
+        sample = self._examples.fetch(np.linspace(0, count - 1, min(_SAMPLE, count), dtype=int).tolist())
         self._names = list(dict.fromkeys(name for example in sample for name in example))
         self._token_names = token_columns({name: [row.get(name) for row in sample] for name in self._names})
         self._arranged: tuple[tuple[int, int], Arrangement] | None = None

@@ -10,10 +10,10 @@ import numpy as np
 
 from ..backends import Array, to_numpy
 from ..columns.arrow import chunks_of, has_nulls, is_number_list, list_lengths, list_values
+from ..columns.datasets import TableRows, read_example
 from ..columns.errors import bad_value, not_a_sequence
 from ..columns.progress import with_progress
 from ..columns.segments import Segments
-from ..columns.table import read_example
 from ..columns.values import is_sequence
 
 Example = Mapping[str, Any]
@@ -27,6 +27,9 @@ class Indexable(Protocol):
 class IndexedExamples:
     def __init__(self, dataset: Indexable) -> None:
         self._dataset = dataset
+
+    def __len__(self) -> int:
+        return len(self._dataset)
 
     def fetch(self, indices: list[int]) -> list[Example]:
         return [read_example(index, self._dataset[index]) for index in indices]
@@ -120,11 +123,11 @@ def _present(mask: Array, lengths: Array) -> Array:
 
 
 def examples_of(dataset: Indexable) -> IndexedExamples:
-    if not isinstance(dataset, Sized) or not hasattr(dataset, "__getitem__") or isinstance(dataset, Mapping):
-        raise ValueError(
-            f"A {type(dataset).__name__} has no examples to count and index. Pass one split of a dataset or, for "
-            "streamed data and dicts of columns, use collatekit.pack."
-        )
+    if TableRows.suits(dataset):
+        return IndexedExamples(TableRows(dataset))
+    if not isinstance(dataset, Sized) or not hasattr(dataset, "__getitem__"):
+        name = type(dataset).__name__
+        raise ValueError(f"A {name} has no examples to count and index. For streamed data, use collatekit.pack.")
     kind = getattr(sys.modules.get("datasets"), "Dataset", None)
     # A transform, or a subclass's own `__getitem__`, gives other rows than those in the buffers.
     in_buffers = type(dataset) is kind and getattr(dataset, "format", {}).get("type") != "custom"
