@@ -14,7 +14,7 @@ from utils.remote import Remote
 from . import device, packing, plan, planning, relative, workloads
 from .workloads import Work
 
-ROUNDS, SECONDS = 5, 0.1
+ROUNDS, SECONDS = 11, 0.05
 ONE_THREAD = dict.fromkeys(
     ["OMP_NUM_THREADS", "RAYON_NUM_THREADS", "TF_NUM_INTRAOP_THREADS", "TF_NUM_INTEROP_THREADS"], "1"
 ) | {"TOKENIZERS_PARALLELISM": "false"}
@@ -122,9 +122,10 @@ class Benchmark:
 
 
 def _medians(processes: Sequence[Remote]) -> list[float]:
-    """In milliseconds. The processes take turns, so that a slow moment of the machine hits them alike."""
-    rounds = [[process(workloads.sample, SECONDS) for process in processes] for _ in range(ROUNDS)]
-    return [1000 * statistics.median(time for turn in turns for time in turn) for turns in zip(*rounds, strict=True)]
+    """In milliseconds. The machine's speed changes, so the processes take turns, and each round gives a ratio."""
+    rounds = [[statistics.median(process(workloads.sample, SECONDS)) for process in processes] for _ in range(ROUNDS)]
+    first = 1000 * statistics.median(times[0] for times in rounds)
+    return [first * statistics.median(times[index] / times[0] for times in rounds) for index in range(len(processes))]
 
 
 def main(parts: Sequence[str]) -> None:

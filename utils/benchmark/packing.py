@@ -3,7 +3,7 @@
 import collections
 import functools
 import importlib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -34,10 +34,15 @@ def _ratio(work: str, ours: float, theirs: float, peer: str, target: float, unit
     return f"| {work} | {' | '.join(cells)} | {target} times{'' if ratio >= target else ' **missed**'} |"
 
 
+def _best_in_turns(works: Sequence[Callable[[], object]], rounds: int) -> Array:
+    """Twice a turn, since the first call may have to get its memory back from the system."""
+    return np.asarray(np.min([[best_seconds(work, 2) for work in works] for _ in range(rounds)], 0))
+
+
 def _packing_a_table() -> str:
     dataset, trl = _dataset(chat_lengths(100_000)), importlib.import_module("trl")
-    ours = best_seconds(lambda: collatekit.pack(dataset.data.table, CAPACITY))
-    theirs = best_seconds(lambda: trl.pack_dataset(dataset, CAPACITY), rounds=2)
+    works = lambda: collatekit.pack(dataset.data.table, CAPACITY), lambda: trl.pack_dataset(dataset, CAPACITY)
+    ours, theirs = _best_in_turns(works, 3)
     return _ratio("`pack` on an Arrow table of 100,000 examples", ours, theirs, "`trl.pack_dataset`", 10)
 
 
@@ -51,8 +56,7 @@ def _reading() -> str:
     collator = collatekit.DataCollatorForCausalLM(tokenizer(), attention="positions")
     packed = collatekit.PackedDataset(dataset, CAPACITY)
     loaders = [loader(packed, 16, collate_fn=collator), loader(dataset, 56, shuffle=True, collate_fn=collator)]
-    turns = [[best_seconds(functools.partial(_exhaust, batches), 1) for batches in loaders] for _ in range(9)]
-    ours, theirs = lengths.sum() / np.min(turns, 0) / 1e6
+    ours, theirs = lengths.sum() / _best_in_turns([functools.partial(_exhaust, one) for one in loaders], 5) / 1e6
     work = "Batches of 32,000 tokens from a `datasets.Dataset`"
     return _ratio(work, ours, theirs, "its Python rows", 4, "million tokens/s")
 

@@ -94,7 +94,8 @@ class Examples:
 
     def masked(self, selected: Array, replacements: Array) -> tuple[Array, Array]:
         """The grid's ids, changed in place, and their labels."""
-        cells = selected.nonzero()[0] if self._real is None else self._real[selected]
+        cells = selected.nonzero()[0]
+        cells = cells if self._real is None else self._real.take(cells)
         inputs = self.grid.ids
         labels = np.empty(inputs.shape, inputs.dtype)
         labels.fill(IGNORED_LABEL)

@@ -101,23 +101,24 @@ def _pack_arrow(table: Any, max_length: int, overflow: Overflow) -> Any:
         if own is not None and np.array_equal(own, stored.lengths) and name != "position_ids"
     }
     mask = flat["attention_mask"].to_numpy(zero_copy_only=False) if "attention_mask" in flat else None
-    block = _Block(stored, None if mask is None or mask.all() else mask != 0, max_length, overflow)
+    all_ones = mask is not None and mask.min(initial=1) == mask.max(initial=1) == 1
+    block = _Block(stored, None if mask is None or all_ones else mask != 0, max_length, overflow)
 
     def as_lists(values: object, rows: Segments) -> object:
         kind = arrow.ListArray if rows.total < 2**31 else arrow.LargeListArray
         return kind.from_arrays(np.append(0, rows.ends), values)
 
     def stretches(values: object, starts: Array) -> object:
-        return as_lists(
-            arrow.LargeListViewArray.from_arrays(starts, block.pieces.lengths, values).flatten(), block.rows
-        )
+        views = arrow.LargeListViewArray.from_arrays(starts, block.pieces.lengths, values)
+        return as_lists(views.flatten(), block.rows)
 
     packed = {}
     for name, column in columns.items():
-        if name in flat:
-            packed[name] = stretches(
-                flat[name] if block.present is None else flat[name].filter(block.present), block.starts
-            )
+        if name == "attention_mask" and all_ones:  # in any order
+            packed[name] = as_lists(flat[name][: block.rows.total], block.rows)
+        elif name in flat:
+            values = flat[name] if block.present is None else flat[name].filter(block.present)
+            packed[name] = stretches(values, block.starts)
         elif name != "position_ids":
             packed[name] = as_lists(column.take(block.examples).combine_chunks(), block.groups)
     packed["seq_lengths"] = as_lists(block.pieces.lengths.astype(np.int32), block.groups)
