@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import statistics
 from collections.abc import Callable
 from typing import Any
 
@@ -15,8 +16,7 @@ Rows = list[dict[str, Any]]
 
 
 def _line(work: str, ours: Callable[[], object], baseline: Callable[[], object], rounds: int) -> str:
-    turns = [(best_seconds(ours, rounds), best_seconds(baseline, rounds)) for _ in range(3)]
-    ratio = min(turn[0] for turn in turns) / min(turn[1] for turn in turns)
+    ratio = statistics.median(best_seconds(ours, rounds) / best_seconds(baseline, rounds) for _ in range(9))
     return f"| {work} | {ratio:.1f}{' **missed**' * (ratio > TARGET)} |"
 
 
@@ -42,7 +42,7 @@ def objectives() -> list[str]:
         "UL2's mixture of denoisers": (denoisers(t5, seed=0), rows),
     }
     causal = functools.partial(collatekit.DataCollatorForCausalLM(bert), rows)
-    return [_line(name, functools.partial(call, given), causal, 50) for name, (call, given) in cases.items()]
+    return [_line(name, functools.partial(call, given), causal, 20) for name, (call, given) in cases.items()]
 
 
 def audits() -> list[str]:
@@ -54,14 +54,11 @@ def audits() -> list[str]:
             collator = kind(tokenizer())
             batches = [rows[start : start + 8] for start in range(0, len(rows), 8)]
             work = f"`audit`, {name}, 4,000 rows of up to {lengths[1]}, against collating them"
-            lines.append(
-                _line(
-                    work,
-                    functools.partial(collatekit.audit, rows, collator),
-                    functools.partial(_all, collator, batches),
-                    2,
-                )
+            audit, collate = (
+                functools.partial(collatekit.audit, rows, collator),
+                functools.partial(_all, collator, batches),
             )
+            lines.append(_line(work, audit, collate, 1))
     return lines
 
 

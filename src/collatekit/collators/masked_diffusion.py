@@ -36,9 +36,8 @@ class DataCollatorForMaskedDiffusion(Collator):
         masked = random.per_token("mask") < chance
         for tokens in spared:
             masked &= ~tokens
+        cells = masked.nonzero()[0]
+        inputs, labels = ids.values.copy(), np.full(len(masked), IGNORED_LABEL)
+        inputs[cells], labels[cells] = required_mask_id(self.tokenizer), ids.values[cells]
         others = {name: batch[name] for name in batch if name not in ("labels", *LOSS_MASKS, *TOKENIZER_NOTES)}
-        return others | {
-            "input_ids": ids.like(np.where(masked, required_mask_id(self.tokenizer), ids.values)),
-            "labels": ids.like(np.where(masked, ids.values, IGNORED_LABEL)),
-            "p_mask": ids.like(chance),
-        }
+        return others | {"input_ids": ids.like(inputs), "labels": ids.like(labels), "p_mask": ids.like(chance)}
