@@ -1,59 +1,51 @@
-"""`make demo`: a program written for transformers, running on collatekit."""
+"""`make demo`: the drop-in, exact packing and an audit, on paragraphs of Python's manual."""
 
-import os
 from pydoc_data.topics import topics
 
-import numpy as np
 import torch
-from torch.utils.data import DataLoader
-from transformers import AutoTokenizer, DataCollatorForLanguageModeling, DataCollatorForSeq2Seq
+import transformers
+from transformers import AutoModelForCausalLM, AutoTokenizer, DataCollatorForLanguageModeling
 
 import collatekit
 
-os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
-os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+PARAGRAPHS = (" ".join(block.split()) for text in topics.values() for block in text.split("\n\n"))
+TEXTS = [text for text in dict.fromkeys(PARAGRAPHS) if len(text) > 40 and text.endswith(".")]
 
 
-def labels_of(batches):
-    """Each example's labels, without padding."""
-    pairs = ((np.asarray(batch["labels"]), np.asarray(batch["attention_mask"])) for batch in batches)
-    return [row[real == 1].tolist() for labels, masks in pairs for row, real in zip(labels, masks, strict=True)]
-
-
-def main():
+def drop_in():
+    print("1. A program written for transformers runs on collatekit.\n")
     assert DataCollatorForLanguageModeling is collatekit.DataCollatorForLanguageModeling, "see python -m collatekit"
     tokenizer = AutoTokenizer.from_pretrained("google-bert/bert-base-uncased")
-    paragraphs = (" ".join(block.split()) for text in topics.values() for block in text.split("\n\n"))
-    texts = [text for text in dict.fromkeys(paragraphs) if 80 < len(text) < 140 and text.endswith(".")][:64]
-    rows = [tokenizer(text) for text in texts]
+    rows = [tokenizer(text) for text in TEXTS if len(text) < 80][:3]
+    collatekit.show(DataCollatorForLanguageModeling(tokenizer, seed=0)(rows), tokenizer)
 
-    def run(batch_size=4, workers=0, epoch=0, **options):
-        collator = DataCollatorForLanguageModeling(tokenizer, seed=0, **options)
-        collator.set_epoch(epoch)
-        return list(DataLoader(rows, batch_size, collate_fn=collator, num_workers=workers))
 
-    print(f"Seeded masking of {len(rows)} paragraphs of Python's manual, through two DataLoader workers:")
-    batches = run(workers=2)
-    collatekit.show(batches[0], tokenizer)
-    assert labels_of(run(workers=2)) == labels_of(batches)
-    print("A rerun gives the same masks.\n")
+def packing(tokenizer, model, dataset):
+    print("\n2. Packed examples get the loss that they get alone.\n")
+    packed = collatekit.PackedDataset(dataset, max_length=256, overflow="split")
+    collator = collatekit.DataCollatorForCausalLM(tokenizer, model=model)
+    print(f"{packed}, kept apart by {collator.attention!r}")
 
-    by_example = labels_of(run(batch_size=16, workers=2, rng="example"))
-    print("The same call on each framework:")
-    for framework in ("pt", "np", "tf", "jax"):
-        batch = run(return_tensors=framework)[0]
-        kind, targets = type(batch["labels"]).__name__, (np.asarray(batch["labels"]) != -100).sum()
-        print(f"  {framework:<4}{kind} of {tuple(batch['labels'].shape)} with {targets} targets")
-        assert labels_of(run(batch_size=7, rng="example", return_tensors=framework)) == by_example
-    assert labels_of(run(rng="example", epoch=1)) != by_example
-    print('With rng="example", all four give each example the same mask, at another batch size and worker count.')
-    print("The next epoch gives new ones.\n")
+    row = max(packed, key=lambda row: len(row["seq_lengths"]))
+    batch, examples = collator([row]), torch.tensor(row["input_ids"]).split(row["seq_lengths"])
+    total = sum(model(ids[None], labels=ids[None]).loss * (len(ids) - 1) for ids in examples)
+    alone, together = total / sum(len(ids) - 1 for ids in examples), model(**batch).loss
+    naive = model(batch["input_ids"], labels=batch["labels"]).loss
+    print(f"One row of {len(examples)} examples: {alone:.4f} alone, {together:.4f} packed, {naive:.4f} simply joined.")
+    assert torch.isclose(alone, together, rtol=1e-4)
 
-    device = "cuda" if torch.cuda.is_available() else "cpu"
-    unlabelled = DataCollatorForSeq2Seq(tokenizer)(rows[:2]).to(device)
-    assert "labels" not in unlabelled
-    print(f"An unlabelled Seq2Seq batch on {unlabelled['input_ids'].device}: {', '.join(unlabelled)}")
+
+def audit(tokenizer, dataset):
+    print("\n3. An audit finds what raises no error: here, a max_length that is too small.\n")
+    print(collatekit.audit(dataset, collatekit.DataCollatorForCausalLM(tokenizer, max_length=192)))
 
 
 if __name__ == "__main__":
-    main()
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    torch.set_grad_enabled(False)
+    drop_in()
+    gpt2 = AutoTokenizer.from_pretrained("distilbert/distilgpt2")
+    manual = [gpt2(text + gpt2.eos_token) for text in TEXTS]
+    packing(gpt2, AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2"), manual)
+    audit(gpt2, manual)

@@ -15,8 +15,9 @@ def blocks(page, language):
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name)
-def test_the_python_on_a_page_runs_without_a_warning_and_prints_what_the_page_shows(page):
-    result = run_python(code="".join(blocks(page, "python")))
+def test_the_python_on_a_page_runs_without_a_warning_and_prints_what_the_page_shows(page, tmp_path):
+    quiet = {"PYTHONWARNINGS": "ignore:'set_vital' is deprecated"}  # of torchdata
+    result = run_python(code="".join(blocks(page, "python")), env=quiet, cwd=tmp_path)
     assert result.stdout == "".join(blocks(page, "output")) and "UserWarning" not in result.stderr
 
 
@@ -28,8 +29,9 @@ def test_the_example_scripts_run_without_being_told_to_set_the_epoch(script):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links(page):
-    for target in re.findall(r"\]\((?!https:)([^)#]+)", page.read_text()):
-        assert (page.parent / target).exists(), target
+    for target, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        headings = re.findall(r"^#+ (.*)", (page.parent / (target or page.name)).read_text(), re.MULTILINE)
+        assert not anchor or anchor in [re.sub(r"[^\w -]", "", text.lower()).replace(" ", "-") for text in headings]
 
 
 def test_every_difference_names_a_test_that_exists():
