@@ -20,6 +20,11 @@ MAIN_JOB = f"""
     batch = collator([tokenizer("The quick brown fox jumps over the lazy dog. " * 5), tokenizer("Short.")])
     assert type(batch) is library.BatchEncoding is collatekit.BatchEncoding and "site-packages" in collatekit.__file__
     print(tokenizer.decode(batch["input_ids"][0]))
+
+    packed = collatekit.PackedDataset([tokenizer("word " * count) for count in (1, 2, 5, 6)], max_length=11)
+    causal = collatekit.DataCollatorForCausalLM(tokenizer, attention="segments", return_tensors="np")
+    assert sorted(causal(list(packed))["segment_ids"].tolist()) == [[1] * 8 + [2] * 3, [1] * 7 + [2] * 4]
+    assert collatekit.audit(packed, causal).tokens == 22
 """
 CHILD_PROCESS = """
     import multiprocessing, numpy, collatekit

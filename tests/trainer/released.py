@@ -4,12 +4,15 @@ import dataclasses
 import importlib
 import inspect
 import json
+import pickle
 from pathlib import Path
 
 import numpy as np
 
 import collatekit
-from tests.support import FRAMEWORKS, described, rows_of, tiny_tokenizer
+from tests.core.collators import OwnMasking
+from tests.models import tiny_model
+from tests.support import FRAMEWORKS, described, lists, random_rows, rows_of, tiny_tokenizer
 
 STORED = Path(__file__).parent / "stored"
 MODULES = ["collatekit", "collatekit.data.data_collator", "collatekit.tokenization_utils_base"]
@@ -39,6 +42,7 @@ def parameters(function):
     ]
 
 
+SENTINELS = [f"<extra_id_{number}>" for number in range(5)]
 IDS = [[5, 6, 7, 8, 9, 10, 3], [11, 12, 3], [13, 14, 15, 16, 3]]
 
 
@@ -76,6 +80,11 @@ ROWS = {
     ),
     "tags": rows_of(input_ids=IDS, tags=per_token(lambda place: place)),
 }
+FIRST_ROWS = list(ROWS)
+ROWS |= {
+    "packed": rows_of(input_ids=[IDS[0] + IDS[1], IDS[2]], seq_lengths=[[7, 3], [5]]),
+    "pairs": rows_of(prompt_ids=[[20], [21], [22]], chosen_ids=IDS, rejected_ids=IDS[::-1], margin=[0.5, 1.0, 2.0]),
+}
 
 
 @dataclasses.dataclass
@@ -87,8 +96,7 @@ class Call:
     epoch: int = 0
 
     def __call__(self):
-        sentinels = [f"<extra_id_{number}>" for number in range(5)]
-        tokenizer = tiny_tokenizer(collatekit, eos_token="[SEP]", extra_special_tokens=sentinels, **self.settings)
+        tokenizer = tiny_tokenizer(collatekit, eos_token="[SEP]", extra_special_tokens=SENTINELS, **self.settings)
         collator = getattr(collatekit, self.kind)(tokenizer, **self.options)
         if "seed" in self.options:
             collator.set_epoch(self.epoch)
@@ -101,10 +109,10 @@ def calls():
     for framework in FRAMEWORKS:
         on = {"return_tensors": framework}
         for options in ({}, {"max_length": 4}, {"pad_to_multiple_of": 4}, {"padding_free": True}):
-            yield from (Call(causal, rows, options | on) for rows in ROWS if rows != "tags")
+            yield from (Call(causal, rows, options | on) for rows in FIRST_ROWS if rows != "tags")
             yield Call(causal, "tags", options | on | {"pad_values": {"tags": -7}})
         for rng in ("stream", "example"):
-            yield from (Call(spans, rows, {"seed": 1, "rng": rng, "noise_density": 0.4} | on) for rows in ROWS)
+            yield from (Call(spans, rows, {"seed": 1, "rng": rng, "noise_density": 0.4} | on) for rows in FIRST_ROWS)
     yield Call(causal, "tags", {"return_tensors": "np"})
     for settings in ({"padding_side": "left"}, {"truncation_side": "left"}, {"pad_token": None}):
         for options in ({"pad_to_multiple_of": 3}, {"max_length": 3}, {"max_length": 3, "padding_free": True}):
@@ -115,6 +123,57 @@ def calls():
             yield from (Call(spans, rows, seeded, settings) for rows in ("ids", "pad ids"))
     for options in ({}, {"rng": "example"}, {"rng": "example", "id_column": "id"}):
         yield Call(spans, "others", {"seed": 1, "noise_density": 0.5, "mean_span_length": 1.5} | options, epoch=3)
+    yield from _calls_since_0_2()
+
+
+def _calls_since_0_2():
+    causal, seeded = "DataCollatorForCausalLM", {"seed": 1, "rng": "example"}
+    for options in ({"attention": form} for form in ("positions", "flash", "mask", "square_mask", "segments")):
+        yield Call(causal, "packed", options | {"pad_to_multiple_of": 4})
+        yield Call("DataCollatorForLanguageModeling", "packed", options | seeded | {"position_ids_start": 2})
+    yield Call(causal, "ids", {"padding": "max_length", "max_length": 8, "ignore_token_ids": [6]})
+    yield Call(causal, "others", {"padding_free": True, "attention": "flash", "return_seq_idx": True})
+    yield Call(causal, "arrays", {"concat_columns": ["pixels"]})
+    for on in ({"return_tensors": framework} for framework in FRAMEWORKS):
+        yield Call("Collator", "others", on)
+        yield Call("DataCollatorForPreference", "pairs", on)
+        yield Call("DataCollatorForSequences", "pairs", on | {"columns": ["chosen_ids", "rejected_ids"]})
+        for drawing in (seeded, {"seed": 1}):
+            yield Call("DataCollatorForFillInTheMiddle", "masks", on | drawing | {"marks": [97, 98, 99], "rate": 0.9})
+            yield Call("DataCollatorForMaskedDiffusion", "masks", on | drawing, epoch=2)
+
+
+def pickles():
+    """Objects that have been used, each with what it gave next."""
+    tokenizer = tiny_tokenizer(collatekit, eos_token="[SEP]", extra_special_tokens=SENTINELS)
+    masked, seeded = tiny_model("masked"), {"seed": 1, "rng": "example"}
+    collators = [
+        (collatekit.DataCollatorWithPadding(tokenizer, concat_columns=["pixels"]), "arrays"),
+        (collatekit.DataCollatorForLanguageModeling(tokenizer, mlm_probability=0.5, seed=1), "ids"),
+        (collatekit.DataCollatorForLanguageModeling(tokenizer, model=masked, **seeded), "packed"),
+        (collatekit.DataCollatorForCausalLM(tokenizer, model=tiny_model("causal")), "packed"),
+        (collatekit.DataCollatorForSpanCorruption(tokenizer, noise_density=0.5, seed=1), "ids"),
+        (collatekit.DataCollatorForFillInTheMiddle(tokenizer, marks=(97, 98, 99), seed=1), "ids"),
+        (collatekit.DataCollatorForMaskedDiffusion(tokenizer, return_tensors="np", **seeded), "ids"),
+        (collatekit.DataCollatorForPreference(tokenizer), "pairs"),
+        (collatekit.DataCollatorForSequences(tokenizer, ["chosen_ids"], pad_values={"rejected_ids": 0}), "pairs"),
+        (OwnMasking(tokenizer, mlm_probability=0.5, min_masked=2, **seeded), "ids"),
+    ]
+    stored = {"collators": [], "batches": [], "iterables": []}
+    for collator, name in collators:
+        rows = [{column: row[column] for column in row if column != "prompt_ids"} for row in ROWS[name]]
+        if hasattr(collator, "set_epoch"):
+            collator.set_epoch(3)
+        collator(rows)
+        stored["collators"].append((pickle.loads(pickle.dumps(collator)), rows, lists(collator(rows))))
+    batch = tokenizer(["w5 w6", "w7"], ["w8", "w9"], padding=True, return_tensors="pt")
+    stored["batches"].append((pickle.dumps(batch), lists(batch), batch.word_ids()))
+    rows = random_rows(20, 1, 20)
+    lengths = [len(row["input_ids"]) for row in rows]
+    for iterable in (collatekit.PackedDataset(rows, 16, overflow="split"), collatekit.TokenBudgetSampler(lengths, 40)):
+        iterable.set_epoch(3)
+        stored["iterables"].append((pickle.dumps(iterable), lists(list(iterable))))
+    return stored
 
 
 def write(name, entries):
@@ -129,4 +188,7 @@ def read(name):
 
 if __name__ == "__main__":
     write("signatures", ([path, function and parameters(function)] for path, function in public_callables()))
-    write("outputs", ([dataclasses.asdict(call), call()] for call in calls()))
+    known = [call for call, _ in read("outputs")]
+    write("outputs", [[dataclasses.asdict(call), call()] for call in calls() if dataclasses.asdict(call) not in known])
+    with open(STORED / f"pickles-{collatekit.__version__}.pickle", "xb") as file:
+        pickle.dump(pickles(), file)

@@ -22,3 +22,5 @@ def test_collators_go_on_where_they_stopped_and_batches_keep_their_encodings(pat
     for pickled, columns, word_ids in stored["batches"]:
         batch = pickle.loads(pickled)
         assert (lists(batch), batch.word_ids(), batch.n_sequences) == (columns, word_ids, 2)
+    for pickled, items in stored.get("iterables", ()):
+        assert lists(list(pickle.loads(pickled))) == items
