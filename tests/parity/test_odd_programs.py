@@ -9,6 +9,7 @@ from tests.parity import odd_programs as odd
 from utils.releases import CURRENT, LAST_4X, ROOT
 
 PROGRAMS = 40 * int(os.environ.get("EXAMPLES", 80))
+FOUND_BY_LONG_RUNS = [5245, 9330, 71749, 82465, 124759, 166311, 224339, 242432, 257481]
 EXCUSES = {}
 
 
@@ -142,7 +143,7 @@ def unexcused(program, theirs, ours):
 
 
 def test_what_upstream_returns_we_return(upstream):
-    programs = {number: odd.make(number) for number in range(PROGRAMS)}
+    programs = {number: odd.make(number) for number in (*range(PROGRAMS), *FOUND_BY_LONG_RUNS)}
     failures, returned = [], 0
     for version in (CURRENT, LAST_4X):
         numbers = [number for number, made in programs.items() if (made.kind == odd.WORDS) == (version == LAST_4X)]

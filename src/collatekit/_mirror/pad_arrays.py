@@ -15,7 +15,7 @@ from .column_padding import Padder
 from .overrides import is_stock
 from .pad_lists import apply_pad_values, pad_rows
 from .pad_request import PadRequest
-from .unpadded_columns import stack_column, stack_loosely
+from .unpadded_columns import are_numbers, stack_column, stack_loosely
 
 
 def check_ids(name: str, ids: Any) -> Backend | None:
@@ -62,7 +62,9 @@ def pad_to_arrays(
         vectorised = backend is not NUMPY or fits_one_width(lengths, width)
     if not vectorised:
         if via_lists:
-            table = Table({name: [to_python(row) for row in rows] for name, rows in table.items()})
+            table = Table(
+                {name: rows if are_numbers(rows) else list(map(to_python, rows)) for name, rows in table.items()}
+            )
         table, lengths = pad_rows(tokenizer, table, request)
         widths = list(map(len, table[main]))
         pad_values = dict(pad_values or {})

@@ -29,6 +29,11 @@ def stack_natively(name: str, rows: Column, backend: Backend) -> Any:
     return None if stacked is None or (holds_ids(name) and backend.is_unsigned(stacked)) else stacked
 
 
+def are_numbers(rows: Column) -> bool:
+    """Upstream's `pad` turns no such column into Python's values, so NumPy's numbers keep their dtype."""
+    return type(rows) is list and all(isinstance(row, (int, float, np.number)) for row in rows)
+
+
 def stack_column(name: str, rows: Column, backend: Backend, *, via_lists: bool = False, fix: str = PAD_THEM) -> Any:
     """An array for `backend.from_numpy`, a finished tensor, or a list of the text that the backend cannot hold.
 
@@ -40,6 +45,8 @@ def stack_column(name: str, rows: Column, backend: Backend, *, via_lists: bool =
         return _text(to_python(rows), backend)
     leaf = first_leaf(rows)
     literal = type(leaf) in PYTHON_NUMBERS or (via_lists and not isinstance(leaf, np.generic))
+    if backend is NUMPY and type(leaf) is bool and (not via_lists or are_numbers(rows)):
+        literal = False  # a boolean leaves the dtype to the numbers after it
     array = stack_numbers(name, rows, fix)
     if narrows_listed_integers(backend) and not backend.owns(leaf):
         literal = literal or array.dtype.kind == "i" or (array.dtype.kind == "u" and holds_ids(name))
