@@ -53,8 +53,7 @@ class Padder(NamedTuple):
         return batch
 
     def attention_mask(self) -> Array:
-        mask: Array = self.layout.filled.astype(literal_integer(self.backend))
-        return np.where(mask, mask, self.pad_values["attention_mask"]) if "attention_mask" in self.pad_values else mask
+        return self.layout.attention_mask(literal_integer(self.backend), self.pad_values)
 
     def token_column(self, name: str, rows: Column, filler: object, values: Array | None) -> Array:
         layout = self.layout

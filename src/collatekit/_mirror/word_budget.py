@@ -5,6 +5,7 @@ import numpy as np
 from ..backends import Array, Backend, Tensor, to_numpy
 from ..columns.errors import warn_once
 from ..columns.layout import Layout
+from ..columns.ragged import Ragged
 from ..columns.segments import Segments
 from ..objectives.masking import fill_budget, replace_selected, spread_over_words
 from ..objectives.spelling import spelling_of
@@ -38,8 +39,7 @@ class WordBudget(Masking):
     def choose_pieces(self, draws: Draws, rows: Segments, pieces: Array, frame: Array, most: int) -> Array:
         """Upstream's words: all but BERT's frame counts, and a piece joins the last word even across the frame."""
         counted = ~frame
-        so_far = counted.cumsum()
-        opens_row = so_far - rows.spread(np.append(0, so_far)[rows.starts]) == 1
+        opens_row = Ragged(counted, rows).cumsum() == 1
         return self.choose(draws, rows, counted & (opens_row | ~pieces), counted, most)
 
     def choose_as_upstream(self, draws: Draws, grid: Grid, layout: Layout) -> Array:

@@ -10,7 +10,7 @@ from ..attention.packer import is_flat, left_padded_positions, packed_inputs
 from ..backends import Array, Backend
 from ..columns.batch import Batch, Value
 from ..columns.container import convert_arrays, deliver, new_batch
-from ..columns.conventions import IGNORED_LABEL, PadValues, required_pad_id, usual_filler
+from ..columns.conventions import IGNORED_LABEL, PadValues, pad_or_eos_id, required_pad_id, usual_filler
 from ..columns.errors import bad_length, check_count
 from ..columns.layout import Layout, PackedLayout, Room, column_bytes, round_up
 from ..columns.media import has_media, joined_media
@@ -84,7 +84,7 @@ class Arrangement:
 
         self.columns: dict[str, Any] = {"input_ids": self._placed("input_ids", aligned["input_ids"], self.layout)}
         if not self.is_packed and "attention_mask" not in aligned:
-            self.columns["attention_mask"] = self._attention_mask()
+            self.columns["attention_mask"] = self.layout.attention_mask(np.int64, self._fillers)
         for name, column in aligned.items():
             if name != "input_ids" and not (self.is_packed and name in ("attention_mask", "position_ids")):
                 self.columns[name] = self._placed(name, column, self.layout)
@@ -132,10 +132,6 @@ class Arrangement:
             return padding_id(self._collator.tokenizer)
         return usual_filler(name, None) or 0
 
-    def _attention_mask(self) -> Array:
-        mask: Array = self.layout.filled.astype(np.int64)
-        return np.where(mask, mask, self._fillers["attention_mask"]) if "attention_mask" in self._fillers else mask
-
     def _add_own_width(self, name: str, column: Ragged) -> None:
         layout = self._layout(name, segments_of(column), False, Room())
         self.columns[name] = self._placed(name, column, layout)
@@ -167,10 +163,8 @@ class Arrangement:
 
 
 def padding_id(tokenizer: Tokenizer) -> int:
-    """Padding is never read or scored, so EOS serves where there is no pad token."""
-    pad_id = tokenizer.pad_token_id
-    eos_id = getattr(tokenizer, "eos_token_id", None) if pad_id is None else None
-    return required_pad_id(tokenizer) if eos_id is None else int(eos_id)
+    found = pad_or_eos_id(tokenizer)
+    return required_pad_id(tokenizer) if found is None or found < 0 else int(found)
 
 
 def truncates_left(tokenizer: Tokenizer) -> bool:

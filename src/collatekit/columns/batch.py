@@ -7,7 +7,7 @@ import numpy as np
 
 from ..backends import Array
 from .conventions import TOKENIZER_MASKS, holds_ids, usual_filler
-from .errors import MissingColumnError, bad_value
+from .errors import TRAINER_DROPS_IT, MissingColumnError, bad_value
 from .integer_lists import constant_bit
 from .packed_rows import read_packing
 from .ragged import Ragged
@@ -57,8 +57,7 @@ class Batch(Mapping[str, Any]):
             if name not in self.table:
                 self.table.refuse_gaps([name])
                 raise MissingColumnError(
-                    f"Column {name!r} is missing: row 0 has {list(self.table)}. "
-                    "Trainer drops it unless you pass remove_unused_columns=False."
+                    f"Column {name!r} is missing: row 0 has {list(self.table)}. {TRAINER_DROPS_IT}"
                 )
             self._columns[name] = self._read(name, self.table[name])
         return self._columns[name]
@@ -165,8 +164,7 @@ def take_names(table: Table, id_column: str | None) -> list[int | str] | None:
     table.refuse_gaps([id_column])
     if id_column not in table:
         raise ValueError(
-            f"Column {id_column!r}, the id_column, is missing: row 0 has {list(table)}. "
-            "Trainer drops it unless you pass remove_unused_columns=False."
+            f"Column {id_column!r}, the id_column, is missing: row 0 has {list(table)}. {TRAINER_DROPS_IT}"
         )
     names = []
     for row, name in enumerate(to_python(table.pop(id_column))):

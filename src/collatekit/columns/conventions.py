@@ -60,3 +60,9 @@ def required_pad_id(tokenizer: Tokenizer) -> int:
             "and resize the model's embeddings."
         )
     return pad_id
+
+
+def pad_or_eos_id(tokenizer: object) -> int | None:
+    """Padding is never read or scored, so EOS serves our own collators where there is no pad token."""
+    pad_id: int | None = getattr(tokenizer, "pad_token_id", None)
+    return getattr(tokenizer, "eos_token_id", None) if pad_id is None else pad_id

@@ -10,6 +10,7 @@ from ..backends import to_numpy
 from ..hidden_state import hidden, is_rehearsal
 
 MAX_BATCH_BYTES = 16 * 2**30
+TRAINER_DROPS_IT = "Trainer drops it unless you pass remove_unused_columns=False."
 FOR_PACKED_ROWS = (
     "Give packed rows to DataCollatorForCausalLM or DataCollatorForLanguageModeling, with model=model. "
     "For other collators, do not pack."

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..backends import Array
+from .conventions import PadValues
 from .errors import bad_length, check_count, check_size, nothing_to_pack, uneven
 from .segments import Segments
 from .stacking import is_opaque, row_lengths
@@ -61,6 +62,10 @@ class Layout:
         self.is_full = shortest == self.width
         check_size(name, self.shape, len(lengths) * self.width * 8 * (1 + beside.columns) + beside.bytes)
         self.filled: Array = _filled_by_length(self.width, left)[lengths]
+
+    def attention_mask(self, dtype: type, fillers: PadValues) -> Array:
+        mask: Array = self.filled.astype(dtype)
+        return np.where(mask, mask, fillers["attention_mask"]) if "attention_mask" in fillers else mask
 
     def place(self, values: Array, filler: object) -> Array:
         """The padded array. It is a view of `values` only if they need no padding and may be written to."""

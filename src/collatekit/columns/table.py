@@ -10,7 +10,7 @@ from typing import Any, TypeAlias, cast
 from ..backends import backend_of
 from .arrow import read_arrow_column
 from .conventions import LABEL_COLUMNS, POSITIONAL_FILLERS, marks_tokens, usual_filler
-from .errors import UnevenColumnsError, bad_value, warn_once
+from .errors import TRAINER_DROPS_IT, UnevenColumnsError, bad_value, warn_once
 from .values import Column, ListColumn, depth, is_sequence
 
 _EMPTY = "The batch is empty: it has no rows. Pass at least one, and check any filter that runs before the collator."
@@ -98,7 +98,7 @@ class Table(dict[str, Column]):
 def _how_to_get(name: str, found: Collection[str]) -> str:
     texts = [other for other in map(str, found) if other.endswith("_ids") and not marks_tokens(other)]
     if name != "input_ids":
-        return "Add it. Trainer drops it unless you pass remove_unused_columns=False."
+        return f"Add it. {TRAINER_DROPS_IT}"
     if "chosen_ids" in found:
         return "For pairs of answers, use DataCollatorForPreference."
     if texts := [other for other in texts if other not in (*POSITIONAL_FILLERS, *LABEL_COLUMNS)]:

@@ -9,7 +9,7 @@ import numpy as np
 
 from ..backends import Array, to_numpy
 from ..collators.sequences import mask_name
-from ..columns.conventions import IGNORED_LABEL
+from ..columns.conventions import IGNORED_LABEL, pad_or_eos_id
 from ..columns.datasets import read_example
 from ..columns.ragged import Ragged
 from ..columns.segments import Segments
@@ -166,8 +166,7 @@ class Block:
 
     def _fillers(self, ids: Array, labels: Array, segments: Segments) -> Array:
         """The segments that end a row, and hold nothing but padding."""
-        pad_id = self._subject.token("pad")
-        pad_id = self._subject.token("eos") if pad_id is None else pad_id
+        pad_id = pad_or_eos_id(self._subject.tokenizer)
         fillers = (segments.ends % ids.shape[1] == 0) & (ids.take(segments.starts) == pad_id)
         if fillers.any():
             fillers &= segments.sum(((ids != pad_id) | (labels != IGNORED_LABEL)).reshape(-1)) == 0

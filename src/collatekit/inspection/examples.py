@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from ..backends import Array, to_numpy
-from ..columns.conventions import IGNORED_LABEL, LOSS_MASKS
+from ..columns.conventions import IGNORED_LABEL, LOSS_MASKS, pad_or_eos_id
 from ..columns.datasets import read_example
 from ..columns.values import depth, is_sequence, to_integers
 from ..objectives.vocabulary import vocabulary_size
@@ -89,8 +89,7 @@ def _examples(name: str, row: Mapping[str, Any], tokenizer: Tokenizer) -> list[S
         cuts = segment_starts(aligned["position_ids"])[1:] if "position_ids" in aligned else np.zeros(0, int)
     cuts = cuts[(cuts > 0) & (cuts < len(ids))]
     cuts = cuts[~padding[cuts] & ~padding[cuts - 1]]
-    pad_id = tokenizer.eos_token_id if tokenizer.pad_token_id is None else tokenizer.pad_token_id
-    if len(cuts) and ((ids == pad_id) & unscored)[cuts[-1] :].all():  # the filler
+    if len(cuts) and ((ids == pad_or_eos_id(tokenizer)) & unscored)[cuts[-1] :].all():  # the filler
         padding, cuts = padding | (np.arange(len(ids)) >= cuts[-1]), cuts[:-1]
     if not len(cuts):
         return [Shown(name, ids, padding, labels)]

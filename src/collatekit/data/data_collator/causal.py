@@ -14,7 +14,7 @@ from ...backends import Backend
 from ...collators.arrangement import Arrangement, length_limits
 from ...collators.base import converted
 from ...collators.causal import CausalLM
-from ...columns.conventions import LABEL_COLUMNS, LOSS_MASKS, TOKENIZER_NOTES, holds_ids, usual_filler
+from ...columns.conventions import LABEL_COLUMNS, LOSS_MASKS, TOKENIZER_NOTES, holds_ids, pad_or_eos_id, usual_filler
 from ...columns.layout import column_bytes
 from ...columns.square_masks import padded_squares, take_square_masks
 from ...columns.stacking import fitted
@@ -66,6 +66,6 @@ class DataCollatorForCausalLM(CallsByFramework, CausalLM):
         if arranged.is_packed:
             columns |= per_example_columns(others, backend)
         elif others:
-            pad_id = self.tokenizer.eos_token_id if self.tokenizer.pad_token_id is None else self.tokenizer.pad_token_id
-            columns |= Padder(arranged.layout, backend, pad_id, self.pad_values or {}).pad_table(others, {})
+            padder = Padder(arranged.layout, backend, pad_or_eos_id(self.tokenizer), self.pad_values or {})
+            columns |= padder.pad_table(others, {})
         return arranged.delivered(columns)
