@@ -94,3 +94,10 @@ def test_masking_without_padding_keeps_the_columns_of_examples(tokenizer):
 def test_a_row_that_was_never_packed_is_one_example(tokenizer, kind, unpacked, order):
     rows = [{"input_ids": [5, 6]} | unpacked, {"input_ids": [7, 8, 9], "seq_lengths": [1, 2]}]
     assert lists(kind(tokenizer, attention="segments")(rows[::order])["segment_ids"]) == [[1, 1, 0], [1, 2, 2]][::order]
+
+
+@pytest.mark.parametrize("kind", [Causal, Masking])
+def test_the_first_position_and_seq_idx_on_request(tokenizer, kind):
+    collator = kind(tokenizer, padding_free=True, attention="flash", position_ids_start=2, return_seq_idx=True)
+    batch = lists(collator(rows_of(input_ids=[[5, 6], [7]])))
+    assert (batch["position_ids"], batch["seq_idx"]) == ([[2, 3, 2]], [[0, 0, 1]])

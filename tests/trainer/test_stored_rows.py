@@ -214,3 +214,9 @@ def test_offsets_that_marshal_writes_as_long_as_pairs_of_integers():
         TOKENIZER.pad(
             rows_of(input_ids=[[5, 6], [7]], offset_mapping=[[(0, 1), (2, "")], [(0, 1)]]), return_tensors="pt"
         )
+
+
+@pytest.mark.parametrize(("label", "dtype"), [(2**24, "float32"), (2**24 + 1, "int64")])
+def test_label_ids_that_floats_would_round_stay_integers(label, dtype):
+    labels = collatekit.default_data_collator([{"label_ids": torch.tensor([label])}], "np")["labels"]
+    assert (labels.tolist(), dtype_of(labels)) == ([[label]], dtype)
