@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from collatekit import PreTrainedTokenizerFast
-from collatekit.columns.segments import Segments
+from collatekit.columns.ragged import Rows
 from collatekit.objectives.spelling import spelling_of
 from collatekit.objectives.words import joined_by_word_ids, word_starts
 
@@ -36,7 +36,7 @@ def chinese() -> list[str]:
 def agreement(tokenizer: Any, texts: list[str]) -> tuple[float, int]:
     """The share of ordinary tokens for which both say the same about starting a word, and their number."""
     batch = tokenizer(texts, verbose=False)
-    rows, ids = Segments(list(map(len, batch["input_ids"]))), np.concatenate(batch["input_ids"])
+    rows, ids = Rows(list(map(len, batch["input_ids"]))), np.concatenate(batch["input_ids"])
     words = np.array([-1 if word is None else word for row in range(len(texts)) for word in batch.word_ids(row)])
     ordinary = ~np.isin(ids, tokenizer.all_special_ids)
     ours = word_starts(spelling_of(tokenizer).joined(ids, rows, ordinary), ordinary, rows)

@@ -71,7 +71,7 @@ def is_rehearsal() -> bool:
     return _rehearsed.get() is not None
 
 
-def working(owner: object, kind: type[_Part]) -> _Part:
+def current_state(owner: object, kind: type[_Part]) -> _Part:
     """`hidden` or, in a rehearsal, a copy of it."""
     copies = _rehearsed.get()
     if copies is None:

@@ -15,9 +15,9 @@ import transformers
 
 import collatekit as kit
 from collatekit import audit
-from tests.core.collators import marked_tokenizer
-from tests.models import arguments, tiny_model
+from tests.collators.kinds import marked_tokenizer
 from tests.support import CLS, GPT2, SEP, lists, pack_by_hand, random_rows, run_python, tiny_tokenizer
+from tests.training import arguments, tiny_model
 
 T = marked_tokenizer()
 PLANTED = 613

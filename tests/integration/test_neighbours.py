@@ -4,8 +4,8 @@ import datasets
 import pytest
 import transformers
 
-from tests.models import arguments, counting_rows, first_and_last_loss, tiny_model
 from tests.support import run_python, tiny_tokenizer
+from tests.training import arguments, counting_rows, first_and_last_loss, tiny_model
 
 pytestmark = pytest.mark.slow
 

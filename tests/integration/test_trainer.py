@@ -3,8 +3,8 @@ import transformers
 
 import collatekit
 from tests.integration import under_trainer
-from tests.models import arguments, counting_rows, first_and_last_loss, tiny_model
 from tests.support import tiny_tokenizer
+from tests.training import arguments, counting_rows, first_and_last_loss, tiny_model
 from utils.releases import environment
 from utils.remote import Remote
 

@@ -10,8 +10,8 @@ import torch
 import transformers
 
 import collatekit
-from tests.models import arguments, tiny_model
 from tests.support import lists, random_rows, tiny_tokenizer
+from tests.training import arguments, tiny_model
 
 ROWS = random_rows(42, 20, 20)
 

@@ -5,8 +5,8 @@ from unittest import mock
 
 import transformers
 
-from tests.models import arguments, counting_rows, first_and_last_loss, tiny_model
 from tests.support import BERT, lists, tiny_tokenizer
+from tests.training import arguments, counting_rows, first_and_last_loss, tiny_model
 
 
 def overlay_state():

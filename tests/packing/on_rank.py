@@ -11,8 +11,8 @@ from accelerate import Accelerator
 import collatekit
 from collatekit.packing.sampler import TokenBudgetSampler
 from tests.integration.test_docs import blocks
-from tests.models import arguments, tiny_model
 from tests.support import tiny_tokenizer
+from tests.training import arguments, tiny_model
 from utils.releases import ROOT
 
 FIRST_ID = 5

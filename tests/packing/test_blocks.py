@@ -7,9 +7,9 @@ import pytest
 
 import collatekit
 from collatekit.columns.values import ListColumn
+from tests.data_collator.test_stored_rows import collate, every_collator
 from tests.packing.test_dataset import COLLATOR, ROWS, by_id
 from tests.support import described, lists, rows_of
-from tests.trainer.test_stored_rows import collate, every_collator
 
 COLUMNS = {name: [row[name] for row in ROWS] for name in ROWS[0]}
 KINDS = {

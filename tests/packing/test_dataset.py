@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader
 import collatekit
 from collatekit import DataCollatorForCausalLM as Causal
 from collatekit import PackedDataset
-from tests.core.collators import TOKENIZER, DropWords
+from tests.collators.kinds import TOKENIZER, DropWords
 from tests.support import lists, random_rows, rows_of, run_python, unpadded
 
 ROWS = [

@@ -13,7 +13,7 @@ from collatekit.packing.sampler import TokenBudgetSampler
 from tests.packing import by_the_page
 from utils.releases import ROOT
 
-STORED = json.loads((ROOT / "tests/trainer/stored/plans-v1.json").read_text())
+STORED = json.loads((ROOT / "tests/stored/plans-v1.json").read_text())
 SEEDS, EPOCHS = st.integers(-(2**63), 2**64 - 1), st.integers(0, 2**32 - 1)
 
 

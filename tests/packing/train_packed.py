@@ -11,8 +11,8 @@ import transformers
 
 import collatekit
 from tests.integration.under_trainer import llama
-from tests.models import arguments
 from tests.support import lists, random_rows, tiny_tokenizer
+from tests.training import arguments
 
 ROWS = [
     row | {"completion_mask": [0, 0] + [1] * (len(row["input_ids"]) - 2), "text": "unused"}

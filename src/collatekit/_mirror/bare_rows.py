@@ -2,7 +2,7 @@
 
 from ..backends import NUMPY, Array, Backend, Tensor, get_backend, to_numpy
 from ..columns.conventions import PadValues, required_pad_id
-from ..columns.layout import Layout, Room, round_up
+from ..columns.layout import ExtraSize, Layout, round_up
 from ..columns.reading import read_flat, read_integers
 from ..columns.table import Features, read_table
 from ..columns.values import Column, to_integers
@@ -20,7 +20,9 @@ def pad_ids(tokenizer: Tokenizer, rows: Column, multiple: int | None, columns: i
 def _placed(
     tokenizer: Tokenizer, values: Array, lengths: list[int], multiple: int | None, columns: int, filler: object
 ) -> tuple[Array, Layout]:
-    layout = Layout("input_ids", lengths, round_up(max(lengths), multiple), pads_on_left(tokenizer), Room(columns - 1))
+    layout = Layout(
+        "input_ids", lengths, round_up(max(lengths), multiple), pads_on_left(tokenizer), ExtraSize(columns - 1)
+    )
     if filler is None and not layout.is_full:  # rows that need no padding need no pad token
         filler = required_pad_id(tokenizer)
     return layout.place(values, filler), layout

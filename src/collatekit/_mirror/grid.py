@@ -10,7 +10,7 @@ import numpy as np
 
 from ..backends import Array, Backend, Tensor, to_numpy
 from ..columns.conventions import IGNORED_LABEL
-from ..columns.segments import Segments
+from ..columns.ragged import Rows
 from ..columns.values import to_integers
 from ..objectives.vocabulary import is_special, special_runs
 from ..randomness.draws import Runs
@@ -70,7 +70,7 @@ class Examples:
         count, width = grid.ids.shape
         self.ids = grid.ids.reshape(-1)
         self._real: Array | None = None  # the cells of the tokens, unless all are
-        self.rows = Segments([width] * count if grid.packed_lengths is None else grid.packed_lengths)
+        self.rows = Rows([width] * count if grid.packed_lengths is None else grid.packed_lengths)
         if tokens_only:
             real = grid.present()
             if (pad_id := tokenizer.pad_token_id) is not None:
@@ -78,7 +78,7 @@ class Examples:
             self._real = real.reshape(-1).nonzero()[0]
             self.ids = self.ids.take(self._real)
             edges = self._real.searchsorted([0, *itertools.accumulate(self.rows.sizes)])
-            self.rows = Segments(edges[1:] - edges[:-1])
+            self.rows = Rows(edges[1:] - edges[:-1])
 
     def gather(self, values: Array) -> Array:
         flat = values.reshape(self.grid.ids.size, *values.shape[2:])

@@ -9,10 +9,10 @@ from ..backends import Array, Backend, to_numpy
 from ..columns.batch import take_names
 from ..columns.conventions import IGNORED_LABEL, PadValues
 from ..columns.errors import bad_value
-from ..columns.layout import Layout, Room
+from ..columns.layout import ExtraSize, Layout
 from ..columns.packed_rows import refuse_planned_rows
+from ..columns.ragged import Rows
 from ..columns.reading import check_aligned, read_flat, read_integers
-from ..columns.segments import Segments
 from ..columns.table import Table
 from ..columns.values import Column, to_integers
 from .bare_rows import pad_bare_rows, pad_by_patched_helper, pad_ids
@@ -38,7 +38,7 @@ def read_guide(name: str, rows: Column, id_lengths: list[int]) -> Array:
         return values
     # The positions of the tokens that go on with a word. Truncation leaves some behind the end of their row.
     positions, counts = read_integers(name, rows)
-    tokens, listed = Segments(id_lengths), Segments(counts)
+    tokens, listed = Rows(id_lengths), Rows(counts)
     within = (positions >= 0) & (positions < listed.spread(tokens.lengths))
     flags = np.zeros(tokens.total, bool)
     flags[(positions + listed.spread(tokens.starts))[within]] = True
@@ -86,7 +86,7 @@ def padded_batch(
         )
         batch: Batched = {"input_ids": ids}
     else:
-        batch, known = pad_with(drawing.collator, table, backend, Room(columns=1), pad_to_multiple_of=multiple)
+        batch, known = pad_with(drawing.collator, table, backend, ExtraSize(columns=1), pad_to_multiple_of=multiple)
         layout = rectangular(known, table)
     attention = to_numpy(batch["attention_mask"]) if "attention_mask" in batch else None
     placed = _placed_guides(taken, layout) if taken else {}

@@ -8,6 +8,7 @@ import numpy as np
 from ..backends import Array, Backend, Tensor, to_numpy
 from ..columns.container import convert_arrays
 from ..columns.errors import check_count
+from ..columns.ragged import Ragged
 from ..objectives.masking import Rates, replace_selected, select_words
 from ..objectives.spelling import spelling_of
 from ..objectives.vocabulary import Vocabulary
@@ -48,7 +49,7 @@ class Masking(Drawing["DataCollatorForLanguageModeling"]):
         words = self.collator.whole_word_mask
         with_helpers = words and grid.offset_mapping is not None and not self.by_example and self._has_own_helpers()
         starts = self.word_starts(examples, ordinary) if words and not with_helpers else None
-        with self.draws(backend, examples.ids, examples.rows, grid.names) as draws:
+        with self.draws(backend, Ragged(examples.ids, examples.rows), grid.names) as draws:
             if with_helpers:
                 selected = self._select_with_helpers(draws, grid, ordinary, rates.select, backend)
             else:

@@ -6,14 +6,14 @@ import numpy as np
 
 from ..backends import Array, to_numpy
 from ..columns.conventions import NO_WORD
-from ..columns.segments import Segments
+from ..columns.ragged import Rows
 from ..objectives.words import joined_by_offsets, word_starts
 
 
 def words_from_offsets(offsets: Array, special_tokens_mask: Array) -> tuple[Array, Array]:
     """Each token's word, counted from 1 in each row, and the tokens that start none."""
     ordinary = special_tokens_mask == 0
-    rows = Segments([ordinary.shape[1]] * len(ordinary))
+    rows = Rows([ordinary.shape[1]] * len(ordinary))
     starts = word_starts(joined_by_offsets(offsets.reshape(-1, 2)), ordinary.ravel(), rows).reshape(ordinary.shape)
     return np.where(ordinary, starts.cumsum(1), NO_WORD), ~starts
 

@@ -5,7 +5,7 @@ from typing import Any
 from ..backends import NUMPY, Backend, backend_of
 from ..columns.conventions import PadValues
 from ..columns.errors import bad_value
-from ..columns.layout import Layout, Room, column_bytes, fits_one_width
+from ..columns.layout import ExtraSize, Layout, column_bytes, fits_one_width
 from ..columns.reading import read_flat
 from ..columns.stacking import row_lengths
 from ..columns.table import Table, all_none
@@ -41,7 +41,12 @@ def take_masks_to_stack(table: Table) -> Any:
 
 
 def pad_to_arrays(
-    tokenizer: Tokenizer, table: Table, request: PadRequest, backend: Backend, pad_values: PadValues | None, room: Room
+    tokenizer: Tokenizer,
+    table: Table,
+    request: PadRequest,
+    backend: Backend,
+    pad_values: PadValues | None,
+    extra: ExtraSize,
 ) -> tuple[dict[str, Any], Layout | None]:
     """The padded columns and their layout. There is none where NumPy holds rows that stayed ragged."""
     main = tokenizer.model_input_names[0]
@@ -76,9 +81,9 @@ def pad_to_arrays(
         fillers = {}
 
     others = [rows for name, rows in table.items() if name not in fillers and name != main]
-    columns = room.columns + len(table) - len(others) - ("attention_mask" in table or "attention_mask" not in fillers)
+    columns = extra.columns + len(table) - len(others) - ("attention_mask" in table or "attention_mask" not in fillers)
     more = sum(column_bytes(rows, (width or 0) * (row_lengths(rows) == lengths)) for rows in others) if others else 0
-    layout = Layout(main, lengths, width, left, Room(columns, room.bytes + more))
+    layout = Layout(main, lengths, width, left, ExtraSize(columns, extra.bytes + more))
     padder = Padder(layout, backend, request.pad_id, pad_values or {}, via_lists)
     batch = padder.pad_table(table, fillers, {main: ids} if vectorised else None)
     if square_masks is not None:

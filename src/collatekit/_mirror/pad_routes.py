@@ -6,7 +6,7 @@ from typing import Any
 from ..backends import NUMPY, Backend, backend_of, get_backend
 from ..columns.container import convert_arrays, new_batch
 from ..columns.conventions import PadValues, usual_filler
-from ..columns.layout import Room
+from ..columns.layout import ExtraSize
 from ..columns.table import Table, read_columns, read_features, sized, unwrap_single_texts
 from ..columns.values import ListColumn, is_sequence, to_python
 from ..tokenizer_protocol import Tokenizer
@@ -48,7 +48,7 @@ def pad_table(
     if backend is not None:
         unwrap_single_texts(table, main)
         return convert_arrays(
-            new_batch(pad_to_arrays(tokenizer, table, request, backend, pad_values, Room())[0]), backend
+            new_batch(pad_to_arrays(tokenizer, table, request, backend, pad_values, ExtraSize())[0]), backend
         )
 
     square_masks = take_masks_to_stack(table)

@@ -5,10 +5,10 @@ import os
 from collections.abc import Callable, Iterator
 from typing import Any, Generic, SupportsIndex, TypeVar
 
-from ..backends import NUMPY, Array, Backend, collator_framework, get_backend
+from ..backends import NUMPY, Backend, collator_framework, get_backend
 from ..columns.errors import plain_number
-from ..columns.segments import Segments
-from ..hidden_state import hidden, is_rehearsal, working
+from ..columns.ragged import Ragged
+from ..hidden_state import current_state, hidden, is_rehearsal
 from ..randomness.draws import Draws
 from ..randomness.epoch import SharedEpoch
 from ..randomness.example import Names, RowDraws
@@ -88,7 +88,7 @@ class Drawing(Generic[_Collator]):
         if self.by_example:
             yield None
         elif is_rehearsal():
-            with working(collator, Source).stream(backend, self.seed) as generator:
+            with current_state(collator, Source).stream(backend, self.seed) as generator:
                 yield generator
         elif self.seed is None:
             yield self.settings.generator
@@ -102,19 +102,17 @@ class Drawing(Generic[_Collator]):
                 yield collator.generator
 
     @contextlib.contextmanager
-    def draws(
-        self, backend: Backend, ids: Array, rows: Segments, names: Names | None, watch: bool = True
-    ) -> Iterator[Draws]:
+    def draws(self, backend: Backend, ids: Ragged, names: Names | None, watch: bool = True) -> Iterator[Draws]:
         """`watch` is false for a second use within one batch, which would look like a repeat."""
         if self.by_example:
-            source = working(self.collator, Source)
-            draws = RowDraws(self.seed or 0, source.epoch.value, ids, rows, names)
+            source = current_state(self.collator, Source)
+            draws = RowDraws(self.seed or 0, source.epoch.value, ids, names)
             if watch:
-                source.watch_examples(draws.keys, rows)
+                source.watch_examples(draws.keys, ids.rows)
             yield draws
         else:
             if watch and self.seed is not None:
-                working(self.collator, Source).watch_stream(ids, rows, self.tokenizer)
+                current_state(self.collator, Source).watch_stream(ids, self.tokenizer)
             with self.generator(backend) as generator:
                 yield self.stream_draws(backend, generator)
 

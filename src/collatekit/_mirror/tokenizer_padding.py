@@ -9,7 +9,7 @@ from ..backends import NUMPY, Backend, get_backend, to_numpy
 from ..columns.container import deliver, new_batch
 from ..columns.conventions import TOKENIZER_MASKS, PadValues
 from ..columns.errors import plain_number
-from ..columns.layout import Layout, Room
+from ..columns.layout import ExtraSize, Layout
 from ..columns.packed_rows import refuse_planned_rows
 from ..columns.reading import read_flat
 from ..columns.stacking import row_lengths
@@ -65,7 +65,7 @@ def call_own_pad(tokenizer: CanPad, rows: Features, **settings: object) -> Batch
 
 
 def pad_with(
-    collator: Pads, table: Table, backend: Backend, room: Room, **settings: Any
+    collator: Pads, table: Table, backend: Backend, extra: ExtraSize, **settings: Any
 ) -> tuple[Batched, Layout | None]:
     """The padded batch, of arrays or finished tensors, and where the ids went if that is known.
 
@@ -78,7 +78,7 @@ def pad_with(
     table.require_all(collator)
     padding, max_length = settings.get("padding", True), settings.get("max_length")
     request = pad_request(tokenizer, padding, max_length, settings["pad_to_multiple_of"])
-    columns, layout = pad_to_arrays(tokenizer, table, request, backend, pad_values, room)
+    columns, layout = pad_to_arrays(tokenizer, table, request, backend, pad_values, extra)
     return new_batch(columns), layout
 
 
@@ -129,12 +129,12 @@ def padding_settings(collator: PadsAsAsked) -> dict[str, Any]:
     }
 
 
-def pad_as_asked(collator: PadsAsAsked, table: Table, return_tensors: str | None, room: Room) -> Batched:
+def pad_as_asked(collator: PadsAsAsked, table: Table, return_tensors: str | None, extra: ExtraSize) -> Batched:
     """The finished batch. With `return_tensors=None`, it holds lists."""
     tokenizer, settings = cast(Tokenizer, collator.tokenizer), padding_settings(collator)
     if return_tensors is not None:
         backend = get_backend(return_tensors)
-        return deliver(pad_with(collator, table, backend, room, **settings)[0], backend, table)
+        return deliver(pad_with(collator, table, backend, extra, **settings)[0], backend, table)
     if pads_as_stock(tokenizer):
         table.require_all(collator)
         request = pad_request(tokenizer, *settings.values())

@@ -5,8 +5,7 @@ import numpy as np
 from ..backends import Array, Backend, Tensor, to_numpy
 from ..columns.errors import warn_once
 from ..columns.layout import Layout
-from ..columns.ragged import Ragged
-from ..columns.segments import Segments
+from ..columns.ragged import Ragged, Rows
 from ..objectives.masking import fill_budget, replace_selected, spread_over_words
 from ..objectives.spelling import spelling_of
 from ..objectives.vocabulary import Vocabulary
@@ -24,10 +23,10 @@ class WordBudget(Masking):
     def stream_draws(self, backend: Backend, generator: object) -> Draws:
         return LegacyWordDraws(backend.stream(generator))
 
-    def choose(self, draws: Draws, rows: Segments, starts: Array, counted: Array, most: int = MAX_TARGETS) -> Array:
+    def choose(self, draws: Draws, rows: Rows, starts: Array, counted: Array, most: int = MAX_TARGETS) -> Array:
         """Fill each row's budget with words, which reach from one start to the next and hold the `counted` tokens."""
         sizes = np.bincount(starts.cumsum()[counted], minlength=int(starts.sum()) + 1)[1:]
-        words = Segments(rows.sum(starts))
+        words = Rows(rows.sum(starts))
         taken = np.zeros(len(starts), bool)
         first_tokens, share = np.flatnonzero(starts), self.rates().select
         for row, (start, end) in enumerate(zip(words.starts.tolist(), words.ends.tolist(), strict=True)):
@@ -36,7 +35,7 @@ class WordBudget(Masking):
             taken[first_tokens[start:end]] = fill_budget(order, sizes[start:end], budget)
         return spread_over_words(taken, starts) & counted
 
-    def choose_pieces(self, draws: Draws, rows: Segments, pieces: Array, frame: Array, most: int) -> Array:
+    def choose_pieces(self, draws: Draws, rows: Rows, pieces: Array, frame: Array, most: int) -> Array:
         """Upstream's words: all but BERT's frame counts, and a piece joins the last word even across the frame."""
         counted = ~frame
         opens_row = Ragged(counted, rows).cumsum() == 1
@@ -49,7 +48,7 @@ class WordBudget(Masking):
                 "This class knows words by WordPiece's ## alone, so here each token is a word. Pass "
                 'rng="example", or use DataCollatorForLanguageModeling(whole_word_mask=True).',
             )
-        ids, rows = grid.ids[layout.filled], Segments(layout.lengths)
+        ids, rows = grid.ids[layout.filled], Rows(layout.lengths)
         referenced = np.zeros(len(ids), bool) if grid.chinese_ref is None else grid.chinese_ref[layout.filled]
         if not is_stock(self.collator, "_whole_word_mask"):
             spelled = zip(self.tokenizer.convert_ids_to_tokens(ids.tolist()), referenced, strict=True)
@@ -70,6 +69,6 @@ class WordBudget(Masking):
         selected = (
             examples.gather(to_numpy(mask_labels).reshape(grid.ids.shape)) != 0
         ) & ~examples.special_or_padding()
-        with self.draws(backend, examples.ids, examples.rows, grid.names, watch=False) as draws:
+        with self.draws(backend, Ragged(examples.ids, examples.rows), grid.names, watch=False) as draws:
             masked = examples.masked(selected, replace_selected(draws, examples.ids, selected, rates, vocabulary))
         return written_back(backend, inputs, *masked)

@@ -8,7 +8,7 @@ import numpy as np
 from ..backends import Array, Backend, Tensor, backend_of, to_numpy
 from ..columns.errors import check_size
 from ..columns.layout import PackedLayout
-from ..columns.segments import Segments
+from ..columns.ragged import Rows
 
 Attention = Literal["positions", "flash", "mask", "layer_masks", "square_mask", "segments"]
 FORMS: tuple[str, ...] = get_args(Attention)
@@ -54,7 +54,7 @@ def facts_of(attention: str | None) -> ModelFacts:
     return Form.facts
 
 
-def boundaries(segments: Segments) -> dict[str, Any]:
+def boundaries(segments: Rows) -> dict[str, Any]:
     """Where the examples of one flat row begin and end, as FlashAttention takes it."""
     edges, longest = np.array([0, *itertools.accumulate(segments.sizes)], np.int32), max(segments.sizes)
     return {"cu_seq_lens_q": edges, "cu_seq_lens_k": edges.copy(), "max_length_q": longest, "max_length_k": longest}

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from ..backends import Array, ModelRunner, imported_backend, preserving_generators
-from ..columns.layout import PackedLayout, Room
-from ..columns.segments import Segments
+from ..columns.layout import ExtraSize, PackedLayout
+from ..columns.ragged import Rows
 from ..objectives.vocabulary import vocabulary_size
 from ..tokenizer_protocol import Tokenizer
 from .config import read_config, reserved_ids, text_config, uses_flash_attention
@@ -135,7 +135,7 @@ class _Trial:
     def _is_exact(self, form: Form) -> bool:
         # The probe stands between two others and then, in a row of its own making, before one and a filler.
         lengths = [_BEFORE, _PROBE, _AFTER, _PROBE, _BEFORE]
-        layout = PackedLayout("input_ids", Segments(lengths), [5] if form == "flash" else [3, 2], None, None, Room())
+        layout = PackedLayout("input_ids", Rows(lengths), [5] if form == "flash" else [3, 2], None, None, ExtraSize())
         watched = layout.place(layout.examples.spread(np.equal(lengths, _PROBE)), False)
         ids = self._tokens[_PROBE : _PROBE + watched.size].reshape(watched.shape).copy()
         ids[watched] = np.tile(self._tokens[:_PROBE], 2)

@@ -12,10 +12,9 @@ from ..columns.batch import Batch, Value
 from ..columns.container import convert_arrays, deliver, new_batch
 from ..columns.conventions import IGNORED_LABEL, PadValues, pad_or_eos_id, required_pad_id, usual_filler
 from ..columns.errors import bad_length, check_count
-from ..columns.layout import Layout, PackedLayout, Room, column_bytes, round_up
+from ..columns.layout import ExtraSize, Layout, PackedLayout, column_bytes, round_up
 from ..columns.media import has_media, joined_media
-from ..columns.ragged import Ragged, segments_of
-from ..columns.segments import Segments
+from ..columns.ragged import Ragged, Rows
 from ..tokenizer_protocol import Tokenizer
 from .lost_targets import warn_of_masks, warn_of_truncation
 from .returned import sort_columns, stacked
@@ -73,14 +72,14 @@ class Arrangement:
             self._width = self._width or batch.packing.width
         size = 0
         for column in own.values():
-            size += 8 * len(column) * max(*segments_of(column).sizes, self._width or 0)
-        room = Room(
+            size += 8 * len(column) * max(*column.rows.sizes, self._width or 0)
+        extra = ExtraSize(
             len(aligned) - ("attention_mask" in aligned),
             more_bytes + size + sum(map(_bytes, per_example.values())),
         )
-        examples = segments_of(aligned["input_ids"])
+        examples = aligned["input_ids"].rows
         self._examples = len(examples)
-        self.layout = self._layout("input_ids", examples, collator._pads_left(), room)
+        self.layout = self._layout("input_ids", examples, collator._pads_left(), extra)
 
         self.columns: dict[str, Any] = {"input_ids": self._placed("input_ids", aligned["input_ids"], self.layout)}
         if not self.is_packed and "attention_mask" not in aligned:
@@ -114,13 +113,13 @@ class Arrangement:
             )
         return batch
 
-    def _layout(self, name: str, examples: Segments, left: bool, room: Room) -> Layout:
+    def _layout(self, name: str, examples: Rows, left: bool, extra: ExtraSize) -> Layout:
         multiple, packing = self._collator.pad_to_multiple_of, self._batch.packing
         if not self.is_packed:
             lengths = examples.sizes
-            return Layout(name, lengths, round_up(self._width or max(lengths), multiple), left, room)
+            return Layout(name, lengths, round_up(self._width or max(lengths), multiple), left, extra)
         groups = [len(examples)] if packing is None or self._is_flat else packing.groups
-        return PackedLayout(name, examples, groups, self._width, multiple, room)
+        return PackedLayout(name, examples, groups, self._width, multiple, extra)
 
     def _placed(self, name: str, column: Ragged, layout: Layout) -> Array:
         return layout.place(column.values, None if layout.is_full else self._filler(name))
@@ -133,7 +132,7 @@ class Arrangement:
         return usual_filler(name, None) or 0
 
     def _add_own_width(self, name: str, column: Ragged) -> None:
-        layout = self._layout(name, segments_of(column), False, Room())
+        layout = self._layout(name, column.rows, False, ExtraSize())
         self.columns[name] = self._placed(name, column, layout)
         if isinstance(layout, PackedLayout):
             self.columns |= {f"{name}_position_ids": layout.positions(), f"{name}_segment_ids": layout.segment_ids()}
@@ -149,7 +148,7 @@ class Arrangement:
         follows_something = self.is_packed or layout.left or "attention_mask" in aligned
         if not follows_something or predicts_next is False or labels.ndim != 2 or not labels.size:
             return
-        examples, chosen = segments_of(aligned["input_ids"]), None
+        examples, chosen = aligned["input_ids"].rows, None
         if predicts_next is None:
             given = aligned["labels"].values
             chosen = examples.sum((given != IGNORED_LABEL) & (given != aligned["input_ids"].values)) == 0
@@ -196,9 +195,9 @@ def _check_placeholders(collator: "Collator", batch: Batch, whole: Ragged, cut: 
 
 def _truncated(columns: dict[str, Ragged], limit: int, left: bool) -> dict[str, Ragged]:
     """Columns that line up, cut together."""
-    rows = segments_of(next(iter(columns.values())))
+    rows = next(iter(columns.values())).rows
     if max(rows.sizes) <= limit:
         return columns
-    kept = Segments(np.minimum(rows.lengths, limit))
+    kept = Rows(np.minimum(rows.lengths, limit))
     indices = kept.indices(rows.ends - kept.lengths if left else rows.starts)
     return {name: Ragged(column.values[indices], kept) for name, column in columns.items()}

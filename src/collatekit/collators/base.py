@@ -15,7 +15,7 @@ from ..columns.conventions import PadValues, holds_ids
 from ..columns.layout import pads_left
 from ..columns.stacking import fitted
 from ..columns.table import Features, Table, read_table, warn_dropped
-from ..hidden_state import has_hidden, hidden, working
+from ..hidden_state import current_state, has_hidden, hidden
 from ..randomness.named import Keys, Random
 from ..randomness.source import FollowsEpochs, Rng, Seeding, Source
 from ..tokenizer_protocol import Tokenizer
@@ -119,7 +119,7 @@ class Collator(FollowsEpochs):
         return pads_left(getattr(self.tokenizer, "padding_side", "right"))
 
     def _generator(self, backend: Backend, seed: int | None) -> contextlib.AbstractContextManager[object]:
-        return working(self, Source).stream(backend, seed)
+        return current_state(self, Source).stream(backend, seed)
 
     def _random(self, batch: Batch, backend: Backend) -> Random:
         return Random(batch[batch.main], Keys(self, batch.names, backend, self._generator))

@@ -9,8 +9,7 @@ from ..backends import Array
 from ..columns.batch import Batch, Value
 from ..columns.conventions import TOKENIZER_NOTES
 from ..columns.errors import check_count, check_probability
-from ..columns.ragged import Ragged, segments_of
-from ..columns.segments import Segments
+from ..columns.ragged import Ragged, Rows
 from ..randomness.named import Random
 from ..tokenizer_protocol import Tokenizer
 from .causal import CausalLM
@@ -56,7 +55,7 @@ class DataCollatorForFillInTheMiddle(CausalLM):
         rate, spm_rate, marks = self._settings()
         ids = batch["input_ids"]
         chosen = random.per_row("fim") < rate
-        examples = segments_of(ids)
+        examples = ids.rows
         tail = _is_token(ids, examples.ends - 1, self.tokenizer.eos_token_id, ids.lengths > 0)
         head = _is_token(ids, examples.starts, self.tokenizer.bos_token_id, ids.lengths > tail)
         shares = np.sort([random.per_row(name) for name in ("first cut", "second cut")], 0)
@@ -67,7 +66,7 @@ class DataCollatorForFillInTheMiddle(CausalLM):
         starts = np.concatenate([edges[:-1] + examples.starts, len(ids.values) + np.indices((3, len(ids)))[0]])
         lengths = np.concatenate([edges[1:] - edges[:-1], [chosen] * 3])
         order = _ORDERS[chosen * (1 + (random.per_row("spm") < spm_rate))], np.arange(len(ids))[:, None]
-        sources, rows = Segments(lengths[order].ravel()).indices(starts[order].ravel()), Segments(lengths.sum(0))
+        sources, rows = Rows(lengths[order].ravel()).indices(starts[order].ravel()), Rows(lengths.sum(0))
         columns = passed_on(self, batch, "labels", *TOKENIZER_NOTES)
         for name, column in super().transform(batch, random).items():
             if name != "position_ids" and isinstance(column, Ragged):

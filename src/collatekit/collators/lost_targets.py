@@ -10,7 +10,7 @@ from ..backends import Array
 from ..columns.batch import Batch
 from ..columns.conventions import IGNORED_LABEL, LOSS_MASKS
 from ..columns.errors import has_warned, warn_once
-from ..columns.ragged import Ragged, segments_of
+from ..columns.ragged import Ragged
 
 _AUDIT = "collatekit.audit(dataset, collator) finds all such rows."
 
@@ -24,10 +24,10 @@ def warn_of_masks(owner: object, batch: Batch, labels: Ragged | None) -> None:
         masks = [name for name in masks if batch.is_aligned(name)]
         if not masks:
             return
-        rows = segments_of(batch[masks[0]])
+        rows = batch[masks[0]].rows
         targets = functools.reduce(operator.and_, (batch[name].values != 0 for name in masks))
     else:
-        rows, targets = segments_of(labels), labels.values != IGNORED_LABEL
+        rows, targets = labels.rows, labels.values != IGNORED_LABEL
     lost = (rows.sum(targets) == 0) & (rows.lengths > 0)
     if lost.any():
         causes = {

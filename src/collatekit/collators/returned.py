@@ -12,7 +12,7 @@ from ..columns.conventions import PadValues, usual_filler
 from ..columns.errors import bad_length, how_to_batch, unknown_filler
 from ..columns.layout import Layout
 from ..columns.media import pad_later_axis
-from ..columns.ragged import Ragged, segments_of
+from ..columns.ragged import Ragged
 from ..columns.stacking import is_opaque, stack_numbers
 from ..columns.values import is_sequence, to_integers
 
@@ -32,7 +32,7 @@ def sort_columns(collator: "Collator", batch: Batch, returned: Mapping[str, Valu
     if not isinstance(ids, Ragged) or ids.values.ndim != 1:
         found = f"{ids!r:.60} for 'input_ids'" if isinstance(returned, Mapping) else f"{returned!r:.60}"
         raise ValueError(f"{method} returned {found}. Return a dict with a flat Ragged there, as ids.like(values) is.")
-    count, examples = len(batch[batch.main]), segments_of(ids)
+    count, examples = len(batch[batch.main]), ids.rows
     if not len(ids) or (batch.packing is not None and len(ids) != count):
         raise ValueError(f"{method} returned {len(ids)} rows of 'input_ids' for {count} examples. Return one for each.")
     if ids.values.dtype != np.int64:
@@ -51,7 +51,7 @@ def sort_columns(collator: "Collator", batch: Batch, returned: Mapping[str, Valu
             result.own_width[name] = column
         elif name in batch.table and not goes_with_ids(collator, batch, name) and column is batch[name]:
             result.per_example[name] = column
-        elif segments_of(column).matches(examples):
+        elif column.rows.matches(examples):
             result.aligned[name] = column
         else:
             raise _misfit(method, name, column, ids)

@@ -9,7 +9,7 @@ import numpy as np
 from ..backends import Array
 from ..columns.batch import Batch, Value
 from ..columns.errors import bad_length, check_count, check_probability
-from ..columns.ragged import Ragged, segments_of
+from ..columns.ragged import Ragged
 from ..objectives.spans import corrupt_spans, noise_counts
 from ..randomness.named import Random, format_1_priorities
 from .arrangement import truncates_left
@@ -44,7 +44,7 @@ class SpanCorruption(Collator):
             fix = "Shorten the rows, raise mean_span_length, lower noise_density, or add <extra_id_N> tokens."
             raise bad_length("input_ids", row, ids.lengths[row], problem, fix)
         priorities, eos_id = format_1_priorities(random, ids), self.tokenizer.eos_token_id or 0
-        inputs, labels = corrupt_spans(priorities, ids.values, segments_of(ids), noise, spans, sentinels, eos_id)
+        inputs, labels = corrupt_spans(priorities, ids, noise, spans, sentinels, eos_id)
         return {
             "input_ids": Ragged(inputs, ids.lengths - noise + spans + 1),
             "labels": Ragged(labels, noise + spans + 1),
@@ -55,7 +55,7 @@ class SpanCorruption(Collator):
         pad_id, eos_id = self.tokenizer.pad_token_id, self.tokenizer.eos_token_id
         if pad_id not in (None, eos_id) and (pads := ids.values == pad_id).any():
             ids = ids.keep(~pads)
-        lasts = segments_of(ids).ends[ids.lengths > 0] - 1
+        lasts = ids.rows.ends[ids.lengths > 0] - 1
         kept = np.ones(len(ids.values), bool)
         kept[lasts] = ids.values[lasts] != eos_id
         ids = ids.keep(kept)

@@ -10,9 +10,8 @@ from .conventions import TOKENIZER_MASKS, holds_ids, usual_filler
 from .errors import TRAINER_DROPS_IT, MissingColumnError, bad_value
 from .integer_lists import constant_bit
 from .packed_rows import read_packing
-from .ragged import Ragged
+from .ragged import Ragged, Rows
 from .reading import check_aligned, read_flat, read_integers
-from .segments import Segments
 from .stacking import is_opaque, row_lengths, stack_numbers
 from .table import Table, all_none
 from .values import Column, depth, is_sequence, to_integers, to_numbers, to_python
@@ -41,7 +40,7 @@ class Batch(Mapping[str, Any]):
         self._aligned = dict.fromkeys(unaligned, False) | {main: True}
         if "labels" in table and (labels := table.take("labels")) is not None:
             table["labels"] = labels
-        self._rows = Segments(self._stored)
+        self._rows = Rows(self._stored)
         self._columns: dict[str, Value] = {main: Ragged(ids, self._rows)}
         self._present = _read_attention(table, self._stored) if main == "input_ids" else None
         self.packing = read_packing(table, self._rows, self._present, expects_packed) if main == "input_ids" else None
@@ -115,9 +114,9 @@ class Batch(Mapping[str, Any]):
 
     def drop_padding(self) -> None:
         if self._present is not None:
-            self._cut(self._present, Segments(self._rows.sum(self._present)))
+            self._cut(self._present, Rows(self._rows.sum(self._present)))
 
-    def _cut(self, kept: Array | None, rows: Segments) -> None:
+    def _cut(self, kept: Array | None, rows: Rows) -> None:
         ids = self[self.main].values
         self._kept, self._rows, self._present = kept, rows, None
         self._columns = {self.main: Ragged(ids if kept is None else ids[kept], rows)}
@@ -141,7 +140,7 @@ def read_value(name: str, rows: Column) -> Value:
         return [to_numbers(name, index, row) for index, row in enumerate(rows)]  # ragged along a later axis
     values, lengths = read_integers(name, rows) if name.endswith("input_ids") else read_flat(name, rows)
     widened = to_integers(name, values, lengths) if values.dtype.kind == "u" and holds_ids(name) else values
-    return Ragged(widened, Segments(lengths))
+    return Ragged(widened, Rows(lengths))
 
 
 def _read_attention(table: Table, id_lengths: list[int]) -> Array | None:

@@ -10,7 +10,7 @@ import numpy as np
 from ..backends import Array
 from .conventions import PadValues
 from .errors import bad_length, check_count, check_size, nothing_to_pack, uneven
-from .segments import Segments
+from .ragged import Rows
 from .stacking import is_opaque, row_lengths
 from .values import Column
 
@@ -34,21 +34,23 @@ def fits_one_width(lengths: list[int], width: int | None) -> bool:
     return (width is not None and longest <= width) or min(lengths) == longest
 
 
-class Room(NamedTuple):
+class ExtraSize(NamedTuple):
     """What a batch will hold beside its ids, which counts towards the size limit."""
 
     columns: int = 0  # as wide as the ids
     bytes: int = 0
 
 
-_IDS_ALONE = Room()
+_IDS_ALONE = ExtraSize()
 _LONG_ROW = 768  # from here on, copying row by row is quicker than a masked assignment
 
 
 class Layout:
     """Rows of the given lengths in an array of one width. Equally long rows may be longer than the width asked for."""
 
-    def __init__(self, name: str, lengths: list[int], width: int | None, left: bool, beside: Room = _IDS_ALONE) -> None:
+    def __init__(
+        self, name: str, lengths: list[int], width: int | None, left: bool, beside: ExtraSize = _IDS_ALONE
+    ) -> None:
         longest, shortest = max(lengths), min(lengths)
         if shortest != longest and (width is None or longest > width):
             if width is None:
@@ -106,7 +108,7 @@ class PackedLayout(Layout):
     """Several examples in each row. What is left of a row is a filler, which counts as a segment of its own."""
 
     def __init__(
-        self, name: str, examples: Segments, groups: list[int], least: int | None, multiple: int | None, beside: Room
+        self, name: str, examples: Rows, groups: list[int], least: int | None, multiple: int | None, beside: ExtraSize
     ) -> None:
         if not examples.total:
             raise nothing_to_pack(name)
@@ -123,7 +125,7 @@ class PackedLayout(Layout):
         for row, length in zip(rows, lengths, strict=True):
             sizes += [*row, self.width - length]
         # The examples and fillers in the order of the cells. An empty example leaves no trace.
-        self.segments = Segments(list(filter(None, sizes)))
+        self.segments = Rows(list(filter(None, sizes)))
         self._rows = rows
 
     def first_cells(self) -> list[int]:

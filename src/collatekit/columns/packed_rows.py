@@ -9,8 +9,8 @@ from numpy.typing import ArrayLike
 from ..backends import Array
 from .conventions import LOSS_MASKS
 from .errors import FOR_PACKED_ROWS, bad_value
+from .ragged import Rows
 from .reading import read_flat, read_integers
-from .segments import Segments
 from .stacking import row_lengths
 from .table import Table
 from .values import Column, is_sequence
@@ -29,7 +29,7 @@ def refuse_planned_rows(table: Table) -> None:
 
 
 class Packing(NamedTuple):
-    examples: Segments
+    examples: Rows
     groups: list[int]  # how many examples each row has
     kept: Array | None  # the tokens that are no padding, unless all are
     width: int | None
@@ -52,7 +52,7 @@ class Packing(NamedTuple):
         return list(itertools.chain.from_iterable(lists))
 
 
-def read_packing(table: Table, rows: Segments, present: Array | None, expected: bool) -> Packing | None:
+def read_packing(table: Table, rows: Rows, present: Array | None, expected: bool) -> Packing | None:
     """Remove the columns that tell the examples apart. `None`, and no change, for rows that are one example each.
 
     If packed rows are `expected`, positions that count from 0 make one, though it hold a single example.
@@ -60,7 +60,7 @@ def read_packing(table: Table, rows: Segments, present: Array | None, expected: 
     stated = table.take_optional("seq_lengths", None)
     if stated is None and "position_ids" not in table:
         return None
-    tokens = rows if present is None else Segments(rows.sum(present))
+    tokens = rows if present is None else Rows(rows.sum(present))
     lengths: ArrayLike
     width = None
     if stated is None:
@@ -74,34 +74,32 @@ def read_packing(table: Table, rows: Segments, present: Array | None, expected: 
         width = max((row.width or 0 for row in stated if type(row) is SeqLengths), default=0) or None
         lengths, groups = _read_lengths(stated, rows, tokens, present)
     table.discard("position_ids")
-    return Packing(Segments(lengths), groups, present, width)
+    return Packing(Rows(lengths), groups, present, width)
 
 
-def _read_lengths(
-    stated: Column, rows: Segments, tokens: Segments, present: Array | None
-) -> tuple[ArrayLike, list[int]]:
+def _read_lengths(stated: Column, rows: Rows, tokens: Rows, present: Array | None) -> tuple[ArrayLike, list[int]]:
     """The examples' lengths, and how many each row has."""
     if set(map(type, stated)) == {SeqLengths} and list(map(sum, stated)) == tokens.sizes:  # ours need no checking
         return list(itertools.chain.from_iterable(stated)), list(map(len, stated))
     lengths, groups = read_integers("seq_lengths", [list(row) if type(row) is SeqLengths else row for row in stated])
-    return _checked(lengths, Segments(groups), rows, tokens, present), groups
+    return _checked(lengths, Rows(groups), rows, tokens, present), groups
 
 
-def _checked(lengths: Array, groups: Segments, rows: Segments, tokens: Segments, present: Array | None) -> Array:
+def _checked(lengths: Array, groups: Rows, rows: Rows, tokens: Rows, present: Array | None) -> Array:
     """The lengths without padding, whether they count it or not."""
     totals = groups.sum(lengths)
     if not (lengths < 0).any():
         if (totals == tokens.lengths).all():
             return lengths
         if present is not None and (totals == rows.lengths).all():
-            return Segments(lengths).sum(present)
+            return Rows(lengths).sum(present)
     row = int(((totals != tokens.lengths) | (groups.sum(lengths < 0) > 0)).argmax())
     stated = lengths[groups.starts[row] : groups.ends[row]].tolist()
     problem = f"are not the lengths of its {tokens.lengths[row]} tokens' examples"
     raise bad_value("seq_lengths", row, stated, problem, "Truncate the examples before you pack them.")
 
 
-def _restarts(column: Column, rows: Segments, tokens: Segments, present: Array | None, expected: bool) -> Array | None:
+def _restarts(column: Column, rows: Rows, tokens: Rows, present: Array | None, expected: bool) -> Array | None:
     """The first token of each example, if the positions count up and go back to one start in some row."""
     if row_lengths(column) != rows.lengths.tolist() or not rows.total:
         return None

@@ -1,12 +1,104 @@
 """Rows of different lengths, end to end."""
 
 import reprlib
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from ..backends import Array
-from .segments import Segments
+
+_LONG_ROW = 48  # from here on, copying a row is quicker than computing it
+
+
+class Rows:
+    """The lengths of rows that lie end to end. Columns that line up share one, and so compute their offsets once."""
+
+    __slots__ = ("ends", "lengths", "sizes", "starts", "total")
+    lengths: Array
+    starts: Array
+    ends: Array
+    sizes: list[int]  # the lengths again, since a list is quicker for the few rows of a batch
+
+    def __init__(self, lengths: ArrayLike) -> None:
+        if isinstance(lengths, list):
+            self.sizes, self.total = lengths, sum(lengths)
+        else:
+            self._fill(lengths)
+
+    def _fill(self, lengths: ArrayLike) -> None:
+        self.lengths = np.array(lengths, np.int64)
+        self.lengths.setflags(write=False)
+        self.ends = self.lengths.cumsum()
+        self.starts = self.ends - self.lengths
+        self.total = int(self.ends[-1]) if len(self.ends) else 0
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> object:
+            """Each form of the lengths is made from the other when it is first needed."""
+            if name == "sizes":
+                self.sizes = self.lengths.tolist()
+            elif name in ("lengths", "starts", "ends"):
+                self._fill(object.__getattribute__(self, "sizes"))
+            return object.__getattribute__(self, name)
+
+    def __len__(self) -> int:
+        return len(self.sizes)
+
+    def spread(self, per_row: Array) -> Array:
+        """Each row's value, once for each of its entries."""
+        return per_row.repeat(self.lengths, 0)
+
+    def positions(self, start: int = 0) -> Array:
+        if len(self) * _LONG_ROW > self.total:
+            return self.indices(np.int64(start))
+        counting = np.arange(start, start + max(self.sizes, default=0))
+        return np.concatenate([counting[:0], *(counting[:size] for size in self.sizes)])
+
+    def indices(self, starts: Array | np.int64) -> Array:
+        """Where the entries would be if each row began at its place in `starts`."""
+        indices: Array = np.arange(self.total, dtype=np.int64)
+        indices += self.spread(starts - self.starts)
+        return indices
+
+    def gather(self, values: Array, starts: Array) -> Array:
+        """Rows of these lengths, each from its place in `starts`."""
+        if len(self) * _LONG_ROW >= self.total:
+            return values.take(self.indices(starts), 0)
+        return np.concatenate(
+            [values[at : at + size] for at, size in zip(starts.tolist(), self.sizes, strict=True) if size]
+        )
+
+    def matches(self, other: "Rows") -> bool:
+        return self is other or self.sizes == other.sizes
+
+    def firsts(self) -> Array:
+        """The index of the first entry of each row that has one."""
+        return self.starts[self.lengths > 0]
+
+    def sum(self, values: Array, dtype: type = np.int64) -> Array:
+        """Along the last axis."""
+        if len(self) and all(self.sizes):
+            return np.asarray(np.add.reduceat(values, self.starts, -1, dtype))
+        sums: Array = np.zeros((*values.shape[:-1], len(self)), dtype)
+        if self.total:
+            sums[..., self.lengths > 0] = np.add.reduceat(values, self.firsts(), -1, dtype)
+        return sums
+
+    def smallest(self, priorities: Array, among: Array | None, counts: Array) -> Array:
+        """Mark in each row the `counts` entries of `among` with the lowest 32-bit priorities. Ties go to the first."""
+        if among is not None:
+            chosen = np.zeros(self.total, bool)
+            chosen[among] = Rows(self.sum(among)).smallest(priorities[among], None, counts)
+            return chosen
+        counts = np.minimum(np.maximum(counts, 0), self.lengths)
+        keys = self.spread(np.arange(len(self), dtype=np.int64) << 32) | priorities
+        last_taken = np.append(-1, np.sort(keys))[self.starts + counts]
+        chosen = keys <= self.spread(last_taken)
+        if np.count_nonzero(chosen) != counts.sum():  # a tie, for which the order matters
+            chosen[np.argsort(keys, kind="stable")] = self.positions() < self.spread(counts)
+        return chosen
 
 
 class Ragged:
@@ -17,10 +109,10 @@ class Ragged:
 
     __slots__ = ("_rows", "_values")
 
-    def __init__(self, values: ArrayLike, lengths: ArrayLike | Segments) -> None:
+    def __init__(self, values: ArrayLike, lengths: ArrayLike | Rows) -> None:
         self._values: Array = np.asarray(values).view()
         self._values.setflags(write=False)
-        self._rows = lengths if isinstance(lengths, Segments) else Segments(np.asarray(lengths))
+        self._rows = lengths if isinstance(lengths, Rows) else Rows(np.asarray(lengths))
         if self._values.shape[:1] != (self._rows.total,):
             raise ValueError(
                 f"The rows have {self._rows.total} tokens, but the values have the shape {self._values.shape}. "
@@ -34,6 +126,11 @@ class Ragged:
     @property
     def lengths(self) -> Array:
         return self._rows.lengths
+
+    @property
+    def rows(self) -> Rows:
+        """The offsets of the rows. It is for collatekit's own code, and may change."""
+        return self._rows
 
     def __len__(self) -> int:
         return len(self._rows)
@@ -72,7 +169,7 @@ class Ragged:
     def slice(self, start: ArrayLike | None = None, stop: ArrayLike | None = None) -> "Ragged":
         """`row[start:stop]` of each row. A bound is one number for all rows, or one for each."""
         first = 0 if start is None else self._bound(start)
-        taken = Segments(np.maximum((self.lengths if stop is None else self._bound(stop)) - first, 0))
+        taken = Rows(np.maximum((self.lengths if stop is None else self._bound(stop)) - first, 0))
         return Ragged(taken.gather(self._values, self._rows.starts + first), taken)
 
     def token(self, id: ArrayLike, where: ArrayLike = True) -> "Ragged":
@@ -85,12 +182,12 @@ class Ragged:
         """Each row of the first part, followed by the same row of the next, and so on."""
         if len(set(map(len, parts))) != 1:
             raise ValueError(f"The parts have {list(map(len, parts))} rows. Join at least one, with as many in each.")
-        rows = Segments(sum(part.lengths for part in parts))
+        rows = Rows(sum(part.lengths for part in parts))
         filled = [part for part in parts if len(part.values)] or [parts[0]]  # an empty one has no say in the dtype
-        pieces = Segments(np.array([part.lengths for part in filled]).ravel())
+        pieces = Rows(np.array([part.lengths for part in filled]).ravel())
         by_row = np.arange(len(pieces)).reshape(len(filled), -1).T.ravel()
         values = np.concatenate([part.values for part in filled])
-        return Ragged(Segments(pieces.lengths[by_row]).gather(values, pieces.starts[by_row]), rows)
+        return Ragged(Rows(pieces.lengths[by_row]).gather(values, pieces.starts[by_row]), rows)
 
     def _per_row(self, value: ArrayLike) -> Array:
         array = np.asarray(value)
@@ -106,8 +203,3 @@ class Ragged:
             raise ValueError(f"A bound has the dtype {array.dtype}. Make it whole, as with .astype(int).")
         within: Array = np.minimum(np.maximum(array + (array < 0) * self.lengths, 0), self.lengths)
         return within.astype(np.int64, copy=False)
-
-
-def segments_of(column: Ragged) -> Segments:
-    """For our own objectives, which need more arithmetic than the public methods offer."""
-    return column._rows

@@ -11,8 +11,7 @@ from ..backends import Array, to_numpy
 from ..collators.sequences import mask_name
 from ..columns.conventions import IGNORED_LABEL, pad_or_eos_id
 from ..columns.datasets import read_example
-from ..columns.ragged import Ragged
-from ..columns.segments import Segments
+from ..columns.ragged import Ragged, Rows
 from ..columns.stacking import stack_numbers
 from ..columns.values import depth
 from ..data.data_collator.token_classification import DataCollatorForTokenClassification
@@ -82,7 +81,7 @@ class Block:
             self._add(one, first)
             first += len(one.rows)
 
-        cells, ids, present = Segments(self._parts["widths"]), self._joined("ids"), self._joined("present") != 0
+        cells, ids, present = Rows(self._parts["widths"]), self._joined("ids"), self._joined("present") != 0
         self.cells, self.owners = cells.total, np.array(self._parts["owners"], np.int64)
         self.packed = np.array(self._parts["packed"], bool)
         self.ids = Ragged(ids[present], cells.sum(present))
@@ -118,7 +117,7 @@ class Block:
         if (positions := one.array("labels_position_ids")) is not None:
             widths, owners = self._segments(positions, own)
             real = np.asarray(one.array("labels_segment_ids")).reshape(-1) > 0
-            kept = Segments(widths).sum(real) > 0
+            kept = Rows(widths).sum(real) > 0
             labels = labels.reshape(-1)[real]
             widths, owners = np.compress(kept, widths).tolist(), np.compress(kept, owners).tolist()
         parts["own"].append(labels)
@@ -139,7 +138,7 @@ class Block:
         judged = [is_aligned] * count
         if positions is not None and is_packed:
             widths, owners = self._segments(positions, own)
-            fillers = self._fillers(ids, labels, Segments(widths))
+            fillers = self._fillers(ids, labels, Rows(widths))
             mask, judged = (~fillers).repeat(widths), (~fillers & is_aligned).tolist()
         else:
             widths = [ids.shape[-1]] * count
@@ -164,7 +163,7 @@ class Block:
             owners = own
         return widths, [owners[index % len(owners)] for index in range(len(widths))]
 
-    def _fillers(self, ids: Array, labels: Array, segments: Segments) -> Array:
+    def _fillers(self, ids: Array, labels: Array, segments: Rows) -> Array:
         """The segments that end a row, and hold nothing but padding."""
         pad_id = pad_or_eos_id(self._subject.tokenizer)
         fillers = (segments.ends % ids.shape[1] == 0) & (ids.take(segments.starts) == pad_id)

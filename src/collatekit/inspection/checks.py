@@ -11,7 +11,7 @@ import numpy as np
 from ..backends import Array, to_numpy
 from ..collators.base import Collator
 from ..columns.conventions import IGNORED_LABEL, LOSS_MASKS
-from ..columns.ragged import Ragged, segments_of
+from ..columns.ragged import Ragged
 from ..columns.values import depth, is_sequence
 from .block import Block, Objective
 from .subject import Subject
@@ -34,18 +34,18 @@ def check(subject: Subject, objective: Objective, block: Block) -> Found:
 def count_targets(objective: Objective, block: Block) -> int:
     """A causal model scores no first token."""
     labels = block.labels.values if objective in ("tokens", "masked", "causal") else block.own_labels.values
-    firsts = labels[segments_of(block.labels).firsts()] if objective == "causal" else labels[:0]
+    firsts = labels[block.labels.rows.firsts()] if objective == "causal" else labels[:0]
     return int(np.count_nonzero(labels != IGNORED_LABEL) - np.count_nonzero(firsts != IGNORED_LABEL))
 
 
 def _any(column: Ragged, marks: Array) -> Array:
     """For each row. Most marks are never set."""
-    return segments_of(column).sum(marks) > 0 if marks.any() else np.zeros(len(column), bool)
+    return column.rows.sum(marks) > 0 if marks.any() else np.zeros(len(column), bool)
 
 
 def _at(column: Ragged, place: int) -> Array:
     """Each row's token at that place, or -1."""
-    rows = segments_of(column)
+    rows = column.rows
     present = rows.lengths > place
     tokens = np.full(len(rows), -1, np.int64)
     tokens[present] = column.values[rows.starts[present] + place]
@@ -87,7 +87,7 @@ def _check_classes(subject: Subject, block: Block) -> Found:
 
 
 def _check_token_labels(subject: Subject, objective: Objective, block: Block) -> Found:
-    ids, labels, owners, rows = block.ids, block.labels, block.owners, segments_of(block.ids)
+    ids, labels, owners, rows = block.ids, block.labels, block.owners, block.ids.rows
     scored = labels.values != IGNORED_LABEL
     if objective == "causal":
         scored[rows.firsts()] = False
@@ -151,7 +151,7 @@ def _truncated(block: Block, skipped: Array) -> Array:
     shorter = np.flatnonzero((kept < given) & ~skipped).tolist()
     examples = np.bincount(block.owners[block.is_judged], minlength=len(given))
     first_example = block.owners.searchsorted(shorter).clip(max=max(len(block.owners) - 1, 0))
-    starts, found = segments_of(block.ids).starts, []
+    starts, found = block.ids.rows.starts, []
     for place, example in zip(shorter, first_example.tolist(), strict=True):
         row, count = block.rows[place], int(kept[place])
         mask = row.get("attention_mask")
@@ -183,7 +183,7 @@ def _check_decoder_labels(subject: Subject, block: Block) -> Found:
     doubled = (_among(first, subject.start_ids) & (first == second)) | ((first == block.decoder_starts) & (second >= 0))
     yield "doubled_start", owners[doubled & (first != pad_id)]
 
-    pads = segments_of(labels).sum(labels.values == pad_id)
+    pads = labels.rows.sum(labels.values == pad_id)
     yield "scored_padding", owners[pads > (pad_id in subject.end_ids)]
     kept = np.bincount(owners, labels.lengths, len(block.rows))
     truncated = np.zeros(len(kept), bool)

@@ -7,7 +7,7 @@ import numpy as np
 from ..backends import NUMPY, Array, ArrayOps, Tensor
 from ..columns.conventions import IGNORED_LABEL
 from ..columns.errors import check_probability
-from ..columns.segments import Segments
+from ..columns.ragged import Rows
 from ..randomness.draws import Draws, TokenDraws
 from .vocabulary import Vocabulary
 
@@ -61,7 +61,7 @@ def replace_selected(draws: Draws, ids: Array, selected: Array, rates: Rates, vo
 
 
 def select_words(
-    draws: Draws, rows: Segments, ordinary: Array, starts: Array | None, probability: float, at_least: int
+    draws: Draws, rows: Rows, ordinary: Array, starts: Array | None, probability: float, at_least: int
 ) -> Array:
     """Select among the `ordinary` tokens: words if `starts` marks their first tokens, and otherwise single tokens."""
     candidates = ordinary if starts is None else starts

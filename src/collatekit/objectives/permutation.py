@@ -3,13 +3,13 @@
 import numpy as np
 
 from ..backends import Array
-from ..columns.segments import Segments
+from ..columns.ragged import Rows
 from ..randomness.draws import Draws
 
 UNORDERED = -1
 
 
-def draw_spans(draws: Draws, rows: Segments, probability: float, max_span: int) -> Array:
+def draw_spans(draws: Draws, rows: Rows, probability: float, max_span: int) -> Array:
     """Walk each row in steps of span / probability tokens, with one span somewhere in each step."""
     chosen = np.zeros(rows.total, bool)
     for row, (start, end) in enumerate(zip(rows.starts.tolist(), rows.ends.tolist(), strict=True)):
@@ -23,7 +23,7 @@ def draw_spans(draws: Draws, rows: Segments, probability: float, max_span: int) 
     return chosen
 
 
-def draw_ranks(draws: Draws, rows: Segments) -> Array:
+def draw_ranks(draws: Draws, rows: Rows) -> Array:
     """Each token's place in the order. Both halves of a row share one shuffle, so that XLNet's memory cannot leak."""
     ranks = []
     for row, length in enumerate(rows.lengths.tolist()):

@@ -3,7 +3,7 @@
 import numpy as np
 
 from ..backends import Array
-from ..columns.segments import Segments
+from ..columns.ragged import Ragged, Rows
 
 
 def noise_counts(lengths: Array, density: float, mean_span: float) -> tuple[Array, Array]:
@@ -16,7 +16,7 @@ def noise_counts(lengths: Array, density: float, mean_span: float) -> tuple[Arra
 
 def _run_lengths(priorities: Array, clean: Array, noise: Array, spans: Array) -> tuple[Array, Array]:
     """Split each row's clean tokens, and its noise, into `spans` runs by cutting at uniformly chosen gaps."""
-    parts = Segments(np.stack([clean, noise], axis=1).ravel())
+    parts = Rows(np.stack([clean, noise], axis=1).ravel())
     gaps = np.ones(parts.total, bool)
     gaps[parts.firsts()] = False
     run_starts = np.flatnonzero(~gaps | parts.smallest(priorities, gaps, spans.repeat(2) - 1))
@@ -27,27 +27,27 @@ def _run_lengths(priorities: Array, clean: Array, noise: Array, spans: Array) ->
 
 
 def corrupt_spans(
-    priorities: Array, ids: Array, rows: Segments, noise: Array, spans: Array, sentinels: Array, eos_id: int
+    priorities: Array, ids: Ragged, noise: Array, spans: Array, sentinels: Array, eos_id: int
 ) -> tuple[Array, Array]:
     """The inputs, with a sentinel for each span, and the labels, with each span after its sentinel."""
-    clean = rows.lengths - noise
+    clean = ids.lengths - noise
     clean_runs, noise_runs = _run_lengths(priorities, clean, noise, spans)
-    by_row = Segments(spans)
+    by_row = Rows(spans)
     marks = sentinels[by_row.positions()]
 
     # Runs alternate and the last is noise, so each span ends where the runs up to it do.
     pairs = clean_runs + noise_runs
-    uncorrupted_before = (rows.lengths * (spans == 0)).cumsum()
+    uncorrupted_before = (ids.lengths * (spans == 0)).cumsum()
     span_starts = pairs.cumsum() - noise_runs + by_row.spread(uncorrupted_before)
-    in_spans = Segments(noise_runs)
+    in_spans = Rows(noise_runs)
     noisy = in_spans.spread(span_starts) + in_spans.positions()
 
-    inputs = ids.copy()
+    inputs = ids.values.copy()
     inputs[span_starts] = marks
-    kept = np.ones(len(ids), bool)
+    kept = np.ones(len(inputs), bool)
     kept[noisy] = False
     kept[span_starts] = True
-    labels = np.insert(ids[noisy], in_spans.starts, marks)
+    labels = np.insert(ids.values[noisy], in_spans.starts, marks)
     return np.insert(inputs[kept], (clean + spans).cumsum(), eos_id), np.insert(
         labels, (noise + spans).cumsum(), eos_id
     )

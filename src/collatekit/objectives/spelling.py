@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..backends import Array
-from ..columns.segments import Segments
+from ..columns.ragged import Rows
 from ..tokenizer_protocol import Tokenizer
 from .vocabulary import vocabulary_size
 from .words import previous
@@ -36,7 +36,7 @@ class Spelling(NamedTuple):
     last: Array
     hashed: Array  # starts with "##", whatever the scheme: all that the whole-word class of 4.x looks at
 
-    def joined(self, ids: Array, rows: Segments, ordinary: Array) -> Array:
+    def joined(self, ids: Array, rows: Rows, ordinary: Array) -> Array:
         """The tokens that go on with the word before them."""
         first, last = self.first.take(ids, mode="clip"), self.last.take(ids, mode="clip")
         first[~ordinary] = last[~ordinary] = _ALONE

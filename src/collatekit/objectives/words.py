@@ -4,8 +4,7 @@ import numpy as np
 
 from ..backends import Array
 from ..columns.errors import bad_length
-from ..columns.ragged import Ragged, segments_of
-from ..columns.segments import Segments
+from ..columns.ragged import Ragged, Rows
 
 
 def previous(values: Array) -> Array:
@@ -22,7 +21,7 @@ def joined_by_word_ids(word_ids: Array) -> Array:
     return np.asarray(word_ids == previous(word_ids))
 
 
-def word_starts(joined: Array, ordinary: Array, rows: Segments) -> Array:
+def word_starts(joined: Array, ordinary: Array, rows: Rows) -> Array:
     """A word holds ordinary tokens alone, and stays within its row."""
     continues = joined & previous(ordinary)
     continues[rows.firsts()] = False
@@ -31,7 +30,7 @@ def word_starts(joined: Array, ordinary: Array, rows: Segments) -> Array:
 
 def label_tokens(name: str, labels: Ragged, word_ids: Ragged, every_token: bool, filler: object) -> Array:
     """One label for each token, from one for each word. A row may hold any stretch of its text's words."""
-    words, rows = word_ids.values, segments_of(word_ids)
+    words, rows = word_ids.values, word_ids.rows
     beyond = words >= rows.spread(labels.lengths)
     if beyond.any():
         row = int(rows.ends.searchsorted(beyond.argmax(), "right"))
@@ -39,5 +38,5 @@ def label_tokens(name: str, labels: Ragged, word_ids: Ragged, every_token: bool,
         raise bad_length(name, row, int(labels.lengths[row]), problem, "Give it the labels of all its text's words.")
     chosen = words >= 0 if every_token else word_starts(joined_by_word_ids(words), words >= 0, rows)
     spread = np.full((len(words), *labels.values.shape[1:]), filler, labels.values.dtype)
-    spread[chosen] = labels.values[(words + rows.spread(segments_of(labels).starts))[chosen]]
+    spread[chosen] = labels.values[(words + rows.spread(labels.rows.starts))[chosen]]
     return spread

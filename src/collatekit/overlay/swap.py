@@ -16,7 +16,7 @@ from .names import COLLATORS, MIRRORS, SWAPPED, TOKENIZATION, resolve
 
 
 @dataclass
-class Report:
+class OverlayState:
     version: str | None = None
     stood_down: str | None = None
     replaced: list[str] = field(default_factory=list)
@@ -31,7 +31,7 @@ class Report:
             say(message)
 
 
-report = Report()
+report = OverlayState()
 
 
 def apply(name: str, module: ModuleType, forced: bool) -> None:

@@ -2,10 +2,10 @@
 
 from heapq import heappop, heappush
 
-from .histogram import Fill, Histogram, Packing
+from .histogram import Fill, FilledRows, Histogram
 
 
-def best_fit(histogram: Histogram, capacity: int, first_row: int = 0) -> Packing:
+def best_fit(histogram: Histogram, capacity: int, first_row: int = 0) -> FilledRows:
     """Pack positive lengths into new rows, numbered from `first_row`."""
     fills: list[Fill] = []
     shortest = min(histogram, default=0)
@@ -41,4 +41,4 @@ def best_fit(histogram: Histogram, capacity: int, first_row: int = 0) -> Packing
                 fitting.append((-room, -first, rows))
             elif room >= shortest:
                 heappush(too_tight, (-room, -first, rows))
-    return Packing(end, fills)
+    return FilledRows(end, fills)

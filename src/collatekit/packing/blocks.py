@@ -10,8 +10,8 @@ from ..backends import Array
 from ..columns.arrow import chunks_of, is_number_list, list_lengths, read_arrow_column
 from ..columns.conventions import LOSS_MASKS
 from ..columns.errors import check_count
+from ..columns.ragged import Rows
 from ..columns.reading import check_aligned, read_flat
-from ..columns.segments import Segments
 from ..columns.table import Table, read_columns
 from ..columns.values import is_sequence, to_python
 from .pieces import Overflow, check_overflow, cut_into_pieces, refuse_packed, token_columns
@@ -48,7 +48,7 @@ def pack(columns: Any, max_length: int, *, overflow: Overflow = "error") -> Any:
     for name, (_, lengths) in flat.items():
         check_aligned(name, lengths, flat["input_ids"][1])
     mask = flat["attention_mask"][0] != 0 if "attention_mask" in flat else None
-    block = _Block(Segments(flat["input_ids"][1]), mask, max_length, overflow)
+    block = _Block(Rows(flat["input_ids"][1]), mask, max_length, overflow)
     tokens = block.pieces.indices(block.starts)
     tokens = tokens if block.present is None else np.flatnonzero(block.present)[tokens]
     packed = {
@@ -62,22 +62,22 @@ def pack(columns: Any, max_length: int, *, overflow: Overflow = "error") -> Any:
 class _Block:
     """`pieces` in the order of the packed rows, with the `examples` and the tokens that they start at."""
 
-    def __init__(self, stored: Segments, mask: Array | None, max_length: int, overflow: Overflow) -> None:
+    def __init__(self, stored: Rows, mask: Array | None, max_length: int, overflow: Overflow) -> None:
         self.present = None if mask is None or mask.all() else mask
-        real = stored if self.present is None else Segments(stored.sum(self.present))
+        real = stored if self.present is None else Rows(stored.sum(self.present))
         pieces = cut_into_pieces(real.lengths, max_length, overflow)
         order, counts = Plan(pieces.lengths, max_length).in_order().flat()
         self.examples, starts = pieces.origins(order)
         self.starts = real.starts[self.examples] + starts
-        self.pieces, self.groups = Segments(pieces.lengths[order]), Segments(counts)
-        self.rows = Segments(self.groups.sum(self.pieces.lengths))
+        self.pieces, self.groups = Rows(pieces.lengths[order]), Rows(counts)
+        self.rows = Rows(self.groups.sum(self.pieces.lengths))
 
     def grouped(self, values: list[object]) -> list[list[object]]:
         bounds = zip(self.groups.starts, self.groups.ends, strict=True)
         return [[values[index] for index in self.examples[start:end]] for start, end in bounds]
 
 
-def _split(values: Array, rows: Segments) -> list[list[object]]:
+def _split(values: Array, rows: Rows) -> list[list[object]]:
     return [part.tolist() for part in np.split(values, rows.ends[:-1])]
 
 
@@ -91,7 +91,7 @@ def _pack_arrow(table: Any, max_length: int, overflow: Overflow) -> Any:
     if lengths["input_ids"] is None:
         read_flat("input_ids", read_arrow_column(ids))  # which names the row
         raise ValueError(f"Column 'input_ids' has the type {columns['input_ids'].type}. Store it as lists of integers.")
-    stored = Segments(lengths["input_ids"])
+    stored = Rows(lengths["input_ids"])
     for name in {"attention_mask", *LOSS_MASKS} & columns.keys():
         if (own := lengths[name]) is not None:
             check_aligned(name, own.tolist(), stored.lengths.tolist())
@@ -104,7 +104,7 @@ def _pack_arrow(table: Any, max_length: int, overflow: Overflow) -> Any:
     all_ones = mask is not None and mask.min(initial=1) == mask.max(initial=1) == 1
     block = _Block(stored, None if mask is None or all_ones else mask != 0, max_length, overflow)
 
-    def as_lists(values: object, rows: Segments) -> object:
+    def as_lists(values: object, rows: Rows) -> object:
         kind = arrow.ListArray if rows.total < 2**31 else arrow.LargeListArray
         return kind.from_arrays(np.append(0, rows.ends), values)
 

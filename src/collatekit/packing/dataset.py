@@ -11,13 +11,13 @@ import numpy as np
 from ..backends import Array
 from ..columns.errors import bad_length, check_count
 from ..columns.packed_rows import SeqLengths
+from ..columns.ragged import Rows
 from ..columns.reading import read_flat
-from ..columns.segments import Segments
 from ..hidden_state import hidden
 from ..randomness.source import FollowsEpochs, Source
 from .arguments import check_seed, read_lengths
 from .pieces import Overflow, check_overflow, cut_into_pieces, token_columns
-from .plan import Arrangement, Plan
+from .plan import EpochRows, Plan
 from .sources import Example, Indexable, examples_of
 
 _SAMPLE = 64  # examples that tell which columns have one entry for each token
@@ -39,7 +39,7 @@ class PackedDataset(FollowsEpochs):
         seed: Decides each row's examples and the order of the rows, with the epoch.
         overflow: What happens to an example that is too long: an error, truncation, or a split into several.
         lengths: Each example's tokens without padding, which saves measuring them.
-        reserve: Room to leave for each example, for an objective that adds tokens.
+        reserve: ExtraSize to leave for each example, for an objective that adds tokens.
     """
 
     def __init__(
@@ -55,7 +55,7 @@ class PackedDataset(FollowsEpochs):
         self.max_length, self.seed = check_count("max_length", max_length), check_seed(seed)
         reserve = check_count("reserve", reserve, least=0)
         if reserve >= self.max_length:
-            raise ValueError(f"reserve={reserve} leaves no room in max_length={max_length}. It is for each example.")
+            raise ValueError(f"reserve={reserve} leaves no extra in max_length={max_length}. It is for each example.")
         check_overflow(overflow)
         self._examples = examples_of(dataset)
         self._lengths = self._examples.lengths() if lengths is None else read_lengths(lengths)
@@ -67,7 +67,7 @@ class PackedDataset(FollowsEpochs):
         sample = self._examples.fetch(np.linspace(0, count - 1, min(_SAMPLE, count), dtype=int).tolist())
         self._names = list(dict.fromkeys(name for example in sample for name in example))
         self._token_names = token_columns({name: [row.get(name) for row in sample] for name in self._names})
-        self._arranged: tuple[tuple[int, int], Arrangement] | None = None
+        self._arranged: tuple[tuple[int, int], EpochRows] | None = None
 
     @property
     def _splits_examples(self) -> bool:
@@ -120,7 +120,7 @@ class PackedDataset(FollowsEpochs):
             first, start = last, end
         return rows
 
-    def _arrangement(self) -> Arrangement:
+    def _arrangement(self) -> EpochRows:
         key, arranged = (self.seed, hidden(self, Source).epoch.value), self._arranged
         if arranged is None or arranged[0] != key:
             arranged = self._arranged = key, self._plan.arrange(*key)
@@ -143,14 +143,14 @@ class PackedDataset(FollowsEpochs):
             columns[name], stored = values, own
         mask, real = columns.pop("attention_mask", None), stored or []
         if mask is not None and np.count_nonzero(mask) < len(mask):
-            real = Segments(real).sum(mask != 0).tolist()
+            real = Rows(real).sum(mask != 0).tolist()
             columns = {name: values[mask != 0] for name, values in columns.items()}
         if real != (planned := self._lengths[indices].tolist()):
             at = next(at for at, length in enumerate(real) if length != planned[at])
             fix = "Pass lengths that count no padding, or none, and do not let a transform change them."
             raise bad_length("input_ids", indices[at], real[at], f"but it was planned with {planned[at]}", fix)
         if real != lengths:
-            kept = Segments(lengths).indices(Segments(real).starts + starts)
+            kept = Rows(lengths).indices(Rows(real).starts + starts)
             columns = {name: values[kept] for name, values in columns.items()}
         return columns
 

@@ -13,7 +13,7 @@ Histogram = dict[int, int]
 Fill = tuple[int, int, int, int]
 
 
-class Packing(NamedTuple):
+class FilledRows(NamedTuple):
     rows: int
     fills: list[Fill]
 

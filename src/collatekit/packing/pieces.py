@@ -8,7 +8,7 @@ import numpy as np
 from ..backends import Array
 from ..columns.conventions import LOSS_MASKS
 from ..columns.errors import bad_length
-from ..columns.segments import Segments
+from ..columns.ragged import Rows
 from ..columns.stacking import is_opaque, row_lengths
 from ..columns.table import all_none
 from ..columns.values import Column
@@ -43,7 +43,7 @@ def cut_into_pieces(lengths: Array, room: int, overflow: Overflow) -> Pieces:
         raise bad_length("input_ids", int(too_long[0]), int(lengths[too_long[0]]), problem, fix)
     if overflow == "truncate":
         return Pieces(np.minimum(lengths, room))
-    counts = Segments(np.maximum(-(-lengths.astype(np.int64) // room), 1))
+    counts = Rows(np.maximum(-(-lengths.astype(np.int64) // room), 1))
     examples, starts = counts.spread(np.arange(len(lengths))), counts.positions() * room
     return Pieces(np.minimum(lengths[examples] - starts, room), examples, starts)
 

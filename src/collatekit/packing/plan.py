@@ -6,7 +6,7 @@ import numpy as np
 
 from ..backends import Array
 from .best_fit import best_fit
-from .histogram import Histogram, Packing, histogram_of, narrowed
+from .histogram import FilledRows, Histogram, histogram_of, narrowed
 from .shuffle import Permutation, epoch_permutations, longest_first, sort_pairs
 from .triples import triples_first
 
@@ -14,7 +14,7 @@ from .triples import triples_first
 MAX_CAPACITY_FOR_TRIPLES = 2**17
 
 
-class Arrangement:
+class EpochRows:
     """The examples of every row, in one epoch. Indices are int64, and read-only."""
 
     def __init__(self, indices: Array, offsets: Array) -> None:
@@ -52,21 +52,21 @@ class Plan:
     def __reduce__(self) -> tuple[type["Plan"], tuple[Array, int]]:
         return Plan, (self._lengths, self._capacity)
 
-    def arrange(self, seed: int, epoch: int) -> Arrangement:
+    def arrange(self, seed: int, epoch: int) -> EpochRows:
         return self._arrange(*epoch_permutations(seed, epoch))
 
-    def in_order(self) -> Arrangement:
+    def in_order(self) -> EpochRows:
         """Rows in the order in which they were opened, and examples of one length in the order of their indices."""
         return self._arrange(Permutation(), Permutation())
 
-    def _arrange(self, of_examples: Permutation, of_rows: Permutation) -> Arrangement:
+    def _arrange(self, of_examples: Permutation, of_rows: Permutation) -> EpochRows:
         examples = longest_first(self._lengths, of_examples)
         rows, places = sort_pairs(self._row_of_each_place(of_rows), np.arange(len(examples), dtype=np.uint32))
         is_boundary = np.ones(len(examples) + 1, bool)
         np.not_equal(rows[1:], rows[:-1], out=is_boundary[1:-1])
         examples = examples[places]
         del rows, places  # or they would add to the peak of memory
-        return Arrangement(examples.astype(np.int64), np.flatnonzero(is_boundary))
+        return EpochRows(examples.astype(np.int64), np.flatnonzero(is_boundary))
 
     def _row_of_each_place(self, of_rows: Permutation) -> Array:
         """The permuted row numbers, for the places from the longest to the shortest."""
@@ -80,7 +80,7 @@ def rows_needed(histogram: Histogram, capacity: int) -> int:
     return _pack(dict(sorted(histogram.items(), reverse=True)), capacity).rows
 
 
-def _pack(histogram: Histogram, capacity: int) -> Packing:
+def _pack(histogram: Histogram, capacity: int) -> FilledRows:
     empty = histogram.pop(0, 0)
     packing = best_fit(histogram, capacity)
     if capacity <= MAX_CAPACITY_FOR_TRIPLES and _is_loose(packing.rows, histogram, capacity):
@@ -95,8 +95,8 @@ def _is_loose(rows: int, histogram: Histogram, capacity: int) -> bool:
     return rows > 0 and 100 * rows > 101 * max(-(-tokens // capacity), over_half)
 
 
-def _with_empty_examples(packing: Packing, count: int) -> Packing:
+def _with_empty_examples(packing: FilledRows, count: int) -> FilledRows:
     """Spread evenly, so that no row gets a very long list."""
     rows = max(packing.rows, 1)
     each, extra = divmod(count, rows)
-    return Packing(rows, [*packing.fills, (0, 0, extra, each + 1), (0, extra, rows - extra, each)])
+    return FilledRows(rows, [*packing.fills, (0, 0, extra, each + 1), (0, extra, rows - extra, each)])

@@ -13,7 +13,7 @@ from ..columns.arrow import chunks_of, has_nulls, is_number_list, list_lengths, 
 from ..columns.datasets import TableRows, read_example
 from ..columns.errors import bad_value, not_a_sequence
 from ..columns.progress import with_progress
-from ..columns.segments import Segments
+from ..columns.ragged import Rows
 from ..columns.values import is_sequence
 
 Example = Mapping[str, Any]
@@ -119,7 +119,7 @@ class ArrowExamples(IndexedExamples):
 
 
 def _present(mask: Array, lengths: Array) -> Array:
-    return lengths if mask.all() else Segments(lengths).sum(mask != 0)
+    return lengths if mask.all() else Rows(lengths).sum(mask != 0)
 
 
 def examples_of(dataset: Indexable) -> IndexedExamples:

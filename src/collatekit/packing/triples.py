@@ -5,10 +5,10 @@ from collections import Counter
 import numpy as np
 
 from .best_fit import best_fit
-from .histogram import Fill, Histogram, Packing
+from .histogram import Fill, FilledRows, Histogram
 
 
-def triples_first(histogram: Histogram, capacity: int) -> Packing:
+def triples_first(histogram: Histogram, capacity: int) -> FilledRows:
     """Pack positive lengths into exact triples, and what is left by best fit."""
     left = dict(histogram)
     fills: list[Fill] = []
@@ -39,4 +39,4 @@ def triples_first(histogram: Histogram, capacity: int) -> Packing:
                     mirrored ^= 1 << (capacity - length)
             end += rows
     rest = best_fit({length: count for length, count in left.items() if count}, capacity, end)
-    return Packing(rest.rows, fills + rest.fills)
+    return FilledRows(rest.rows, fills + rest.fills)

@@ -26,7 +26,7 @@ def check_epoch(epoch: object) -> int:
     return number
 
 
-class _Block:
+class _Memory:
     def __init__(self, memory: bytearray | memoryview | mmap.mmap, arena: heap.Arena | None = None) -> None:
         self.cells = memoryview(memory).cast("Q")
         self.arena = arena
@@ -43,8 +43,8 @@ class SharedEpoch:
     """
 
     def __init__(self, epoch: int | None = None) -> None:
-        self._followed: list[_Block] = []  # the nearest ancestor's is last
-        self._own = [_Block(bytearray(8 * _HEADER))]  # all that `set` writes to
+        self._followed: list[_Memory] = []  # the nearest ancestor's is last
+        self._own = [_Memory(bytearray(8 * _HEADER))]  # all that `set` writes to
         self._process = os.getpid()
         self._watch: RepeatWatch | None = None
         self._unreachable_workers = False
@@ -90,10 +90,10 @@ class SharedEpoch:
         """A child must not write to its parent's memory, which its siblings follow."""
         if self._process != os.getpid():
             self._followed = [*self._followed, self._own[-1]]
-            self._own, self._process = [_Block(bytearray(8 * _HEADER))], os.getpid()
+            self._own, self._process = [_Memory(bytearray(8 * _HEADER))], os.getpid()
             self._watch, self._unreachable_workers = None, False
 
-    def _share(self, block: _Block) -> None:
+    def _share(self, block: _Memory) -> None:
         last = self._own[-1].cells
         block.cells[: len(last)] = last
         self._own.append(block)
@@ -114,7 +114,7 @@ class SharedEpoch:
                 epoch._unreachable_workers = True
         else:
             for index, epoch in enumerate(private):
-                epoch._share(_Block(memory[index * _SHARED_BYTES :][:_SHARED_BYTES]))
+                epoch._share(_Memory(memory[index * _SHARED_BYTES :][:_SHARED_BYTES]))
 
     def saved(self, may_share: bool) -> Saved | None:
         """What a pickle holds. It is independent, unless it goes to a process that is being spawned."""
@@ -129,7 +129,7 @@ class SharedEpoch:
                 self._unreachable_workers = True
             else:
                 arena.buffer[:] = bytes(_SHARED_BYTES)  # now, since a full /dev/shm kills whoever touches a new page
-                self._share(_Block(arena.buffer, arena))
+                self._share(_Memory(arena.buffer, arena))
         header[_NO_WATCH] = not self.watches_repeats
         return header, [block.arena for block in (*self._followed, self._own[-1]) if block.arena is not None]
 
@@ -140,7 +140,7 @@ class SharedEpoch:
             header, arenas = saved
             np.asarray(epoch._own[0].cells)[:] = header
             if arenas:  # as if forked: the last block is the parent's own
-                *epoch._followed, parents = epoch._own[0], *(_Block(arena.buffer, arena) for arena in arenas)
+                *epoch._followed, parents = epoch._own[0], *(_Memory(arena.buffer, arena) for arena in arenas)
                 epoch._own, epoch._process = [parents], -1
         return epoch
 

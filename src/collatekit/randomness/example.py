@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from ..backends import NUMPY, Array, ArrayOps, Tensor
-from ..columns.segments import Segments
+from ..columns.ragged import Ragged, Rows
 from .draws import Runs, TokenDraws
 from .murmur import INTEGERS, Pair, derive_key, murmur, scramble
 
@@ -88,7 +88,7 @@ def _scrambled_positions(size: int) -> Array:
     return np.asarray(scramble(NUMPY.ops, np.arange(size, dtype=np.uint32)))
 
 
-def scrambled_places(rows: Segments) -> Array:
+def scrambled_places(rows: Rows) -> Array:
     """Each token's position in its row, as the hash takes it."""
     lengths = rows.sizes
     table = _scrambled_positions(1 << max(lengths).bit_length())
@@ -100,28 +100,26 @@ def scrambled_names(names: Names) -> Array:
     return np.asarray(scramble(NUMPY.ops, np.frombuffer(b"".join(map(_digest, names)), "<u4")))
 
 
-def example_keys(
-    seed: int, epoch: int, ids: Array, rows: Segments, names: Names | None, places: Array | None = None
-) -> Array:
+def example_keys(seed: int, epoch: int, ids: Ragged, names: Names | None, places: Array | None = None) -> Array:
     """The two halves of each example's key, as two rows."""
     ops = NUMPY.ops
     lanes = _lanes(seed, epoch)
     if names is not None:
         words = scrambled_names(names)
         return np.asarray(murmur(ops, lanes, words[0::2], words[1::2]))
-    places = scrambled_places(rows) if places is None else places
-    return rows.sum(murmur(ops, lanes, places, scramble(ops, ops.word(ids))), np.uint32)
+    places = scrambled_places(ids.rows) if places is None else places
+    return ids.rows.sum(murmur(ops, lanes, places, scramble(ops, ops.word(ids.values))), np.uint32)
 
 
 class RowDraws(ExampleDraws):
     """For NumPy arrays that hold the examples' tokens end to end."""
 
-    def __init__(self, seed: int, epoch: int, ids: Array, rows: Segments, names: Names | None) -> None:
-        ops = NUMPY.ops
+    def __init__(self, seed: int, epoch: int, ids: Ragged, names: Names | None) -> None:
+        ops, rows = NUMPY.ops, ids.rows
         places = scrambled_places(rows)
-        self._rows, self.keys = rows, example_keys(seed, epoch, ids, rows, names, places)
+        self._rows, self.keys = rows, example_keys(seed, epoch, ids, names, places)
         low, high = self.keys
-        if len(ids) > _FEW_TOKENS:
+        if rows.total > _FEW_TOKENS:
             first = murmur(ops, rows.spread(low), places, rows.spread(scramble(ops, high)))
         else:  # then a pass costs more than its tokens do, so one makes both words
             others = scramble(ops, self.keys[::-1]).repeat(rows.lengths, 1)

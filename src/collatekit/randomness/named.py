@@ -8,8 +8,8 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from ..backends import NUMPY, Array, Backend
-from ..columns.ragged import Ragged, segments_of
-from ..hidden_state import working
+from ..columns.ragged import Ragged
+from ..hidden_state import current_state
 from ..tokenizer_protocol import Tokenizer
 from .example import Names, RowDraws, example_keys, scrambled_names, scrambled_places
 from .murmur import murmur, scramble
@@ -36,7 +36,7 @@ class Random:
 
     def per_token(self, name: str, like: Ragged | None = None) -> Array:
         """One number for each token of the ids or, given `like`, of those rows."""
-        rows, (low, high) = segments_of(self._ids if like is None else like), self._named_keys(name)
+        rows, (low, high) = (self._ids if like is None else like).rows, self._named_keys(name)
         if len(rows) != len(low):
             raise ValueError(f"`like` has {len(rows)} rows, but there are {len(low)} examples. Give it one for each.")
         return _uniform(murmur(_OPS, rows.spread(low), scrambled_places(rows), rows.spread(scramble(_OPS, high))))
@@ -72,26 +72,26 @@ class Keys(NamedTuple):
             return self._from_stream(ids, (2, len(ids))).astype(np.uint32)
         if self.names is None and (pads := ids.values == self.collator.tokenizer.pad_token_id).any():
             ids = ids.keep(~pads)
-        keys = example_keys(seed or 0, source.epoch.value, ids.values, segments_of(ids), self.names)
-        source.watch_examples(keys, segments_of(ids))
+        keys = example_keys(seed or 0, source.epoch.value, ids, self.names)
+        source.watch_examples(keys, ids.rows)
         return keys
 
     def priorities(self, ids: Ragged) -> Array:
         source, (seed, by_example, _) = self._state()
         if not by_example:
             return self._from_stream(ids, ids.values.shape)
-        draws = RowDraws(seed or 0, source.epoch.value, ids.values, segments_of(ids), self.names)
-        source.watch_examples(draws.keys, segments_of(ids))
+        draws = RowDraws(seed or 0, source.epoch.value, ids, self.names)
+        source.watch_examples(draws.keys, ids.rows)
         return draws.priorities(ids.values)
 
     def _state(self) -> tuple[Source, Seeding]:
         collator = self.collator
-        return working(collator, Source), Seeding.checked(collator.seed, collator.rng, collator.id_column)
+        return current_state(collator, Source), Seeding.checked(collator.seed, collator.rng, collator.id_column)
 
     def _from_stream(self, ids: Ragged, shape: tuple[int, ...]) -> Array:
         source, (seed, _, _) = self._state()
         if seed is not None:
-            source.watch_stream(ids.values, segments_of(ids), self.collator.tokenizer)
+            source.watch_stream(ids, self.collator.tokenizer)
         with self.generator(self.backend, seed) as generator:
             return np.asarray(self.backend.stream(generator).integers(np.empty(shape, bool), 2**32))
 

@@ -3,7 +3,7 @@
 import numpy as np
 
 from ..backends import Array
-from ..columns.segments import Segments
+from ..columns.ragged import Ragged
 
 _NEW_BATCHES, _REPEATED_BATCHES, _COUNTERS = range(3)
 _SAMPLE = 8192
@@ -55,8 +55,8 @@ class RepeatWatch:
         return len(self._repeats) >= max(2, min(convincing, sampled))
 
 
-def rough_fingerprints(ids: Array, rows: Segments, pad_id: int) -> Array:
+def rough_fingerprints(ids: Ragged, pad_id: int) -> Array:
     """64 bits for each row that has tokens, whatever their order and padding, at a fraction of the hash's cost."""
-    mixed = (ids.astype(np.int64) - pad_id).view(np.uint64) * np.uint64(0x9E3779B97F4A7C15)
+    mixed = (ids.values.astype(np.int64) - pad_id).view(np.uint64) * np.uint64(0x9E3779B97F4A7C15)
     mixed ^= mixed >> np.uint64(29)
-    return np.compress(rows.lengths, rows.sum(mixed, np.uint64) * np.uint64(0xBF58476D1CE4E5B9) >> np.uint64(8))
+    return np.compress(ids.lengths, ids.rows.sum(mixed, np.uint64) * np.uint64(0xBF58476D1CE4E5B9) >> np.uint64(8))

@@ -12,7 +12,7 @@ import numpy as np
 
 from ..backends import Array, Backend, get_backend
 from ..columns.errors import plain_number
-from ..columns.segments import Segments
+from ..columns.ragged import Ragged, Rows
 from ..hidden_state import CarriesHiddenState, hidden, is_rehearsal
 from ..tokenizer_protocol import Tokenizer
 from .epoch import Saved, SharedEpoch
@@ -116,17 +116,17 @@ class Source:
                 self.start(backend, backend.stream.new_generator(self.stream_seed(seed)))
             yield self.generator
 
-    def watch_examples(self, keys: Array, rows: Segments) -> None:
+    def watch_examples(self, keys: Array, rows: Rows) -> None:
         if self.epoch.watches_repeats and not is_rehearsal():
             fingerprints = keys[0].astype(np.uint64) << np.uint64(32) | keys[1]
             if self.epoch.watch.comes_round(fingerprints[rows.lengths > 0]):
                 self._warn("The same examples came round again with no epoch set")
 
-    def watch_stream(self, ids: Array, rows: Segments, tokenizer: Tokenizer) -> None:
+    def watch_stream(self, ids: Ragged, tokenizer: Tokenizer) -> None:
         """A stream repeats only in workers that were started anew, and matters only on the same examples."""
         if worker_id() != MAIN_PROCESS and self.epoch.watches_repeats:
             watch = self.epoch.watch
-            if watch.comes_round(rough_fingerprints(ids, rows, tokenizer.pad_token_id or 0)) and not watch.saw_new:
+            if watch.comes_round(rough_fingerprints(ids, tokenizer.pad_token_id or 0)) and not watch.saw_new:
                 self._warn("DataLoader workers started again with the same seed")
 
     def _warn(self, cause: str) -> None:

@@ -3,13 +3,13 @@
 from collections.abc import Mapping
 from pathlib import Path
 
-from .tokenizer_source import Source
+from .tokenizer_source import TokenizerSource
 
 _DEFAULT_FILE = "chat_template.jinja"
 _FOLDER = "additional_chat_templates"
 
 
-def read_templates(source: Source, beside: Path) -> str | dict[str, str] | None:
+def read_templates(source: TokenizerSource, beside: Path) -> str | dict[str, str] | None:
     paths = {"default": source.find(_DEFAULT_FILE)}
     paths |= {path.stem: path for path in source.find_all(_FOLDER, ".jinja", beside)}
     templates = {name: path.read_text("utf-8-sig") for name, path in paths.items() if path is not None}

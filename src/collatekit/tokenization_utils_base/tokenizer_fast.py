@@ -20,7 +20,7 @@ from .stated_tokens import describe
 from .tokenizer_base import PreTrainedTokenizerBase
 from .tokenizer_files import CONFIG_FILE, TOKENIZER_FILE, read_pretrained, read_tokenizer
 from .tokenizer_settings import SETTINGS, checked_settings
-from .tokenizer_source import Source
+from .tokenizer_source import TokenizerSource
 
 _HUB_OPTIONS = ("revision", "token", "cache_dir", "subfolder", "local_files_only", "force_download")
 # Scripts pass these to `AutoTokenizer`, often along with the model's. None changes what tokenizer.json does.
@@ -85,7 +85,7 @@ class PreTrainedTokenizerFast(PreTrainedTokenizerBase):
         if "use_auth_token" in kwargs:  # its name before 4.32
             kwargs.setdefault("token", kwargs.pop("use_auth_token"))
         hub_options = {key: kwargs.pop(key) for key in _HUB_OPTIONS if key in kwargs}
-        found = read_pretrained(Source(os.fspath(pretrained_model_name_or_path), **hub_options))
+        found = read_pretrained(TokenizerSource(os.fspath(pretrained_model_name_or_path), **hub_options))
         kwargs = {key: value for key, value in (found.keywords | kwargs).items() if key not in _WITHOUT_EFFECT}
         tokenizer = cls(found.backend, **kwargs)
         tokenizer._other_settings = found.other_settings

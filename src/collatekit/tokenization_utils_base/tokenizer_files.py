@@ -11,7 +11,7 @@ from .chat_templates import read_templates
 from .stated_tokens import adopt_tokens, is_token_entry
 from .tokenizer_classes import implied_settings
 from .tokenizer_settings import SETTINGS
-from .tokenizer_source import Source
+from .tokenizer_source import TokenizerSource
 
 TOKENIZER_FILE = "tokenizer.json"
 CONFIG_FILE = "tokenizer_config.json"
@@ -27,7 +27,7 @@ class Pretrained(NamedTuple):
     other_settings: dict[str, object]  # of no use here, but to be saved again
 
 
-def read_pretrained(source: Source) -> Pretrained:
+def read_pretrained(source: TokenizerSource) -> Pretrained:
     path = source.find(TOKENIZER_FILE, vital=True)
     if path is None:
         raise OSError(

@@ -10,7 +10,7 @@ from huggingface_hub import utils as hub
 
 
 @dataclass
-class Source:
+class TokenizerSource:
     name: str
     revision: str | None = None
     token: str | bool | None = field(default=None, repr=False)

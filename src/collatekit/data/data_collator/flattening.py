@@ -11,8 +11,8 @@ from ...backends import Array, collator_framework, get_backend
 from ...columns.container import convert_arrays
 from ...columns.errors import nothing_to_pack, plain_number
 from ...columns.packed_rows import refuse_planned_rows
+from ...columns.ragged import Rows
 from ...columns.reading import check_aligned, read_integers
-from ...columns.segments import Segments
 from ...columns.stacking import stack_numbers
 from ...columns.table import Features, read_table
 from ...columns.values import Column, is_sequence
@@ -48,7 +48,7 @@ class DataCollatorWithFlattening(DefaultDataCollator):
         ids, lengths = read_integers("input_ids", table.require("input_ids"))
         if not len(ids):
             raise nothing_to_pack("input_ids")
-        rows = Segments([length for length in lengths if length])
+        rows = Rows([length for length in lengths if length])
         if not all(lengths) and table.source:  # an empty example may have any labels, or none
             table = read_table([row for row, length in zip(table.source, lengths, strict=True) if length])
             ids, lengths = read_integers("input_ids", table["input_ids"])
@@ -64,7 +64,7 @@ class DataCollatorWithFlattening(DefaultDataCollator):
         return convert_arrays(batch, backend)
 
 
-def _labels(given: Column | None, ids: Array, lengths: list[int], rows: Segments, separator: int) -> Array:
+def _labels(given: Column | None, ids: Array, lengths: list[int], rows: Rows, separator: int) -> Array:
     if given is None:
         labels = ids.copy()
     elif is_sequence(given[0]):
@@ -73,7 +73,7 @@ def _labels(given: Column | None, ids: Array, lengths: list[int], rows: Segments
         kept = [own if count else 0 for own, count in zip(given_lengths, lengths, strict=True)]
         check_aligned("labels", kept, lengths)
         if given_lengths != lengths:
-            labels = labels[Segments(given_lengths).spread(np.array(lengths) > 0)]
+            labels = labels[Rows(given_lengths).spread(np.array(lengths) > 0)]
     else:
         classes = stack_numbers("labels", given)[np.array(lengths) > 0]
         return classes.astype(np.float32 if classes.dtype.kind == "f" else np.int64)

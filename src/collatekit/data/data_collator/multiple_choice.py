@@ -11,7 +11,7 @@ from ...backends import Backend, to_numpy
 from ...columns.container import deliver
 from ...columns.conventions import PadValues
 from ...columns.errors import bad_value
-from ...columns.layout import Room
+from ...columns.layout import ExtraSize
 from ...columns.stacking import fitted, is_opaque, row_lengths, stack_numbers
 from ...columns.table import Features, Table, all_none, read_features
 from ...columns.values import Column, depth, is_sequence, to_integers
@@ -53,7 +53,7 @@ class DataCollatorForMultipleChoice(OneAlgorithm):
             elif not all_none(rows):
                 per_row[name] = stack_column(name, rows, backend)
 
-        padded, layout = pad_with(self, per_choice, backend, Room(), **padding_settings(self))
+        padded, layout = pad_with(self, per_choice, backend, ExtraSize(), **padding_settings(self))
         rectangular(layout, per_choice)
         batch = {name: _regrouped(value, count, choices) for name, value in padded.items()} | per_row
         if labels is not None:

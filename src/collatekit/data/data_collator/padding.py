@@ -14,7 +14,7 @@ from ..._mirror.tokenizer_padding import (
 from ...backends import get_backend
 from ...columns.container import deliver
 from ...columns.conventions import IGNORED_LABEL, PadValues
-from ...columns.layout import Layout, Room
+from ...columns.layout import ExtraSize, Layout
 from ...columns.media import joined_media
 from ...columns.ragged import Ragged
 from ...columns.reading import read_integers
@@ -83,7 +83,7 @@ def _pad(collator: DataCollatorWithPadding, features: Features) -> Batched:
     table = read_table(features, main_input(collator.tokenizer), settings.concat_columns)
     backend, start = get_backend(collator.return_tensors or "np"), settings.decoder_start_token_id
     rows = table.take("labels") if start is not None or _are_transcripts(collator, table.get("labels")) else None
-    batch = pad_as_asked(collator, table, collator.return_tensors, Room())
+    batch = pad_as_asked(collator, table, collator.return_tensors, ExtraSize())
     if rows is not None:
         labels = Ragged(*read_integers("labels", rows))
         if start is not None:

@@ -14,6 +14,7 @@ from ...columns.container import deliver
 from ...columns.conventions import IGNORED_LABEL
 from ...columns.errors import check_count, check_probability, check_size
 from ...columns.layout import round_up
+from ...columns.ragged import Ragged
 from ...columns.stacking import row_lengths
 from ...columns.table import Features, read_table
 from ...objectives.permutation import UNORDERED, draw_ranks, draw_spans, identity_mapping, permutation_mask
@@ -100,7 +101,7 @@ class _Permuting(Drawing[DataCollatorForPermutationLanguageModeling]):
         _check_size(count, width)
         examples = self.examples(grid)
         special = examples.special_or_padding()
-        with self.draws(backend, examples.ids, examples.rows, grid.names) as draws:
+        with self.draws(backend, Ragged(examples.ids, examples.rows), grid.names) as draws:
             targets = draw_spans(draws, examples.rows, self.probability, self.longest_span) & ~special
             ranks = draw_ranks(draws, examples.rows)
         # Ordinary tokens that are no targets come before everything else.

@@ -12,7 +12,7 @@ from ...backends import Array, Backend, Tensor, get_backend, imported_backend, t
 from ...columns.container import deliver
 from ...columns.conventions import PadValues
 from ...columns.errors import check_count
-from ...columns.layout import Layout, Room, round_up
+from ...columns.layout import ExtraSize, Layout, round_up
 from ...columns.reading import read_flat
 from ...columns.stacking import row_lengths, stack_numbers
 from ...columns.table import Features, Table, read_table
@@ -47,7 +47,7 @@ class DataCollatorForSeq2Seq(HasAddedOptions):
         name, rows = table.take_labels()
         if rows is None:
             unpadded = table.take("labels")  # beside a `label` that is None
-            batch = pad_as_asked(self, table, return_tensors, Room())
+            batch = pad_as_asked(self, table, return_tensors, ExtraSize())
             if unpadded is not None:
                 labels = to_integers("labels", stack_numbers("labels", unpadded))
                 batch.update(deliver({"labels": for_backend("labels", labels, backend)}, backend, table))
@@ -56,8 +56,8 @@ class DataCollatorForSeq2Seq(HasAddedOptions):
         layout = Layout(name, lengths, _label_width(self, max(lengths)), pads_on_left(self.tokenizer))
         shifts = hasattr(self.model, "prepare_decoder_input_ids_from_labels")
         following = {} if return_tensors is None else _take_decoder_columns(table, layout)
-        room = Room(bytes=8 * math.prod(layout.shape) * (1 + shifts + len(following)))
-        batch = pad_as_asked(self, table, return_tensors, room)
+        extra = ExtraSize(bytes=8 * math.prod(layout.shape) * (1 + shifts + len(following)))
+        batch = pad_as_asked(self, table, return_tensors, extra)
 
         labels = layout.place(to_integers(name, values, lengths), label_filler(self, name, self.label_pad_token_id))
         targets = {"labels": for_backend(name, labels, backend)}

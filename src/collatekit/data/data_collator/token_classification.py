@@ -12,7 +12,7 @@ from ...backends import Array, Backend
 from ...columns.container import deliver
 from ...columns.conventions import PadValues
 from ...columns.errors import bad_length, warn_once
-from ...columns.layout import Layout, Room
+from ...columns.layout import ExtraSize, Layout
 from ...columns.ragged import Ragged
 from ...columns.reading import check_aligned, read_flat, read_integers
 from ...columns.table import Features, Table, read_table
@@ -66,7 +66,7 @@ class DataCollatorForTokenClassification(OneAlgorithm):
         settings, table = settings_of(self), read_table(features)
         name, rows = table.take_labels()
         words = None if settings.word_labels is None else _take_word_ids(table, settings.word_labels, rows is not None)
-        batch, layout = pad_with(self, table, backend, Room(columns=rows is not None), **padding_settings(self))
+        batch, layout = pad_with(self, table, backend, ExtraSize(columns=rows is not None), **padding_settings(self))
         if rows is not None:
             ids, filler = rectangular(layout, table), label_filler(self, name, self.label_pad_token_id)
             values, lengths = read_flat(name, rows)

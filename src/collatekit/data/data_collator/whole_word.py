@@ -9,7 +9,7 @@ from ..._mirror.overrides import stock
 from ..._mirror.word_budget import FRAME, MAX_TARGETS, WordBudget
 from ...backends import NUMPY, Backend, Tensor, get_backend
 from ...columns.container import deliver
-from ...columns.segments import Segments
+from ...columns.ragged import Ragged, Rows
 from ...columns.table import Features, read_table
 from ...objectives.masking import replace_selected
 from ...objectives.vocabulary import Vocabulary
@@ -47,7 +47,7 @@ class DataCollatorForWholeWordMask(DataCollatorForLanguageModeling):
             grid = grid._replace(ids=grid.ids.astype(np.int32))  # upstream's NumPy path keeps it
         examples, override = words.examples(grid), words.override(backend)
         ordinary = ~examples.special_or_padding()
-        with words.draws(backend, examples.ids, examples.rows, grid.names) as draws:
+        with words.draws(backend, Ragged(examples.ids, examples.rows), grid.names) as draws:
             if examples.tokens_only:
                 selected = words.choose(draws, examples.rows, words.word_starts(examples, ordinary), ordinary)
             else:
@@ -71,7 +71,7 @@ class DataCollatorForWholeWordMask(DataCollatorForLanguageModeling):
         with words.generator(backend) as generator:
             draws = words.stream_draws(backend, generator)
             pieces, frame = np.char.startswith(tokens, "##"), np.isin(tokens, FRAME)
-            chosen = words.choose_pieces(draws, Segments([len(tokens)]), pieces, frame, max_predictions)
+            chosen = words.choose_pieces(draws, Rows([len(tokens)]), pieces, frame, max_predictions)
         return list(map(int, chosen))
 
     def torch_mask_tokens(self, inputs: Tensor, mask_labels: Tensor) -> tuple[Tensor, Tensor]:  # type: ignore[override]

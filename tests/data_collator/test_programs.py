@@ -18,10 +18,10 @@ from collatekit import DataCollatorForLanguageModeling as Masking
 from collatekit import DataCollatorForPermutationLanguageModeling as Permutation
 from collatekit import DataCollatorWithPadding as Padding
 from collatekit._mirror.overrides import is_stock
+from tests.data_collator.test_stored_rows import ROWS as LABELLED
+from tests.data_collator.test_stored_rows import collate, every_collator
 from tests.parity.odd_programs import torch_defaults
 from tests.support import lists, random_rows, rows_of, run_python, tiny_tokenizer
-from tests.trainer.test_stored_rows import ROWS as LABELLED
-from tests.trainer.test_stored_rows import collate, every_collator
 
 ROWS = random_rows(4)
 IDS = [[5, 6], [7]]

@@ -5,11 +5,11 @@ import pytest
 import transformers
 
 import collatekit as kit
-from tests.core.collators import marked_tokenizer
-from tests.models import tiny_model
+from tests.collators.kinds import marked_tokenizer
+from tests.columns.test_media import IMAGE, MEDIA, llava
+from tests.columns.test_media import ROWS as WITH_IMAGES
 from tests.support import pack_by_hand, rows_of, tiny_tokenizer
-from tests.tasks.test_media import IMAGE, MEDIA, llava
-from tests.tasks.test_media import ROWS as WITH_IMAGES
+from tests.training import tiny_model
 from utils.sweep.tiny import tiny_model as any_model
 
 T, IDS = marked_tokenizer(), [[5, 6], [7]]

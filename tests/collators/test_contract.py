@@ -12,7 +12,7 @@ import pytest
 import torch
 
 import collatekit
-from tests.core.collators import KINDS, build, marked_tokenizer, rows_for
+from tests.collators.kinds import KINDS, build, marked_tokenizer, rows_for
 from tests.support import FRAMEWORKS, framework_of, lists, pack_by_hand
 from utils.sweep.tiny import tiny_model
 

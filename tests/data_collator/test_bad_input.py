@@ -9,8 +9,8 @@ import pytest
 import collatekit
 from collatekit import DataCollatorForLanguageModeling as Masking
 from collatekit import DataCollatorForPermutationLanguageModeling as Permutation
+from tests.data_collator.test_stored_rows import collate, every_collator
 from tests.support import lists, random_rows, rows_of
-from tests.trainer.test_stored_rows import collate, every_collator
 
 IDS = [[5, 6], [7]]
 

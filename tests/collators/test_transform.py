@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import collatekit
-from tests.core.collators import TOKENIZER, DropWords, marked_tokenizer
+from tests.collators.kinds import TOKENIZER, DropWords, marked_tokenizer
 from tests.support import lists, rows_of
 
 ROWS = rows_of(input_ids=[[5, 6, 7], [8]])

@@ -10,9 +10,9 @@ from trl.trainer.dpo_trainer import DataCollatorForPreference as Peer
 import collatekit
 from collatekit import DataCollatorForPreference as Preference
 from collatekit import DataCollatorForSequences as Sequences
-from tests.models import arguments, tiny_model
 from tests.parity import strategies as some
 from tests.support import described, lists, rows_of, tiny_tokenizer
+from tests.training import arguments, tiny_model
 
 texts = st.lists(some.tokens, min_size=1, max_size=6)
 pairs = st.fixed_dictionaries(

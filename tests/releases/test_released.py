@@ -5,9 +5,9 @@ import pkgutil
 
 import pytest
 
-from tests.trainer import released
+from tests.releases import record
 
-SIGNATURES, OUTPUTS = released.read("signatures"), released.read("outputs")
+SIGNATURES, OUTPUTS = record.read("signatures"), record.read("outputs")
 pytestmark = pytest.mark.filterwarnings("ignore:.*model=")
 
 
@@ -28,7 +28,7 @@ def test_every_released_call_still_binds_to_the_same_names_and_defaults(path, st
     everything = {name: name for name, *_ in named}
     assert signature.bind(*positional, **keywords).arguments == signature.bind(**everything).arguments == everything
     signature.bind(**{name: name for name, _, *default in named if not default})
-    now = {name: (kind, default) for name, kind, *default in released.parameters(function)}
+    now = {name: (kind, default) for name, kind, *default in record.parameters(function)}
     assert all(now[name][1] == default for name, _, *default in named if default)
     assert {kind for _, kind, *_ in stored if kind.startswith("VAR_")} <= {kind for kind, _ in now.values()}
 
@@ -41,4 +41,4 @@ def test_our_own_collators_give_what_they_gave(call, expected):
         for mask, row in zip(masks, labels, strict=True):
             if isinstance(mask, list) and 1 in mask and mask.index(1):
                 row[mask.index(1)] = -100
-    assert released.Call(**call)() == expected
+    assert record.Call(**call)() == expected

@@ -1,4 +1,4 @@
-"""What is stored of a release. `python -m tests.trainer.released` writes the files of the current version."""
+"""What is stored of a release. `python -m tests.releases.record` writes the files of the current version."""
 
 import dataclasses
 import importlib
@@ -10,11 +10,11 @@ from pathlib import Path
 import numpy as np
 
 import collatekit
-from tests.core.collators import OwnMasking
-from tests.models import tiny_model
+from tests.collators.kinds import OwnMasking
 from tests.support import FRAMEWORKS, described, lists, random_rows, rows_of, tiny_tokenizer
+from tests.training import tiny_model
 
-STORED = Path(__file__).parent / "stored"
+STORED = Path(__file__).parent.parent / "stored"
 MODULES = ["collatekit", "collatekit.data.data_collator", "collatekit.tokenization_utils_base"]
 
 

@@ -15,10 +15,10 @@ from scipy import stats
 import collatekit
 from collatekit import DataCollatorForLanguageModeling as Masking
 from tests.parity import strategies as some
+from tests.randomness.test_by_example import KINDS, fates
 from tests.support import MASK, ROBERTA, VOCABULARY_SIZE, XLMR, lists, random_rows, tiny_tokenizer
-from tests.trainer.test_by_example import KINDS, fates
 
-FROZEN = Path(__file__).parent / "stored" / "masks-v1.json"
+FROZEN = Path(__file__).parent.parent / "stored" / "masks-v1.json"
 TOKENIZER = tiny_tokenizer(collatekit)
 TEXT = "Don't split “unbelievable”\n\n  words,x=12: 你好世界 🙂 ok."
 

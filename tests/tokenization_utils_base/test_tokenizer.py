@@ -131,7 +131,7 @@ def test_splitting_special_tokens_survives_a_pickle(tokenizer):
 
 
 def test_a_released_pickle_still_encodes_and_saves(tmp_path):
-    stored = pickle.loads((ROOT / "tests/trainer/stored/pickles-0.1.0.pickle").read_bytes())
+    stored = pickle.loads((ROOT / "tests/stored/pickles-0.1.0.pickle").read_bytes())
     found = (getattr(collator, "tokenizer", None) for collator, *_ in stored["collators"])
     old = next(tokenizer for tokenizer in found if isinstance(tokenizer, PreTrainedTokenizerFast))
     old.save_pretrained(tmp_path)

@@ -15,10 +15,10 @@ from collatekit import DataCollatorForFillInTheMiddle as Middle
 from collatekit import DataCollatorForMaskedDiffusion as Diffusion
 from docs.examples.mixture_of_denoisers import DENOISERS, TAGS, MixtureOfDenoisers
 from docs.examples.text_infilling import TextInfilling
-from tests.core.collators import TOKENIZER, build, marked_tokenizer
-from tests.core.test_named_draws import drawn
-from tests.models import tiny_model
+from tests.collators.kinds import TOKENIZER, build, marked_tokenizer
+from tests.randomness.test_named_draws import drawn
 from tests.support import CLS, MASK, SEP, lists, random_rows, rows_of, tiny_tokenizer
+from tests.training import tiny_model
 
 PRE, SUF, MID = TOKENIZER.convert_tokens_to_ids(["<fim_prefix>", "<fim_suffix>", "<fim_middle>"])
 WITH_BOS = marked_tokenizer(bos_token="[CLS]")

@@ -12,11 +12,11 @@ from hypothesis import strategies as st
 from scipy import stats
 
 import collatekit
-from collatekit.columns.segments import Segments
-from tests.core.collators import TOKENIZER
+from collatekit.columns.ragged import Rows
+from tests.collators.kinds import TOKENIZER
+from tests.randomness.test_mask_format import hashed
+from tests.releases.record import STORED
 from tests.support import PAD
-from tests.trainer.released import STORED
-from tests.trainer.test_mask_format import hashed
 
 
 def drawn(rows, ask, epoch=0, **options):
@@ -100,6 +100,6 @@ def test_draws_for_other_rows():
 @given(rows=st.lists(st.lists(st.integers(0, 3), max_size=6), min_size=1, max_size=4), count=st.integers(-1, 7))
 def test_the_lowest_are_chosen_and_ties_go_to_the_first(rows, count):
     priorities = np.array([value for row in rows for value in row], np.uint32)
-    found = Segments(list(map(len, rows))).smallest(priorities, None, np.array(count))
+    found = Rows(list(map(len, rows))).smallest(priorities, None, np.array(count))
     ranks = [np.argsort(np.argsort(row, kind="stable")) for row in rows]
     assert found.tolist() == (np.concatenate(ranks) < count).tolist()
