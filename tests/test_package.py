@@ -11,6 +11,7 @@ OUTER = [["__init__", "__main__"], ["overlay", "integrations", "inspection"]]
 MIRROR = [["data"], ["tokenization_utils_base"], ["_mirror"]]
 CORE = [
     ["collators", "packing"],
+    ["models"],
     ["attention"],
     ["objectives"],
     ["randomness"],
@@ -70,7 +71,9 @@ def test_imports_point_down_and_frameworks_stay_in_backends():
                 assert height[node.module.partition(".")[0]] < height[parts[0]], parts
             if isinstance(node, ast.Import) or (isinstance(node, ast.ImportFrom) and not node.level):
                 names = [node.module] if isinstance(node, ast.ImportFrom) else [alias.name for alias in node.names]
-                forbidden = {"transformers", "collatekit"} | (set() if parts[0] == "backends" else FRAMEWORKS)
+                forbidden = {"transformers", "collatekit"} | (
+                    set() if parts[0] in ("backends", "models") else FRAMEWORKS
+                )
                 assert not forbidden & {name.partition(".")[0] for name in names}, parts
 
 

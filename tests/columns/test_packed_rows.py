@@ -73,7 +73,7 @@ def test_other_positions_are_passed_on(tokenizer, positions):
 
 
 def test_lengths_that_do_not_add_up_and_an_unknown_form(tokenizer):
-    with pytest.raises(ValueError, match=r"'seq_lengths', row 1: \[1, 1\] are not the lengths of its 3 tokens"):
+    with pytest.raises(ValueError, match=r"'seq_lengths', row 1: \[1, 1\] do not add up to the row's 3 tokens"):
         Causal(tokenizer)(rows_of(input_ids=[[5], [5, 6, 7]], seq_lengths=[[1], [1, 1]]))
     for kind in (Causal, Masking):
         with pytest.raises(ValueError, match="attention='sdpa' is unknown"):

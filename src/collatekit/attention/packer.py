@@ -7,9 +7,9 @@ import numpy as np
 from ..backends import Array, Backend
 from ..columns.errors import bad_length, check_count, warn_once
 from ..columns.layout import PackedLayout
+from ..models.trial import choose_form
 from ..tokenizer_protocol import Tokenizer
 from .forms import Form, ModelFacts, facts_of, form_inputs
-from .trial import choose_form
 
 _UNASKED = (
     "Most models let packed examples attend to each other without an error. Pass model=model to have the inputs "

@@ -10,10 +10,10 @@ from typing import Any, Literal, get_args
 
 import numpy as np
 
-from .base import Array, ArrayOps, Backend, ModelRunner, Ops, Stream, Tensor
+from .base import Array, ArrayOps, Backend, Ops, Stream, Tensor
 from .numpy import BACKEND as NUMPY
 
-__all__ = ["NUMPY", "Array", "ArrayOps", "Backend", "ModelRunner", "Ops", "Stream", "Tensor"]
+__all__ = ["NUMPY", "Array", "ArrayOps", "Backend", "Ops", "Stream", "Tensor"]
 
 Framework = Literal["pt", "tf", "np", "jax"]  # those that collators serve
 

@@ -1,7 +1,7 @@
 """What a framework has to offer: conversion (`Backend`), random numbers (`Stream`) and arithmetic (`Ops`)."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, ClassVar
 
@@ -95,33 +95,6 @@ class ArrayOps(Ops, ABC):
         """The sum over the last axis, which is kept with size 1."""
 
 
-class ModelRunner(ABC):
-    """Runs a user's model on arrays."""
-
-    backend: "Backend"
-    name: str
-    config: object
-    dtype: str
-    vocabulary_size: int | None
-    has_position_table: bool
-    reserved_positions: int  # at the start of that table, as RoBERTa has two
-
-    @abstractmethod
-    def borrowed(self) -> AbstractContextManager[None]:
-        """Within this, the model evaluates. Afterwards it is as it was."""
-
-    @abstractmethod
-    def takes(self, keyword: str) -> bool: ...
-
-    @abstractmethod
-    def outputs(self, inputs: Mapping[str, object]) -> Array:
-        """Its logits, or else its first output."""
-
-    @abstractmethod
-    def gradient_reaches(self, inputs: Mapping[str, object], watched: Array, sources: Array) -> bool:
-        """Whether the outputs in the `watched` cells have a gradient in the `sources`. True if that cannot be found."""
-
-
 class Backend(ABC):
     name: ClassVar[str]
     tensor_types: ClassVar[tuple[type, ...]]
@@ -191,10 +164,6 @@ class Backend(ABC):
     def preserving_generators(self) -> AbstractContextManager[object]:
         """Afterwards, the framework's global generators are as they were."""
         return nullcontext()
-
-    def runner(self, model: object) -> ModelRunner | None:
-        """`None` for what is no model of this framework."""
-        return None
 
     def is_split_across_ranks(self) -> bool:
         """Whether the caller is a loader that makes the batches of all ranks, joins them and splits them again."""

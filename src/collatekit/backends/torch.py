@@ -6,8 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from .base import WORD_MASK, Array, ArrayOps, Backend, ModelRunner, Stream, Tensor
-from .torch_runner import TorchRunner
+from .base import WORD_MASK, Array, ArrayOps, Backend, Stream, Tensor
 
 _CPU, _META = torch.device("cpu"), torch.device("meta")
 _has_mode = torch.overrides.has_torch_function_unary
@@ -158,9 +157,6 @@ class TorchBackend(Backend):
         devices = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
         context: AbstractContextManager[object] = torch.random.fork_rng(devices)
         return context
-
-    def runner(self, model: object) -> ModelRunner | None:
-        return TorchRunner(model, self) if self.is_model(model) else None
 
     def is_split_across_ranks(self) -> bool:
         if self.rank() is None or torch.distributed.get_world_size() == 1:

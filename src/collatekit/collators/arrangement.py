@@ -69,7 +69,7 @@ class Arrangement:
         if self._is_flat:
             self._width = None
         elif batch.packing is not None:
-            self._width = self._width or batch.packing.width
+            self._width = self._width or batch.planned_width
         size = 0
         for column in own.values():
             size += 8 * len(column) * max(*column.rows.sizes, self._width or 0)
@@ -118,7 +118,7 @@ class Arrangement:
         if not self.is_packed:
             lengths = examples.sizes
             return Layout(name, lengths, round_up(self._width or max(lengths), multiple), left, extra)
-        groups = [len(examples)] if packing is None or self._is_flat else packing.groups
+        groups = [len(examples)] if packing is None or self._is_flat else packing.counts
         return PackedLayout(name, examples, groups, self._width, multiple, extra)
 
     def _placed(self, name: str, column: Ragged, layout: Layout) -> Array:

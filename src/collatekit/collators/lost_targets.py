@@ -55,4 +55,4 @@ def warn_of_truncation(owner: object, batch: Batch, whole: Mapping[str, Ragged],
 
 def _row(batch: Batch, lost: Array) -> int:
     example = int(lost.argmax()) % len(batch[batch.main])
-    return example if batch.packing is None else int(np.searchsorted(np.cumsum(batch.packing.groups), example, "right"))
+    return example if batch.packing is None else int(np.searchsorted(np.cumsum(batch.packing.counts), example, "right"))

@@ -6,14 +6,15 @@ from typing import Any, TypeAlias, cast
 import numpy as np
 
 from ..backends import Array
-from .conventions import TOKENIZER_MASKS, holds_ids, usual_filler
+from .conventions import LOSS_MASKS, TOKENIZER_MASKS, holds_ids, usual_filler
 from .errors import TRAINER_DROPS_IT, MissingColumnError, bad_value
 from .integer_lists import constant_bit
-from .packed_rows import read_packing
+from .packed_rows import SeqLengths
 from .ragged import Ragged, Rows
 from .reading import check_aligned, read_flat, read_integers
 from .stacking import is_opaque, row_lengths, stack_numbers
 from .table import Table, all_none
+from .unpacking import take_attention_mask, take_packing
 from .values import Column, depth, is_sequence, to_integers, to_numbers, to_python
 
 # A ragged column, an array of one number for each example, or a list of text.
@@ -42,13 +43,14 @@ class Batch(Mapping[str, Any]):
             table["labels"] = labels
         self._rows = Rows(self._stored)
         self._columns: dict[str, Value] = {main: Ragged(ids, self._rows)}
-        self._present = _read_attention(table, self._stored) if main == "input_ids" else None
-        self.packing = read_packing(table, self._rows, self._present, expects_packed) if main == "input_ids" else None
+        self._present = take_attention_mask(table, self._stored) if main == "input_ids" else None
+        self.planned_width = _planned_width(table)
+        self.packing = take_packing(table, self._rows, self._present, expects_packed) if main == "input_ids" else None
         if self.packing is not None:
-            self._cut(self.packing.kept, self.packing.examples)
-            whole = [name for name in table if not self.is_aligned(name)]
-            table.update({name: self.packing.per_example(name, table[name]) for name in whole})
-            table.media = {name: self.packing.media_per_example(rows) for name, rows in table.media.items()}
+            self._cut(self.packing.present, self.packing.examples)
+            counts, whole = self.packing.counts, [name for name in table if not self.is_aligned(name)]
+            table.update({name: _per_example(name, table[name], counts) for name in whole})
+            table.media = {name: _media_per_example(rows, counts) for name, rows in table.media.items()}
         self.names = take_names(table, id_column)
 
     def __getitem__(self, name: str) -> Any:
@@ -79,7 +81,7 @@ class Batch(Mapping[str, Any]):
     def _lines_up(self, name: str, rows: Column | None) -> bool:
         if rows is None or row_lengths(rows) != self._stored or is_opaque(rows):
             return False
-        by_chance = self.packing is not None and self.packing.groups == self._stored  # examples of one token
+        by_chance = self.packing is not None and self.packing.counts == self._stored  # examples of one token
         return not by_chance or usual_filler(name, 0) is not None
 
     def aligned(self, name: str) -> Ragged:
@@ -130,6 +132,32 @@ class Batch(Mapping[str, Any]):
         return column
 
 
+def _planned_width(table: Table) -> int | None:
+    """The width that a `PackedDataset` packed these rows for."""
+    if "seq_lengths" not in table and not table.gaps and not table.late:
+        return None
+    stated = table.get("seq_lengths", [row.get("seq_lengths") for row in table.source])
+    return max((row.width or 0 for row in stated if type(row) is SeqLengths), default=0) or None
+
+
+def _per_example(name: str, rows: Column, counts: list[int]) -> list[object]:
+    """In a packed row, a column without an entry for each token has one for each example, or one for the row."""
+    if row_lengths(rows) == counts:
+        return [entry for row in rows for entry in row]
+    if name in (*LOSS_MASKS, "labels") and is_sequence(rows[0]):
+        fix = "Give it one entry for each token, or one for each example."
+        raise bad_value(name, 0, rows[0], "fits neither the ids nor the examples of the packed rows", fix)
+    return [row for row, count in zip(rows, counts, strict=True) for _ in range(count)]
+
+
+def _media_per_example(rows: list[Any], counts: list[int]) -> list[Any]:
+    """A packed row has a list with an entry for each example, or one array that is joined already."""
+    entries: list[Any] = []
+    for row, count in zip(rows, counts, strict=True):
+        entries += row if type(row) is list and len(row) == count else [row, *[None] * (count - 1)]
+    return entries
+
+
 def read_value(name: str, rows: Column) -> Value:
     if is_opaque(rows):
         return list(to_python(rows))
@@ -141,19 +169,6 @@ def read_value(name: str, rows: Column) -> Value:
     values, lengths = read_integers(name, rows) if name.endswith("input_ids") else read_flat(name, rows)
     widened = to_integers(name, values, lengths) if values.dtype.kind == "u" and holds_ids(name) else values
     return Ragged(widened, Rows(lengths))
-
-
-def _read_attention(table: Table, id_lengths: list[int]) -> Array | None:
-    """Remove the attention mask. Return which tokens are present, or `None` if all are."""
-    rows = table.take("attention_mask")
-    if rows is None or (constant_bit(rows) == 1 and list(map(len, rows)) == id_lengths):
-        return None
-    values, lengths = read_flat("attention_mask", rows)
-    check_aligned("attention_mask", lengths, id_lengths)
-    if values.ndim != 1:
-        fix = "Give each row one flat mask. The padding and causal collators take square ones."
-        raise bad_value("attention_mask", 0, (lengths[0], *values.shape[1:]), "is its shape", fix)
-    return None if values.all() else values != 0
 
 
 def take_names(table: Table, id_column: str | None) -> list[int | str] | None:

@@ -3,17 +3,20 @@
 import collections
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ..attention.trial import ordinary_tokens, reaches
-from ..backends import ModelRunner, preserving_generators, to_numpy
+from ..backends import preserving_generators, to_numpy
 from ..columns.conventions import LOSS_MASKS
 from ..columns.values import is_sequence
 from ..hidden_state import rehearsal
+from ..models.trial import ordinary_tokens, reaches
 from .block import Collated, examples_in, segment_starts
 from .subject import Subject
+
+if TYPE_CHECKING:
+    from ..models.runner import ModelRunner
 
 _TRIES = 3
 _COMPARED = ("labels", "position_ids")
@@ -103,7 +106,7 @@ def shares_rows(one: Collated) -> list[int]:
     return [place for place, maybe in enumerate(packed) if maybe and examples_in(one.rows[place]) > 1]
 
 
-def leaks(subject: Subject, runner: ModelRunner, like: Mapping[str, Any]) -> bool:
+def leaks(subject: Subject, runner: "ModelRunner", like: Mapping[str, Any]) -> bool:
     """Whether two short examples, stored as the row `like` is and collated, attend to each other."""
     if getattr(subject.config, "is_encoder_decoder", False):  # its decoder attends to the whole row
         return True

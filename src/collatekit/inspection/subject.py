@@ -8,10 +8,10 @@ import re
 from collections.abc import Callable, Iterator, Mapping, Sized
 from typing import Any
 
-from ..attention.config import text_config
-from ..backends import imported_backend
 from ..columns.datasets import TableRows
 from ..columns.errors import check_count
+from ..models import runner_for
+from ..models.config import text_config
 from ..objectives.spelling import added_tokens
 from ..objectives.vocabulary import vocabulary_size
 
@@ -29,8 +29,7 @@ class Subject:
         self.tokenizer = getattr(tokenizer, "tokenizer", tokenizer)  # a processor has one
         if self.tokenizer is None:
             raise ValueError(f"{collator!r:.60} has no tokenizer. Pass one, as in audit(..., tokenizer=tokenizer).")
-        torch = imported_backend("pt")
-        self.runner = None if torch is None else torch.runner(model)
+        self.runner = runner_for(model)
         self.config = getattr(model, "config", None) if self.runner is None else self.runner.config
 
     @classmethod

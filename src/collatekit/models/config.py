@@ -1,6 +1,6 @@
 """What a model's config says and a trial on short rows cannot show."""
 
-from .forms import SLIDING, ModelFacts
+from ..attention.forms import SLIDING, ModelFacts
 
 # Settings that count tokens by their place in the row, and so bite only on rows wider than their value.
 _BY_PLACE = ("attention_chunk_size", "index_topk")

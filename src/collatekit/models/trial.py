@@ -3,17 +3,21 @@
 import contextlib
 import functools
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ..backends import Array, ModelRunner, imported_backend, preserving_generators
+from ..attention.forms import FULL, SLIDING, Form, ModelFacts, facts_of, form_inputs
+from ..backends import Array, get_backend
 from ..columns.layout import ExtraSize, PackedLayout
 from ..columns.ragged import Rows
 from ..objectives.vocabulary import vocabulary_size
 from ..tokenizer_protocol import Tokenizer
+from . import runner_for
 from .config import read_config, reserved_ids, text_config, uses_flash_attention
-from .forms import FULL, SLIDING, Form, ModelFacts, facts_of, form_inputs
+
+if TYPE_CHECKING:
+    from .runner import ModelRunner
 
 _PROBE, _BEFORE, _AFTER = 7, 5, 4  # tokens
 # How far rounding alone moves a model's outputs, as a share of their size, and how far at the very most.
@@ -30,8 +34,7 @@ _CANNOT_RUN = (
 def choose_form(model: object, tokenizer: Tokenizer, named: str | None, start: int) -> Form:
     """The cheapest form that is exact, or one that says why there is none. A `named` one is not tried."""
     facts_of(named)
-    torch = imported_backend("pt")
-    runner = None if torch is None else torch.runner(model)
+    runner = runner_for(model)
     if runner is None:
         if named is not None:
             return Form.of(named, ModelFacts())
@@ -43,7 +46,7 @@ def choose_form(model: object, tokenizer: Tokenizer, named: str | None, start: i
         return _refused(
             runner, facts._replace(start=None), f"cannot keep packed examples apart: {facts.refusal}. {_INSTEAD}"
         )
-    with preserving_generators(), runner.borrowed():
+    with runner.borrowed():
         try:
             trial = _Trial(runner, tokenizer)
         except Exception as error:  # whatever a model raises
@@ -53,14 +56,14 @@ def choose_form(model: object, tokenizer: Tokenizer, named: str | None, start: i
         return trial.cheapest_exact(facts, start)
 
 
-def _refused(runner: ModelRunner, facts: ModelFacts, reason: str) -> Form:
+def _refused(runner: "ModelRunner", facts: ModelFacts, reason: str) -> Form:
     return Form.of("refused", facts._replace(refusal=f"{runner.name} {reason}"))
 
 
 class _Trial:
     """One example, the probe, is watched while its company changes."""
 
-    def __init__(self, runner: ModelRunner, tokenizer: Tokenizer) -> None:
+    def __init__(self, runner: "ModelRunner", tokenizer: Tokenizer) -> None:
         self._runner = runner
         self._tokens = ordinary_tokens(runner, tokenizer)
         self._probe = {"input_ids": self._tokens[None, :_PROBE]}
@@ -140,7 +143,7 @@ class _Trial:
         ids = self._tokens[_PROBE : _PROBE + watched.size].reshape(watched.shape).copy()
         ids[watched] = np.tile(self._tokens[:_PROBE], 2)
         try:
-            inputs = {"input_ids": ids} | form_inputs(form, form.facts, layout, self._runner.backend)
+            inputs = {"input_ids": ids} | form_inputs(form, form.facts, layout, get_backend("pt"))
             outputs = self._runner.outputs(inputs)
             error = _distance(outputs[watched], np.concatenate([self._alone[0]] * 2))
             close = error <= self._rounding or (error <= _MOST_ROUNDING and error <= 4 * self._padded_error)
@@ -161,7 +164,7 @@ def _distance(found: Array, expected: Array) -> float:
     return float(np.linalg.norm(found - expected) / max(float(np.linalg.norm(expected)), 1e-30))
 
 
-def ordinary_tokens(runner: ModelRunner, tokenizer: Tokenizer) -> Array:
+def ordinary_tokens(runner: "ModelRunner", tokenizer: Tokenizer) -> Array:
     """64 ids that mean nothing special to the model."""
     size = runner.vocabulary_size or getattr(text_config(runner.config), "vocab_size", 0) or vocabulary_size(tokenizer)
     reserved = reserved_ids(runner.config) | set(getattr(tokenizer, "all_special_ids", ()))
@@ -170,7 +173,7 @@ def ordinary_tokens(runner: ModelRunner, tokenizer: Tokenizer) -> Array:
 
 
 def reaches(
-    runner: ModelRunner, tokens: Array, inputs: Mapping[str, Any], outputs: Array, changed: Array, watched: Array
+    runner: "ModelRunner", tokens: Array, inputs: Mapping[str, Any], outputs: Array, changed: Array, watched: Array
 ) -> bool:
     """Whether other `tokens` in the `changed` cells move the `watched` ones by even a bit."""
     others = np.where(changed, np.resize(tokens[::-1], changed.shape), inputs["input_ids"])

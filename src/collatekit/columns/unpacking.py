@@ -1,0 +1,175 @@
+"""The inverse of a layout: which cells of some rows are which example.
+
+This is the one place that reads attention masks, `seq_lengths` and positions that restart.
+"""
+
+import itertools
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..backends import Array, to_numpy
+from .conventions import IGNORED_LABEL
+from .errors import bad_value
+from .integer_lists import constant_bit
+from .packed_rows import SeqLengths
+from .ragged import Ragged, Rows
+from .reading import check_aligned, read_flat, read_integers
+from .stacking import row_lengths
+from .table import Table
+from .values import Column
+
+
+class Unpacked(NamedTuple):
+    """The examples in some rows. Cells are counted through all rows, as in a flattened batch."""
+
+    examples: Rows  # their lengths, without padding
+    counts: list[int]  # how many examples each row has
+    present: Array | None  # for each cell, whether it holds a token; `None` if all do
+
+    def cells(self) -> Ragged:
+        """The cells of each example."""
+        cells = np.arange(self.examples.total) if self.present is None else np.flatnonzero(self.present)
+        return Ragged(cells, self.examples)
+
+    def tokens(self, column: Array) -> Ragged:
+        """Each example's entries in a column that has one entry for each cell."""
+        return Ragged(column if self.present is None else column[self.present], self.examples)
+
+    def row_numbers(self) -> Array:
+        """The row of each example."""
+        return np.arange(len(self.counts)).repeat(self.counts)
+
+
+def unpack(rows: Rows, present: Array | None = None, positions: Array | None = None) -> Unpacked:
+    """A new example begins wherever the positions do not count on by one. Without positions, a row is one example.
+
+    `present` and `positions` have one entry for each cell.
+    """
+    tokens = _without_padding(rows, present)
+    if positions is None:
+        return Unpacked(tokens, [1] * len(rows), present)
+    starts = _breaks(positions if present is None else positions[present], tokens)
+    starts[tokens.firsts()] = True
+    return Unpacked(Rows(np.diff(np.flatnonzero(starts), append=tokens.total)), tokens.sum(starts).tolist(), present)
+
+
+def unpack_batch(batch: Mapping[str, Any], pad_id: int | None = None) -> Unpacked:
+    """The examples in the `input_ids` of any collator's batch. All axes but the last count as rows.
+
+    A flat attention mask marks the padding, and such rows are one example each unless their positions restart. Without
+    a mask, what ends a row with nothing but `pad_id` and has no label is padding.
+    """
+    ids = to_numpy(batch["input_ids"])
+    rows = Rows([ids.shape[-1]] * math.prod(ids.shape[:-1]))
+
+    def column(name: str) -> Array | None:
+        value = batch.get(name)
+        is_aligned = value is not None and not isinstance(value, Mapping) and tuple(np.shape(value)) == ids.shape
+        return to_numpy(value).reshape(-1) if is_aligned else None
+
+    mask, labels, positions = column("attention_mask"), column("labels"), column("position_ids")
+    if mask is None or mask.dtype.kind == "f":  # A float mask is that of sentence order prediction. It hides targets.
+        mask = column("segment_ids")
+    present = None if mask is None else mask != 0
+    if batch.get("seq_lengths") is not None:
+        stated = batch["seq_lengths"] if ids.ndim > 1 else [batch["seq_lengths"]]
+        return _unpack_by_lengths(list(stated), rows, present)
+    if present is None and pad_id is not None:
+        is_pad = ids.reshape(-1) == pad_id
+        is_pad = is_pad if labels is None else is_pad & (labels == IGNORED_LABEL)
+        present = ~is_pad if positions is None else ~_fillers(is_pad, unpack(rows, None, positions))
+    return unpack(rows, present, positions)
+
+
+def _fillers(is_pad: Array, found: Unpacked) -> Array:
+    """The cells of the segments that hold only padding, and that no token follows in their row."""
+    has_tokens = found.examples.sum(~is_pad) > 0
+    segments = Ragged(has_tokens, found.counts)
+    return found.examples.spread(~has_tokens & (segments.cumsum() == segments.spread(segments.sum())))
+
+
+def take_attention_mask(table: Table, id_lengths: list[int]) -> Array | None:
+    """Remove the rows' attention mask. Return which cells hold tokens, or `None` if all do."""
+    rows = table.take("attention_mask")
+    if rows is None or (constant_bit(rows) == 1 and list(map(len, rows)) == id_lengths):
+        return None
+    values, lengths = read_flat("attention_mask", rows)
+    check_aligned("attention_mask", lengths, id_lengths)
+    if values.ndim != 1:
+        problem = "is its shape, but this collator needs a flat mask"
+        fix = "Give each row one 0 or 1 for each token. Only the padding and causal collators take square masks."
+        raise bad_value("attention_mask", 0, (lengths[0], *values.shape[1:]), problem, fix)
+    return None if values.all() else values != 0
+
+
+def take_packing(table: Table, rows: Rows, present: Array | None, expected: bool) -> Unpacked | None:
+    """For stored rows that are packed, remove the columns that mark their examples. Other rows give `None`.
+
+    Programs also pass positions of their own, so positions mark examples only where they go back to one start. If
+    packed rows are `expected`, positions that count from 0 are enough, so that a row means the same in any batch.
+    """
+    stated = table.take_optional("seq_lengths", None)
+    if stated is not None:
+        found: Unpacked | None = _unpack_by_lengths(stated, rows, present)
+    elif "position_ids" in table and rows.total and row_lengths(table["position_ids"]) == rows.sizes:
+        positions, _ = read_flat("position_ids", table["position_ids"])
+        is_packed = positions.ndim == 1 and _mark_examples(unpack(rows, present).tokens(positions), expected)
+        found = unpack(rows, present, positions) if is_packed else None
+    else:
+        return None
+    if found is not None:
+        table.discard("position_ids")
+    return found
+
+
+def _without_padding(rows: Rows, present: Array | None) -> Rows:
+    return rows if present is None else Rows(rows.sum(present))
+
+
+def _breaks(positions: Array, rows: Rows) -> Array:
+    """For each token but a row's first, whether its position is not the one before it plus one."""
+    breaks = np.ones(rows.total, bool)
+    breaks[1:] = positions[1:] != positions[:-1] + 1
+    breaks[rows.firsts()] = False
+    return breaks
+
+
+def _mark_examples(positions: Ragged, expected: bool) -> bool:
+    values, rows = positions.values, positions.rows
+    breaks = _breaks(values, rows)
+    if not breaks.any():
+        return expected and rows.total > 0 and not values[rows.firsts()].any()
+    restarts = breaks & (values == values.min())
+    if (restarts == breaks).all():
+        return expected or int(np.count_nonzero(breaks)) < rows.total - len(rows.firsts())  # Some have to count up.
+    is_odd = rows.sum(breaks & ~restarts) > 0
+    if expected and (rows.sum(restarts) > 0)[~is_odd].any():
+        row = int(is_odd.argmax())
+        problem = "do not count up from one start, but other rows of the batch are packed and theirs do"
+        fix = "Let the positions of each example count from 0, or mark the examples with 'seq_lengths'."
+        raise bad_value("position_ids", row, values[rows.starts[row] : rows.ends[row]].tolist(), problem, fix)
+    return False
+
+
+def _unpack_by_lengths(stated: Column, rows: Rows, present: Array | None) -> Unpacked:
+    """The stated lengths may count the padding or leave it out. A row that states none is one example."""
+    tokens = _without_padding(rows, present)
+    if type(stated) is list:
+        stated = [[length] if row is None else row for row, length in zip(stated, tokens.sizes, strict=True)]
+        if set(map(type, stated)) == {SeqLengths} and list(map(sum, stated)) == tokens.sizes:  # Ours need no check.
+            return Unpacked(Rows(list(itertools.chain.from_iterable(stated))), list(map(len, stated)), present)
+    lengths, counts = read_integers("seq_lengths", [list(row) if type(row) is SeqLengths else row for row in stated])
+    by_row = Rows(counts)
+    totals, is_negative = by_row.sum(lengths), by_row.sum(lengths < 0) > 0
+    if not is_negative.any():
+        if (totals == tokens.lengths).all():
+            return Unpacked(Rows(lengths), counts, present)
+        if (totals == rows.lengths).all():
+            return Unpacked(_without_padding(Rows(lengths), present), counts, present)
+    row = int(((totals != tokens.lengths) | is_negative).argmax())
+    problem = f"do not add up to the row's {tokens.lengths[row]} tokens"
+    fix = "Give each example's length, and truncate the examples before you pack them."
+    raise bad_value("seq_lengths", row, lengths[by_row.starts[row] : by_row.ends[row]].tolist(), problem, fix)
