@@ -43,6 +43,7 @@ benchmark: install
 
 sweep: install
 	$(BIN)/python -m utils.sweep
+	$(BIN)/python -m utils.releases --run utils.sweep 4.57.6 4.50.3
 
 check-upstream: install
 	$(BIN)/python -m utils.check_upstream $(VERSION)

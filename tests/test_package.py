@@ -24,7 +24,7 @@ FRAMEWORKS = {"torch", "tensorflow", "jax", "mlx"}
 
 def test_the_public_names_beside_the_collators():
     expected = """
-        Collator Ragged Random PackedDataset TokenBudgetSampler pack audit
+        Batch Report Collator Ragged Random PackedDataset TokenBudgetSampler pack audit
         BatchEncoding CharSpan DataCollator DataCollatorMixin DataCollatorWithFlattening DataCollatorWithPadding
         DefaultDataCollator EpochCallback InputDataClass PaddingStrategy PreTrainedTokenizerBase PreTrainedTokenizerFast
         TensorType TokenSpan TruncationStrategy default_data_collator numpy_default_data_collator

@@ -1,6 +1,7 @@
 """Other releases of transformers, each in a folder that goes in front of `.venv` on PYTHONPATH.
 
 `python -m utils.releases [VERSION ...]` installs them; without arguments, all that the tests use.
+`python -m utils.releases --run MODULE VERSION ...` runs a module on each of them.
 """
 
 import os
@@ -63,5 +64,9 @@ def environment(version: str, overlay: bool, tensorflow: bool = False) -> dict[s
 
 
 if __name__ == "__main__":
-    for wanted in sys.argv[1:] or _TOKENIZERS:
-        release_folder(wanted)
+    if sys.argv[1:2] == ["--run"]:
+        for wanted in sys.argv[3:]:
+            subprocess.run([sys.executable, "-m", sys.argv[2]], env=environment(wanted, overlay=True), check=True)
+    else:
+        for wanted in sys.argv[1:] or _TOKENIZERS:
+            release_folder(wanted)

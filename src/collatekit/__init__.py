@@ -7,6 +7,7 @@ from .collators.fill_in_the_middle import DataCollatorForFillInTheMiddle
 from .collators.masked_diffusion import DataCollatorForMaskedDiffusion
 from .collators.preference import DataCollatorForPreference
 from .collators.sequences import DataCollatorForSequences
+from .columns.batch import Batch
 from .columns.ragged import Ragged
 from .data.data_collator import (
     DataCollator,
@@ -31,6 +32,7 @@ from .data.data_collator import (
     torch_default_data_collator,
 )
 from .inspection.audit import audit
+from .inspection.report import Report
 from .inspection.show import show
 from .integrations.trainer import EpochCallback
 from .packing.blocks import pack
@@ -54,6 +56,7 @@ __version__ = "0.2.0"
 _collatekit_startup.install(late=True)
 
 __all__ = [
+    "Batch",
     "BatchEncoding",
     "CharSpan",
     "Collator",
@@ -83,6 +86,7 @@ __all__ = [
     "PreTrainedTokenizerFast",
     "Ragged",
     "Random",
+    "Report",
     "TensorType",
     "TokenBudgetSampler",
     "TokenSpan",

@@ -101,7 +101,7 @@ def test_stored_masks_and_the_tokenizers_side(tokenizer):
         ("query", ROWS, "no list"),
         (["query"], ROWS, "'query' is missing.*remove_unused_columns"),
         (["a"], rows_of(a=[[[5]], [6]]), r"'a', row 1: \[6\] is no list of sequences"),
-        (["a"], rows_of(a=[[[5], [6]], [[None]]]), "'a', row 2: None.*2 sequences for each of yours"),
+        (["a"], rows_of(a=[[[5], [6]], [[None]]]), "'a', row 2: None.*2 sequences for each of your rows"),
     ],
 )
 def test_mistakes_are_named(tokenizer, columns, rows, message):

@@ -75,7 +75,7 @@ def test_patches_are_joined(tokenizer, framework, kind):
 
 def test_truncation_may_cut_text_and_no_placeholders(tokenizer):
     assert Causal(tokenizer, max_length=9, **MEDIA)(ROWS)["input_ids"].shape == (4, 9)
-    with pytest.raises(ValueError, match="row 3: length 11, and cutting it to 8 would cut an image's placeholders"):
+    with pytest.raises(ValueError, match="Row 3 has 11 tokens, and cutting it to 8 would cut an image's placeholders"):
         Causal(tokenizer, max_length=8, **MEDIA)(ROWS)
     unnamed = Causal(tokenizer, max_length=2, concat_columns=["pixel_values"])
     unnamed([ROWS[0], ROWS[2]])

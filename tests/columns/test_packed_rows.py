@@ -30,8 +30,8 @@ def test_one_row_for_each_packed_row_and_a_filler_that_is_a_segment(tokenizer, f
 
 def test_the_filler_of_a_flat_row(tokenizer):
     batch = lists(Causal(tokenizer, padding_free=True, pad_to_multiple_of=6, return_seq_idx=True)(EXAMPLES))
-    assert (batch["cu_seq_lens_q"], batch["max_length_q"]) == ([0, 2, 5, 7, 12], 5)
-    assert batch["labels"][0][7:] == [-100] * 5 and batch["seq_idx"][0][6:] == [2, 3, 3, 3, 3, 3]
+    assert (batch["cu_seq_lens_q"], batch["max_length_q"]) == ([0, 2, 5, 7, 10, 12], 3)
+    assert batch["labels"][0][7:] == [-100] * 5 and batch["seq_idx"][0][6:] == [2, 3, 3, 3, 4, 4]
 
 
 def test_max_length_cuts_each_example_and_columns_of_examples_come_apart(tokenizer):

@@ -69,7 +69,7 @@ def test_loss_and_gradients_are_those_of_each_example_alone(kind, name, attentio
 
 
 def test_the_check_fails_for_the_keys_that_nobody_chose():
-    with pytest.warns(UserWarning, match="model=.*attention=") as caught:
+    with pytest.warns(UserWarning, match="Pass model=model") as caught:
         collator = Causal(TOKENIZER, padding_free=True)
         batch, _ = collator(ROWS), collator(ROWS)
     assert len(caught) == 1 and lists(batch) == lists(Causal(TOKENIZER, padding_free=True, attention="flash")(ROWS))
@@ -105,7 +105,7 @@ def test_a_form_that_is_named(kind, name, options, keys):
 def test_a_model_that_leaks_is_refused_in_any_precision(monkeypatch, kind, name, dtype):
     monkeypatch.setattr(torch, "randn_like", torch.zeros_like)  # the small weights that blur a leak most
     model = tiny_model(kind, name).to(dtype)
-    message = f"{type(model).__name__} .*apart.*TokenBudgetSampler"
+    message = f"{type(model).__name__} cannot be packed: .*TokenBudgetSampler"
     with pytest.raises(ValueError, match=message):
         collator_for(kind, model=model, padding_free=True)
     collator = collator_for(kind, model=model)
@@ -146,7 +146,7 @@ def test_the_faintest_leak_is_told_from_rounding(leak, jitter, form):
 
 
 def test_a_model_that_cannot_run_or_is_no_torch_model_gets_advice():
-    with pytest.raises(ValueError, match=r'cannot run here.*attention="flash"'):
+    with pytest.raises(ValueError, match=r'cannot run here.*attention="positions"'):
         Causal(TOKENIZER, padding_free=True, model=tiny_model("causal", "llama").to("meta"))
     with pytest.raises(ValueError, match="no token affects another"):
         Masking(TOKENIZER, padding_free=True, model=tiny_model("masked", "mra"))  # which needs a CUDA kernel
@@ -159,7 +159,7 @@ def test_a_model_that_cannot_run_or_is_no_torch_model_gets_advice():
 def test_rows_wider_than_a_models_chunks_are_refused():
     collator = Causal(TOKENIZER, padding_free=True, model=tiny_model("causal", "llama4_text", attention_chunk_size=32))
     collator(ROWS[:1])
-    with pytest.raises(ValueError, match="beyond 32 by their place"):
+    with pytest.raises(ValueError, match="exact only up to 32"):
         collator(ROWS)
 
 
@@ -186,7 +186,7 @@ def test_the_trial_leaves_no_trace():
 
     before = state()
     collator = Causal(TOKENIZER, padding_free=True, model=model)
-    assert state() == before and len(passes) <= 1 + 6
+    assert state() == before and len(passes) <= 1 + 10
     reference = weakref.ref(model)
     model = None
     assert reference() is None and collator.model is None
@@ -214,8 +214,8 @@ def test_left_padding(kind, name, comes_padded):
 
 
 def test_a_subclass_keeps_its_own_model():
-    model = tiny_model("masked", "roberta")
-    for base in (Masking, Causal):
+    for base, kind in ((Masking, "masked"), (Causal, "causal")):
+        model = tiny_model(kind, "roberta")
 
         class Own(base):
             def __init__(self, *args, **kwargs):

@@ -1,7 +1,8 @@
-"""Any architecture as a tiny random model, with its windows shorter than the sweep's rows."""
+"""Any architecture as a tiny random model, without dropout and with a short sliding window."""
 
 import copy
 import importlib
+import re
 from typing import Any
 
 VOCABULARY, WINDOW = 160, 6
@@ -26,10 +27,10 @@ _SIZES = {
     2: "num_experts_per_tok num_experts_per_token moe_k moe_topk top_k_experts",
     1: "n_group topk_group first_k_dense_replace n_groups mamba_n_groups",
     0: "num_kv_shared_layers",
-    WINDOW: "sliding_window window_size attention_window attention_window_size sliding_window_size",
-    2 * WINDOW: "local_attention",
 }
 _SIZE_OF = {name: size for size, names in _SIZES.items() for name in names.split()}
+_WINDOWS = ("sliding_window", "window_size", "attention_window", "attention_window_size", "sliding_window_size")
+_NOISE = re.compile("dropout|pdrop|layerdrop|drop_?path|drop_rate|jitter")
 _NEEDED = ("num_key_value_heads", "head_dim", "num_experts_per_tok", "n_routed_experts")  # where they are `None`
 _LAYERS = 4
 _COUNTS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers")
@@ -60,20 +61,23 @@ def architectures() -> list[tuple[str, str]]:
     return [(kind, name) for kind, names in mappings.items() for name in names]
 
 
-def _shrunk(settings: dict[str, Any]) -> dict[str, Any]:
+def _shrunk(settings: dict[str, Any], window: int) -> dict[str, Any]:
+    sizes = _SIZE_OF | dict.fromkeys(_WINDOWS, window) | {"local_attention": 2 * window}
     layers = next((settings[name] for name in _COUNTS if isinstance(settings.get(name), int)), None)
     small: dict[str, Any] = {}
     for name, value in settings.items():
         if name == "per_layer_config":
             continue
         if isinstance(value, dict) and name.endswith("config"):
-            value = _shrunk(value)
-        elif name in _SIZE_OF and (type(value) is int or (value is None and name in _NEEDED)):
-            value = _SIZE_OF[name]
+            value = _shrunk(value, window)
+        elif _NOISE.search(name) and isinstance(value, float):
+            value = 0.0
+        elif name in sizes and (type(value) is int or (value is None and name in _NEEDED)):
+            value = sizes[name]
         elif isinstance(value, list) and len(value) == layers and not name.endswith("token_id"):
             # Every kind of layer stays.
             kinds = [kind for index, kind in enumerate(value) if kind not in value[:index]]
-            value = [_SIZE_OF.get(name, kind) for kind in (kinds * _LAYERS)[:_LAYERS]]
+            value = [sizes.get(name, kind) for kind in (kinds * _LAYERS)[:_LAYERS]]
         elif name.endswith(("token_id", "token_index")) and isinstance(value, int) and value >= VOCABULARY:
             value = 0 if name.startswith("pad") else VOCABULARY - 1 - len(small) % 40
         small[name] = value
@@ -82,10 +86,10 @@ def _shrunk(settings: dict[str, Any]) -> dict[str, Any]:
     return small
 
 
-def tiny_model(kind: str, name: str, attention: str | None = None, **settings: object) -> Any:
+def tiny_model(kind: str, name: str, attention: str | None = None, *, window: int = WINDOW, **settings: object) -> Any:
     torch, transformers = importlib.import_module("torch"), importlib.import_module("transformers")
     default = transformers.AutoConfig.for_model(name)
-    small = _shrunk(copy.deepcopy(default.to_dict())) | _SETTINGS.get(name, {}) | settings
+    small = _shrunk(copy.deepcopy(default.to_dict()), window) | _SETTINGS.get(name, {}) | settings
     if kind == "causal" and "is_decoder" in small:
         small["is_decoder"] = True
     for key in ("model_type", "transformers_version"):
@@ -102,5 +106,6 @@ def tiny_model(kind: str, name: str, attention: str | None = None, **settings: o
     model = build().eval()
     with torch.no_grad():  # weights that start small, or at zero, would hide a leak
         for weight in model.parameters():
-            weight += torch.randn_like(weight) * 0.05
+            noise = torch.randn_like(weight) * 0.05
+            weight += noise * weight.requires_grad  # A fixed table, such as RoFormer's sines, has to stay as it is.
     return model

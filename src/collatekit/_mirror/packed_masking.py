@@ -1,20 +1,21 @@
 """Masking without padding between the examples: `padding_free=True`, and rows that come packed."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ..attention.packer import expects_packed, form_for_model
-from ..backends import Backend, Tensor, to_numpy
-from ..collators.arrangement import Arrangement
+from ..backends import NUMPY, Backend, Tensor, to_numpy
 from ..collators.base import Collator
-from ..collators.returned import goes_with_ids
+from ..collators.returned import Columns, goes_with_ids, sort_columns
+from ..collators.steps import Steps, expects_packed
 from ..columns.batch import Batch
 from ..columns.conventions import holds_ids
 from ..columns.errors import nothing_to_pack
+from ..columns.layout import Layout
 from ..columns.reading import read_flat
 from ..columns.stacking import fitted, row_lengths
 from ..columns.table import Table
+from ..models.choice import Request, choose_form
 from .calls import Batched
 from .grid import Grid
 from .masked_batch import read_guide, take_guides
@@ -34,11 +35,24 @@ class _Unmasked(Collator):
     predicts_next = True
 
 
+class _MaskingSteps(Steps):
+    """The core's steps after the masking, with the dtypes of the padded batches."""
+
+    def converted(self, arrays: dict[str, Any], columns: Columns, layout: Layout) -> dict[str, Any]:
+        for name, value in arrays.items():
+            if isinstance(value, np.ndarray):
+                arrays[name] = fitted(
+                    name, value.astype(np.int64, copy=False) if holds_ids(name) else value, self.backend
+                )
+        return arrays | per_example_columns(columns.passed_back, self.backend)
+
+
 def ask_model(collator: "DataCollatorForLanguageModeling", model: object) -> None:
     settings = settings_of(collator)
-    form = form_for_model(settings, model)
+    request = Request.of(settings, predicts_next=not settings.mlm)
+    form = choose_form(model, request, settings.padding_free)
     set_option(collator, "attention", form)
-    if form.facts.start and not settings.position_ids_start:
+    if form.facts.start and not request.start:
         set_option(collator, "position_ids_start", form.facts.start)
 
 
@@ -46,10 +60,10 @@ def comes_packed(table: Table, settings: "DataCollatorForLanguageModeling") -> b
     """Without masking, upstream's programs pack by positions themselves, so only `seq_lengths` count there."""
     if "seq_lengths" in (*table, *table.gaps, *table.late):
         return table.copy().take_optional("seq_lengths", None) is not None
-    if "position_ids" not in table or not (settings.mlm or expects_packed(settings)):
+    if "position_ids" not in table or not (settings.mlm or expects_packed(settings.attention)):
         return False
     try:
-        return Batch(table.copy(), "input_ids", None, (), expects_packed(settings)).packing is not None
+        return Batch(table.copy(), "input_ids", None, (), expects_packed(settings.attention)).packing is not None
     except ValueError:  # the padded route names what is wrong, if upstream would not take it either
         return False
 
@@ -59,13 +73,15 @@ class PackedBatch:
 
     def __init__(self, masking: Masking, table: Table, guides: tuple[str, ...]) -> None:
         settings = masking.settings
-        self._owner = masking.collator
         self._core = (_Masked if settings.mlm else _Unmasked)(
             masking.tokenizer,
             pad_to_multiple_of=settings.pad_to_multiple_of,
             padding_free=settings.padding_free,
             pad_values=settings.pad_values,
             attention=settings.attention,
+            rng=settings.rng,
+            seed=settings.seed,
+            id_column=masking.id_column,
             position_ids_start=settings.position_ids_start,
             return_seq_idx=settings.return_seq_idx,
         )
@@ -73,7 +89,9 @@ class PackedBatch:
         lengths = row_lengths(table["input_ids"]) or read_flat("input_ids", table["input_ids"])[1]
         for name, rows in taken.items():
             table[name] = np.split(read_guide(name, rows, lengths), np.cumsum(lengths)[:-1])
-        self._batch = batch = Batch(table, "input_ids", masking.id_column, (), expects_packed(settings))
+        self._steps = _MaskingSteps(self._core, NUMPY)
+        self._steps.owner = masking.collator
+        self._batch = batch = self._steps.read_batch(table)
         table.require_all(masking.collator)
         batch.drop_padding()
         ids = batch["input_ids"]
@@ -91,12 +109,7 @@ class PackedBatch:
         batch, ids = self._batch, self._batch["input_ids"]
         returned = {name: batch[name] for name in batch if goes_with_ids(self._core, batch, name)}
         returned |= {"input_ids": ids.like(to_numpy(inputs)[0]), "labels": ids.like(to_numpy(labels)[0])}
-        arranged = Arrangement(self._core, batch, returned, backend, owner=self._owner)
-        columns = {
-            name: fitted(name, value.astype(np.int64, copy=False) if holds_ids(name) else value, backend)
-            if isinstance(value, np.ndarray)
-            else value
-            for name, value in arranged.columns.items()
-        }
         others = {name: rows for name, rows in batch.table.items() if name not in returned}
-        return arranged.delivered(columns | per_example_columns(others, backend))
+        steps, steps.backend = self._steps, backend
+        columns = sort_columns(self._core, batch, returned, steps.owner)._replace(passed_back=others)
+        return steps.emit(*steps.lay_out(steps.truncate(columns)))

@@ -1,1 +1,1 @@
-"""What keeps packed examples apart in a model, and the trial that finds it."""
+"""The inputs that keep packed examples apart in a model."""

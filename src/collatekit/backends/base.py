@@ -35,6 +35,10 @@ class Stream(ABC):
     @abstractmethod
     def load(state: Any) -> Any: ...
 
+    def checkpoint(self) -> Callable[[], object] | None:
+        """A function that puts the generator back to where it is now, if the framework allows that."""
+        return None
+
     @abstractmethod
     def bernoulli(self, like: Tensor, probability: float) -> Tensor:
         """One coin for each cell of `like`."""
@@ -103,6 +107,9 @@ class Backend(ABC):
     holds_text: ClassVar[bool] = False
     default_float: ClassVar[type] = np.float32
 
+    def __init__(self) -> None:
+        self.narrows_integers = type(self).integer_limits is not Backend.integer_limits
+
     def owns(self, value: object) -> bool:
         return isinstance(value, self.tensor_types)
 
@@ -165,7 +172,7 @@ class Backend(ABC):
         """Afterwards, the framework's global generators are as they were."""
         return nullcontext()
 
-    def is_split_across_ranks(self) -> bool:
+    def batch_will_be_dispatched(self) -> bool:
         """Whether the caller is a loader that makes the batches of all ranks, joins them and splits them again."""
         return False
 

@@ -1,4 +1,6 @@
+import functools
 import inspect
+import sys
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
@@ -41,6 +43,10 @@ class TorchStream(Stream):
     @staticmethod
     def load(state: Any) -> Any:
         return torch.Generator().set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
+
+    def checkpoint(self) -> Callable[[], object] | None:
+        generator = torch.default_generator if self.generator is None else self.generator
+        return functools.partial(generator.set_state, generator.get_state())
 
     def bernoulli(self, like: Array, probability: float) -> Tensor:
         if self._device is not _CPU or torch.get_default_dtype() is not torch.float32:
@@ -158,8 +164,12 @@ class TorchBackend(Backend):
         context: AbstractContextManager[object] = torch.random.fork_rng(devices)
         return context
 
-    def is_split_across_ranks(self) -> bool:
-        if self.rank() is None or torch.distributed.get_world_size() == 1:
+    def batch_will_be_dispatched(self) -> bool:
+        release = getattr(sys.modules.get("accelerate"), "__version__", None)
+        if release is None:
+            return False
+        is_alone = self.rank() is None or torch.distributed.get_world_size() == 1
+        if is_alone and tuple(map(int, release.split(".")[:2])) > (1, 12):  # It then leaves a single batch as it is.
             return False
         loader = _caller("accelerate.data_loader", "__iter__")
         return type(loader).__name__ == "DataLoaderDispatcher" and not getattr(loader, "split_batches", False)

@@ -1,60 +1,85 @@
-"""The base of every collator of our own, and of users'."""
+"""The base of every collator of our own, and of users' collators."""
 
 import contextlib
+import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, cast, overload
 
-import numpy as np
-
-from ..attention.forms import Attention, facts_of
-from ..attention.packer import expects_packed, form_for_model
+from ..attention.forms import Attention, checked_form
 from ..backends import Array, Backend, Framework, collator_framework, get_backend
 from ..columns.batch import Batch, Value
-from ..columns.conventions import PadValues, holds_ids
-from ..columns.layout import pads_left
-from ..columns.stacking import fitted
-from ..columns.table import Features, Table, read_table, warn_dropped
-from ..hidden_state import current_state, has_hidden, hidden
-from ..randomness.named import Keys, Random
+from ..columns.conventions import PadValues
+from ..columns.table import Features
+from ..hidden_state import current_state
+from ..models.choice import Request, choose_form
+from ..randomness.named import Random
 from ..randomness.source import FollowsEpochs, Rng, Seeding, Source
 from ..tokenizer_protocol import Tokenizer
-from .arrangement import Arrangement, length_limits
+from .steps import Steps, length_limits
 
 if TYPE_CHECKING:
     from collatekit import BatchEncoding
 
 
-class _TriedModel:
-    """Runs the trial as the constructor assigns the model, so that no `__post_init__` can skip it, and keeps nothing.
+def is_assigned_by_constructor() -> bool:
+    """Whether the assignment in progress is one of those in the `__init__` that `@dataclass` writes."""
+    frame = sys._getframe(2)
+    while frame.f_code.co_name == "__setattr__" and frame.f_back is not None:
+        frame = frame.f_back
+    return frame.f_code.co_name == "__init__" and frame.f_code.co_filename == "<string>"
 
-    Whatever else is assigned to `model` is a subclass's own.
+
+class _TriedModel:
+    """Runs the trial when the constructor assigns the model, so that a subclass's `__post_init__` cannot skip it.
+
+    The collator does not keep that model. Whatever a program assigns to `model` later is the program's own.
     """
 
     def __get__(self, collator: object, owner: type | None = None) -> object:
         return None if collator is None else vars(collator).get("model")
 
     def __set__(self, collator: "Collator", model: object) -> None:
-        if "return_seq_idx" not in vars(collator) or has_hidden(collator, _TriedModel):
+        if not is_assigned_by_constructor():
             vars(collator)["model"] = model
-            return
-        hidden(collator, _TriedModel)
-        if model is not None:
-            form = form_for_model(collator, model)
+        elif model is not None:
+            request = Request.of(collator._collatekit_steps.options_of(collator), collator.predicts_next)
+            form = choose_form(model, request, collator.padding_free)
             collator.attention = cast(Attention, form)
-            collator.position_ids_start = collator.position_ids_start or form.facts.start or 0
+            collator.position_ids_start = request.start or form.facts.start or 0
 
 
 @dataclass
 class Collator(FollowsEpochs):
-    """Reads rows, calls `transform`, truncates, pads or packs, and converts. A subclass writes `transform`.
+    """The base class for a collator with an objective of your own. A subclass writes `transform`.
 
-    Rows are cut to `max_length` on the tokenizer's `truncation_side`, and padded on its `padding_side` to the longest
-    or, with `padding="max_length"`, to that. `pad_values` maps columns to their fillers, and the
-    `concat_columns` of all rows, such as images, are joined along their first axis.
+    A call reads the rows, calls `transform`, truncates, pads or packs, and converts the result to tensors.
 
-    `padding_free` gives one flat row. What keeps its examples apart, and those of rows that come packed, is found by
-    a trial on `model` or named by `attention`.
+    Args:
+        tokenizer: It gives the pad token, or else EOS, and the sides to pad and to truncate on.
+        max_length: The most tokens that an example keeps.
+        padding: `True` pads to the longest example, and `"max_length"` pads to `max_length`.
+        pad_to_multiple_of: The width of a batch is rounded up to a multiple of this.
+        padding_free: Put all examples of a batch into one row, without padding.
+        pad_values: The value to pad each named column with. It is needed for columns that are not standard.
+        concat_columns: Columns that are joined along their first axis, such as the patches of images.
+        return_tensors: `"pt"`, `"tf"`, `"np"` or `"jax"`.
+        seed: It gives the collator a random generator of its own.
+        rng: With `"example"`, an example's random draws depend only on the seed, the epoch and that example.
+        id_column: With `rng="example"`, the column that identifies an example in place of its tokens.
+        attention: The inputs that keep packed examples apart. Leave it out, and pass `model` instead.
+        position_ids_start: The first position of each packed example, such as 2 for RoBERTa. `model` finds it too.
+        return_seq_idx: Add `seq_idx`, the number of each token's example, to packed batches.
+        model: A torch model. The constructor tries on it which inputs keep packed examples apart, and then lets it go.
+
+    Example:
+        >>> import collatekit
+        >>> class DropFirstToken(collatekit.Collator):
+        ...     def transform(self, batch, random):
+        ...         return {"input_ids": batch["input_ids"].slice(1)}
+        >>> tokenizer = collatekit.PreTrainedTokenizerFast.from_pretrained("google-t5/t5-small")
+        >>> DropFirstToken(tokenizer)([{"input_ids": [5, 6, 7]}, {"input_ids": [8, 9]}])["input_ids"].tolist()
+        [[6, 7], [9, 0]]
     """
 
     tokenizer: Tokenizer
@@ -74,26 +99,35 @@ class Collator(FollowsEpochs):
     return_seq_idx: bool = False
     model: object = _TriedModel()
 
-    # The column that every row has, and that an example is known by.
+    # The column that every row has, and that identifies an example.
     main_column: ClassVar[str] = "input_ids"
-    # Columns that do not line up with the ids, such as a decoder's targets. They are padded on the right.
+    # The columns that do not line up with the ids, such as a decoder's targets. They are padded on the right.
     own_width: ClassVar[tuple[str, ...]] = ()
-    # Whether a label is predicted from the token before it. `None`: where an example's labels are its own ids.
+    # Whether a label is predicted from the token before it. `None` means: if an example's labels are its own ids.
     predicts_next: ClassVar[bool | None] = None
-
-    # What columns are padded with, where neither 0 nor `pad_values` is right.
+    # The values that columns are padded with, where 0 is wrong and `pad_values` names none.
     fillers: ClassVar[PadValues] = {}
 
+    _collatekit_steps: ClassVar[type[Steps]] = Steps
+
     def __post_init__(self) -> None:
-        Seeding.checked(self.seed, self.rng, self.id_column)
+        options = self._collatekit_steps.options_of(self)
+        Seeding.checked(options.seed, options.rng, options.id_column)
         collator_framework(self.return_tensors)
-        length_limits(self)
-        facts_of(self.attention)
+        length_limits(options)
+        if options.attention is not None:  # As a form, a name is unequal to the same name with a model's facts.
+            self.attention = cast(Attention, checked_form(options.attention))
 
     def transform(self, batch: Batch, random: Random) -> Mapping[str, Value]:
-        """The columns of the batch by name: `input_ids`, others that line up with it, and those in `own_width`.
+        """Return the columns of the batch by name. By default, those are all columns of the rows.
 
-        An array or a list gives one value for each example.
+        Args:
+            batch: The columns of the rows, without padding.
+            random: Named random draws for these examples.
+
+        Returns:
+            `input_ids` as a `Ragged`, and any other columns. A `Ragged` lines up with the ids unless `own_width` names
+            it. An array or a list has one value for each example.
         """
         return batch
 
@@ -102,33 +136,16 @@ class Collator(FollowsEpochs):
     @overload
     def __call__(self, features: Features, return_tensors: Framework | None = None) -> "BatchEncoding[Any]": ...
     def __call__(self, features: Features, return_tensors: Framework | None = None) -> "BatchEncoding[Any]":
+        """Make a batch of `features`, a list of rows or a dict of columns. `return_tensors` overrides the option."""
         return self._collate(features, get_backend(collator_framework(return_tensors or self.return_tensors)))
 
     def _collate(self, features: Features, backend: Backend) -> "BatchEncoding[Any]":
-        batch = self._batch(read_table(features, self.main_column, self.concat_columns))
-        batch.drop_padding()
-        arranged = Arrangement(self, batch, self.transform(batch, self._random(batch, backend)), backend)
-        if batch.table.late:
-            warn_dropped(self, batch.table.late)
-        return arranged.delivered({name: converted(name, value, backend) for name, value in arranged.columns.items()})
-
-    def _batch(self, table: Table) -> Batch:
-        return Batch(table, self.main_column, self.id_column, self.own_width, expects_packed(self))
-
-    def _pads_left(self) -> bool:
-        return pads_left(getattr(self.tokenizer, "padding_side", "right"))
+        with self._collatekit_steps(self, backend) as steps:
+            batch = steps.read(features)  # checked columns, with one entry for each example
+            columns = steps.transform(batch)  # the objective
+            columns = steps.truncate(columns)  # at most max_length tokens for each example
+            columns, layouts = steps.lay_out(columns)  # where each token goes, padded or packed
+            return steps.emit(columns, layouts)  # tensors, with the inputs that say what each token may see
 
     def _generator(self, backend: Backend, seed: int | None) -> contextlib.AbstractContextManager[object]:
         return current_state(self, Source).stream(backend, seed)
-
-    def _random(self, batch: Batch, backend: Backend) -> Random:
-        return Random(batch[batch.main], Keys(self, batch.names, backend, self._generator))
-
-
-def converted(name: str, value: Any, backend: Backend) -> Any:
-    if not isinstance(value, np.ndarray):
-        return value
-    if value.dtype.kind == "f" and value.itemsize == 8:
-        return backend.default_floats(value)
-    narrow = value.dtype.kind == "i" and value.itemsize < 8 and holds_ids(name)  # torch's losses take int64 alone
-    return fitted(name, value.astype(np.int64) if narrow else value, backend)

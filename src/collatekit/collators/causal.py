@@ -2,6 +2,7 @@
 
 import functools
 import operator
+import re
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 
@@ -9,6 +10,7 @@ import numpy as np
 
 from ..columns.batch import Batch, Value
 from ..columns.conventions import IGNORED_LABEL, LOSS_MASKS, TOKENIZER_NOTES
+from ..columns.errors import warn_once
 from ..columns.values import to_integers
 from ..randomness.named import Random
 from .base import Collator
@@ -37,11 +39,21 @@ class CausalLM(Collator):
             columns["attention_mask"] = ids.like((~padding).astype(np.int64))
         if self.ignore_token_ids is not None:
             ignored.append(np.isin(ids.values, list(self.ignore_token_ids)))
-        if not (ignored or "labels" in batch):
-            return {**columns, "labels": ids}
         labels = ids.values
         if "labels" in batch:
             labels = to_integers("labels", batch.aligned("labels").values, ids.lengths.tolist())
         if ignored:
             labels = np.where(functools.reduce(operator.or_, ignored), IGNORED_LABEL, labels)
-        return {**columns, "labels": ids.like(labels)}
+        for name in filter(_looks_like_a_loss_mask, columns):
+            if columns[name].values.ndim == 1 and ((columns[name].values == 0) & (labels != IGNORED_LABEL)).any():
+                message = (
+                    f"Column {name!r} looks like a loss mask, but this collator only passes it on, so tokens are "
+                    "scored where it is 0. Rename it to 'completion_mask', unless your own loss applies it."
+                )
+                warn_once(self, message)
+        return {**columns, "labels": ids if labels is ids.values else ids.like(labels)}
+
+
+@functools.lru_cache(maxsize=256)
+def _looks_like_a_loss_mask(name: str) -> bool:
+    return re.search("(loss|label|target|train|assistant|completion|response|answer).*_masks?$", str(name)) is not None

@@ -13,7 +13,7 @@ from ..columns.ragged import Ragged, Rows
 from ..randomness.named import Random
 from ..tokenizer_protocol import Tokenizer
 from .causal import CausalLM
-from .returned import passed_on
+from .returned import goes_with_ids, refuse_left_behind
 
 # The marks of the prefix, the suffix and the middle, as tokenizers spell them.
 _SPELLINGS = [
@@ -37,10 +37,26 @@ _ORDERS = np.array(
 
 @dataclass(kw_only=True)
 class DataCollatorForFillInTheMiddle(CausalLM):
-    """With probability `rate`, two uniform cuts make a row `PRE prefix SUF suffix MID middle`, or with `spm_rate`
-    `PRE SUF suffix MID prefix middle`. A leading BOS and a final EOS stay where they are.
+    """Teaches a causal model to write between two texts. It moves a random middle part of a row to the row's end.
 
-    `marks` are the ids of PRE, SUF and MID. Labels are as for `DataCollatorForCausalLM`.
+    A row becomes `PRE prefix SUF suffix MID middle`, or else `PRE SUF suffix MID prefix middle`. A leading BOS and a
+    final EOS stay where they are. The labels are those of `DataCollatorForCausalLM`.
+
+    Args:
+        tokenizer: It gives the pad token, and the three marks if it spells them as a known code model does.
+        rate: The probability that a row is reordered.
+        spm_rate: The probability that a reordered row gets the second order, with the suffix first.
+        marks: The ids of PRE, SUF and MID.
+        ignore_token_ids: Tokens that are never scored.
+
+    The other arguments are those of `Collator`.
+
+    Example:
+        >>> import collatekit
+        >>> tokenizer = collatekit.PreTrainedTokenizerFast.from_pretrained("google-t5/t5-small")
+        >>> options = {"marks": (97, 98, 99), "rate": 1, "spm_rate": 0, "seed": 0, "rng": "example"}
+        >>> collatekit.DataCollatorForFillInTheMiddle(tokenizer, **options)([[5, 6, 7, 8]])["input_ids"].tolist()
+        [[97]]
     """
 
     rate: float = 0.5
@@ -67,7 +83,9 @@ class DataCollatorForFillInTheMiddle(CausalLM):
         lengths = np.concatenate([edges[1:] - edges[:-1], [chosen] * 3])
         order = _ORDERS[chosen * (1 + (random.per_row("spm") < spm_rate))], np.arange(len(ids))[:, None]
         sources, rows = Rows(lengths[order].ravel()).indices(starts[order].ravel()), Rows(lengths.sum(0))
-        columns = passed_on(self, batch, "labels", *TOKENIZER_NOTES)
+        others = (name for name in batch if name not in ("labels", *TOKENIZER_NOTES))
+        columns = {name: batch[name] for name in others if not goes_with_ids(self, batch, name)}
+        refuse_left_behind(batch, columns, "fill in the middle reorders the tokens")
         for name, column in super().transform(batch, random).items():
             if name != "position_ids" and isinstance(column, Ragged):
                 blank = np.zeros((3, *column.values.shape[1:]), column.values.dtype)
@@ -77,7 +95,7 @@ class DataCollatorForFillInTheMiddle(CausalLM):
 
     def _settings(self) -> tuple[float, float, Array]:
         if self.marks is not None and len(self.marks) != 3:
-            raise ValueError(f"marks={self.marks!r} are not three ids. Pass those of PRE, SUF and MID.")
+            raise ValueError(f"marks={self.marks!r} does not have three ids. Pass the ids of PRE, SUF and MID.")
         given = _usual_marks(self.tokenizer) if self.marks is None else self.marks
         marks = [check_count("marks", mark, 0) for mark in given]
         return check_probability("rate", self.rate), check_probability("spm_rate", self.spm_rate), np.array(marks)

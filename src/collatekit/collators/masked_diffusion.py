@@ -16,10 +16,23 @@ _LEAST_SHARE = 0.001
 
 @dataclass
 class DataCollatorForMaskedDiffusion(Collator):
-    """Each example draws t, and each of its tokens is masked with p = 0.001 + 0.999 t.
+    """Masks tokens as masked diffusion models such as LLaDA are trained: each example draws its own masking rate.
 
-    Tokens are spared where `completion_mask` or `assistant_masks` is 0. `labels` has the masked tokens, and `p_mask`
-    each token's p, by which its loss is to be divided.
+    An example draws a uniform t, and each of its tokens is masked with the probability p = 0.001 + 0.999 t. A token is
+    spared where `completion_mask` or `assistant_masks` is 0, or `labels` is -100. In the batch, `labels` holds the
+    masked tokens, and `p_mask` holds each token's p. Divide each token's loss by that.
+
+    Args:
+        tokenizer: It needs a mask token.
+
+    The other arguments are those of `Collator`.
+
+    Example:
+        >>> import collatekit
+        >>> tokenizer = collatekit.PreTrainedTokenizerFast.from_pretrained("google-bert/bert-base-uncased")
+        >>> collator = collatekit.DataCollatorForMaskedDiffusion(tokenizer, seed=0, rng="example")
+        >>> tokenizer.decode(collator([tokenizer("The cat is on the mat", add_special_tokens=False)])["input_ids"][0])
+        'the cat'
     """
 
     predicts_next = False
@@ -32,6 +45,8 @@ class DataCollatorForMaskedDiffusion(Collator):
     def transform(self, batch: Batch, random: Random) -> dict[str, Value]:
         ids = batch["input_ids"]
         spared = [batch.aligned(name).values == 0 for name in LOSS_MASKS if name in batch]
+        if "labels" in batch and batch.is_aligned("labels"):
+            spared.append(batch["labels"].values == IGNORED_LABEL)
         chance = ids.spread(_LEAST_SHARE + (1 - _LEAST_SHARE) * random.per_row("t"))
         masked = random.per_token("mask") < chance
         for tokens in spared:

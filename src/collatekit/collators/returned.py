@@ -1,5 +1,8 @@
 """Checking what a transform returns, and telling its kinds of columns apart."""
 
+import functools
+import itertools
+import operator
 import reprlib
 from collections.abc import Collection, Mapping
 from typing import TYPE_CHECKING, NamedTuple
@@ -8,80 +11,144 @@ import numpy as np
 
 from ..backends import Array
 from ..columns.batch import Batch, Value
-from ..columns.conventions import PadValues, usual_filler
-from ..columns.errors import bad_length, how_to_batch, unknown_filler
-from ..columns.layout import Layout
+from ..columns.conventions import IGNORED_LABEL, LOSS_MASKS, PadValues, usual_filler
+from ..columns.errors import bad_length, how_to_batch, unknown_filler, warn_once
+from ..columns.layout import Layout, column_bytes
 from ..columns.media import pad_later_axis
 from ..columns.ragged import Ragged
 from ..columns.stacking import is_opaque, stack_numbers
-from ..columns.values import is_sequence, to_integers
+from ..columns.values import Column, is_sequence, to_integers
 
 if TYPE_CHECKING:
     from collatekit import Collator
 
+FIND_ALL = "collatekit.audit(dataset, collator) finds all such rows."
+_WHY_NO_TARGET = {
+    "assistant_masks": "The chat template probably has no {% generation %} marks. Use collatekit.tokenize_chats.",
+    "completion_mask": "Its answer is probably empty, or was cut off when it was tokenized.",
+    "labels": "Its answer was probably cut off when it was tokenized.",
+}
 
-class Returned(NamedTuple):
-    aligned: dict[str, Ragged]  # one entry for each token of the ids
+
+class Columns(NamedTuple):
+    """The columns of a batch between the steps."""
+
+    aligned: dict[str, Ragged]  # The ids, and the columns with one entry for each of them.
     own_width: dict[str, Ragged]
     per_example: dict[str, Value]
+    copies: int = 1  # how many examples each stored one has become, as a pair of answers becomes two
+    passed_back: Mapping[str, Column] = {}  # as they were stored
+
+    @property
+    def ids(self) -> Ragged:
+        return self.aligned["input_ids"]
+
+    def other_bytes(self, width: int | None) -> int:
+        """The size that the columns which are not aligned will have once they are padded."""
+        size = 0
+        for own in self.own_width.values():
+            size += 8 * len(own) * max(*own.rows.sizes, width or 0)
+        for column in (*self.per_example.values(), *self.passed_back.values()):
+            if isinstance(column, Ragged):
+                size += len(column) * max(column.rows.sizes) * column.values[:1].nbytes
+            else:
+                size += column_bytes(column)
+        return size
+
+    def of_examples(self, kept: Array) -> "Columns":
+        """Only these examples."""
+        if self.copies > 1:
+            row = int(kept.argmin()) % (len(kept) // self.copies)
+            raise ValueError(
+                f"Row {row} has an empty sequence, and a packed batch has no place for it. Filter such rows out."
+            )
+
+        def ragged(column: Ragged) -> Ragged:
+            return Ragged(column.values[column.spread(kept)], column.lengths[kept])
+
+        def some(column: Value) -> Value:
+            if isinstance(column, Ragged):
+                return ragged(column)
+            return column[kept] if isinstance(column, np.ndarray) else list(itertools.compress(column, kept))
+
+        return Columns(
+            {name: ragged(column) for name, column in self.aligned.items()},
+            {name: ragged(column) for name, column in self.own_width.items()},
+            {name: some(column) for name, column in self.per_example.items()},
+            passed_back={name: list(itertools.compress(rows, kept)) for name, rows in self.passed_back.items()},
+        )
 
 
-def sort_columns(collator: "Collator", batch: Batch, returned: Mapping[str, Value]) -> Returned:
-    method = f"{type(collator).__name__}.transform"
-    ids = returned.get("input_ids") if isinstance(returned, Mapping) else None
-    if not isinstance(ids, Ragged) or ids.values.ndim != 1:
-        found = f"{ids!r:.60} for 'input_ids'" if isinstance(returned, Mapping) else f"{returned!r:.60}"
-        raise ValueError(f"{method} returned {found}. Return a dict with a flat Ragged there, as ids.like(values) is.")
-    count, examples = len(batch[batch.main]), ids.rows
+def sort_columns(options: "Collator", batch: Batch, returned: Mapping[str, Value], owner: object) -> Columns:
+    method = f"{type(owner).__name__}.transform"
+    ids, count = returned_ids(method, returned, "input_ids"), len(batch[batch.main])
     if not len(ids) or (batch.packing is not None and len(ids) != count):
         raise ValueError(f"{method} returned {len(ids)} rows of 'input_ids' for {count} examples. Return one for each.")
-    if ids.values.dtype != np.int64:
-        ids = ids.like(to_integers("input_ids", ids.values, ids.lengths.tolist()))
-    result = Returned({"input_ids": ids}, {}, {})
+    columns = Columns({"input_ids": ids}, {}, {}, len(ids) // count)
     for name, column in returned.items():
         if name == "input_ids":
             continue
         if not isinstance(column, Ragged):
-            result.per_example[name] = _counted(method, name, column, {count, len(ids)})
-        elif name in collator.own_width:
+            columns.per_example[name] = one_for_each_example(method, name, column, {count, len(ids)})
+        elif name in options.own_width:
             if len(column) != len(ids):
-                raise ValueError(
-                    f"{method} returned {len(column)} rows of {name!r} and {len(ids)} of 'input_ids'. Return as many."
-                )
-            result.own_width[name] = column
-        elif name in batch.table and not goes_with_ids(collator, batch, name) and column is batch[name]:
-            result.per_example[name] = column
-        elif column.rows.matches(examples):
-            result.aligned[name] = column
+                raise _misfit(method, name, column, ids, "Return as many rows of each.")
+            columns.own_width[name] = column
+        elif name in batch.table and not goes_with_ids(options, batch, name) and column is batch[name]:
+            columns.per_example[name] = column
+        elif column.rows.matches(ids.rows):
+            columns.aligned[name] = column
         else:
-            raise _misfit(method, name, column, ids)
-    return result
+            fix = f"Give it one entry for each token, or set own_width = ({name!r},) on the class."
+            raise _misfit(method, name, column, ids, fix)
+    return columns
 
 
-def goes_with_ids(collator: "Collator", batch: Batch, name: str) -> bool:
-    """Whether a column of the rows has one entry for each token, and a filler."""
-    has_filler = name in (collator.pad_values or ()) or usual_filler(name, 0) is not None
-    return has_filler and batch.main == "input_ids" and batch.is_aligned(name)
+def returned_ids(method: str, returned: Mapping[str, Value], name: str) -> Ragged:
+    ids = returned.get(name) if isinstance(returned, Mapping) else None
+    if not isinstance(ids, Ragged) or ids.values.ndim != 1:
+        found = f"{ids!r:.60} for {name!r}" if isinstance(returned, Mapping) else f"{returned!r:.60}"
+        raise ValueError(
+            f"{method} returned {found}. Return a dict whose {name!r} is a Ragged of ids, such as ids.like(values)."
+        )
+    return ids if ids.values.dtype == np.int64 else ids.like(to_integers(name, ids.values, ids.rows.sizes))
 
 
-def passed_on(collator: "Collator", batch: Batch, *used: str) -> dict[str, Value]:
-    """The columns that belong to each example as a whole, apart from those that a transform has `used`."""
-    return {name: batch[name] for name in batch if name not in used and not goes_with_ids(collator, batch, name)}
-
-
-def _counted(method: str, name: str, column: object, counts: Collection[int]) -> Array | list[object]:
+def one_for_each_example(method: str, name: str, column: object, counts: Collection[int]) -> Array | list[object]:
     if isinstance(column, (np.ndarray, list)) and is_sequence(column) and len(column) in counts:
         return column
     raise ValueError(
         f"{method} returned {reprlib.repr(column)} for {name!r}, but there are {min(counts)} examples. Return one "
-        "value for each example or, for one for each token, a Ragged such as ids.like(values)."
+        "value for each example. For one value for each token, return a Ragged such as ids.like(values)."
     )
+
+
+def _misfit(method: str, name: str, column: Ragged, ids: Ragged, fix: str) -> ValueError:
+    if len(column) != len(ids):
+        return ValueError(f"{method} returned {len(column)} rows of {name!r} and {len(ids)} of 'input_ids'. {fix}")
+    row = int((column.lengths != ids.lengths).argmax())
+    return bad_length(name, row, column.lengths[row], f"but {method} returned {ids.lengths[row]} 'input_ids'", fix)
+
+
+def goes_with_ids(options: "Collator", batch: Batch, name: str) -> bool:
+    """Whether a stored column has one entry for each token, and a value to pad it with."""
+    has_filler = name in (options.pad_values or ()) or usual_filler(name, 0) is not None
+    return has_filler and batch.main == "input_ids" and batch.is_aligned(name)
+
+
+def refuse_left_behind(batch: Batch, names: Collection[str], what_happened: str) -> None:
+    """Raise for a column that seems to have an entry for each token, but that would not move with the tokens."""
+    for name in filter(batch.is_aligned, names):
+        raise ValueError(
+            f"Column {name!r} has one entry for each token, and {what_happened}. To move the column with its tokens, "
+            f"pass pad_values={{{name!r}: 0}}. If it describes the whole example, wrap each row's value in a list."
+        )
 
 
 def stacked(name: str, column: Value, pad_values: PadValues, ids: Layout | None) -> Array | list[object]:
     """A column with one value for each example, in memory of its own. It is padded only if `pad_values` names it."""
     if isinstance(column, Ragged):
-        lengths = column.lengths.tolist()
+        lengths = column.rows.sizes
         if len(set(lengths)) > 1 and name not in pad_values:
             raise unknown_filler(name, lengths)
         column = Layout(name, lengths, max(lengths), False).place(column.values, pad_values.get(name))
@@ -93,9 +160,16 @@ def stacked(name: str, column: Value, pad_values: PadValues, ids: Layout | None)
     return stack_numbers(name, column, how_to_batch(name)) if padded is None else padded
 
 
-def _misfit(method: str, name: str, column: Ragged, ids: Ragged) -> ValueError:
-    fix = f"Give it one entry for each token, or set own_width = ({name!r},) on the class."
-    if len(column) != len(ids):
-        return ValueError(f"{method} returned {len(column)} rows of {name!r} and {len(ids)} of 'input_ids'. {fix}")
-    row = int((column.lengths != ids.lengths).argmax())
-    return bad_length(name, row, column.lengths[row], f"but {method} returned {ids.lengths[row]} 'input_ids'", fix)
+def warn_of_rows_without_targets(owner: object, batch: Batch, labels: Ragged | None) -> None:
+    """A loss of 0.0 raises no error. `labels` are given only for an objective in which chance has no part."""
+    causes = [name for name in LOSS_MASKS if name in batch and batch.is_aligned(name)]
+    if labels is not None and (causes or "labels" in batch):
+        rows, targets = labels.rows, labels.values != IGNORED_LABEL
+    elif causes:
+        rows, targets = batch[causes[0]].rows, functools.reduce(operator.and_, (batch[n].values != 0 for n in causes))
+    else:
+        return
+    if (lost := (rows.sum(targets) == 0) & (rows.lengths > 0)).any():
+        causes = causes or ["labels"]
+        problem = f"Row {batch.row_of(lost)} has no target: its {' and '.join(causes)} leave no token to score."
+        warn_once(owner, f"{problem} {_WHY_NO_TARGET[causes[-1]]} {FIND_ALL}", "masks")

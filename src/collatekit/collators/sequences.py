@@ -1,98 +1,135 @@
 """Several texts in a row, such as a query with its positives and negatives."""
 
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from ..backends import Array, Backend
-from ..columns.batch import Batch, read_value, take_names
-from ..columns.container import deliver, new_batch
+import numpy as np
+
+from ..columns.batch import Batch
+from ..columns.container import fitted_default
+from ..columns.conventions import mask_name
 from ..columns.errors import bad_value
-from ..columns.media import joined_media
-from ..columns.reading import check_aligned, read_flat
-from ..columns.table import Features, Table, all_none, read_table
+from ..columns.layout import ExtraSize
+from ..columns.ragged import Ragged
+from ..columns.table import Features, Table
+from ..columns.unpacking import take_text
 from ..columns.values import Column, ListColumn, depth, is_sequence
-from .arrangement import Arrangement
-from .base import Collator, converted
-from .returned import stacked
+from .base import Collator
+from .returned import Columns, one_for_each_example, returned_ids, stacked
+from .steps import Layouts, Steps, length_limits
+from .truncation import truncated, truncates_left
 
 if TYPE_CHECKING:
     from collatekit import BatchEncoding
 
 
+class _SequenceSteps(Steps):
+    """Each text has a width and a mask of its own, and there is no column of `input_ids` that others follow."""
+
+    options: "DataCollatorForSequences"
+
+    def read(self, features: Features) -> Batch:
+        names = self.options.columns
+        if self.options.padding_free:
+            raise ValueError("DataCollatorForSequences cannot put its texts into one flat row. Leave padding_free out.")
+        table = self.read_table(features, names[0])
+        self._count = len(table.require(names[0]))
+        self._nested = {name for name in names if _is_nested(table.require(name))}
+        texts = {
+            name: _take_sequences(table, name) if name in self._nested else take_text(table, name) for name in names
+        }
+        self.batch = Batch.of_texts(table, texts, self.options.id_column)
+        table.require_all(self.owner)
+        return self.batch
+
+    def transform(self, batch: Batch) -> Columns:
+        first = batch[self.options.columns[0]]
+        by_row = Ragged(first.values, first.lengths.reshape(self._count, -1).sum(1))
+        returned, method = self.options.transform(batch, self.random(by_row)), f"{type(self.owner).__name__}.transform"
+        columns = Columns({}, {name: returned_ids(method, returned, name) for name in self.options.columns}, {})
+        for name, column in returned.items():
+            if name in columns.own_width:
+                if len(column) % self._count or (name not in self._nested and len(column) != self._count):
+                    raise ValueError(f"{method} returned {len(column)} rows of {name!r}. Return {len(batch[name])}.")
+            elif isinstance(column, Ragged):
+                columns.per_example[name] = column
+            else:
+                columns.per_example[name] = one_for_each_example(method, name, column, {self._count})
+        return columns
+
+    def truncate(self, columns: Columns) -> Columns:
+        (limit, self.width), left = length_limits(self.options), truncates_left(self.options.tokenizer)
+        for name, text in columns.own_width.items() if limit is not None else ():
+            columns.own_width.update(truncated({name: text}, limit or 0, left))
+        return columns
+
+    def lay_out(self, columns: Columns) -> tuple[Columns, Layouts]:
+        texts, left = columns.own_width.items(), self.pads_left()
+        return columns, {name: self.layout(name, text.rows, None, left, ExtraSize(1)) for name, text in texts}
+
+    def emit(self, columns: Columns, layouts: Layouts) -> "BatchEncoding[Any]":
+        self.fillers, arrays = dict(self.options.pad_values or {}), {}
+        for name, text in columns.own_width.items():
+            layout, mask = layouts[name], mask_name(name)
+            shape = (self._count, len(text) // self._count, layout.width) if name in self._nested else layout.shape
+            arrays[name] = self.placed(name, text, layout, holds_tokens=True).reshape(shape)
+            arrays[mask] = layout.attention_mask(np.int64, self.fillers, mask).reshape(shape)
+        others = {name: stacked(name, value, self.fillers, None) for name, value in columns.per_example.items()}
+        converted = {name: fitted_default(name, value, self.backend) for name, value in (arrays | others).items()}
+        return self.delivered(converted, one_row=True)
+
+
 @dataclass
 class DataCollatorForSequences(Collator):
-    """Pads each of `columns` to its own width, with a mask of its own: `query_attention_mask` for `query_input_ids`,
-    `query_ids` or `query`.
+    """Pads several texts in each row, such as a query with its positives and negatives, each to its own width.
 
-    A column with several sequences a row gives (rows, most sequences, width), with a mask of 0 for those it lacks.
+    Each text gets its own mask: `query_attention_mask` for `query_input_ids`, `query_ids` or `query`. A column with a
+    list of sequences in each row gives (rows, most sequences, width), and the mask is 0 for those that a row lacks.
+    A subclass's `transform` gets such a column as one `Ragged`, with that many sequences for each row.
+
+    Args:
+        tokenizer: It gives the pad token, and the sides to pad and to truncate on.
+        columns: The names of the columns that hold token ids.
+
+    The other arguments are those of `Collator`. This collator does not pack.
+
+    Example:
+        >>> import collatekit
+        >>> tokenizer = collatekit.PreTrainedTokenizerFast.from_pretrained("google-t5/t5-small")
+        >>> collator = collatekit.DataCollatorForSequences(tokenizer, ["query_ids", "answer_ids"])
+        >>> batch = collator([{"query_ids": [5, 6], "answer_ids": [7]}, {"query_ids": [8], "answer_ids": [9]}])
+        >>> batch["query_ids"].tolist(), batch["query_attention_mask"].tolist()
+        ([[5, 6], [8, 0]], [[1, 1], [1, 0]])
     """
 
     columns: Sequence[str]
 
+    _collatekit_steps = _SequenceSteps
+
     def __post_init__(self) -> None:
         super().__post_init__()
         if isinstance(self.columns, str) or len({*map(mask_name, self.columns)}) < max(len(self.columns), 1):
-            raise ValueError(f"columns={self.columns!r} is no list of different texts. Pass one such as ['query_ids'].")
-
-    def _collate(self, features: Features, backend: Backend) -> "BatchEncoding[Any]":
-        if self.padding_free:
-            raise ValueError("Several texts a row cannot go into one flat row. Leave padding_free out.")
-        table = read_table(features, self.columns[0], self.concat_columns)
-        take_names(table, self.id_column)
-        columns: dict[str, Any] = {}
-        for name in self.columns:
-            columns |= self._padded(name, table.require(name), table.take(mask_name(name)), backend)
-        table.require_all(self)
-        for name, rows in table.items():
-            if name not in columns and not all_none(rows):
-                columns[name] = stacked(name, read_value(name, rows), self.pad_values or {}, None)
-        batch = deliver(
-            new_batch({name: converted(name, value, backend) for name, value in columns.items()}), backend, table
-        )
-        batch.update(joined_media(table.media, backend))
-        return batch
-
-    def _padded(self, name: str, rows: Column, masks: Column | None, backend: Backend) -> dict[str, Array]:
-        shape = [len(rows)]
-        if type(rows) is not ListColumn and any(depth(row) > 1 for row in rows):
-            shape.append(max(len(row) for row in rows if is_sequence(row)))
-            rows, masks = (
-                _evened_out(name, rows, shape[1]),
-                None if masks is None else _evened_out(name, masks, shape[1]),
-            )
-        try:
-            batch = Batch(Table({name: rows}), name, None)
-            ids = batch[name]
-            if masks is not None:
-                present, lengths = read_flat(mask_name(name), masks)
-                check_aligned(mask_name(name), lengths, ids.lengths.tolist())
-                ids = ids.keep(present)
-        except ValueError as error:
-            raise (
-                ValueError(f"{error} Its rows count {shape[1]} sequences for each of yours.") if shape[1:] else error
-            ) from None
-        names = {"input_ids": name, "attention_mask": mask_name(name)}
-        fillers = {
-            usual: self.pad_values[own] for usual, own in names.items() if self.pad_values and own in self.pad_values
-        }
-        arrays = Arrangement(self, batch, {"input_ids": ids}, backend, pad_values=fillers).columns
-        return {own: arrays[usual].reshape(*shape, arrays[usual].shape[1]) for usual, own in names.items()}
+            raise ValueError(f"columns={self.columns!r} is no list of different names. Pass one such as ['query_ids'].")
 
 
-def mask_name(column: str) -> str:
-    stem = re.sub("(^|_)(input_)?ids$", "", column)
-    return f"{stem}_attention_mask".removeprefix("_")
+def _is_nested(rows: Column) -> bool:
+    return type(rows) is not ListColumn and any(depth(row) > 1 for row in rows)
 
 
-def _evened_out(name: str, rows: Column, most: int) -> list[object]:
-    """All sequences, with empty ones where a row has fewer than the others."""
-    sequences: list[object] = []
-    for index, row in enumerate(rows):
-        if not is_sequence(row) or (len(row) and depth(row) < 2):
-            raise bad_value(
-                name, index, row, "is no list of sequences, as other rows have", "Put it in a list, or give []."
-            )
-        sequences += [*row, *[[]] * (most - len(row))]
-    return sequences
+def _take_sequences(table: Table, name: str) -> Ragged:
+    """All sequences of a nested column, with empty ones where a row has fewer than the others."""
+    most = max(len(row) for row in table[name] if is_sequence(row))
+    flat = Table()
+    for column, rows in ((name, table[name]), (mask_name(name), table.take(mask_name(name)))):
+        sequences: list[object] = []
+        for index, row in enumerate(() if rows is None else rows):
+            if not is_sequence(row) or (len(row) and depth(row) < 2):
+                problem = "is no list of sequences, but other rows have such lists"
+                raise bad_value(column, index, row, problem, "Put it in a list, or give [] for none.")
+            sequences += [*row, *[[]] * (most - len(row))]
+        flat.update({} if rows is None else {column: sequences})
+    try:
+        return take_text(flat, name)
+    except ValueError as error:
+        raise ValueError(f"{error} That row number counts {most} sequences for each of your rows.") from None

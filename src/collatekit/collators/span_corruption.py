@@ -12,8 +12,8 @@ from ..columns.errors import bad_length, check_count, check_probability
 from ..columns.ragged import Ragged
 from ..objectives.spans import corrupt_spans, noise_counts
 from ..randomness.named import Random, format_1_priorities
-from .arrangement import truncates_left
 from .base import Collator
+from .truncation import truncates_left
 
 
 @dataclass

@@ -9,6 +9,7 @@ from ..backends import Array
 from .conventions import LOSS_MASKS, TOKENIZER_MASKS, holds_ids, usual_filler
 from .errors import TRAINER_DROPS_IT, MissingColumnError, bad_value
 from .integer_lists import constant_bit
+from .layout import Layout
 from .packed_rows import SeqLengths
 from .ragged import Ragged, Rows
 from .reading import check_aligned, read_flat, read_integers
@@ -22,9 +23,21 @@ Value: TypeAlias = Ragged | Array | list[Any]
 
 
 class Batch(Mapping[str, Any]):
-    """A column of sequences is a `Ragged`, one of numbers an array, and one of text a list. Each is read on first use.
+    """The columns of some rows, as `Collator.transform` gets them. It maps names to columns, and you do not build one.
 
-    Columns with one entry for each token are cut together with the ids. A row that came packed is several examples.
+    A column of sequences is a `Ragged`, one of numbers is an array, and one of text is a list. Each has one entry for
+    each example, and a row that came packed counts as several examples. Padding is gone from the ids, and from the
+    columns that line up with them. A column is read and checked when you first ask for it.
+
+    Example:
+        >>> import collatekit
+        >>> class Peek(collatekit.Collator):
+        ...     def transform(self, batch, random):
+        ...         print(batch["input_ids"], batch["weight"])
+        ...         return batch
+        >>> tokenizer = collatekit.PreTrainedTokenizerFast.from_pretrained("google-t5/t5-small")
+        >>> batch = Peek(tokenizer)([{"input_ids": [5, 6, 0], "attention_mask": [1, 1, 0], "weight": 0.5}])
+        Ragged([[5, 6]]) [0.5]
     """
 
     def __init__(
@@ -34,24 +47,34 @@ class Batch(Mapping[str, Any]):
         id_column: str | None,
         unaligned: Collection[str] = (),
         expects_packed: bool = False,
+        ids: Ragged | None = None,
     ) -> None:
-        ids, self._stored = read_integers(main, table.require(main))
+        values, self._stored = read_integers(main, table.require(main)) if ids is None else (ids.values, ids.rows.sizes)
+        has_marks = main == "input_ids" and ids is None  # Only then can the rows be padded or packed.
         self.table, self.main = table, main
         self._kept: Array | None = None
         self._aligned = dict.fromkeys(unaligned, False) | {main: True}
         if "labels" in table and (labels := table.take("labels")) is not None:
             table["labels"] = labels
         self._rows = Rows(self._stored)
-        self._columns: dict[str, Value] = {main: Ragged(ids, self._rows)}
-        self._present = take_attention_mask(table, self._stored) if main == "input_ids" else None
+        self._columns: dict[str, Value] = {main: Ragged(values, self._rows)}
+        self._present = take_attention_mask(table, self._stored) if has_marks else None
         self.planned_width = _planned_width(table)
-        self.packing = take_packing(table, self._rows, self._present, expects_packed) if main == "input_ids" else None
+        self.packing = take_packing(table, self._rows, self._present, expects_packed) if has_marks else None
         if self.packing is not None:
             self._cut(self.packing.present, self.packing.examples)
             counts, whole = self.packing.counts, [name for name in table if not self.is_aligned(name)]
             table.update({name: _per_example(name, table[name], counts) for name in whole})
             table.media = {name: _media_per_example(rows, counts) for name, rows in table.media.items()}
         self.names = take_names(table, id_column)
+
+    @classmethod
+    def of_texts(cls, table: Table, texts: dict[str, Ragged], id_column: str | None) -> "Batch":
+        """For several columns of ids that were read already. No other column lines up with them."""
+        main = next(iter(texts))
+        batch = cls(table, main, id_column, list(table), ids=texts[main])
+        batch._columns |= texts
+        return batch
 
     def __getitem__(self, name: str) -> Any:
         if name not in self._columns:
@@ -117,6 +140,19 @@ class Batch(Mapping[str, Any]):
     def drop_padding(self) -> None:
         if self._present is not None:
             self._cut(self._present, Rows(self._rows.sum(self._present)))
+
+    def padding_has_moved(self, layout: Layout) -> bool:
+        """Whether stored padding was dropped, and the layout moves the tokens to other cells."""
+        if self._kept is None:
+            return False
+        stored = Rows(self._stored)
+        places = stored.spread(np.arange(len(stored)))[self._kept], stored.positions()[self._kept]
+        return not np.array_equal(places, layout.filled.nonzero())
+
+    def row_of(self, examples: Array) -> int:
+        """The stored row that the first of the marked examples came from."""
+        example = int(examples.argmax()) % len(self[self.main])
+        return example if self.packing is None else int(self.packing.row_numbers()[example])
 
     def _cut(self, kept: Array | None, rows: Rows) -> None:
         ids = self[self.main].values

@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import numpy as np
 
 from ..backends import Backend
+from .conventions import holds_ids
+from .stacking import fitted
 from .table import Table
 
 if TYPE_CHECKING:
@@ -42,3 +44,13 @@ def deliver(batch: _Batch, backend: Backend, table: Table) -> _Batch:
         for name, value in batch.items():
             batch[name] = value[0, ...] if isinstance(value, np.ndarray) else value[0]
     return convert_arrays(batch, backend)
+
+
+def fitted_default(name: str, value: Any, backend: Backend) -> Any:
+    """An array in the dtype that our own collators give: the default float for float64, and int64 for ids."""
+    if not isinstance(value, np.ndarray) or (value.dtype == np.int64 and not backend.narrows_integers):
+        return value
+    if value.dtype.kind == "f" and value.itemsize == 8:
+        return backend.default_floats(value)
+    is_narrow = value.dtype.kind == "i" and value.itemsize < 8 and holds_ids(name)  # torch's losses take only int64.
+    return fitted(name, value.astype(np.int64) if is_narrow else value, backend)

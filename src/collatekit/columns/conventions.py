@@ -1,6 +1,7 @@
 """What the names of columns mean."""
 
 import functools
+import re
 from collections.abc import Collection, Mapping, Sequence
 
 from ..tokenizer_protocol import Tokenizer
@@ -33,6 +34,12 @@ def usual_filler(name: str, pad_id: int | None) -> int | None:
 def marks_tokens(name: str) -> bool:
     """Whether this is the name of a mask or of token types."""
     return str(name).endswith("token_type_ids") or not {"mask", "masks"}.isdisjoint(str(name).split("_"))
+
+
+def mask_name(column: str) -> str:
+    """The attention mask that goes with a column of ids, as `query_attention_mask` goes with `query_ids`."""
+    stem = re.sub("(^|_)(input_)?ids$", "", column)
+    return f"{stem}_attention_mask".removeprefix("_")
 
 
 def belongs_to_other_ids(name: str, names: Collection[str]) -> bool:

@@ -1,4 +1,4 @@
-"""Where each row's values go in a padded array."""
+"""Layouts. A layout says where each token of each example goes in a batch, and what it may see."""
 
 import functools
 import itertools
@@ -46,7 +46,10 @@ _LONG_ROW = 768  # from here on, copying row by row is quicker than a masked ass
 
 
 class Layout:
-    """Rows of the given lengths in an array of one width. Equally long rows may be longer than the width asked for."""
+    """One example in each row, padded to one width. A token sees the cells of its row that `attention_mask` marks.
+
+    Rows that are equally long may be longer than the width that was asked for.
+    """
 
     def __init__(
         self, name: str, lengths: list[int], width: int | None, left: bool, beside: ExtraSize = _IDS_ALONE
@@ -65,9 +68,9 @@ class Layout:
         check_size(name, self.shape, len(lengths) * self.width * 8 * (1 + beside.columns) + beside.bytes)
         self.filled: Array = _filled_by_length(self.width, left)[lengths]
 
-    def attention_mask(self, dtype: type, fillers: PadValues) -> Array:
+    def attention_mask(self, dtype: type, fillers: PadValues, name: str = "attention_mask") -> Array:
         mask: Array = self.filled.astype(dtype)
-        return np.where(mask, mask, fillers["attention_mask"]) if "attention_mask" in fillers else mask
+        return np.where(mask, mask, fillers[name]) if name in fillers else mask
 
     def place(self, values: Array, filler: object) -> Array:
         """The padded array. It is a view of `values` only if they need no padding and may be written to."""
@@ -105,47 +108,60 @@ def _filled_by_length(width: int, left: bool) -> Array:
 
 
 class PackedLayout(Layout):
-    """Several examples in each row. What is left of a row is a filler, which counts as a segment of its own."""
+    """Several examples in each row, as many as `counts` says. A token sees only its own segment.
+
+    Each example is a segment. What is left of a row is the filler, which makes segments of its own.
+    """
 
     def __init__(
-        self, name: str, examples: Rows, groups: list[int], least: int | None, multiple: int | None, beside: ExtraSize
+        self,
+        name: str,
+        examples: Rows,
+        counts: list[int],
+        width: int | None = None,
+        multiple: int | None = None,
+        beside: ExtraSize = _IDS_ALONE,
     ) -> None:
         if not examples.total:
             raise nothing_to_pack(name)
-        self.examples = examples
         remaining = iter(examples.sizes)
-        rows = [list(itertools.islice(remaining, count)) for count in groups]
+        rows = [list(itertools.islice(remaining, count)) for count in counts]
         lengths = list(map(sum, rows))
-        if least is not None and max(lengths) > least:
-            problem = f"over the width of {least} that its examples were packed for"
+        if width is not None and max(lengths) > width:
+            problem = f"but its examples were packed for a width of {width}"
             fix = "If the objective adds tokens, pass reserve= to PackedDataset. Otherwise raise max_length."
             raise bad_length(name, lengths.index(max(lengths)), max(lengths), problem, fix)
-        super().__init__(name, lengths, round_up(least or max(lengths), multiple), False, beside)
-        sizes = []
-        for row, length in zip(rows, lengths, strict=True):
-            sizes += [*row, self.width - length]
-        # The examples and fillers in the order of the cells. An empty example leaves no trace.
+        super().__init__(name, lengths, round_up(width or max(lengths), multiple), False, beside)
+        self.examples, self._counts = examples, counts
+        self.first_cells: list[int] = []  # where each example begins, counted through all rows
+        # The filler has no later position than an example has. A model may lack that position, or rescale for it.
+        longest, sizes = max(examples.sizes), []
+        for number, row in enumerate(rows):
+            self.first_cells += itertools.accumulate(row[:-1], initial=number * self.width) if row else ()
+            whole, rest = divmod(self.width - lengths[number], longest)
+            sizes += [*row, *[longest] * whole, rest]
         self.segments = Rows(list(filter(None, sizes)))
-        self._rows = rows
-
-    def first_cells(self) -> list[int]:
-        """Where each example that has tokens begins, counted over all rows."""
-        cells: list[int] = []
-        for number, row in enumerate(self._rows):
-            cells += itertools.compress(itertools.accumulate(row, initial=number * self.width), row)
-        return cells
 
     def positions(self, start: int = 0) -> Array:
         return self.segments.positions(start).reshape(self.shape)
 
     def segment_numbers(self) -> Array:
-        """From 0 in each row, the filler included."""
+        """They count from 0 in each row, and go on through the filler."""
         numbers = self.segments.spread(np.arange(len(self.segments), dtype=np.int32)).reshape(self.shape)
         return np.asarray(numbers - numbers[:, :1])
 
     def segment_ids(self) -> Array:
-        """From 1 in each row, and 0 for the filler."""
-        return np.asarray((self.segment_numbers() + 1).astype(np.int64) * self.filled)
+        """They count a row's examples from 1, the empty ones too. The filler gets 0."""
+        return self.place(self.examples.spread(Rows(self._counts).positions(1)), 0)
+
+    def visible(self, causal: bool, window: int | None) -> Array:
+        """For each row, which cells each cell may see. An encoder's window reaches to both sides."""
+        count, width = self.shape
+        check_size("attention_mask", (count, width, width), count * width * width * 8)
+        reach = width if window is None else window - causal
+        near = np.tri(width, k=0 if causal else reach, dtype=bool) & ~np.tri(width, k=-reach - 1, dtype=bool)
+        numbers = self.segment_numbers()
+        return np.asarray((numbers[:, :, None] == numbers[:, None, :]) & near)
 
 
 def _dtype_holding(dtype: np.dtype[Any], filler: object) -> np.dtype[Any]:

@@ -8,17 +8,7 @@ from ..backends import Array, Backend, Tensor
 from .errors import bad_value, check_size
 from .layout import Layout, PackedLayout
 from .stacking import fitted
-from .table import Table
-from .values import ListColumn, depth, first_leaf, to_numbers
-
-
-def take_square_masks(table: Table) -> list[Any] | None:
-    """Remove and return the rows' attention masks if they have two or more axes, and are no batch of one flat mask."""
-    masks = table.get("attention_mask")
-    if masks is None or type(masks) is ListColumn or depth(masks[0]) < 2:
-        return None
-    is_square = all(depth(mask) > 2 or (depth(mask) == 2 and len(mask) == len(mask[0])) for mask in masks)
-    return list(table.pop("attention_mask")) if is_square else None
+from .values import first_leaf, to_numbers
 
 
 def padded_squares(masks: list[Any], layout: Layout, backend: Backend) -> Array | Tensor:

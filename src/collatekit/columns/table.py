@@ -9,7 +9,7 @@ from typing import Any, TypeAlias, cast
 
 from ..backends import backend_of
 from .arrow import read_arrow_column
-from .conventions import LABEL_COLUMNS, POSITIONAL_FILLERS, marks_tokens, usual_filler
+from .conventions import LABEL_COLUMNS, POSITIONAL_FILLERS, PadValues, marks_tokens, usual_filler
 from .errors import TRAINER_DROPS_IT, UnevenColumnsError, bad_value, warn_once
 from .values import Column, ListColumn, depth, is_sequence
 
@@ -240,7 +240,12 @@ def all_wrapped(rows: Column, axes: int) -> bool:
     return all(is_sequence(row) and len(row) == 1 and depth(row) == axes for row in rows)
 
 
-def read_table(features: Features, main: str = "input_ids", concat_columns: Collection[str] | None = None) -> Table:
+def read_table(
+    features: Features,
+    main: str = "input_ids",
+    concat_columns: Collection[str] | None = None,
+    pad_values: PadValues | None = None,
+) -> Table:
     table = read_features(features, main)
     if concat_columns:
         if isinstance(concat_columns, str):
@@ -249,4 +254,20 @@ def read_table(features: Features, main: str = "input_ids", concat_columns: Coll
         table.media = {name: list(rows) for name, rows in taken.items() if rows is not None}
     if main == "input_ids" and main in table:
         unwrap_single_texts(table)
+    for name, filler in pad_values.items() if pad_values and main in table else ():
+        _fill_missing_rows(table, name, filler, table[main])
     return table
+
+
+def _fill_missing_rows(table: Table, name: str, filler: object, ids: Column) -> None:
+    """A row may lack a column that `pad_values` names, as a text lacks an image's token types. It gets the filler."""
+    has_holes = type(table.get(name)) is list and any(row is None for row in table[name])
+    if not (has_holes or name in table.gaps or name in table.late) or name in (*LABEL_COLUMNS, "attention_mask"):
+        return
+    rows: Column = table[name] if has_holes else [row.get(name) for row in table.source]
+    given = [(row, own) for row, own in zip(rows, ids, strict=True) if row is not None]
+    if all_wrapped([row for row, _ in given], 2) and not has_holes:  # as a processor gives them for one text
+        rows, given = [None if row is None else row[0] for row in rows], [(row[0], own) for row, own in given]
+    if given and all(depth(row) == 1 and is_sequence(own) and len(row) == len(own) for row, own in given):
+        table.discard(name)
+        table[name] = [[filler] * len(own) if row is None else row for row, own in zip(rows, ids, strict=True)]

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..backends import Array, to_numpy
-from .conventions import IGNORED_LABEL
+from .conventions import IGNORED_LABEL, mask_name
 from .errors import bad_value
 from .integer_lists import constant_bit
 from .packed_rows import SeqLengths
@@ -19,7 +19,7 @@ from .ragged import Ragged, Rows
 from .reading import check_aligned, read_flat, read_integers
 from .stacking import row_lengths
 from .table import Table
-from .values import Column
+from .values import Column, ListColumn, depth
 
 
 class Unpacked(NamedTuple):
@@ -103,6 +103,28 @@ def take_attention_mask(table: Table, id_lengths: list[int]) -> Array | None:
         fix = "Give each row one 0 or 1 for each token. Only the padding and causal collators take square masks."
         raise bad_value("attention_mask", 0, (lengths[0], *values.shape[1:]), problem, fix)
     return None if values.all() else values != 0
+
+
+def take_square_masks(table: Table) -> list[Any] | None:
+    """Remove and return the rows' attention masks if they have two or more axes, and are no batch of one flat mask."""
+    masks = table.get("attention_mask")
+    if masks is None or type(masks) is ListColumn or depth(masks[0]) < 2:
+        return None
+    is_square = all(depth(mask) > 2 or (depth(mask) == 2 and len(mask) == len(mask[0])) for mask in masks)
+    return list(table.pop("attention_mask")) if is_square else None
+
+
+def take_text(table: Table, name: str, ids: Ragged | None = None) -> Ragged:
+    """A column of ids without the padding that its own attention mask marks. That mask leaves the table."""
+    ids = Ragged(*read_integers(name, table.require(name))) if ids is None else ids
+    masks = table.take_optional(mask_name(name), None)
+    if masks is None:
+        return ids
+    if type(masks) is list:
+        masks = [[1] * length if mask is None else mask for mask, length in zip(masks, ids.rows.sizes, strict=True)]
+    present, lengths = read_flat(mask_name(name), masks)
+    check_aligned(mask_name(name), lengths, ids.rows.sizes)
+    return ids.keep(present)
 
 
 def take_packing(table: Table, rows: Rows, present: Array | None, expected: bool) -> Unpacked | None:

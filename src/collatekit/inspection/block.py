@@ -8,8 +8,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from ..backends import Array, to_numpy
-from ..collators.sequences import mask_name
-from ..columns.conventions import IGNORED_LABEL, pad_or_eos_id
+from ..columns.conventions import IGNORED_LABEL, mask_name, pad_or_eos_id
 from ..columns.datasets import read_example
 from ..columns.ragged import Ragged, Rows
 from ..columns.stacking import stack_numbers

@@ -1,9 +1,17 @@
-"""What a model's config says and a trial on short rows cannot show."""
+"""What a model's config says, and a trial on short rows cannot show."""
+
+from typing import Any
 
 from ..attention.forms import SLIDING, ModelFacts
 
-# Settings that count tokens by their place in the row, and so bite only on rows wider than their value.
-_BY_PLACE = ("attention_chunk_size", "index_topk")
+# These settings count tokens by their place in the row, so they matter only in rows that are wider than their value.
+_BY_PLACE = ("attention_chunk_size", "index_topk", "keep_window_size")
+_RECURRENT_LAYERS = ("linear", "mamba", "conv", "hybrid")
+_RECURRENT_SETTINGS = ("mamba_d_conv", "conv_kernel")
+_ROUTER_LOSS = (
+    "This model adds a router's loss, which counts every cell of a packed row, the filler too. So that term differs "
+    "from a padded batch's. Fill the rows well, or set model.config.output_router_logits = False to leave it out."
+)
 
 
 def text_config(config: object) -> object:
@@ -15,19 +23,23 @@ def read_config(config: object, dtype: str) -> ModelFacts:
     layer_types = tuple(dict.fromkeys(getattr(text, "layer_types", None) or ()))
     try:
         window = getattr(text, "sliding_window", None)
-    except Exception:  # it differs from layer to layer, which no mask of ours can follow
+    except Exception:  # The window differs from layer to layer, and no mask of ours can follow that.
         window, layer_types = 1, (*layer_types, SLIDING, "windows of several sizes")
     if not isinstance(window, int) or window <= 0 or (layer_types and SLIDING not in layer_types):
         window = None
-    limits = [limit for name in _BY_PLACE if isinstance(limit := getattr(text, name, None), int)]
+    by_place = (*_BY_PLACE, "floor_scale") if getattr(text, "attn_temperature_tuning", False) else _BY_PLACE
+    limits = [limit for name in by_place if isinstance(limit := getattr(text, name, None), int)]
     rope = getattr(text, "rope_parameters", None) or getattr(text, "rope_scaling", None) or ()
+    is_dense = getattr(text, "_attn_implementation", None) in ("sdpa", "eager")
     return ModelFacts(
         dtype=dtype,
         layer_types=layer_types,
         window=window,
         widest=min(limits, default=None),
-        text_only="mrope_section" in rope,  # an image's positions come from its grid
+        text_only="mrope_section" in rope,  # An image's positions come from its grid.
         refusal=_reason_against(config),
+        dense_width=getattr(text, "hidden_size", None) if is_dense else None,
+        warning=_ROUTER_LOSS if has_router_loss(config) else None,
     )
 
 
@@ -42,12 +54,34 @@ def _reason_against(config: object) -> str | None:
     return None
 
 
+def reason_against_adapters(model: Any) -> str | None:
+    """Some of PEFT's adapters work on a row as a whole."""
+    adapters = getattr(model, "peft_config", None)
+    for adapter in adapters.values() if isinstance(adapters, dict) else ():
+        if getattr(adapter, "is_prompt_learning", False):
+            return "its adapter puts virtual tokens before each row, and not before each example"
+        if getattr(adapter, "alora_invocation_tokens", None):
+            return "its adapter looks for its invocation tokens once in each row, and not in each example"
+    return None
+
+
+def has_router_loss(config: object) -> bool:
+    return bool(getattr(text_config(config), "output_router_logits", False))
+
+
+def has_recurrent_layers(config: object) -> bool:
+    """Whether some layers carry a state along the row, as Mamba's and short convolutions do."""
+    text = text_config(config)
+    kinds = " ".join(map(str, getattr(text, "layer_types", None) or ()))
+    return any(word in kinds for word in _RECURRENT_LAYERS) or any(hasattr(text, name) for name in _RECURRENT_SETTINGS)
+
+
 def uses_flash_attention(config: object) -> bool:
     return "flash" in str(getattr(text_config(config), "_attn_implementation", ""))
 
 
 def reserved_ids(config: object) -> set[int]:
-    """Those that a model treats as more than text, such as padding and the placeholders of images."""
+    """The ids that a model treats as more than text, such as padding and the placeholders of images."""
     settings = getattr(config, "__dict__", {}) | getattr(text_config(config), "__dict__", {})
     named = (value for name, value in settings.items() if name.endswith(("token_id", "token_index", "pad_index")))
     return {

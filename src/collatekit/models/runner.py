@@ -50,6 +50,7 @@ class ModelRunner:
         self.device = torch.device("cpu") if weight.is_meta else weight.device
         self._fsdp2_modules = [module for module in model.modules() if hasattr(module, "reshard")]
         self.is_sharded = bool(self._fsdp2_modules) or self._is_sharded_otherwise()
+        self._watch, self._is_first_call = RoundingWatch(), True
 
     def _is_sharded_otherwise(self) -> bool:
         """Whether DeepSpeed or the first FSDP holds the weights. Both record the order of calls, which is a trace."""
@@ -99,12 +100,22 @@ class ModelRunner:
                     noise = torch.arange(weight.numel(), device=weight.device).square().remainder(8191).sin() * 0.02
                     module._parameters[name] = torch.nn.Parameter(noise.view(weight.shape).to(weight.dtype))
 
-    def shorten_windows(self, size: int) -> None:
-        """Until `borrowed` ends, no sliding window is longer than this. Short examples then show what it does."""
+    def shorten_windows(self, size: int) -> int | None:
+        """Until `borrowed` ends, no sliding window is longer than this, so that short examples show what it does.
+
+        Return the shortest window that was cut, or `None` if none was.
+        """
+        cut = []
         for owner in self._modules_and_configs():
             for name in _SHORT_WINDOWS:
-                if type(vars(owner).get(name)) is int and vars(owner)[name] > size:
+                if type(window := vars(owner).get(name)) is int and window > size:
                     vars(owner)[name] = size
+                    cut.append(window)
+        return min(cut, default=None)
+
+    def autocast(self, dtype: str | None) -> contextlib.AbstractContextManager[object]:
+        """The autocast that a trainer will use, which it adds to the model only when training begins."""
+        return contextlib.nullcontext() if dtype is None else torch.autocast(self.device.type, getattr(torch, dtype))
 
     def takes(self, keyword: str, by_name: bool = False) -> bool:
         parameters = inspect.signature(self.model.forward).parameters
@@ -112,15 +123,25 @@ class ModelRunner:
         return keyword in parameters or takes_any
 
     def outputs(self, inputs: Mapping[str, object]) -> Array:
-        """The logits, or else the model's first output."""
-        with torch.no_grad():
-            array: Array = _first_output(self._call(inputs)).float().numpy(force=True)
+        """The logits, or else the model's first output. The first call also measures `rounding`."""
+        with torch.no_grad(), self._watch if self._is_first_call else contextlib.nullcontext():
+            output = _first_output(self._call(inputs))
+        self._is_first_call = False
+        array: Array = output.float().numpy(force=True)
         return array
 
-    def outputs_and_rounding(self, inputs: Mapping[str, object]) -> tuple[Array, float]:
-        """The outputs, and how far rounding may move them. The coarsest dtype that is computed in decides that."""
-        with RoundingWatch() as watch:
-            return self.outputs(inputs), watch.rounding
+    @property
+    def rounding(self) -> float:
+        """How far rounding may move the outputs, as a share of their size."""
+        return self._watch.rounding
+
+    @property
+    def has_low_precision(self) -> bool:
+        return self.rounding > FLOAT32_ROUNDING
+
+    def placement(self) -> list[tuple[object, object]]:
+        """It changes when the model is moved, loaded or cast."""
+        return [(weight.device, weight.dtype) for weight in self.embeddings.parameters()]
 
     def loss(self, inputs: Mapping[str, object]) -> float:
         with torch.no_grad():
@@ -177,11 +198,6 @@ class RoundingWatch(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
             is_tf32 = result.is_cuda and torch.backends.cuda.matmul.fp32_precision == "tf32"
             self.rounding = max(self.rounding, _ROUNDING.get(result.dtype, 0), _ROUNDING[torch.float16] * is_tf32)
         return result
-
-
-def autocast(device_type: str, dtype: str | None) -> contextlib.AbstractContextManager[object]:
-    """The autocast that a trainer will use, for a model that it has not prepared yet."""
-    return contextlib.nullcontext() if dtype is None else torch.autocast(device_type, getattr(torch, dtype))
 
 
 def _without_compiling() -> contextlib.AbstractContextManager[object]:

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Callable
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 import numpy as np
 
@@ -20,9 +20,19 @@ _ROW_PLACE = scramble(_OPS, np.full(1, 2**32 - 1, np.uint32))  # no token's posi
 
 
 class Random:
-    """Uniform numbers in [0, 1), as float64. Draws of different names are independent, and their order is free.
+    """Random draws by name, as `Collator.transform` gets them. You do not build one.
 
-    The same name gives the same numbers again.
+    Each draw is a uniform float64 in [0, 1). Draws with different names are independent, and their order does not
+    matter. The same name gives the same numbers again.
+
+    Example:
+        >>> import collatekit
+        >>> class DropTokens(collatekit.Collator):
+        ...     def transform(self, batch, random):
+        ...         return {"input_ids": batch["input_ids"].keep(random.per_token("drop") >= 0.5)}
+        >>> tokenizer = collatekit.PreTrainedTokenizerFast.from_pretrained("google-t5/t5-small")
+        >>> DropTokens(tokenizer, seed=0, rng="example")([{"input_ids": [5, 6, 7, 8]}])["input_ids"].tolist()
+        [[5, 7]]
     """
 
     def __init__(self, ids: Ragged, source: "Keys") -> None:
@@ -58,19 +68,36 @@ class Seeded(Protocol):
     def id_column(self) -> str | None: ...
 
 
-class Keys(NamedTuple):
-    """Where a batch's keys come from: its examples, or the collator's stream."""
+class Keys:
+    """Where the keys of a batch's draws come from: its examples, or the collator's stream."""
 
-    collator: Seeded
-    names: Names | None
-    backend: Backend
-    generator: Callable[[Backend, int | None], contextlib.AbstractContextManager[object]]
+    def __init__(
+        self,
+        collator: object,
+        options: Seeded,
+        names: Names | None,
+        backend: Backend,
+        generator: Callable[[Backend, int | None], contextlib.AbstractContextManager[object]],
+    ) -> None:
+        self.collator, self.options, self.names, self.backend, self.generator = (
+            collator,
+            options,
+            names,
+            backend,
+            generator,
+        )
+        self._rewind: Callable[[], object] | None = None
+
+    def undo(self) -> None:
+        """Put the generator back to where it was before this batch drew from it."""
+        if self._rewind is not None:
+            self._rewind()
 
     def of(self, ids: Ragged) -> Array:
         source, (seed, by_example, _) = self._state()
         if not by_example:
             return self._from_stream(ids, (2, len(ids))).astype(np.uint32)
-        if self.names is None and (pads := ids.values == self.collator.tokenizer.pad_token_id).any():
+        if self.names is None and (pads := ids.values == self.options.tokenizer.pad_token_id).any():
             ids = ids.keep(~pads)
         keys = example_keys(seed or 0, source.epoch.value, ids, self.names)
         source.watch_examples(keys, ids.rows)
@@ -85,15 +112,17 @@ class Keys(NamedTuple):
         return draws.priorities(ids.values)
 
     def _state(self) -> tuple[Source, Seeding]:
-        collator = self.collator
-        return current_state(collator, Source), Seeding.checked(collator.seed, collator.rng, collator.id_column)
+        options = self.options
+        return current_state(self.collator, Source), Seeding.checked(options.seed, options.rng, options.id_column)
 
     def _from_stream(self, ids: Ragged, shape: tuple[int, ...]) -> Array:
         source, (seed, _, _) = self._state()
         if seed is not None:
-            source.watch_stream(ids, self.collator.tokenizer)
+            source.watch_stream(ids, self.options.tokenizer)
         with self.generator(self.backend, seed) as generator:
-            return np.asarray(self.backend.stream(generator).integers(np.empty(shape, bool), 2**32))
+            stream = self.backend.stream(generator)
+            self._rewind = self._rewind or stream.checkpoint()
+            return np.asarray(stream.integers(np.empty(shape, bool), 2**32))
 
 
 @functools.lru_cache(maxsize=256)

@@ -15,8 +15,7 @@ from ..._mirror.packed_masking import PackedBatch, ask_model, comes_packed
 from ..._mirror.seeded import SeededCollator
 from ..._mirror.stream_draws import StreamDraws
 from ..._mirror.tokenizer_padding import pads_on_left
-from ...attention.forms import Attention, facts_of
-from ...attention.packer import left_padded_positions
+from ...attention.forms import Attention, facts_of, left_padding_inputs
 from ...backends import NUMPY, Backend, Tensor, get_backend
 from ...columns.container import deliver
 from ...columns.conventions import PadValues
@@ -120,7 +119,7 @@ class DataCollatorForLanguageModeling(SeededCollator):
         else:
             batch["labels"] = labels_by_pad_id(self, grid, id_rows, supplied)
         if settings.attention is not None and "position_ids" not in batch:
-            batch.update(left_padded_positions(settings, grid.present(), pads_on_left(self.tokenizer)))
+            batch.update(left_padding_inputs(settings.attention, grid.present(), pads_on_left(self.tokenizer)))
         refill_labels(batch, grid, settings.pad_values)
         return deliver(beside_rows(batch, id_rows, backend) if table.bare else batch, backend, table)
 
