@@ -96,3 +96,30 @@ def test_long_output_is_shortened_unless_all_is_asked_for(tokenizer, capsys):
     collatekit.show(batch, tokenizer, full=True)
     full = capsys.readouterr().out
     assert len("".join(short)) < 3000 and full.count("w5") == 16_000 and full.splitlines()[-1] == short[-1]
+
+
+@pytest.mark.parametrize(
+    ("columns", "text"),
+    [
+        ({"label": "a\x1b[2J⟧"}, r"labels: a\x1b[2J\u27e7"),
+        ({"labels": ["a\x1b[2J"]}, r"labels: ['a\x1b[2J']"),
+        ({"labels": ["O", "B\x1b[2J"]}, r"⟦O: w5⟧ ⟦B\x1b[2J: w6⟧"),
+        ({"labels": ["O", "B"], "completion_mask": [0, 1]}, "⟦O: w5⟧ ⟦B: w6⟧"),
+        ({"labels": ["O", None]}, "⟦O: w5⟧ ⟦None: w6⟧"),
+        ({"labels": [float("nan"), 0.25]}, "⟦nan: w5⟧ ⟦0.25: w6⟧"),
+        ({"labels": [float("inf"), -100.0]}, "⟦inf: w5⟧ w6"),
+        ({"label": float("nan")}, "labels: nan"),
+    ],
+)
+@pytest.mark.parametrize("names", [None, ["no", "yes"]])
+def test_labels_that_are_text_or_not_finite(tokenizer, capsys, columns, text, names):
+    row = {"input_ids": [5, 6]} | columns
+    for given in ([row], {name: [value] for name, value in row.items()}):
+        collatekit.show(given, tokenizer, label_names=names)
+        printed = capsys.readouterr().out
+        assert text in printed and "\x1b" not in printed
+
+
+def test_a_filler_of_several_segments_is_padding(tokenizer):
+    batch = {"input_ids": [[5, 6, 0, 0, 0, 0]], "position_ids": [[0, 1, 0, 1, 0, 1]]}
+    assert shown(batch, tokenizer)[0] == "0: w5 w6 ⟦padding: [PAD] x4⟧"

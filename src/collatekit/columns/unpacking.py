@@ -57,10 +57,10 @@ def unpack(rows: Rows, present: Array | None = None, positions: Array | None = N
 
 
 def unpack_batch(batch: Mapping[str, Any], pad_id: int | None = None) -> Unpacked:
-    """The examples in the `input_ids` of any collator's batch. All axes but the last count as rows.
+    """The examples in the `input_ids` of any collator's batch, or of one row. All axes but the last count as rows.
 
     A flat attention mask marks the padding, and such rows are one example each unless their positions restart. Without
-    a mask, what ends a row with nothing but `pad_id` and has no label is padding.
+    one, cells are padding if they hold `pad_id`, have no label, and stand at an end of their row.
     """
     ids = to_numpy(batch["input_ids"])
     rows = Rows([ids.shape[-1]] * math.prod(ids.shape[:-1]))
@@ -70,25 +70,61 @@ def unpack_batch(batch: Mapping[str, Any], pad_id: int | None = None) -> Unpacke
         is_aligned = value is not None and not isinstance(value, Mapping) and tuple(np.shape(value)) == ids.shape
         return to_numpy(value).reshape(-1) if is_aligned else None
 
-    mask, labels, positions = column("attention_mask"), column("labels"), column("position_ids")
-    if mask is None or mask.dtype.kind == "f":  # A float mask is that of sentence order prediction. It hides targets.
-        mask = column("segment_ids")
-    present = None if mask is None else mask != 0
+    mask, positions, segments = column("attention_mask"), column("position_ids"), column("segment_ids")
+    if mask is not None and mask.dtype.kind == "f" and "sentence_order_label" in batch:
+        mask = None  # This mask hides the targets, and not the padding.
+    if mask is None and positions is not None:  # Without positions, `segment_ids` may be BERT's token types.
+        mask = segments
+    present = None if mask is None or mask.all() else mask != 0
     if batch.get("seq_lengths") is not None:
         stated = batch["seq_lengths"] if ids.ndim > 1 else [batch["seq_lengths"]]
         return _unpack_by_lengths(list(stated), rows, present)
-    if present is None and pad_id is not None:
-        is_pad = ids.reshape(-1) == pad_id
-        is_pad = is_pad if labels is None else is_pad & (labels == IGNORED_LABEL)
-        present = ~is_pad if positions is None else ~_fillers(is_pad, unpack(rows, None, positions))
-    return unpack(rows, present, positions)
+    if mask is not None:
+        padded = unpack(rows, present)
+        is_packed = positions is not None and (mask is segments or _mark_examples(padded.tokens(positions), False))
+        return unpack(rows, present, positions) if is_packed else padded
+
+    if positions is None and (numbers := _example_numbers(batch, ids, column("seq_idx"))) is not None:
+        positions = np.arange(ids.size) + 2 * ids.size * numbers  # They jump wherever another example begins.
+    if pad_id is None:
+        return unpack(rows, None, positions)
+    is_pad = ids.reshape(-1) == pad_id
+    if (labels := column("labels")) is not None:
+        is_pad &= labels == IGNORED_LABEL
+    padding = _fillers(is_pad, unpack(rows, None, positions), is_packed=positions is not None)
+    return unpack(rows, ~padding if padding.any() else None, positions)
 
 
-def _fillers(is_pad: Array, found: Unpacked) -> Array:
-    """The cells of the segments that hold only padding, and that no token follows in their row."""
-    has_tokens = found.examples.sum(~is_pad) > 0
-    segments = Ragged(has_tokens, found.counts)
-    return found.examples.spread(~has_tokens & (segments.cumsum() == segments.spread(segments.sum())))
+def _example_numbers(batch: Mapping[str, Any], ids: Array, seq_idx: Array | None) -> Array | None:
+    """For a batch without positions, a number for each cell that changes where another example begins."""
+    if seq_idx is not None:
+        return seq_idx.astype(np.int64)
+    if batch.get("cu_seq_lens_q") is not None:
+        return to_numpy(batch["cu_seq_lens_q"]).searchsorted(np.arange(ids.size), "right")
+    mask, width = batch.get("attention_mask"), ids.shape[-1]
+    mask = next(iter(mask.values()), None) if isinstance(mask, Mapping) else mask
+    shape = () if mask is None else tuple(np.shape(mask))
+    if len(shape) <= ids.ndim or shape[-2:] != (width, width) or math.prod(shape) != ids.size * width or not ids.size:
+        return None
+    square = to_numpy(mask).reshape(-1, width, width)
+    # A token sees itself, so the diagonal tells which value means "visible" in this mask.
+    is_additive = square.dtype.kind == "f" and not (square.diagonal(0, 1, 2) > 0).any()
+    sees_previous = (square.diagonal(-1, 1, 2) == 0) == is_additive
+    return np.pad(~sees_previous, ((0, 0), (1, 0))).cumsum()
+
+
+def _fillers(is_pad: Array, found: Unpacked, is_packed: bool) -> Array:
+    """The cells before the first token of their row or after its last. In packed rows, only whole segments count."""
+    if not is_pad.any():
+        return is_pad
+    if not is_packed:
+        return _at_an_end(Ragged(~is_pad, found.examples))
+    return found.examples.spread(_at_an_end(Ragged(found.examples.sum(~is_pad) > 0, found.counts)))
+
+
+def _at_an_end(is_real: Ragged) -> Array:
+    seen = is_real.cumsum()
+    return np.asarray(~is_real.values & ((seen == 0) | (seen == is_real.spread(is_real.sum()))))
 
 
 def take_attention_mask(table: Table, id_lengths: list[int]) -> Array | None:

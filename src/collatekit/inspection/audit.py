@@ -32,9 +32,22 @@ def audit(
 ) -> Report:
     """Run the rows through the collator, and report what would go wrong in training without raising an error.
 
-    `audit(trainer)` takes the data, collator, model, batch size and removal of columns from a `Trainer`. Otherwise
-    `batch_size` is 8, and `tokenizer` is needed for a collator that has none. `limit` is the most rows to look at.
-    Nothing changes: neither the collator, the global generators, nor the trainer.
+    The audit changes nothing: not the collator, the model, the trainer or the global random generators.
+
+    Args:
+        dataset: The rows, as a list, a dataset, a stream or a table. Or a `Trainer`, which gives all other arguments.
+        collator: Any function that makes a batch from a list of rows.
+        batch_size: The number of rows in a batch. The default is the trainer's, or 8.
+        limit: The largest number of rows to look at. The default is all rows.
+        tokenizer: The tokenizer that made the ids. The default is the collator's or the trainer's.
+        model: The torch model that will be trained. Some checks need it.
+
+    Example:
+        >>> import collatekit
+        >>> tokenizer = collatekit.PreTrainedTokenizerFast.from_pretrained("openai-community/gpt2")
+        >>> rows = [tokenizer("This one ends.<|endoftext|>"), tokenizer("This one does not")]
+        >>> collatekit.audit(rows, collatekit.DataCollatorForCausalLM(tokenizer)).rows
+        {'eos_not_learned': [1]}
     """
     if collator is None and hasattr(dataset, "data_collator"):
         subject = Subject.of_trainer(dataset, tokenizer, batch_size)

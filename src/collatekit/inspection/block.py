@@ -1,7 +1,6 @@
 """Many collated batches as flat arrays, so that each check is a few calls however small the batches are."""
 
 import collections
-import math
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
@@ -9,12 +8,13 @@ import numpy as np
 
 from ..backends import Array, to_numpy
 from ..collators.sequences import mask_name
-from ..columns.conventions import IGNORED_LABEL, pad_or_eos_id
+from ..columns.conventions import IGNORED_LABEL
 from ..columns.datasets import read_example
-from ..columns.ragged import Ragged, Rows
+from ..columns.ragged import Ragged
 from ..columns.stacking import stack_numbers
-from ..columns.values import depth
+from ..columns.unpacking import Unpacked, unpack_batch
 from ..data.data_collator.token_classification import DataCollatorForTokenClassification
+from .examples import padding_id, unpack_labels
 from .subject import Subject
 
 Objective = Literal["none", "classes", "tokens", "masked", "causal", "seq2seq"]
@@ -69,135 +69,91 @@ def objective_of(subject: Subject, sample: list[Collated]) -> Objective:
 
 
 class Block:
-    """The examples of the batches, without padding. `owners` says which of the `rows` each came from."""
+    """The examples of some batches, without padding. `owners` says which of the `rows` each example came from."""
 
     def __init__(self, subject: Subject, objective: Objective, batches: list[Collated]) -> None:
         self.numbers = np.array([number for one in batches for number in one.numbers])
         self.rows = [columns_of(row) for one in batches for row in one.rows]
         self._subject, self._objective = subject, objective
-        self._parts: dict[str, list[Any]] = collections.defaultdict(list)
-        first = 0
+        self._parts: dict[str, list[Array]] = collections.defaultdict(list)
+        self.cells = first = 0
         for one in batches:
-            self._add(one, first)
+            self._add(one, np.arange(first, first + len(one.rows)))
             first += len(one.rows)
 
-        cells, ids, present = Rows(self._parts["widths"]), self._joined("ids"), self._joined("present") != 0
-        self.cells, self.owners = cells.total, np.array(self._parts["owners"], np.int64)
-        self.packed = np.array(self._parts["packed"], bool)
-        self.ids = Ragged(ids[present], cells.sum(present))
-        self.labels = self.ids.like(IGNORED_LABEL)  # of each token
-        self.scores_padding = np.zeros(len(cells), bool)
-        if objective in _ALIGNED:
-            labels = self._joined("labels")
-            self.labels = self.ids.like(labels[present])
-            if np.count_nonzero(labels != IGNORED_LABEL) > np.count_nonzero(self.labels.values != IGNORED_LABEL):
-                self.scores_padding = cells.sum((labels != IGNORED_LABEL) & ~present) > 0
-        # False for a filler, and where the labels were not as wide as the ids.
-        self.is_judged = np.array(self._parts["judged"], bool)
-        # Labels that stand by themselves: a decoder's or a class.
-        self.own_labels = Ragged(self._joined("own"), self._parts["own widths"])
-        self.own_owners = np.array(self._parts["own owners"], np.int64)
-        self.decoder_starts = self._joined("decoder starts")
+        self.ids = Ragged(self._joined("ids"), self._joined("lengths"))
+        self.labels, self.owners = self.ids.like(self._joined("labels")), self._joined("owners")
+        self.packed, self.has_labels = self._joined("packed") != 0, self._joined("has labels") != 0
+        self.rows_with_scored_padding = self._joined("scored padding")
+        # These labels do not line up with the ids: they are a decoder's, or classes.
+        self.own_labels = Ragged(self._joined("own labels"), self._joined("own lengths"))
+        self.own_owners, self.decoder_starts = self._joined("own owners"), self._joined("decoder starts")
 
     def _joined(self, name: str) -> Array:
         return np.concatenate(self._parts[name] or [np.zeros(0, np.int64)], axis=None)
 
-    def _add(self, one: Collated, first: int) -> None:
+    def _append(self, parts: Mapping[str, Array]) -> None:
+        for name, values in parts.items():
+            self._parts[name].append(values)
+
+    def _add(self, one: Collated, places: Array) -> None:
         labels = one.array("labels")
-        own = list(range(first, first + len(one.rows)))
         for name in getattr(self._subject.collator, "columns", None) or ["input_ids"]:
-            ids = one.array(name)
-            if ids is not None and ids.ndim > 1:
-                self._add_ids(one, ids, one.array(mask_name(name)), labels, own)
+            if (ids := one.array(name)) is not None and ids.ndim > 1:
+                columns = {**one.batch, "input_ids": ids, "attention_mask": one.batch.get(mask_name(name))}
+                found = unpack_batch(columns | {"seq_lengths": None}, padding_id(self._subject.tokenizer, columns))
+                self._add_examples(found, ids, labels if self._objective in _ALIGNED else None, places)
         if labels is not None and self._objective in ("classes", "seq2seq") and labels.ndim:
-            self._add_own_labels(one, labels, own)
+            labels = labels.reshape(len(labels), -1)
+            found, decoder = unpack_labels(one.batch, labels), one.array("decoder_input_ids")
+            start = -1 if self._subject.decoder_start is None else self._subject.decoder_start
+            self._append({
+                "own labels": found.tokens(labels.reshape(-1)).values,
+                "own lengths": found.examples.lengths,
+                "own owners": self._owners(found, places, labels.ndim),
+                "decoder starts": np.full(len(found.examples), start) if decoder is None else decoder[:, 0],
+            })  # fmt: skip
 
-    def _add_own_labels(self, one: Collated, labels: Array, own: list[int]) -> None:
-        parts, owners, widths = self._parts, own, [labels.size // len(labels)] * len(labels)
-        if (positions := one.array("labels_position_ids")) is not None:
-            widths, owners = self._segments(positions, own)
-            real = np.asarray(one.array("labels_segment_ids")).reshape(-1) > 0
-            kept = Rows(widths).sum(real) > 0
-            labels = labels.reshape(-1)[real]
-            widths, owners = np.compress(kept, widths).tolist(), np.compress(kept, owners).tolist()
-        parts["own"].append(labels)
-        parts["own widths"] += widths
-        parts["own owners"] += [owners[index % len(owners)] for index in range(len(widths))]
-        decoder, known = one.array("decoder_input_ids"), self._subject.decoder_start
-        starts = np.full(len(widths), -1 if known is None else known) if decoder is None else decoder[:, 0]
-        parts["decoder starts"].append(starts)
+    def _add_examples(self, found: Unpacked, ids: Array, labels: Array | None, places: Array) -> None:
+        has_labels, count = labels is not None and labels.shape == ids.shape, len(found.examples)
+        labels = labels.reshape(-1) if labels is not None and has_labels else np.full(ids.size, IGNORED_LABEL)
+        owners = self._owners(found, places, ids.ndim)
+        self.cells += ids.size
+        self._append({
+            "ids": found.tokens(ids.reshape(-1)).values,
+            "labels": found.tokens(labels).values,
+            "lengths": found.examples.lengths,
+            "owners": owners,
+            "packed": np.full(count, count > len(found.counts)),
+            "has labels": np.full(count, has_labels),
+        })  # fmt: skip
+        if found.present is not None and (scored := (labels != IGNORED_LABEL) & ~found.present).any():
+            self._append({"scored padding": owners[scored.reshape(len(found.counts), -1).any(1)[found.row_numbers()]]})
 
-    def _add_ids(self, one: Collated, ids: Array, mask: Array | None, labels: Array | None, own: list[int]) -> None:
-        parts, count = self._parts, math.prod(ids.shape[:-1])
-        is_aligned = labels is not None and labels.shape == ids.shape
-        labels = labels if labels is not None and is_aligned else np.full(ids.shape, IGNORED_LABEL)
-        # A floating mask is that of sentence order prediction, which covers the targets.
-        mask = mask if mask is not None and mask.shape == ids.shape and mask.dtype.kind != "f" else None
-        positions = one.array("position_ids") if mask is None else None
-        is_packed = positions is not None and positions.shape == ids.shape and ids.ndim == 2
-        judged = [is_aligned] * count
-        if positions is not None and is_packed:
-            widths, owners = self._segments(positions, own)
-            fillers = self._fillers(ids, labels, Rows(widths))
-            mask, judged = (~fillers).repeat(widths), (~fillers & is_aligned).tolist()
-        else:
-            widths = [ids.shape[-1]] * count
-            owners = _owners(own, count, in_turn=ids.ndim == 2)
-            if mask is None:
-                mask = (ids != self._subject.token("pad")) | (labels != IGNORED_LABEL)
-        for name, values in {"ids": ids, "present": mask, "labels": labels}.items():
-            parts[name].append(values)
-        parts["widths"] += widths
-        parts["owners"] += owners
-        parts["judged"] += judged
-        parts["packed"] += [is_packed] * len(widths)
-
-    def _segments(self, positions: Array, own: list[int]) -> tuple[list[int], list[int]]:
-        """The widths of the packed examples, and the row that each came from."""
-        starts = segment_starts(positions)
-        widths = np.diff(starts, append=positions.size).tolist()
-        if len(positions) == len(own):
-            return widths, (own[0] + starts // positions.shape[1]).tolist()
-        owners = [index for index in own for _ in range(examples_in(self.rows[index]))]
-        if len(owners) > len(widths):  # the collator took each packed row for one example
-            owners = own
-        return widths, [owners[index % len(owners)] for index in range(len(widths))]
-
-    def _fillers(self, ids: Array, labels: Array, segments: Rows) -> Array:
-        """The segments that end a row, and hold nothing but padding."""
-        pad_id = pad_or_eos_id(self._subject.tokenizer)
-        fillers = (segments.ends % ids.shape[1] == 0) & (ids.take(segments.starts) == pad_id)
-        if fillers.any():
-            fillers &= segments.sum(((ids != pad_id) | (labels != IGNORED_LABEL)).reshape(-1)) == 0
-        return np.asarray(fillers)
+    def _owners(self, found: Unpacked, places: Array, axes: int) -> Array:
+        """The row that each example came from."""
+        count = len(found.examples)
+        if len(found.counts) == len(places):
+            return places.repeat(found.counts)
+        if axes > 2:  # The choices of a row stand together.
+            return places.repeat(len(found.counts) // len(places))[found.row_numbers()]
+        stored = places.repeat([examples_in(self.rows[place]) for place in places])
+        # Pairs go through the rows twice. Some collators take a packed row for one example.
+        return np.resize(stored if 0 < len(stored) <= count else places, count)
 
 
 def columns_of(row: object) -> Mapping[str, Any]:
-    """Empty for a row that only its collator understands, such as a text."""
+    """The columns of a row. It has none if only its collator understands it, as with a text."""
     try:
         return read_example(0, row)
     except ValueError:
         return {}
 
 
-def _owners(rows: list[int], count: int, in_turn: bool) -> list[int]:
-    """The row of each of `count` sequences. Pairs of answers go through the rows in turn; choices stand together."""
-    each = count // len(rows)
-    owners = rows * each if in_turn else [row for row in rows for _ in range(each)]
-    return (owners + rows[-1:] * count)[:count]
-
-
-def segment_starts(positions: Array) -> Array:
-    """The cells at which a row begins, or its positions do not go on counting."""
-    starts = np.ones(positions.shape, bool)
-    starts[..., 1:] = positions[..., 1:] != positions[..., :-1] + 1
-    return np.flatnonzero(starts)
-
-
 def examples_in(row: Mapping[str, Any]) -> int:
-    """Those that have tokens."""
-    if row.get("seq_lengths") is not None:
-        return int(np.count_nonzero(to_numpy(row["seq_lengths"])))
-    if row.get("position_ids") is not None and depth(row["position_ids"]) == 1:
-        return len(segment_starts(to_numpy(row["position_ids"])))
-    return int(len(row.get("input_ids", [0])) > 0)
+    """How many examples with tokens a stored row holds."""
+    if row.get("input_ids") is None:
+        return 1
+    if row.get("seq_lengths") is None and row.get("position_ids") is None:
+        return int(len(row["input_ids"]) > 0)
+    return int(np.count_nonzero(unpack_batch(row).examples.lengths))

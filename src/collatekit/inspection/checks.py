@@ -91,7 +91,7 @@ def _check_token_labels(subject: Subject, objective: Objective, block: Block) ->
     scored = labels.values != IGNORED_LABEL
     if objective == "causal":
         scored[rows.firsts()] = False
-    empty = (rows.sum(scored) == 0) & block.is_judged
+    empty = (rows.sum(scored) == 0) & block.has_labels
     if objective == "masked":
         empty &= _cannot_be_masked(subject, block, empty)
     elif objective == "causal":
@@ -99,10 +99,9 @@ def _check_token_labels(subject: Subject, objective: Objective, block: Block) ->
     yield "no_targets", owners[empty]
 
     pad_id = subject.token("pad")
-    scores_padding = block.scores_padding
+    yield "scored_padding", block.rows_with_scored_padding
     if objective != "tokens" and pad_id not in (None, *subject.end_ids, *subject.start_ids, subject.token("unk")):
-        scores_padding = scores_padding | _any(ids, scored & (labels.values == pad_id))
-    yield "scored_padding", owners[scores_padding]
+        yield "scored_padding", owners[_any(ids, scored & (labels.values == pad_id))]
     yield "bad_id", owners[_outside(labels, _class_limit(subject) if objective == "tokens" else subject.id_limit)]
     if objective == "masked":
         return
@@ -118,10 +117,10 @@ def _check_token_labels(subject: Subject, objective: Objective, block: Block) ->
     if objective == "causal" and subject.end_ids:
         faulty[truncated] = True  # which explains the missing EOS
         endless = (
-            ~_any(ids, scored & _among(labels.values, subject.end_ids)) & ~empty & block.is_judged & (ids.lengths > 1)
+            ~_any(ids, scored & _among(labels.values, subject.end_ids)) & ~empty & block.has_labels & (ids.lengths > 1)
         )
         if getattr(subject.dataset, "_splits_examples", False):  # a piece that fills a row goes on in another
-            endless &= np.bincount(owners[block.is_judged], minlength=len(faulty))[owners] > 1
+            endless &= np.bincount(owners[block.has_labels], minlength=len(faulty))[owners] > 1
         yield "eos_not_learned", owners[endless & ~faulty[owners]]
 
 
@@ -149,7 +148,7 @@ def _truncated(block: Block, skipped: Array) -> Array:
     kept = np.bincount(block.owners, block.ids.lengths, len(block.rows)).astype(np.int64)
     given = np.array([_length(row, "input_ids") or 0 for row in block.rows])
     shorter = np.flatnonzero((kept < given) & ~skipped).tolist()
-    examples = np.bincount(block.owners[block.is_judged], minlength=len(given))
+    examples = np.bincount(block.owners[block.has_labels], minlength=len(given))
     first_example = block.owners.searchsorted(shorter).clip(max=max(len(block.owners) - 1, 0))
     starts, found = block.ids.rows.starts, []
     for place, example in zip(shorter, first_example.tolist(), strict=True):

@@ -9,10 +9,11 @@ import numpy as np
 
 from ..backends import preserving_generators, to_numpy
 from ..columns.conventions import LOSS_MASKS
+from ..columns.unpacking import unpack_batch
 from ..columns.values import is_sequence
 from ..hidden_state import rehearsal
 from ..models.trial import ordinary_tokens, reaches
-from .block import Collated, examples_in, segment_starts
+from .block import Collated, examples_in
 from .subject import Subject
 
 if TYPE_CHECKING:
@@ -129,9 +130,8 @@ def leaks(subject: Subject, runner: "ModelRunner", like: Mapping[str, Any]) -> b
         inputs = {name: value for name, value in batch.items() if name not in ("labels", "p_mask")}
         inputs["input_ids"] = to_numpy(inputs["input_ids"])
         places = np.arange(inputs["input_ids"].size).reshape(inputs["input_ids"].shape)
-        positions = inputs.get("position_ids")
-        # An objective may add tokens, so the boundary is where the positions say, if they do.
-        starts = np.zeros(0) if positions is None else segment_starts(to_numpy(positions))
+        # An objective may add tokens, so the boundary is where the batch says, if it does.
+        starts = unpack_batch(inputs).examples.starts
         second = starts[1] if len(starts) > 1 else _SHORT[0]
         watched = (places >= second) & (places < second + _SHORT[0])
         return reaches(runner, tokens, inputs, runner.outputs(inputs), places < second, watched)

@@ -10,42 +10,42 @@ from .text import counted, visible
 
 # What each kind of finding means, and its fix.
 KINDS = {
-    "refused": ("The collator raises on them.", "Follow the error's advice, or filter the rows out."),
+    "refused": ("The collator raises an error on these rows.", "Follow the error's advice, or filter the rows out."),
     "dropped_column": (
-        "Trainer removes a column that would have changed their labels or boundaries.",
+        "Trainer removes a column that would have changed these rows' labels or boundaries.",
         "Pass remove_unused_columns=False to TrainingArguments, and remove the columns that you do not need yourself.",
     ),
     "leak": (
-        "Their examples attend to other examples.",
+        "The examples in these rows attend to other examples.",
         "Use a collator of collatekit with model=model, which finds what keeps them apart, or pad instead.",
     ),
     "no_targets": (
-        "None of their labels is scored.",
+        "These rows have no target: all their labels are ignored.",
         "Check that the chat template has {% generation %} marks and that answers are not cut off, or filter them out.",
     ),
     "truncated_targets": (
-        "Truncation removed some of their targets.",
+        "Truncation removed some targets of these rows.",
         'Raise max_length, set tokenizer.truncation_side = "left" to keep the answers, or filter the rows out.',
     ),
     "misaligned_labels": (
-        "Their labels do not line up with their ids.",
+        "The labels of these rows do not line up with their ids.",
         'Give one label for each token, unshifted: the model shifts them. For one a word, pass word_labels="first".',
     ),
     "eos_not_learned": (
-        "They have no scored EOS, so the model does not learn to stop.",
+        "These rows have no scored EOS, so the model does not learn to stop.",
         "End the targets with tokenizer.eos_token_id. If that is also the pad token, use DataCollatorForCausalLM.",
     ),
     "doubled_start": (
-        "Their start token comes twice.",
+        "These rows have their start token twice.",
         "Tokenize text from a chat template with add_special_tokens=False. A decoder's labels must not begin with the "
         "token that the model adds: see decoder_start_token_id of DataCollatorWithPadding.",
     ),
     "scored_padding": (
-        "Padding is among their targets.",
+        "Padding is scored in these rows.",
         "Tokenize without padding and let the collator pad, or set the labels to -100 wherever there is padding.",
     ),
     "bad_id": (
-        "They have an id or label that the tokenizer or model lacks, or more tokens than the model has positions.",
+        "These rows have an id or a label that is out of range, or more tokens than the model has positions.",
         "Use the model's own tokenizer, call model.resize_token_embeddings(len(tokenizer)), or lower max_length.",
     ),
 }
@@ -54,7 +54,25 @@ _BARS = 40
 
 
 class Report:
-    """`rows` maps each kind that was found to its row numbers, and `ok` says that there is none."""
+    """What `audit` found. Print it to read the findings and their fixes. A notebook also shows a histogram of lengths.
+
+    Attributes:
+        ok: Whether there is no finding.
+        rows: The row numbers for each code that was found.
+        row_count: The number of rows that were audited.
+        tokens: The number of tokens in the batches, without padding.
+        target_share: The number of targets, divided by `tokens`.
+        padding_share: The share of the batches' cells that are padding.
+        packing_saving: The share of the cells that packed rows would save.
+        percentiles: The examples' lengths at 0, 50, 90, 99 and 100 per cent.
+
+    Example:
+        >>> import collatekit
+        >>> tokenizer = collatekit.PreTrainedTokenizerFast.from_pretrained("openai-community/gpt2")
+        >>> report = collatekit.audit([tokenizer("Hello.<|endoftext|>")], collatekit.DataCollatorForCausalLM(tokenizer))
+        >>> report.ok, report.tokens
+        (True, 3)
+    """
 
     def __init__(
         self,

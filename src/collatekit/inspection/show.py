@@ -18,8 +18,9 @@ _CONTEXT, _SCORED, _MASKED, _REPLACED, _PADDING = range(5)
 _NAMES = {_MASKED: "masked", _REPLACED: "replaced", _SCORED: "scored", _PADDING: "padding"}
 _COLOURS = {_SCORED: "32", _MASKED: "1;33", _REPLACED: "1;35", _PADDING: "2"}
 _OPEN, _CLOSE = "\u27e6", "\u27e7"
-# Unless everything is asked for: the examples shown, and the tokens shown at each end of one.
+# Without `full`, this many examples are shown, and this many tokens at each end of a long one.
 _MOST_EXAMPLES, _END = 8, 32
+_MOST_CHARACTERS = 200  # of labels that are no tokens
 
 
 def show(
@@ -33,8 +34,24 @@ def show(
 ) -> None:
     """Print a batch or a list of rows as text, with masked, replaced, scored and padded tokens told apart.
 
-    `color` defaults to colour in a terminal or notebook, and to plain marks anywhere else. `label_names` names the
-    classes. Long examples and long batches are shortened, unless `full` is set.
+    Use it to see what a model will be trained on. The examples of a packed row are numbered `0.0`, `0.1` and so on.
+    Control characters are shown as escapes.
+
+    Args:
+        batch: A collator's batch, a list of tokenized rows, or one row.
+        tokenizer: The tokenizer that made the ids.
+        file: Where to print. The default is standard output.
+        color: Whether to use colours in place of marks. The default is colour in a terminal or a notebook.
+        label_names: The names of the classes, as a list or by their numbers.
+        full: Print everything. The default is eight examples, and both ends of a long example.
+
+    Example:
+        >>> import collatekit
+        >>> tokenizer = collatekit.PreTrainedTokenizerFast.from_pretrained("openai-community/gpt2")
+        >>> row = {"input_ids": tokenizer("Two and two? Four.")["input_ids"], "completion_mask": [0, 0, 0, 0, 1, 1]}
+        >>> collatekit.show([row], tokenizer, color=False)
+        0: Two and two? ⟦scored: Four.⟧
+        1 row, 6 tokens, 2 targets (33.3% of the tokens), 0 padding (0.0% of the batch)
     """
     file = sys.stdout if file is None else file
     if color is None:
@@ -90,7 +107,7 @@ class _Writer(NamedTuple):
         return f"{space}{_OPEN}{_NAMES[kind] if name is None else name}: {body}{_CLOSE}"
 
     def text(self, ids: Array, before: Array | None = None) -> str:
-        """Tokens as visible text. Decoding them after those `before` them gives the space between the two."""
+        """Tokens as visible text. They are decoded with the tokens `before` them, to get the space in between."""
         context = ids[:0] if before is None else before[-4:]
         whole, start = decoded(self.tokenizer, np.concatenate([context, ids])), decoded(self.tokenizer, context)
         return visible(whole[len(start) :] if whole.startswith(start) else decoded(self.tokenizer, ids), _OPEN + _CLOSE)
@@ -110,12 +127,12 @@ class _Writer(NamedTuple):
         return f"{first} {_OPEN}... {len(real) - 2 * _END} tokens{targets} ...{_CLOSE} {last}"
 
     def _tokens(self, ids: Array, padding: Array, labels: Array | None, kind: LabelKind) -> str:
-        kinds, originals, classes = np.full(len(ids), _CONTEXT), ids, np.zeros(len(ids))
+        kinds, originals, classes = np.full(len(ids), _CONTEXT), ids, np.full(len(ids), "")
         if labels is not None:
             targets = labels != IGNORED_LABEL
             kinds[targets] = _SCORED
             if kind == "classes":
-                classes = labels * ~padding
+                classes = np.where(padding, "", [self._name(label) for label in labels.tolist()])
             else:
                 originals = np.where(targets, labels, ids)
                 kinds[originals != ids] = _REPLACED
@@ -132,21 +149,19 @@ class _Writer(NamedTuple):
                 if mark in (_MASKED, _REPLACED):
                     shown = self.text(ids[start:end]).strip()
                     text = f"{' ' * text.startswith(' ')}{shown} -> {text.strip() or repr(text)}"
-            parts.append(self.marked(mark, text, self._name(label) if kind == "classes" and mark == _SCORED else None))
+            parts.append(self.marked(mark, text, label if kind == "classes" and mark == _SCORED else None))
             start = end
         return "".join(parts)
 
-    def _name(self, label: float) -> str:
-        return visible(
-            str(self.names.get(int(label), label) if label == int(label) else f"{label:.3g}"), _OPEN + _CLOSE
-        )
+    def _name(self, label: object) -> str:
+        """A label may be a class number, any float or a text."""
+        name = self.names.get(label, label) if isinstance(label, (int, float)) else label  # type: ignore[arg-type]
+        return visible(f"{name:.3g}" if isinstance(name, float) and name % 1 else str(name), _OPEN + _CLOSE)
 
     def separate_labels(self, labels: Array) -> str:
+        if not labels.ndim and self.names:
+            return self._name(labels.item())
         if labels.ndim != 1 or labels.dtype.kind not in "iu":
-            return (
-                self._name(labels.item())
-                if self.names and not labels.ndim
-                else f"{labels.tolist()!s:.{10**6 if self.full else 200}}"
-            )
+            return visible(str(labels.tolist())[: None if self.full else _MOST_CHARACTERS], _OPEN + _CLOSE)
         labels = labels[labels >= 0]
         return self.example(Shown("", labels, np.zeros(len(labels), bool), labels), "ids")

@@ -1,4 +1,4 @@
-"""Users' tokens as text that is shown and never obeyed."""
+"""Users' tokens as text that is safe to print."""
 
 import itertools
 
@@ -8,7 +8,7 @@ from ..tokenizer_protocol import Tokenizer
 
 
 def visible(text: str, also: str = "") -> str:
-    """Control characters, and those in `also`, as escapes."""
+    """Replace control characters, and the characters in `also`, with escapes."""
     return "".join(c if c.isprintable() and c not in also else ascii(c)[1:-1] for c in text)
 
 
