@@ -204,7 +204,7 @@ def test_a_long_scan_shows_progress(monkeypatch, capsys):
 @pytest.mark.parametrize(
     ("rows", "options", "message"),
     [
-        (ROWS, {"overflow": "drop"}, "overflow='drop'"),
+        (ROWS, {"overflow": "wrap"}, "overflow='wrap'"),
         (ROWS, {"reserve": 64}, "reserve=64"),
         (ROWS, {"lengths": [1]}, "1 entries, but the dataset 300"),
         (ROWS, {"seed": None}, "seed=None"),

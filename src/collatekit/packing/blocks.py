@@ -67,7 +67,7 @@ class _Block:
         real = stored if self.present is None else Rows(stored.sum(self.present))
         pieces = cut_into_pieces(real.lengths, max_length, overflow)
         order, counts = Plan(pieces.lengths, max_length).in_order().flat()
-        self.examples, starts = pieces.origins(order)
+        self.examples, starts, _ = pieces.select(order)
         self.starts = real.starts[self.examples] + starts
         self.pieces, self.groups = Rows(pieces.lengths[order]), Rows(counts)
         self.rows = Rows(self.groups.sum(self.pieces.lengths))

@@ -4,7 +4,7 @@ import itertools
 import operator
 from collections import UserDict
 from collections.abc import Iterator, Sequence, Sized
-from typing import Any, SupportsIndex
+from typing import Any, NamedTuple, SupportsIndex
 
 import numpy as np
 
@@ -16,7 +16,7 @@ from ..columns.reading import read_flat
 from ..hidden_state import hidden
 from ..randomness.source import FollowsEpochs, Source
 from .arguments import check_seed, read_lengths
-from .pieces import Overflow, check_overflow, cut_into_pieces, token_columns
+from .pieces import Overflow, TooLong, check_overflow, cut_into_pieces, token_columns
 from .plan import EpochRows, Plan
 from .sources import Example, Indexable, examples_of
 
@@ -25,6 +25,15 @@ _SAMPLE = 64  # examples that tell which columns have one entry for each token
 
 class PackedRow(UserDict[str, Any]):
     """No `dict`, since `Trainer` would remove from that what its model does not take, such as `seq_lengths`."""
+
+
+class PieceOfExample(NamedTuple):
+    """The tokens `start:stop` of an example that has `total` tokens. None of the three counts padding."""
+
+    example: int
+    start: int
+    stop: int
+    total: int
 
 
 class PackedDataset(FollowsEpochs):
@@ -71,7 +80,21 @@ class PackedDataset(FollowsEpochs):
 
     @property
     def _splits_examples(self) -> bool:
-        return self._pieces.examples is not None
+        return self._pieces.starts is not None
+
+    def _too_long(self) -> TooLong | None:
+        """For the audit: the examples that were dropped, truncated or split. `None` if there are none."""
+        return self._pieces.too_long(self._lengths)
+
+    def _row_contents(self, index: int) -> list[PieceOfExample]:
+        """For the audit: what a row holds in this epoch, in the order of its `seq_lengths`."""
+        examples, starts, lengths = self._pieces.select(self._arrangement().row(index))
+        fields = examples, starts, starts + lengths, self._lengths[examples]
+        return list(map(PieceOfExample, *(field.tolist() for field in fields)))
+
+    def _example(self, number: int) -> Example:
+        """For the audit: an example as it is stored, whole and with its padding."""
+        return self._examples.fetch([number])[0]
 
     def __len__(self) -> int:
         return len(self._plan)
@@ -100,8 +123,8 @@ class PackedDataset(FollowsEpochs):
         if not groups:
             return []
         pieces = np.concatenate(groups)
-        origins, starts = self._pieces.origins(pieces)
-        numbers, lengths = origins.tolist(), self._pieces.lengths[pieces].tolist()
+        origins, starts, sizes = self._pieces.select(pieces)
+        numbers, lengths = origins.tolist(), sizes.tolist()
         examples = self._examples.fetch(numbers)
         columns = self._token_columns(examples, numbers, starts, lengths)
 

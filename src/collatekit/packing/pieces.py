@@ -13,27 +13,47 @@ from ..columns.stacking import is_opaque, row_lengths
 from ..columns.table import all_none
 from ..columns.values import Column
 
-Overflow = Literal["error", "truncate", "split"]
+Overflow = Literal["error", "drop", "truncate", "split"]
+
+
+class TooLong(NamedTuple):
+    """What `overflow` did to the examples that are longer than a row."""
+
+    overflow: Overflow
+    examples: Array  # their numbers in the dataset, in rising order
+    lost_tokens: int  # 0 for "split"
 
 
 class Pieces(NamedTuple):
-    lengths: Array
-    examples: Array | None = None  # where each piece comes from, unless it is the example of its own number
-    starts: Array | None = None  # its first token in that example, unless that is 0
+    """The stretches of tokens that go into rows. Stored pickles name this class and its fields."""
 
-    def origins(self, pieces: Array) -> tuple[Array, Array]:
-        """The example and the first token of each of these."""
-        if self.examples is None or self.starts is None:
-            return pieces, np.zeros(len(pieces), np.int64)
-        return self.examples[pieces], self.starts[pieces]
+    lengths: Array
+    examples: Array | None = None  # the example of each piece; `None` if piece i is example i
+    starts: Array | None = None  # each piece's first token in its example; `None` if nothing was split
+
+    def select(self, pieces: Array) -> tuple[Array, Array, Array]:
+        """The example, the first token and the length of each of these pieces."""
+        examples = pieces if self.examples is None else self.examples[pieces]
+        starts = np.zeros(len(pieces), np.int64) if self.starts is None else self.starts[pieces]
+        return examples, starts, self.lengths[pieces]
+
+    def too_long(self, example_lengths: Array) -> TooLong | None:
+        """Compare the pieces with the examples that they were cut from. `None` if every example is whole."""
+        lost_tokens = int(example_lengths.sum()) - int(self.lengths.sum())
+        if self.examples is None:
+            cut = np.flatnonzero(example_lengths > self.lengths)
+            return TooLong("truncate", cut, lost_tokens) if lost_tokens else None
+        counts = np.bincount(self.examples, minlength=len(example_lengths))
+        return TooLong("drop" if self.starts is None else "split", np.flatnonzero(counts != 1), lost_tokens)
 
 
 def check_overflow(overflow: object) -> None:
     if overflow not in get_args(Overflow):
-        raise ValueError(f'overflow={overflow!r} is unknown. Use "error", "truncate" or "split".')
+        raise ValueError(f'overflow={overflow!r} is unknown. Use "error", "drop", "truncate" or "split".')
 
 
 def cut_into_pieces(lengths: Array, room: int, overflow: Overflow) -> Pieces:
+    """Apply `overflow` to the examples that have more than `room` tokens."""
     too_long = np.flatnonzero(lengths > room)
     if not len(too_long):
         return Pieces(lengths)
@@ -41,6 +61,9 @@ def cut_into_pieces(lengths: Array, room: int, overflow: Overflow) -> Pieces:
         problem = f"over the {room} that fit, as are {len(too_long):,} of the {len(lengths):,} rows in all"
         fix = 'Pass overflow="split" to keep every token, or overflow="truncate", or raise max_length.'
         raise bad_length("input_ids", int(too_long[0]), int(lengths[too_long[0]]), problem, fix)
+    if overflow == "drop":
+        kept = np.flatnonzero(lengths <= room)
+        return Pieces(lengths[kept], kept)
     if overflow == "truncate":
         return Pieces(np.minimum(lengths, room))
     counts = Rows(np.maximum(-(-lengths.astype(np.int64) // room), 1))
