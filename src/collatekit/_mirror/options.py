@@ -19,6 +19,7 @@ _Value = TypeVar("_Value")
 _Class = TypeVar("_Class", bound=type)
 
 _ADDED = "collatekit"
+_OPTIONS_OF_0_1 = {"seed", "rng", "id_column", "min_masked", "padding_free", "pad_values"}
 _KEEP = object()  # assigning this leaves the attribute as it is
 
 _defaults: dict[type, dict[str, object]] = {}
@@ -95,16 +96,13 @@ class HasAddedOptions(CarriesHiddenState):
         vars(self).update(attributes or {})
         for name, value in slots.items():
             setattr(self, name, value)
-        # In a pickle of 0.1.0 every attribute counted. There, all options of that release stand together.
-        options = {name: default for name, default in _options(self).items() if name in vars(self)}
-        released = (
-            options.keys() >= {"rng", "id_column"} if "rng" in _options(self) else options.keys() == {"pad_values"}
-        )
-        if released and not is_stock_class(type(self)) and not has_hidden(self, Given):
-            values = {name: vars(self)[name] for name in options}
-            hidden(self, Given).update(
-                {name: value for name, value in values.items() if not _is_default(value, options[name])}
-            )
+        # 0.1.0 stored its options as plain attributes. An attribute named like a later option is the subclass's own.
+        defaults = _options(self)
+        stored = {name: vars(self)[name] for name in _OPTIONS_OF_0_1 & defaults.keys() & vars(self).keys()}
+        is_from_0_1 = stored.keys() >= ({"rng", "id_column"} if "rng" in defaults else {"pad_values"})
+        if is_from_0_1 and not is_stock_class(type(self)) and not has_hidden(self, Given):
+            changed = {name: value for name, value in sorted(stored.items()) if not _is_default(value, defaults[name])}
+            hidden(self, Given).update(changed)
 
 
 def _guard_constructor(cls: type) -> None:
