@@ -2,14 +2,12 @@ import copy
 import warnings
 from collections import UserDict
 from collections.abc import Callable, Mapping, Sequence
-from multiprocessing.reduction import ForkingPickler
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar, cast, overload
 
 from .._mirror.unpadded_columns import to_tensor
 from ..attention.forms import mend_boundaries
 from ..backends import backend_of, get_backend, imported_backend, refuse_unregistered, register_container
 from ..columns.container import use_container
-from ..columns.from_worker import for_the_pipe
 from .alignment import Alignment
 from .enums import TensorType
 
@@ -163,11 +161,5 @@ def _rebuilt(value: Any, change: Callable[[object], object]) -> Any:
     return value
 
 
-def _reduce_between_processes(batch: BatchEncoding[Any]) -> tuple[Any, ...]:
-    make, arguments, state = cast(tuple[Any, ...], batch.__reduce_ex__(2))[:3]
-    return make, arguments, state | {"data": for_the_pipe(batch.data)}
-
-
-ForkingPickler.register(BatchEncoding, _reduce_between_processes)
 register_container(BatchEncoding)
 use_container(BatchEncoding)
