@@ -90,8 +90,131 @@ def test_pad_values_pads_whichever_axis_is_ragged(tokenizer, framework, kind):
     collator = kind(tokenizer, pad_values={"mel": -4, "axes": 9}, pad_to_multiple_of=3, return_tensors=framework)
     batch = lists(collator(rows))
     assert batch["mel"] == [[[1, -4, -4]] * 2, [[1, 1, 1]] * 2] and batch["axes"] == [[[9, 0, 1]] * 3, [[9, 9, 0]] * 3]
-    with pytest.raises(ValueError, match=r"'mel', row 1: .*one axis alone"):
-        collator([row | {"mel": np.ones((2, size, size))} for size, row in enumerate(rows, 1)])
+    with pytest.raises(ValueError, match=r"'mel', row 1: .*same number of axes"):
+        collator([rows[0], rows[1] | {"mel": np.ones((2, 2, 2))}])
+
+
+PADDERS = pytest.mark.parametrize("kind", [Padding, Causal, collatekit.Collator])
+
+
+@PADDERS
+@pytest.mark.parametrize("count", [1, 2])
+@pytest.mark.parametrize(
+    ("name", "shape"),
+    [("pixel_values", (1, 3, 4, 4)), ("scan", (3, 4, 4)), ("input_features", (80, 4)), ("pixel_mask", (2, 4))],
+)
+def test_a_width_that_equals_the_number_of_tokens_is_left_alone(tokenizer, kind, count, name, shape):
+    rows = [{"input_ids": [5, 6, 7, 8], name: DRAW.normal(size=shape).astype(np.float32)}] * count
+    batch = kind(tokenizer, pad_values={name: 0}, pad_to_multiple_of=8)(rows)
+    assert batch["input_ids"].shape == (count, 8) and lists(batch[name]) == [lists(rows[0][name])] * count
+
+
+def test_the_first_axis_of_an_image_is_left_alone_and_that_of_a_token_column_is_not(tokenizer):
+    row = {
+        "input_ids": [5, 6, 7],
+        "pixel_values": np.ones((3, 2, 2)),
+        "logits": np.ones((3, 3)),
+        "codes": [[1] * 3] * 2,
+    }
+    options = {"pad_values": dict.fromkeys(list(row)[1:], 0), "pad_to_multiple_of": 8}
+    assert [value.shape[1:] for value in Padding(tokenizer, **options)([row]).values()][1:4] == [
+        *((3, 2, 2), (8, 3), (2, 8))
+    ]
+    assert len(tokenizer.pad([row], **options)["pixel_values"][0]) == 3
+
+
+@PADDERS
+@pytest.mark.parametrize("side", ["left", "right"])
+@pytest.mark.parametrize("lengths", [(4, 6), (6, 6)])
+def test_every_ragged_axis_is_padded(tokenizer, kind, side, lengths):
+    tokenizer.padding_side, name = side, "cross_attention_mask"
+    rows = [{"input_ids": [5] * n, name: np.ones((n, images, 2), int)} for images, n in enumerate(lengths, 1)]
+    batch = kind(tokenizer, pad_values={name: -1}, pad_to_multiple_of=4, return_tensors="np")(rows)
+    expected = np.full((2, 8, 2, 2), -1)
+    expected[0, batch["attention_mask"][0] == 1, :1] = expected[1, batch["attention_mask"][1] == 1] = 1
+    assert lists(batch[name]) == lists(expected)
+
+
+def test_a_row_without_images_may_be_an_empty_list(tokenizer):
+    rows = rows_of(input_ids=[[5]] * 3, pixel_values=[[], [[1]], [[2, 3]]])
+    assert lists(Padding(tokenizer, pad_values={"pixel_values": 0})(rows)["pixel_values"]) == [
+        [[0, 0]],
+        [[1, 0]],
+        [[2, 3]],
+    ]
+
+
+def assert_logits_as_alone(model, batch, alone):
+    together = model(**{name: value for name, value in batch.items() if name != "labels"}).logits
+    assert torch.allclose(together[batch["attention_mask"] == 1], torch.cat(alone), atol=1e-4)
+
+
+@pytest.mark.parametrize("kind", [Padding, Causal])
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_mllama_gives_each_rows_own_logits(tokenizer, kind, side):
+    torch.manual_seed(0)
+    tokenizer.padding_side = side
+    vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_global_layers": 1}
+    vision |= {"attention_heads": 1, "image_size": 4, "patch_size": 2, "max_num_tiles": 2, "vision_output_dim": 16}
+    vision |= {"intermediate_layers_indices": [0], "supported_aspect_ratios": [[1, 1], [1, 2], [2, 1]]}
+    text = SIZES | {"vocab_size": 100, "num_hidden_layers": 2, "num_key_value_heads": 2, "cross_attention_layers": [1]}
+    config = transformers.MllamaConfig(vision_config=vision, text_config=text | {"pad_token_id": 0})
+    model = transformers.MllamaForConditionalGeneration(config).eval()
+    for parameter in model.parameters():  # The gates of the cross-attention start at zero.
+        parameter.data.add_(0.3 * torch.randn_like(parameter))
+    rows = [
+        {
+            "input_ids": torch.arange(5, 5 + length),
+            "pixel_values": torch.randn(images, 2, 3, 4, 4),
+            "aspect_ratio_ids": torch.full((images,), 2),
+            "aspect_ratio_mask": torch.ones(images, 2).long(),
+            "cross_attention_mask": torch.ones(length, images, 2).long(),
+        }
+        for length, images in ((4, 1), (6, 2))
+    ]
+    alone = [model(**{name: value[None] for name, value in row.items()}).logits[0] for row in rows]
+    batch = kind(tokenizer, pad_values=dict.fromkeys(list(rows[0])[1:], 0))(rows)
+    assert batch["cross_attention_mask"].shape == (2, 6, 2, 2)
+    assert_logits_as_alone(model, batch, alone)
+
+
+def with_position_axes(*lengths):
+    return [{"input_ids": list(range(5, 5 + n)), "position_ids": DRAW.integers(0, 9, (3, n))} for n in lengths]
+
+
+@PADDERS
+@pytest.mark.parametrize(("side", "lengths"), [("right", (5, 2, 6)), ("left", (3, 6)), ("right", (5, 5, 5))])
+def test_qwen2_vl_gives_each_rows_own_logits_with_its_own_positions(tokenizer, kind, side, lengths):
+    torch.manual_seed(0)
+    tokenizer.padding_side = side
+    text = SIZES | {"vocab_size": 100, "num_key_value_heads": 2, "initializer_range": 0.3}
+    text["rope_parameters"] = {"rope_type": "default", "mrope_section": [2, 3, 3], "rope_theta": 10.0}
+    vision = {"depth": 1, "embed_dim": 8, "hidden_size": 32, "num_heads": 1}
+    config = transformers.Qwen2VLConfig(text_config=text, vision_config=vision)
+    model, rows = transformers.Qwen2VLForConditionalGeneration(config).eval(), with_position_axes(*lengths)
+    alone = [
+        model(torch.tensor([row["input_ids"]]), position_ids=torch.tensor(row["position_ids"][:, None])).logits[0]
+        for row in rows
+    ]
+    assert_logits_as_alone(model, kind(tokenizer, pad_values={"position_ids": 0}, pad_to_multiple_of=4)(rows), alone)
+
+
+@pytest.mark.parametrize("kind", [Padding, Causal])
+def test_positions_with_three_axes_are_never_silently_wrong(tokenizer, kind):
+    with pytest.warns(UserWarning, match=r"Qwen2-VL.*pad_values=\{'position_ids': 0\}"):
+        assert kind(tokenizer)(with_position_axes(5, 5))["position_ids"].shape == (2, 3, 5)  # as upstream
+    with pytest.raises(ValueError, match=r"pad_values=\{'position_ids': 0\}"):
+        kind(tokenizer)(with_position_axes(5, 6))
+    collator, [row] = kind(tokenizer, pad_values={"position_ids": 0}), with_position_axes(5)
+    assert lists(collator(row)["position_ids"]) == lists(row["position_ids"])
+    two_axes = rows_of(input_ids=[[5, 6, 7], [8]], position_ids=[[[1, 2, 3]] * 2, [[4]] * 2])  # as ChatGLM's
+    assert lists(collator(two_axes)["position_ids"]) == [[[1, 2, 3]] * 2, [[4, 0, 0]] * 2]
+
+
+@pytest.mark.parametrize("options", [{"max_length": 5}, {"padding_free": True, "attention": "positions"}])
+def test_positions_with_three_axes_are_neither_truncated_nor_packed(tokenizer, options):
+    with pytest.raises(ValueError, match="'position_ids'"):
+        Causal(tokenizer, pad_values={"position_ids": 0}, **options)(with_position_axes(6, 7))
 
 
 def test_ctc_gives_each_rows_own_loss(framework):
@@ -115,13 +238,41 @@ def test_ctc_gives_each_rows_own_loss(framework):
     )
 
 
-@pytest.mark.parametrize("labels", [[[1, 5, 6, 2], [1, 7, 2]], [[1, 5, 2], [1, 7, 2]]])
-def test_whisper_sees_its_start_token_once(labels):
+def whisper():
     torch.manual_seed(0)
     sizes = {f"{part}_{name}": 1 for part in ("encoder", "decoder") for name in ("layers", "attention_heads")}
     tokens = {"decoder_start_token_id": 1, "pad_token_id": 2, "bos_token_id": 2, "eos_token_id": 2}
     config = transformers.WhisperConfig(vocab_size=9, d_model=8, max_source_positions=5, **sizes, **tokens)
-    model = transformers.WhisperForConditionalGeneration(config).eval()
+    return transformers.WhisperForConditionalGeneration(config).eval()
+
+
+@pytest.mark.parametrize("framework", ["pt", "jax"])
+@pytest.mark.parametrize("kind", [Padding, collatekit.DataCollatorForSeq2Seq])
+def test_whisper_rows_with_a_prompt_are_told_to_use_pad_values_which_works(framework, kind):
+    model, extractor = whisper(), transformers.WhisperFeatureExtractor()
+    rows = rows_of(
+        input_features=list(DRAW.normal(size=(2, 80, 10)).astype(np.float32)),
+        decoder_input_ids=[[8, 7, 1, 5, 6], [8, 1, 7]],
+        labels=[[-100, -100, 5, 6, 2], [1, 7, 2]],
+    )
+    options = {"return_tensors": framework} | ({"decoder_start_token_id": 1} if kind is Padding else {})
+    with pytest.raises(ValueError, match=r"'decoder_input_ids', row 1.*pad_values=\{'decoder_input_ids': 0\}"):
+        kind(extractor, **options)(rows)
+    batch = kind(extractor, pad_values={"decoder_input_ids": 0}, **options)(rows)
+    alone = [model(**{name: torch.tensor(np.array([value])) for name, value in row.items()}).loss for row in rows]
+    loss = model(**{name: torch.tensor(value) for name, value in lists(batch).items()}).loss
+    assert loss.item() == pytest.approx(sum(alone).item() / 2, rel=1e-5)  # Both rows have three targets.
+
+
+def test_any_ragged_column_beside_a_feature_extractor_is_named():
+    rows = rows_of(input_values=[np.ones(3), np.ones(5)], phones=[[1], [2, 3]])
+    with pytest.raises(ValueError, match=r"pad_values=\{'phones': 0\}"):
+        Padding(transformers.Wav2Vec2FeatureExtractor())(rows)
+
+
+@pytest.mark.parametrize("labels", [[[1, 5, 6, 2], [1, 7, 2]], [[1, 5, 2], [1, 7, 2]]])
+def test_whisper_sees_its_start_token_once(labels):
+    model = whisper()
     rows = rows_of(input_features=list(DRAW.normal(size=(2, 80, 10)).astype(np.float32)), labels=labels)
     losses = []
     for row in rows:

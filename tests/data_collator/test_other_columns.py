@@ -3,12 +3,14 @@
 import functools
 import warnings
 
+import datasets
 import numpy as np
 import pytest
 import torch
 
 import collatekit
 from tests.support import dtype_of, framework_of, lists, rows_of
+from utils.sweep.tiny import tiny_model
 
 IDS = [[5, 6], [7]]
 strict_frameworks = pytest.mark.parametrize("framework", ["pt", "tf", "jax"])
@@ -168,3 +170,52 @@ def test_chat_messages_are_passed_on(tokenizer, framework, kind):
         FILLED[kind](tokenizer, return_tensors=framework)(rows_of(input_ids=IDS, messages=messages))["messages"]
         == messages
     )
+
+
+def warnings_of(collator, rows):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        collator(rows)
+        collator(rows)
+    return [str(warning.message) for warning in caught]
+
+
+@pytest.mark.parametrize("name", ["label", "labels", "label_ids"])
+@pytest.mark.parametrize("framework", ["pt", "jax"])
+def test_text_labels_get_one_warning_whose_advice_works(tokenizer, name, framework):
+    rows = datasets.Dataset.from_list(rows_of(input_ids=IDS, **{name: ["good", "bad"]}))
+    make = functools.partial(collatekit.DataCollatorWithPadding, tokenizer, return_tensors=framework)
+    [message] = warnings_of(make(), list(rows))
+    assert message.startswith(f"Column {name!r} holds text") and f"class_encode_column({name!r})" in message
+    encoded = list(rows.class_encode_column(name))
+    assert not warnings_of(make(), encoded) and lists(make()(encoded)["labels"]) == [1, 0]
+
+
+def test_text_labels_in_pad_get_a_warning_and_records_get_none(tokenizer):
+    with pytest.warns(UserWarning, match="'labels' holds text"):
+        tokenizer.pad(rows_of(input_ids=IDS, labels=[["B", "O"], ["O"]]), return_tensors="pt")
+    rows = rows_of(input_ids=IDS, labels=[{"boxes": [1]}, {"boxes": []}], text=["a", "b"])
+    assert not warnings_of(collatekit.DataCollatorWithPadding(tokenizer), rows)
+
+
+@pytest.mark.parametrize("marks", [("seq_lengths", "position_ids"), ("seq_lengths",), ("position_ids",)])
+@pytest.mark.parametrize("kind", ["WithFlattening", "WithPadding", "ForSeq2Seq", "ForPermutationLanguageModeling"])
+def test_the_rows_of_pack_get_one_warning_where_upstream_joins_their_examples(tokenizer, kind, marks):
+    def rows(*examples):
+        packed = collatekit.pack({"input_ids": list(examples)}, 4)
+        return rows_of(**{name: packed[name] for name in ("input_ids", *marks)})
+
+    make = functools.partial(getattr(collatekit, f"DataCollator{kind}"), *[tokenizer] * (kind != "WithFlattening"))
+    [message] = warnings_of(make(), rows([5, 6], [7, 8]))
+    assert "already packed" in message and "DataCollatorForCausalLM" in message
+    assert not warnings_of(make(), rows([5, 6, 7, 8], [9, 10, 11, 12]))
+
+
+def test_flattening_keeps_upstreams_batch_for_the_rows_of_pack_and_the_advised_collator_keeps_them_apart(tokenizer):
+    rows = rows_of(**collatekit.pack({"input_ids": [[5, 6], [7, 8]]}, 4))
+    with pytest.warns(UserWarning, match="already packed"):
+        assert lists(collatekit.DataCollatorWithFlattening()(rows)["position_ids"]) == [[0, 1, 2, 3]]
+    model = tiny_model("causal", "llama", "sdpa")
+    together = model(**collatekit.DataCollatorForCausalLM(tokenizer, model=model)(rows)).logits[0]
+    alone = model(torch.tensor(rows[0]["input_ids"]).reshape(2, 2)).logits.flatten(0, 1)
+    assert torch.allclose(together, alone, atol=1e-4)

@@ -15,16 +15,25 @@ from ..columns.conventions import (
     marks_tokens,
     usual_filler,
 )
-from ..columns.errors import bad_value, how_to_batch, uneven, unknown_filler
+from ..columns.errors import bad_value, how_to_batch, uneven, unknown_filler, warn_once
 from ..columns.integer_lists import constant_bit
 from ..columns.layout import Layout
-from ..columns.media import pad_later_axis
+from ..columns.media import has_position_axes, is_media, pad_later_axis
 from ..columns.reading import check_aligned, read_flat
 from ..columns.stacking import is_opaque, row_lengths
 from ..columns.table import all_none
-from ..columns.values import Column, depth, leaves, to_python
+from ..columns.values import Column, depth, first_leaf, leaves, to_python
 from .dtypes import for_backend, is_literal, literal_integer
 from .unpadded_columns import stack_column, stack_like_torch, stack_loosely
+
+_TEXT_LABELS = (
+    "Column {name!r} holds text, so it stays a list, and a model cannot compute a loss from it. Turn the labels into "
+    "class numbers, for example with dataset.class_encode_column({name!r}), or rename the column."
+)
+_POSITION_AXES = (
+    "Column 'position_ids' is stacked as (batch, axes, tokens), but models such as Qwen2-VL read it as "
+    "(axes, batch, tokens). Pass pad_values={'position_ids': 0} to get that order."
+)
 
 
 class Padder(NamedTuple):
@@ -32,7 +41,8 @@ class Padder(NamedTuple):
     backend: Backend
     pad_id: int | None
     pad_values: PadValues
-    via_lists: bool = False  # see `stack_column`
+    via_lists: bool = False  # See `stack_column`.
+    owner: object = None  # The collator, which gives each warning once.
 
     def pad_table(
         self, table: Mapping[str, Column], token_fillers: Mapping[str, object], read: Mapping[str, Array] | None = None
@@ -77,31 +87,38 @@ class Padder(NamedTuple):
         return for_backend(name, layout.place(values, filler), self.backend, literal=True)
 
     def other_column(self, name: str, rows: Column, names: Collection[str] = ()) -> Any:
-        """`None` for a column that is left out. `names` are those of all columns."""
+        """Pad or stack a column as its name suggests, or return `None` to leave it out. `names` are all columns."""
         requested = name in self.pad_values
-        # NumPy programs rely on arrays of objects for whatever is ragged or no number.
+        # With NumPy, upstream makes an object array of a column that is ragged or holds no numbers.
         loose = self.backend is NUMPY and not requested
         if all_none(rows):
             return stack_loosely(name, rows) if loose else None
         lengths = row_lengths(rows)
-        if lengths is not None and not is_opaque(rows):
-            if len(set(lengths)) == 1:
-                if requested and (later := pad_later_axis(name, rows, self.pad_values[name], self.layout)) is not None:
-                    return for_backend(name, later, self.backend, self.via_lists or is_literal(rows))
+        if is_opaque(rows):
+            if name in LABEL_COLUMNS and isinstance(first_leaf(rows), (str, bytes)) and not self.backend.holds_text:
+                warn_once(self.owner, _TEXT_LABELS.format(name=name))
+        elif lengths is not None:
+            is_ragged, filler = len(set(lengths)) > 1, self._filler(name)
+            if requested or (is_ragged and not loose and marks_tokens(name)):
+                if (padded := pad_later_axis(name, rows, filler, self.layout)) is not None:
+                    return for_backend(name, padded, self.backend, self.via_lists or is_literal(rows))
+            elif has_position_axes(name, rows, self.layout.lengths) and len({len(row[0]) for row in rows}) == 1:
+                warn_once(self.owner, _POSITION_AXES)
+            if not is_ragged:
                 if lengths == self.layout.lengths and (requested or self._follows_ids(name, rows, names)):
                     return self.padded(name, rows)
             elif name in LABEL_COLUMNS and not requested:
                 labels = self.padded(name, rows)
                 if lengths == self.layout.lengths or "int" in str(labels.dtype):
                     return labels
-                if not loose:
-                    raise _class_numbers(name, lengths)
+                if not loose:  # A multi-label loss would silently take the filler -100 for a target.
+                    fix = "Give every row one float for each class: 1.0 where it has that class, and 0.0 elsewhere."
+                    raise uneven(name, lengths, fix)
             elif not loose:
                 if name in POSITIONAL_FILLERS:
                     check_aligned(name, lengths, self.layout.lengths)
-                if not requested and usual_filler(name, self.pad_id) is None:
-                    raise unknown_filler(name, lengths)
-                return self.padded(name, rows)
+                # Mllama's cross-attention mask pads its axis of images on the right, so its images have to match.
+                return self.padded(name, rows, on_right=is_media(name) and "aspect_ratio_ids" in names)
         if loose and (name not in LABEL_COLUMNS or len(set(lengths or ())) > 1):
             return stack_loosely(name, rows, via_lists=self.via_lists)
         # A tensor of one value is that value, unless it may be the entry of a row's one token.
@@ -117,12 +134,16 @@ class Padder(NamedTuple):
             return self.backend is not NUMPY
         return not self.layout.is_full and follows_ids(name, rows[0], names)
 
-    def padded(self, name: str, rows: Column) -> Array:
-        """As far as the ids if it is as long, and otherwise to its own longest row."""
-        (values, lengths), layout = read_flat(name, rows), self.layout
-        if lengths != layout.lengths:
-            layout = Layout(name, lengths, max(lengths), layout.left)
-        filler = self.pad_values.get(name, usual_filler(name, self.pad_id))
+    def _filler(self, name: str) -> object:
+        return self.pad_values.get(name, usual_filler(name, self.pad_id))
+
+    def padded(self, name: str, rows: Column, on_right: bool = False) -> Array:
+        """Pad to the width of the ids if the column has one entry for each token, and otherwise to its longest row."""
+        (values, lengths), layout, filler = read_flat(name, rows), self.layout, self._filler(name)
+        if filler is None and len(set(lengths)) > 1:
+            raise unknown_filler(name, lengths)
+        if lengths != layout.lengths or is_media(name):
+            layout = Layout(name, lengths, max(lengths), layout.left and not on_right)
         literal = self.via_lists or name in LABEL_COLUMNS or is_literal(rows)
         return for_backend(name, layout.place(values, filler), self.backend, literal)
 
@@ -131,8 +152,3 @@ def follows_ids(name: str, row: object, names: Collection[str]) -> bool:
     """Whether a column that is as long as the ids in every row has an entry for each token, and not by chance."""
     known = name in POSITIONAL_FILLERS or (marks_tokens(name) and not belongs_to_other_ids(name, names))
     return known and depth(row) == (2 if name == "offset_mapping" else 1)
-
-
-def _class_numbers(name: str, lengths: list[int]) -> ValueError:
-    # A multi-label loss would take -100 for a target without a word.
-    return uneven(name, lengths, "Give every row one float for each class: 1.0 where it has that class, else 0.0.")

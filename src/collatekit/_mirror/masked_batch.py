@@ -10,13 +10,12 @@ from ..columns.batch import take_names
 from ..columns.conventions import IGNORED_LABEL, PadValues
 from ..columns.errors import bad_value
 from ..columns.layout import ExtraSize, Layout
-from ..columns.packed_rows import refuse_planned_rows
 from ..columns.ragged import Rows
 from ..columns.reading import check_aligned, read_flat, read_integers
 from ..columns.table import Table
 from ..columns.values import Column, to_integers
 from .bare_rows import pad_bare_rows, pad_by_patched_helper, pad_ids
-from .calls import Batched
+from .calls import Batched, check_for_packed_rows
 from .dtypes import for_backend
 from .grid import Grid
 from .seeded import Drawing
@@ -102,7 +101,7 @@ def ids_grid(
     columns: int = 2,
 ) -> tuple[Grid, Layout]:
     """For the collators that return nothing of the other columns. `columns` is how many they make."""
-    refuse_planned_rows(table)
+    check_for_packed_rows(drawing.collator, table)
     names, taken = take_names(table, drawing.id_column), take_guides(table, guides, not drawing.by_example)
     ids, layout = pad_ids(drawing.tokenizer, table.require("input_ids"), multiple, columns)
     attention = None

@@ -47,6 +47,7 @@ def pad_to_arrays(
     backend: Backend,
     pad_values: PadValues | None,
     extra: ExtraSize,
+    owner: object = None,
 ) -> tuple[dict[str, Any], Layout | None]:
     """The padded columns and their layout. There is none where NumPy holds rows that stayed ragged."""
     main = tokenizer.model_input_names[0]
@@ -84,7 +85,7 @@ def pad_to_arrays(
     columns = extra.columns + len(table) - len(others) - ("attention_mask" in table or "attention_mask" not in fillers)
     more = sum(column_bytes(rows, (width or 0) * (row_lengths(rows) == lengths)) for rows in others) if others else 0
     layout = Layout(main, lengths, width, left, ExtraSize(columns, extra.bytes + more))
-    padder = Padder(layout, backend, request.pad_id, pad_values or {}, via_lists)
+    padder = Padder(layout, backend, request.pad_id, pad_values or {}, via_lists, owner)
     batch = padder.pad_table(table, fillers, {main: ids} if vectorised else None)
     if square_masks is not None:
         batch["attention_mask"] = stack_column("attention_mask", square_masks, backend)

@@ -5,6 +5,7 @@ from typing import Any
 
 from ..columns.conventions import PadValues
 from ..columns.errors import check_size, not_a_sequence
+from ..columns.media import is_media
 from ..columns.table import Table
 from ..columns.values import PYTHON_NUMBERS, is_sequence, to_python
 from ..tokenizer_protocol import Tokenizer
@@ -127,7 +128,11 @@ def apply_pad_values(
         if name in padded:
             rows = [row[count:] if left else row[: len(row) - count] for row, count in zip(rows, added, strict=True)]
         lengths = list(map(len, rows))
-        counts = added if name in padded or lengths == id_lengths else [max(lengths) - length for length in lengths]
+        counts = (
+            added
+            if name in padded or (lengths == id_lengths and not is_media(name))
+            else [max(lengths) - length for length in lengths]
+        )
         if name == "offset_mapping" and not isinstance(filler, Sequence):
             filler = (filler, filler)
         table[name] = [extended(row, filler, count, left) for row, count in zip(rows, counts, strict=True)]

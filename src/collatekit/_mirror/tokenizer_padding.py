@@ -8,15 +8,14 @@ import numpy as np
 from ..backends import NUMPY, Backend, get_backend, to_numpy
 from ..columns.container import deliver, new_batch
 from ..columns.conventions import TOKENIZER_MASKS, PadValues
-from ..columns.errors import plain_number
+from ..columns.errors import plain_number, unknown_filler
 from ..columns.layout import ExtraSize, Layout
-from ..columns.packed_rows import refuse_planned_rows
 from ..columns.reading import read_flat
-from ..columns.stacking import row_lengths
-from ..columns.table import Features, Table
-from ..columns.values import depth
+from ..columns.stacking import is_opaque, row_lengths
+from ..columns.table import Features, Table, read_features
+from ..columns.values import Column, depth
 from ..tokenizer_protocol import CanPad, Tokenizer
-from .calls import Batched, main_input
+from .calls import Batched, check_for_packed_rows, main_input
 from .column_padding import Padder
 from .dtypes import for_backend
 from .options import settings_of
@@ -60,8 +59,20 @@ def pads_as_stock(tokenizer: object) -> bool:
 
 def call_own_pad(tokenizer: CanPad, rows: Features, **settings: object) -> Batched:
     patch = replacement(pad_without_fast_tokenizer_warning)
-    batch: Batched = (patch or pad_without_fast_tokenizer_warning)(tokenizer, rows, **settings)
-    return batch
+    try:
+        return cast(Batched, (patch or pad_without_fast_tokenizer_warning)(tokenizer, rows, **settings))
+    except ValueError:
+        if (main := main_input(tokenizer)) != "input_ids" and settings["return_tensors"] is not None:
+            # A feature extractor pads only its own inputs. For other columns it advises padding=True, which is no help.
+            own = {main, "attention_mask", *getattr(tokenizer, "model_input_names", ())}
+            _refuse_ragged({name: column for name, column in read_features(rows, main).items() if name not in own})
+        raise
+
+
+def _refuse_ragged(columns: Mapping[str, Column]) -> None:
+    for name, rows in columns.items():
+        if len(set(lengths := row_lengths(rows) or [])) > 1 and not is_opaque(rows):
+            raise unknown_filler(name, lengths)
 
 
 def pad_with(
@@ -71,14 +82,14 @@ def pad_with(
 
     `settings` are those of `padding`, `max_length` and `pad_to_multiple_of` that upstream's collator passes on.
     """
-    refuse_planned_rows(table)
+    check_for_packed_rows(collator, table)
     tokenizer, pad_values = cast(Tokenizer, collator.tokenizer), settings_of(collator).pad_values
     if not pads_as_stock(tokenizer):
         return _pad_with_own(tokenizer, table, backend, pad_values or {}, settings)
     table.require_all(collator)
     padding, max_length = settings.get("padding", True), settings.get("max_length")
     request = pad_request(tokenizer, padding, max_length, settings["pad_to_multiple_of"])
-    columns, layout = pad_to_arrays(tokenizer, table, request, backend, pad_values, extra)
+    columns, layout = pad_to_arrays(tokenizer, table, request, backend, pad_values, extra, collator)
     return new_batch(columns), layout
 
 
@@ -93,6 +104,7 @@ def _pad_with_own(
     batch = call_own_pad(tokenizer, table.rows(), **settings, return_tensors=through.name)
     for name, value in batch.items() if through is not backend else ():
         if isinstance(value, np.ndarray):
+            _refuse_ragged({name: list(value)} if value.dtype == object else {})
             batch[name] = for_backend(name, value, backend, literal=value.dtype in (np.int64, np.float64))
     layout = None
     shape = getattr(batch.get("input_ids"), "shape", None)

@@ -4,13 +4,13 @@ from typing import Any
 
 import numpy as np
 
+from ..._mirror.calls import check_for_packed_rows
 from ..._mirror.dtypes import for_backend
 from ..._mirror.overrides import stock
 from ...attention.forms import boundaries
 from ...backends import Array, collator_framework, get_backend
 from ...columns.container import convert_arrays
 from ...columns.errors import nothing_to_pack, plain_number
-from ...columns.packed_rows import refuse_planned_rows
 from ...columns.ragged import Rows
 from ...columns.reading import check_aligned, read_integers
 from ...columns.stacking import stack_numbers
@@ -44,7 +44,7 @@ class DataCollatorWithFlattening(DefaultDataCollator):
     ) -> dict[str, Any]:
         backend = get_backend(collator_framework(self.return_tensors if return_tensors is None else return_tensors))
         table = read_table(features)
-        refuse_planned_rows(table)
+        check_for_packed_rows(self, table)
         ids, lengths = read_integers("input_ids", table.require("input_ids"))
         if not len(ids):
             raise nothing_to_pack("input_ids")

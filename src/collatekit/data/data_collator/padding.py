@@ -86,7 +86,8 @@ def _pad(collator: DataCollatorWithPadding, features: Features) -> Batched:
     batch = pad_as_asked(collator, table, collator.return_tensors, ExtraSize())
     if rows is not None:
         labels = Ragged(*read_integers("labels", rows))
-        if start is not None:
+        # Rows with a decoder input for each label are shifted already, and the model adds no start token to them.
+        if start is not None and row_lengths(table.get("decoder_input_ids", [])) != labels.rows.sizes:
             labels = labels.keep((labels.values != start) | (labels.positions() > 0))
         layout = Layout("labels", labels.lengths.tolist(), int(labels.lengths.max()), False)
         padded = layout.place(labels.values, label_filler(collator, "labels", IGNORED_LABEL))

@@ -62,7 +62,9 @@ class DataCollatorForSeq2Seq(HasAddedOptions):
         labels = layout.place(to_integers(name, values, lengths), label_filler(self, name, self.label_pad_token_id))
         targets = {"labels": for_backend(name, labels, backend)}
         for other, column in following.items():
-            padder = Padder(layout, backend, self.tokenizer.pad_token_id, settings_of(self).pad_values or {})
+            padder = Padder(
+                layout, backend, getattr(self.tokenizer, "pad_token_id", None), settings_of(self).pad_values or {}
+            )
             targets[other] = padder.padded(other, column)
         if shifts:
             targets["decoder_input_ids"] = _decoder_inputs(self.model, targets["labels"], backend)
