@@ -1,0 +1,143 @@
+"""Takes the records out of a list, a table or a `datasets.Dataset`, and puts the rows into one of the same kind."""
+
+import dataclasses
+import functools
+import hashlib
+import importlib
+import json
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from ..columns.datasets import TableRows
+from ..columns.progress import with_progress
+from ..columns.table import as_dict, read_columns
+from .notes import Note, Notes
+from .options import Options
+from .records import SIDES
+from .rows import CHAT_COLUMNS, PAIR_COLUMNS, Row, RowMaker
+from .stored import is_blank, plain
+
+_TITLE = "Tokenizing chats"
+_NOTES_COLUMN = "collatekit_notes"
+
+
+def is_dataset(data: object) -> bool:
+    return hasattr(data, "flatten_indices") and not isinstance(data, Mapping)
+
+
+def tokenize_in_memory(data: Any, options: Options) -> tuple[Any, Notes, int]:
+    """The rows, what to warn about, and the number of records."""
+    if hasattr(data, "map_batches") or (hasattr(data, "column_names") and not hasattr(data, "__len__")):
+        raise ValueError(
+            "tokenize_chats takes a stream one batch at a time. Call it in the stream's map(..., batched=True, "
+            "remove_columns=...), or in Ray Data's map_batches."
+        )
+    if not TableRows.suits(data):
+        if isinstance(data, (str, Path)) or not isinstance(data, Iterable):
+            raise ValueError(f"The data is {data!r:.80}. Load it first, and pass a list of records or a dataset.")
+        records = [as_dict(number, record) for number, record in enumerate(data)]
+        names = list(dict.fromkeys(name for record in records for name in record))
+        rows, maker = _tokenize(records, names if records else options.keep_columns, options)
+        return rows, maker.notes, len(records)
+
+    columns = _columns_of(data)
+    rows, maker = _tokenize(records := _records_in(columns), list(columns), options)
+    result: Any = _as_columns(rows, maker)
+    if not isinstance(data, Mapping):
+        result = type(data).from_pydict(result) if hasattr(data, "to_pydict") else type(data)(result)
+    return result, maker.notes, len(records)
+
+
+def _columns_of(table: Any) -> dict[str, Any]:
+    if hasattr(table, "to_pydict"):
+        return dict(table.to_pydict())
+    if not isinstance(table, Mapping):
+        return {name: table[name].to_list() for name in table.columns}
+    columns = dict(table)
+    for name, column in columns.items():
+        first = column[0] if isinstance(column, list) and column and name not in SIDES else None
+        if isinstance(column, str) or (isinstance(first, Mapping) and ("role" in first or "from" in first)):
+            raise ValueError(
+                "The data looks like one record, and not like a dict of columns. Put the record in a list, or pass "
+                "batched=True to map."
+            )
+    return columns
+
+
+def _records_in(columns: Mapping[str, Any]) -> list[Row]:
+    is_empty = all(hasattr(column, "__len__") and len(column) == 0 for column in columns.values())
+    return [] if is_empty else read_columns(columns).rows()
+
+
+def _tokenize(records: list[Row], names: Collection[str], options: Options) -> tuple[list[Row], RowMaker]:
+    answers = (plain(record.get(side)) for record in records for side in SIDES)
+    pairs = not all(map(is_blank, answers)) if records else SIDES[0] in names
+    _check_kept_columns(options.keep_columns, names, pairs)
+    maker = RowMaker(options, pairs)
+    return maker.rows(enumerate(with_progress(records, _TITLE))), maker
+
+
+def _check_kept_columns(kept: Sequence[str], names: Collection[str], pairs: bool) -> None:
+    for name in kept:
+        if name not in names:
+            raise ValueError(f"keep_columns has {name!r}, but the data's columns are {list(names)}.")
+        if name in (PAIR_COLUMNS if pairs else CHAT_COLUMNS):
+            raise ValueError(f"keep_columns has {name!r}, which tokenize_chats writes itself. Rename that column.")
+
+
+def _as_columns(rows: list[Row], maker: RowMaker) -> dict[str, list[Any]]:
+    names = (*(PAIR_COLUMNS if maker.pairs else CHAT_COLUMNS), *maker.options.keep_columns)
+    return {name: [row[name] for row in rows] for name in names}
+
+
+def tokenize_dataset(dataset: Any, options: Options, num_proc: int | None) -> tuple[Any, Notes, int]:
+    """The notes travel in a column, so they come back from other processes and from the cache alike."""
+    datasets = importlib.import_module("datasets")
+    if dataset.format["type"] != "custom":
+        dataset = dataset.with_format(None)
+    stored = dataset.data
+    pairs = any(side in stored.column_names and stored[side].null_count < max(len(stored), 1) for side in SIDES)
+    _check_kept_columns(options.keep_columns, dataset.column_names, pairs)
+    token_columns = PAIR_COLUMNS if pairs else CHAT_COLUMNS
+    features = {name: datasets.Sequence(datasets.Value("int32")) for name in token_columns}
+    features |= {name: dataset.features[name] for name in options.keep_columns}
+    if not len(dataset):
+        return datasets.Dataset.from_dict({name: [] for name in features}, datasets.Features(features)), Notes(), 0
+
+    rows = dataset.map(
+        functools.partial(_tokenize_batch, options, pairs, _hash_of_this_code()),
+        batched=True,
+        with_indices=True,
+        remove_columns=dataset.column_names,
+        features=datasets.Features(features | {_NOTES_COLUMN: datasets.Value("string")}),
+        num_proc=num_proc if num_proc != 1 else None,
+        desc=_TITLE,
+    ).with_format(None)
+    notes = Notes()
+    for text in rows.data[_NOTES_COLUMN].drop_null().to_pylist():
+        for fields in json.loads(text):
+            notes.add(Note(**fields))
+    rows = rows.remove_columns(_NOTES_COLUMN)
+    if (first := rows.data[token_columns[0]]).null_count:
+        rows = rows.select(first.is_valid().to_numpy().nonzero()[0])
+    return rows, notes, len(dataset)
+
+
+def _tokenize_batch(
+    options: Options, pairs: bool, code_hash: str, batch: Mapping[str, Any], numbers: list[int]
+) -> dict[str, list[Any]]:
+    """`code_hash` only enters the fingerprint, so that the cache never returns the rows of another release."""
+    maker = RowMaker(options, pairs)
+    records = _records_in(dict(batch))
+    columns = _as_columns(maker.rows(zip(numbers, records, strict=True)), maker)
+    if not any(columns.values()):  # every record was skipped, and the notes need a row
+        columns = {name: [records[0][name] if name in options.keep_columns else None] for name in columns}
+    notes = json.dumps([dataclasses.asdict(note) for note in maker.notes.values()])
+    return columns | {_NOTES_COLUMN: [notes] + [None] * (len(next(iter(columns.values()))) - 1)}
+
+
+def _hash_of_this_code() -> str:
+    return hashlib.sha256(
+        b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+    ).hexdigest()

@@ -1,0 +1,82 @@
+"""Checks that a template prints all that it is given. Templates drop what they do not know, without an error."""
+
+import html
+import json
+import re
+from dataclasses import replace
+from typing import Any
+
+from .messages import THINK_END, THINK_START, Message
+from .probe import MARKER, Probe
+from .refusal import Cause, Refusal, quoted
+
+_THINK_TAG = re.compile(f"{THINK_START}|{THINK_END}")
+
+
+def check_answer(message: Message, answer: str) -> None:
+    for text in message.texts():
+        if not _is_shown(text, answer):
+            what = {message.reasoning: "reasoning", message.content: "content"}.get(text, "tool call")
+            raise _dropped(f"this message's {what} ({quoted(text)})", message)
+
+
+def check_context(messages: list[Message], prompt: str, source: str) -> None:
+    """Templates may leave out the reasoning of earlier turns, and switches such as `/no_think` in their `source`."""
+    for message in messages:
+        texts = message.texts() if message.role != "assistant" else [call.name for call in message.calls]
+        for text in texts:
+            if not _is_shown(text, prompt, source):
+                raise _dropped(f"this {message.role} message ({quoted(text)})", message)
+
+
+def shape_of(messages: list[Message]) -> tuple[object, ...]:
+    """What decides whether a template prints these messages."""
+    return tuple((one.role, bool(one.content), bool(one.reasoning), len(one.calls)) for one in messages)
+
+
+def check_with_markers(probe: Probe, messages: list[Message], start: int, tools: list[Any]) -> None:
+    """Puts a marker into each message from `start` on, since a short text such as "4" may be found by chance."""
+    *context, answer = messages
+    in_prompt: dict[str, tuple[str, Message]] = {}
+    for index, message in enumerate(context[start:], start):
+        if not message.calls:
+            marker = f"{MARKER}{index}x"
+            in_prompt[marker] = f"this {message.role} message", message
+            context[index] = replace(message, content=message.content + marker, result=None)
+
+    calls = [replace(call, name=f"{call.name}{MARKER}call{index}x") for index, call in enumerate(answer.calls)]
+    in_answer = {call.name: (f"tool call {index} of this message", answer) for index, call in enumerate(calls)}
+    marked = replace(answer, calls=calls)
+    if answer.content.strip():
+        marked.content += f"{MARKER}content"
+        in_answer[f"{MARKER}content"] = "this message's content", answer
+    if answer.reasoning and probe.forms.reasoning_key:
+        marked.reasoning = f"{answer.reasoning}{MARKER}reasoning"
+        in_answer[f"{MARKER}reasoning"] = "this message's reasoning", answer
+
+    for chat, expected, as_prompt in ((context, in_prompt, True), ([*context, marked], in_answer, False)):
+        (text,) = probe.template.render([list(map(probe.forms.write, chat))], tools, as_prompt)
+        for marker, (what, message) in expected.items():
+            if marker not in text:
+                raise _dropped(what, message)
+
+
+def _dropped(what: str, message: Message) -> Refusal:
+    reason = f"The chat template drops {what}. Remove it, or pass a chat_template= that prints it."
+    return Refusal(Cause.DROPPED, reason, message.place)
+
+
+def _is_shown(text: str, rendered: str, switches: str = "") -> bool:
+    if text in rendered:
+        return True
+    # A template may trim, indent or escape the text.
+    return all(
+        any(form in rendered for form in _spellings(word)) or word in switches
+        for word in _THINK_TAG.sub(" ", text).split()
+    )
+
+
+def _spellings(word: str) -> tuple[str, ...]:
+    as_json = (json.dumps(word, ensure_ascii=only_ascii)[1:-1] for only_ascii in (False, True))
+    as_python = word.replace("\\", "\\\\").replace("'", "\\'")
+    return word, *as_json, as_python, html.escape(word), html.escape(word, quote=False)

@@ -1,0 +1,113 @@
+"""Checks the arguments of `tokenize_chats`."""
+
+import datetime
+import difflib
+import numbers
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from .encoder import Encoder
+from .stored import plain
+from .template import ChatTokenizer, Sources, find_sources
+
+_HINTS = {
+    "max_length": "tokenize_chats cuts nothing: give max_length to the collator or to PackedDataset.",
+    "truncation": "tokenize_chats cuts nothing: give max_length to the collator or to PackedDataset.",
+    "padding": "The collator pads the rows.",
+}
+
+
+@dataclass(frozen=True)
+class Options:
+    """All that decides the rows. `datasets` hashes this to find its cache, and sends it to other processes."""
+
+    tokenizer: ChatTokenizer
+    sources: Sources | None  # plain text needs no template
+    template_kwargs: dict[str, Any]
+    tools: object = None
+    stop_tokens: tuple[str, ...] = ()
+    only_last_turn: bool = False
+    skip_errors: bool = False
+    keep_columns: tuple[str, ...] = ()
+
+
+def read_options(
+    tokenizer: ChatTokenizer,
+    template_kwargs: dict[str, Any],
+    turns: str = "all",
+    stop_tokens: str | int | Iterable[str | int] | None = None,
+    on_error: str = "raise",
+    keep_columns: str | Iterable[str] = (),
+    date: datetime.date | str | None = None,
+) -> Options:
+    _check_tokenizer(tokenizer)
+    if turns not in ("all", "last"):
+        raise ValueError(f"turns={turns!r} is not valid. Pass 'all' or 'last'.")
+    if on_error not in ("raise", "skip"):
+        raise ValueError(f"on_error={on_error!r} is not valid. Pass 'raise' or 'skip'.")
+    kwargs = dict(template_kwargs)
+    sources = find_sources(tokenizer, kwargs.pop("chat_template", None), _read_date(date))
+    tools = plain(kwargs.pop("tools", None))
+    _check_keywords(kwargs, sources)
+    kept = (keep_columns,) if isinstance(keep_columns, str) else tuple(keep_columns)
+    stops = _read_stop_tokens(stop_tokens, tokenizer)
+    return Options(tokenizer, sources, kwargs, tools, stops, turns == "last", on_error == "skip", kept)
+
+
+def no_template() -> ValueError:
+    return ValueError(
+        "The tokenizer has no chat template. Load the tokenizer of the model's chat or instruct version, or pass the "
+        "text of a template as chat_template=."
+    )
+
+
+def _check_tokenizer(tokenizer: object) -> None:
+    if all(hasattr(tokenizer, name) for name in ("apply_chat_template", "get_chat_template", "added_tokens_decoder")):
+        return
+    fix = "Load one with transformers.AutoTokenizer.from_pretrained(name)."
+    if hasattr(tokenizer, "tokenizer"):
+        fix = "For a processor, pass processor.tokenizer and chat_template=processor.chat_template."
+    kind = f"{type(tokenizer).__module__.partition('.')[0]}.{type(tokenizer).__name__}"
+    raise ValueError(f"tokenize_chats needs a tokenizer with apply_chat_template, but it got a {kind}. {fix}")
+
+
+def _check_keywords(kwargs: dict[str, Any], sources: Sources | None) -> None:
+    if not kwargs:
+        return
+    if sources is None:
+        raise no_template()
+    known = sorted(sources.keywords())
+    for name in kwargs:
+        if name not in known:
+            own = ["turns", "stop_tokens", "on_error", "keep_columns", "date", "num_proc", "chat_template", "tools"]
+            similar = difflib.get_close_matches(name, known + own, n=1)
+            fix = _HINTS.get(name) or (f"Did you mean {similar[0]!r}?" if similar else "Remove it.")
+            raise ValueError(f"The chat template never reads the keyword {name!r}. {fix} The template reads {known}.")
+
+
+def _read_date(date: object) -> datetime.datetime:
+    """Without a date, the clock is read once, so that a prompt and its turn agree at midnight too."""
+    if date is None:
+        return datetime.datetime.now()
+    try:
+        return datetime.datetime.fromisoformat(str(date))
+    except ValueError:
+        raise ValueError(f"date={date!r} is not a date. Pass a datetime.date, or text such as '2025-01-31'.") from None
+
+
+def _read_stop_tokens(given: Any, tokenizer: ChatTokenizer) -> tuple[str, ...]:
+    if given is None:
+        return ()
+    encoder, tokens = Encoder(tokenizer), []
+    for token in [given] if isinstance(given, (str, numbers.Integral)) else given:
+        text = encoder.decode([int(token)]) if isinstance(token, numbers.Integral) else str(token)
+        if text not in encoder.added_ids and not (text and encoder.decode(encoder.ids(text)[-1:]) == text):
+            raise ValueError(
+                f"stop_tokens has {token!r}, which is not one token of this tokenizer. Check its spelling, or add it "
+                "with tokenizer.add_special_tokens and resize the model's embeddings."
+            )
+        tokens.append(text)
+    if not tokens:
+        raise ValueError("stop_tokens is empty. Name at least one token, or pass None to have them found.")
+    return tuple(tokens)
