@@ -10,7 +10,7 @@ from tests.support import run_python
 OUTER = [["__init__", "__main__"], ["overlay", "integrations", "inspection"]]
 MIRROR = [["data"], ["tokenization_utils_base"], ["_mirror"]]
 CORE = [
-    ["collators", "packing"],
+    ["chat", "collators", "packing"],
     ["models"],
     ["attention"],
     ["objectives"],
@@ -24,7 +24,7 @@ FRAMEWORKS = {"torch", "tensorflow", "jax", "mlx"}
 
 def test_the_public_names_beside_the_collators():
     expected = """
-        Batch Report Collator Ragged Random PackedDataset TokenBudgetSampler pack audit
+        Batch Report Collator Ragged Random PackedDataset TokenBudgetSampler pack audit tokenize_chats unpad
         BatchEncoding CharSpan DataCollator DataCollatorMixin DataCollatorWithFlattening DataCollatorWithPadding
         DefaultDataCollator EpochCallback InputDataClass PaddingStrategy PreTrainedTokenizerBase PreTrainedTokenizerFast
         TensorType TokenSpan TruncationStrategy default_data_collator numpy_default_data_collator

@@ -2,6 +2,8 @@
 
 import _collatekit_startup
 
+from . import moved
+from .chat.tokenize_chats import tokenize_chats
 from .collators.base import Collator
 from .collators.fill_in_the_middle import DataCollatorForFillInTheMiddle
 from .collators.masked_diffusion import DataCollatorForMaskedDiffusion
@@ -35,6 +37,7 @@ from .inspection.audit import audit
 from .inspection.report import Report
 from .inspection.show import show
 from .integrations.trainer import EpochCallback
+from .models.unpadding import unpad
 from .packing.blocks import pack
 from .packing.dataset import PackedDataset
 from .packing.sampler import TokenBudgetSampler
@@ -51,6 +54,8 @@ from .tokenization_utils_base import (
 )
 
 __version__ = "0.2.0"
+
+moved.restore_old_paths()
 
 # For a process that missed the start-up hook, such as a notebook kernel that was running during the install.
 _collatekit_startup.install(late=True)
@@ -98,5 +103,7 @@ __all__ = [
     "pad_without_fast_tokenizer_warning",
     "show",
     "tf_default_data_collator",
+    "tokenize_chats",
     "torch_default_data_collator",
+    "unpad",
 ]

@@ -13,12 +13,10 @@ import torch
 import collatekit
 from collatekit import DataCollatorForCausalLM as Causal
 from collatekit import DataCollatorForLanguageModeling as Masking
-from tests.support import lists, pack_by_hand, random_rows, tiny_tokenizer
+from tests.models.support import PACKED, ROWS, TOKENIZER, assert_trains_as_alone, collator_for
+from tests.support import lists, tiny_tokenizer
 from utils.sweep.tiny import tiny_model
 
-TOKENIZER = tiny_tokenizer(collatekit)
-ROWS = random_rows(5, 1, 25)  # longer than the models' windows
-PACKED = [pack_by_hand(ROWS[:3]), pack_by_hand(ROWS[3:])]
 FORMS = {
     **{
         ("causal", name): "positions" for name in ("llama", "qwen3", "mistral", "gemma3_text", "gpt2", "opt", "mixtral")
@@ -31,29 +29,6 @@ FORMS = {
 }
 CASES = [(*key, attention) for key in FORMS for attention in ("eager", "sdpa")]
 CASES = [case for case in CASES if case[1:] not in (("mpnet", "sdpa"), ("mpt", "sdpa"))]
-
-
-def collator_for(kind, **options):
-    if kind == "causal":
-        return Causal(TOKENIZER, **options)
-    collator = Masking(TOKENIZER, mlm_probability=0.4, seed=0, rng="example", **options)
-    collator.set_epoch(0)
-    return collator
-
-
-def loss_and_gradients(model, batches, shift):
-    """Of the sum over all targets, by the model's own loss."""
-    model.zero_grad()
-    total = sum(model(**batch).loss * (batch["labels"][:, shift:] != -100).sum() for batch in batches)
-    total.backward()
-    return torch.cat([total.detach()[None], *(w.grad.flatten() for w in model.parameters() if w.grad is not None)])
-
-
-def assert_trains_as_alone(model, kind, batch):
-    alone = [collator_for(kind)([row]) for row in ROWS]
-    alone = [batch for batch in alone if (batch["labels"] != -100).any()]
-    found, expected = (loss_and_gradients(model, batches, int(kind == "causal")) for batches in ([batch], alone))
-    assert (found - expected).norm() < 1e-4 * expected[1:].norm()
 
 
 @pytest.mark.parametrize(("kind", "name", "attention"), CASES)
@@ -88,6 +63,7 @@ def test_the_check_fails_for_the_keys_that_nobody_chose():
         ("masked", "modernbert", {"attention": "layer_masks", "model": "meta"}, {"attention_mask"}),
     ],
 )
+@pytest.mark.filterwarnings("ignore:.*has not been tried")
 def test_a_form_that_is_named(kind, name, options, keys):
     model = tiny_model(kind, name)
     options = options | ({"model": copy.deepcopy(model).to("meta")} if "model" in options else {})

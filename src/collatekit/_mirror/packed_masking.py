@@ -52,8 +52,8 @@ def ask_model(collator: "DataCollatorForLanguageModeling", model: object) -> Non
     request = Request.of(settings, predicts_next=not settings.mlm)
     form = choose_form(model, request, settings.padding_free)
     set_option(collator, "attention", form)
-    if form.facts.start and not request.start:
-        set_option(collator, "position_ids_start", form.facts.start)
+    if (start := request.start or form.facts.start or 0) != settings.position_ids_start:
+        set_option(collator, "position_ids_start", start)
 
 
 def comes_packed(table: Table, settings: "DataCollatorForLanguageModeling") -> bool:

@@ -8,10 +8,12 @@ from typing import TYPE_CHECKING, NamedTuple, Protocol
 from ..attention.forms import FORMS, FULL, SLIDING, Form, ModelFacts, facts_of
 from ..backends import get_backend
 from ..columns.errors import check_count
+from ..hidden_state import rehearsal
 from ..tokenizer_protocol import Tokenizer
 from . import runner_for
 from .config import has_recurrent_layers, read_config, reason_against_adapters, text_config, uses_flash_attention
 from .trial import PROBE, Trial
+from .unpadding import handle_of
 
 if TYPE_CHECKING:
     from .runner import ModelRunner
@@ -79,7 +81,7 @@ def tried_form(runner: "ModelRunner", request: Request) -> Form:
         return Form.of("segments", facts._replace(refusal=None))  # Its author wrote it for packed rows.
     if reason := facts.refusal or reason_against_adapters(runner.model):
         return _refused(runner, facts._replace(start=None), reason)
-    with runner.borrowed():
+    with rehearsal(), runner.borrowed():
         runner.replace_zero_weights()
         try:
             trial = Trial(runner, request.tokenizer)
@@ -95,7 +97,7 @@ def tried_form(runner: "ModelRunner", request: Request) -> Form:
             return _refused(runner, facts, reason)
         if request.predicts_next and facts.shifts_labels is False:
             return _refused(runner, facts, "its loss does not shift the labels, so each example would lose its first")
-        return _first_exact(runner, trial, request, facts)
+        return _form_under_unpad(runner, trial, facts) or _first_exact(runner, trial, request, facts)
 
 
 def _facts_from_config(runner: "ModelRunner", request: Request) -> ModelFacts:
@@ -114,6 +116,21 @@ def _measured(runner: "ModelRunner", trial: Trial, request: Request, facts: Mode
     if causal and not trial.looks_back():
         raise CannotRunError("no token affects another, so a leak would not show")
     return facts._replace(start=first, causal=causal, shifts_labels=trial.shifts_labels)
+
+
+def _form_under_unpad(runner: "ModelRunner", trial: Trial, facts: ModelFacts) -> Form | None:
+    """`unpad` lays packed rows out anew and has tried that itself, so the limits of a wide row do not apply."""
+    handle = handle_of(runner.model)
+    name = facts.requested or ("flash" if uses_flash_attention(runner.config) else "positions")
+    if handle is None or name not in ("positions", "flash"):
+        return None
+    has_cache = bool(facts.causal) and runner.takes("use_cache")
+    start = facts.start or 0  # unpad finds the examples by their positions, even if the model takes none.
+    form = Form.of(name, facts._replace(start=start, has_cache=has_cache, widest=None, dense_width=None))
+    if not trial.is_exact(form):
+        return None
+    handle._note_collator()
+    return form
 
 
 def _first_exact(runner: "ModelRunner", trial: Trial, request: Request, facts: ModelFacts) -> Form:
@@ -136,7 +153,9 @@ def _first_exact(runner: "ModelRunner", trial: Trial, request: Request, facts: M
         return Form.of("refused", facts._replace(refusal=refusal))
     reason = "its examples affected each other with every attention input that was tried"
     if has_recurrent_layers(runner.config):
-        reason += ". Its recurrent layers keep examples apart only with their GPU kernels, which did not do that here"
+        reason += ". Its recurrent layers can keep examples apart only with their GPU kernels"
+    if handle_of(runner.model) is None:
+        reason += ". Try collatekit.unpad(model) before you build the collator, which runs such examples separately"
     return _refused(runner, facts, reason)
 
 

@@ -1,6 +1,6 @@
 import warnings
 from dataclasses import KW_ONLY, dataclass
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, cast
 
 from ..._mirror.calls import Batched, beside_rows
 from ..._mirror.grid import Grid, written_back
@@ -11,11 +11,12 @@ from ..._mirror.offset_words import widen_to_words, words_from_offsets
 from ..._mirror.old_causal import labels_by_pad_id
 from ..._mirror.old_order import accept_old_order, refuse_more_positionals
 from ..._mirror.options import added, mirrored, settings_of
+from ..._mirror.overrides import is_stock_class
 from ..._mirror.packed_masking import PackedBatch, ask_model, comes_packed
 from ..._mirror.seeded import SeededCollator
 from ..._mirror.stream_draws import StreamDraws
 from ..._mirror.tokenizer_padding import pads_on_left
-from ...attention.forms import Attention, facts_of, left_padding_inputs
+from ...attention.forms import Attention, checked_form, left_padding_inputs
 from ...backends import NUMPY, Backend, Tensor, get_backend
 from ...columns.container import deliver
 from ...columns.conventions import PadValues
@@ -73,7 +74,9 @@ class DataCollatorForLanguageModeling(SeededCollator):
             self.mlm_probability, self.whole_word_mask = self.whole_word_mask, False
         self.generator = self._generator_pid = None
         by_example = Masking(self).by_example
-        facts_of(settings_of(self).attention)
+        form = checked_form(settings_of(self).attention)
+        if is_stock_class(type(self)):  # As a form, a name is unequal to the same name with a model's facts.
+            self.attention = cast("Attention | None", form)
         if self.whole_word_mask and not self.mlm:
             raise needs_mlm("whole_word_mask")
         rates = Rates.checked(self.mlm_probability if self.mlm else 0, self.mask_replace_prob, self.random_replace_prob)
