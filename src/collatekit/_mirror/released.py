@@ -9,7 +9,7 @@ import inspect
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar, cast
 
-from ..attention.forms import FORMS, Form
+from ..attention.forms import FORMS, Form, checked_form
 from ..backends import Framework
 from ..collators.base import Collator, is_assigned_by_constructor
 from ..collators.steps import Steps
@@ -64,6 +64,7 @@ _MAKES_SENSE: dict[str, Callable[[Any, Any], bool]] = {
     "fillers": lambda value, _: isinstance(value, Mapping),
     "concat_columns": lambda value, _: _is_names(value),
     "own_width": lambda value, _: _is_names(value),
+    "model": lambda *_: False,  # Only the constructor reads it.
     "main_column": lambda value, _: isinstance(value, str),
     "predicts_next": lambda value, _: isinstance(value, bool),
 }
@@ -83,8 +84,14 @@ class ReleasedCollator(OneAlgorithm):
         def __call__(self, features: Features, return_tensors: Framework | None = None) -> BatchEncoding[Any]: ...  # type: ignore[override]
 
     def __setattr__(self, name: str, value: object) -> None:
-        if not (name in _MAKES_SENSE and is_assigned_by_constructor() and _would_overwrite(self, name, value)):
-            super().__setattr__(name, value)
+        if name in _MAKES_SENSE and is_assigned_by_constructor() and _is_our_field(self, name):
+            if value is getattr(_stock_base(self), name):
+                present = inspect.getattr_static(self, name)
+                if getattr(present, "fset", None) is None and _is_its_own(self, name, present):
+                    return  # Our default would overwrite an attribute or a method of the subclass.
+            elif name == "attention":  # The program passed this to us, so a mistake is an error.
+                checked_form(cast(str, value))
+        super().__setattr__(name, value)
 
 
 def _stock_base(collator: object) -> type:
@@ -96,12 +103,8 @@ def _is_its_own(collator: ReleasedCollator, name: str, value: object) -> bool:
     return is_new and value is not getattr(_stock_base(collator), name) and not _MAKES_SENSE[name](value, collator)
 
 
-def _would_overwrite(collator: Any, name: str, value: object) -> bool:
-    """Whether our constructor is about to put an option's default over an attribute or method of the subclass."""
-    field = collator.__dataclass_fields__.get(name)
-    is_our_default = field in dataclasses.fields(_stock_base(collator)) and value is field.default
-    present = inspect.getattr_static(collator, name)
-    return is_our_default and getattr(present, "fset", None) is None and _is_its_own(collator, name, present)
+def _is_our_field(collator: Any, name: str) -> bool:
+    return collator.__dataclass_fields__.get(name) in dataclasses.fields(_stock_base(collator))
 
 
 def _declares(collator: object, name: str) -> bool:

@@ -9,7 +9,7 @@ import numpy as np
 from ..columns.batch import Batch
 from ..columns.container import fitted_default
 from ..columns.conventions import mask_name
-from ..columns.errors import bad_value
+from ..columns.errors import FOR_PACKED_ROWS, bad_value
 from ..columns.layout import ExtraSize
 from ..columns.ragged import Ragged
 from ..columns.table import Features, Table
@@ -34,6 +34,8 @@ class _SequenceSteps(Steps):
         if self.options.padding_free:
             raise ValueError("DataCollatorForSequences cannot put its texts into one flat row. Leave padding_free out.")
         table = self.read_table(features, names[0])
+        if "input_ids" in table and not _is_nested(table["input_ids"]):
+            _refuse_packed(table.copy())
         self._count = len(table.require(names[0]))
         self._nested = {name for name in names if _is_nested(table.require(name))}
         texts = {
@@ -115,6 +117,12 @@ class DataCollatorForSequences(Collator):
 
 def _is_nested(rows: Column) -> bool:
     return type(rows) is not ListColumn and any(depth(row) > 1 for row in rows)
+
+
+def _refuse_packed(table: Table) -> None:
+    packing = Batch(table, "input_ids", None).packing if {"seq_lengths", "position_ids"} & table.keys() else None
+    if packing is not None and max(packing.counts) > 1:
+        raise ValueError(f"DataCollatorForSequences cannot keep packed examples apart. {FOR_PACKED_ROWS}")
 
 
 def _take_sequences(table: Table, name: str) -> Ragged:

@@ -59,9 +59,9 @@ class SpanCorruption(Collator):
         kept = np.ones(len(ids.values), bool)
         kept[lasts] = ids.values[lasts] != eos_id
         ids = ids.keep(kept)
-        if self.max_length is None:
+        if (limit := self._collatekit_steps.options_of(self).max_length) is None:
             return ids
-        most = self.raw_length(self.max_length)
+        most = self.raw_length(limit)
         return ids.slice(np.maximum(ids.lengths - most, 0)) if truncates_left(self.tokenizer) else ids.slice(0, most)
 
     def raw_length(self, input_length: int) -> int:
