@@ -46,7 +46,7 @@ class _Loader:
                 apply(name, sys.modules.get(name, module), forced=setting() == "force")
             except Exception as error:
                 failure = f"{type(error).__name__}: {error}"
-                say(f"the overlay failed ({failure}), so {name} is as it was. COLLATEKIT_OVERLAY=0 turns it off.")
+                say(f"the overlay failed ({failure}), so {name} is unchanged. Set COLLATEKIT_OVERLAY=0 to skip it.")
 
 
 def find_spec(name: str, path: Any, target: Any) -> ModuleSpec | None:
@@ -57,7 +57,7 @@ def find_spec(name: str, path: Any, target: Any) -> ModuleSpec | None:
         _off = setting() == "off"  # decided once, so that the overlay is never half on
     if _off:
         return None
-    _asking.add(name)  # we ask all finders, which includes ours and others that do the same
+    _asking.add(name)  # We ask all finders, including our own, so this stops the recursion.
     try:
         finders = [finder for finder in sys.meta_path if hasattr(finder, "find_spec")]
         spec = next(filter(None, (finder.find_spec(name, path, target) for finder in finders)), None)

@@ -28,12 +28,12 @@ def describe() -> list[str]:
     elif not startup.is_installed():
         reason = f"transformers was imported before collatekit, and {_NO_HOOK}"
     else:
-        reason = loader.failure or report.stood_down
+        reason = loader.failure or report.why_off
     if reason is None and startup.started_late:
         lines.append(f"overlay: needs `import collatekit` before transformers ({_NO_HOOK})")
     elif reason is None:
         lines.append("overlay: on")
-        lines.append("A process older than the install must import collatekit before transformers, or restart.")
+        lines.append("If a process started before the install, restart it or import collatekit before transformers.")
     else:
         lines.append(f"overlay: {'partly on' if report.replaced else 'off'} ({reason})")
     lines += [f"  replaced    {name}" for name in report.replaced]

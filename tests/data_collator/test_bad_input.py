@@ -66,7 +66,7 @@ def test_columns_that_do_not_fit_their_ids(framework, kind, columns, message):
     [
         (rows_of(label=[1.0, None]), "'label', row 1: None"),
         (rows_of(input_ids=IDS), r"'input_ids', row 1: \(1,\) is its shape.*DataCollatorWithPadding"),
-        (IDS, "bare sequence"),
+        (IDS, "needs column names"),
     ],
 )
 def test_what_the_default_collator_refuses(framework, rows, message):

@@ -85,7 +85,7 @@ def test_any_other_child_process_is_refused_unless_masks_go_by_example(tokenizer
     stream, example = (Masking(tokenizer, seed=1, return_tensors="np", rng=rng) for rng in ("stream", "example"))
     stream(ROWS)
     with ProcessPoolExecutor(1, multiprocessing.get_context(context)) as pool:
-        with pytest.raises(ValueError, match=r'no PyTorch DataLoader worker.*rng="example"'):
+        with pytest.raises(ValueError, match=r'not a PyTorch DataLoader worker.*rng="example"'):
             pool.submit(stream, ROWS).result()
         assert lists(pool.submit(example, ROWS).result()) == lists(example(ROWS))
 

@@ -73,7 +73,7 @@ def test_example_mode_keeps_80_10_10_and_a_stream_keeps_upstreams_rule(tokenizer
     targets = batch["labels"] != -100
     assert 0.76 < (batch["input_ids"][targets] == MASK).mean() < 0.84
     assert 0.07 < (batch["input_ids"] == batch["labels"])[targets].mean() < 0.13
-    with pytest.warns(UserWarning, match="mask_replace_prob is now 1"):
+    with pytest.warns(UserWarning, match="sets mask_replace_prob to 1"):
         batch = Masking(tokenizer, whole_word_mask=True, seed=0, return_tensors="np")(rows)
     assert np.array_equal(batch["input_ids"] == MASK, batch["labels"] != -100)
 
@@ -85,7 +85,7 @@ def test_a_token_added_later_is_a_word_of_its_own(tokenizer):
 
 
 def test_the_whole_word_class_warns_about_other_vocabularies(pretrained):
-    with pytest.warns(UserWarning, match="each token is a word"):
+    with pytest.warns(UserWarning, match="single tokens are masked"):
         collatekit.DataCollatorForWholeWordMask(pretrained(ROBERTA))([[0, 100, 2]])
 
 

@@ -47,7 +47,7 @@ def test_float_targets(tokenizer, framework):
     [
         ("last", {"word_ids": [[0, 1]]}, "word_labels='last'"),
         ("first", {}, "'word_ids' is missing.*remove_unused_columns"),
-        ("first", {"word_ids": [[0, 1]]}, "'labels', row 0: length 1, but the row's word_ids reach the word 1"),
+        ("first", {"word_ids": [[0, 1]]}, "'labels', row 0: length 1, but the row's word_ids go up to 1"),
         ("first", {"word_ids": [[0]]}, "'word_ids', row 0: length 1, but the row has 2 ids"),
     ],
 )

@@ -8,7 +8,7 @@ import pytest
 import transformers
 
 import collatekit
-from collatekit.overlay.host import reason_to_stand_down
+from collatekit.overlay.host import reason_to_stay_off
 from tests.support import run_python
 
 INSTALLED = Path(transformers.__file__).parent
@@ -152,7 +152,7 @@ def test_a_release_that_a_packager_built_from_a_folder_is_no_checkout(tmp_path, 
     (record / "direct_url.json").write_text('{"url": "file:///build/work", "dir_info": {}}')
     if installer:
         (record / "INSTALLER").write_text(installer)
-    assert (reason_to_stand_down("5.27.1", tmp_path / "transformers") is None) == applies
+    assert (reason_to_stay_off("5.27.1", tmp_path / "transformers") is None) == applies
 
 
 @pytest.mark.parametrize("number", ["4.40.2", "6.0.0.dev0"])

@@ -200,7 +200,7 @@ def test_without_shared_memory_a_fork_follows_and_a_spawn_gets_one_warning(tmp_p
             spawned.set_epoch(2), spawned.set_epoch(3)
     """
     before, after = in_program(tmp_path, code).stderr.split("SET")
-    assert before == "True True " and after.count("will not follow set_epoch") == 1
+    assert before == "True True " and after.count("cannot reach running workers") == 1
 
 
 def test_collators_hold_no_memory_for_their_epoch(tokenizer):

@@ -87,7 +87,7 @@ def test_torch_results_stay_on_their_device(collator, device):
     [{"id_column": "id"}, {"whole_word_mask": True}, {"min_masked": 1}, {"padding_free": True}, {"mlm": False}],
 )
 def test_it_refuses_what_it_cannot_honour(tokenizer, setting):
-    with pytest.raises(ValueError, match=f"cannot honour {next(iter(setting))}"):
+    with pytest.raises(ValueError, match=f"does not support {next(iter(setting))}"):
         Masking(tokenizer, seed=0, rng="example", **setting).mask(np.array([[5]]))
 
 

@@ -82,7 +82,7 @@ def test_an_override_of_pad_for_one_row_is_called_with_keywords(tokenizer, frame
     batch = collatekit.DataCollatorWithPadding(tokenizer, return_tensors=framework)(rows)
     assert lists(batch) == PADDED | {"bbox": [[[1, 1], [2, 2]], [[3, 3], [9, 9]]], "labels": [[1, 2], [3, -100]]}
     assert calls == [(2, "max_length")] * 2
-    with pytest.raises(ValueError, match="takes no padding_side"):
+    with pytest.raises(ValueError, match="has no padding_side"):
         tokenizer.pad(rows, padding_side="left")
 
 

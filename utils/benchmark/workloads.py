@@ -5,6 +5,7 @@ import hashlib
 import importlib
 import random
 import time
+import timeit
 import tracemalloc
 import warnings
 from collections.abc import Callable
@@ -19,7 +20,6 @@ MLM = "DataCollatorForLanguageModeling"
 
 class Work(NamedTuple):
     title: str
-    target: float | None  # times as fast as upstream
     name: str  # of a collator, or "pad" or "call" for the tokenizer's methods
     options: tuple[tuple[str, Any], ...] = ()
     framework: str | None = "pt"
@@ -113,14 +113,25 @@ def prepare(library: str, work: Work) -> str:
     return digest.hexdigest()
 
 
-def prepare_floor(kind: str, work: Work) -> None:
-    columns = [[row[name] for row in make_rows(work)] for name in ("input_ids", "token_type_ids", "attention_mask")]
-    if kind == "pad_sequence":
-        pad = importlib.import_module("torch").nn.utils.rnn.pad_sequence
-        _prepared["call"] = lambda: [pad(rows, batch_first=True) for rows in columns]
-    else:
-        ragged = importlib.import_module("collatekit.columns.reading")
-        _prepared["call"] = lambda: [ragged.read_flat("floor", rows) for rows in columns]
+def padding_shares(work: Work, rounds: int = 21) -> list[list[float]]:
+    """For each round, the time of only reading the rows and of torch's `pad_sequence`, as shares of the collator's.
+
+    Reading is a floor only if it does no more than the collator, which counts a list of ones and never converts it.
+    """
+    from collatekit.columns.integer_lists import constant_bit
+    from collatekit.columns.reading import read_flat
+
+    torch, rows = importlib.import_module("torch"), make_rows(work)
+    columns = {name: [row[name] for row in rows] for name in rows[0]}
+    calls = [
+        _build("collatekit", work),
+        lambda: [read_flat(name, column) for name, column in columns.items() if constant_bit(column) is None],
+        lambda: [torch.nn.utils.rnn.pad_sequence([*map(torch.as_tensor, column)], True) for column in columns.values()],
+    ]
+    times = [
+        [min(timeit.repeat(call, timer=time.process_time, repeat=3, number=5)) for call in calls] for _ in range(rounds)
+    ]
+    return [[other / whole for other in others] for whole, *others in times]
 
 
 def sample(seconds: float) -> list[float]:
@@ -146,7 +157,7 @@ def memory() -> tuple[int, int]:
 def loader_rates(workers: int) -> list[float]:
     """Tokens a second from a DataLoader over a list and over a `datasets.Dataset`, in an unchanged program."""
     torch, datasets = importlib.import_module("torch"), importlib.import_module("datasets")
-    rows = make_rows(Work("", None, MLM, rows=6400))
+    rows = make_rows(Work("", MLM, rows=6400))
     collator = importlib.import_module("transformers").DataCollatorForLanguageModeling(tokenizer(), seed=0)
     rates = []
     for source in (rows, datasets.Dataset.from_list(rows)):
@@ -154,23 +165,3 @@ def loader_rates(workers: int) -> list[float]:
         loader = torch.utils.data.DataLoader(source, batch_size=64, collate_fn=collator, num_workers=workers)
         rates.append(sum(int(batch["attention_mask"].sum()) for batch in loader) / (time.perf_counter() - start))
     return rates
-
-
-def loader_cpu_time(workers: int) -> float:
-    """Milliseconds a batch of seeded masking over all processes, without starting the workers."""
-    torch, psutil = importlib.import_module("torch"), importlib.import_module("psutil")
-    collator = importlib.import_module("collatekit").DataCollatorForLanguageModeling(tokenizer(), seed=0)
-    rows = make_rows(Work("", None, MLM, rows=640)) * 50
-    loader = torch.utils.data.DataLoader(
-        rows, 64, collate_fn=collator, num_workers=workers, persistent_workers=workers > 0
-    )
-
-    def spent() -> float:
-        children = (child.cpu_times() for child in psutil.Process().children())
-        return time.process_time() + sum(times.user + times.system for times in children)
-
-    next(iter(loader))
-    collator.set_epoch(1)
-    start = spent()
-    count = sum(1 for _ in loader)
-    return 1000 * (spent() - start) / count

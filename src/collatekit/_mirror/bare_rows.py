@@ -3,7 +3,7 @@
 from ..backends import NUMPY, Array, Backend, Tensor, get_backend, to_numpy
 from ..columns.conventions import PadValues, required_pad_id
 from ..columns.layout import ExtraSize, Layout, round_up
-from ..columns.reading import read_flat, read_integers
+from ..columns.reading import read_flat
 from ..columns.table import Features, read_table
 from ..columns.values import Column, to_integers
 from ..tokenizer_protocol import Tokenizer
@@ -12,18 +12,13 @@ from .overrides import replacement
 from .tokenizer_padding import pads_on_left
 
 
-def pad_ids(tokenizer: Tokenizer, rows: Column, multiple: int | None, columns: int) -> tuple[Array, Layout]:
-    """Padded int64 ids, for a batch that will have so many columns."""
-    return _placed(tokenizer, *read_integers("input_ids", rows), multiple, columns, None)
-
-
-def _placed(
-    tokenizer: Tokenizer, values: Array, lengths: list[int], multiple: int | None, columns: int, filler: object
+def pad_ids(
+    tokenizer: Tokenizer, values: Array, lengths: list[int], multiple: int | None, columns: int, filler: object = None
 ) -> tuple[Array, Layout]:
-    layout = Layout(
-        "input_ids", lengths, round_up(max(lengths), multiple), pads_on_left(tokenizer), ExtraSize(columns - 1)
-    )
-    if filler is None and not layout.is_full:  # rows that need no padding need no pad token
+    """Pad flat ids. `columns` is the number of arrays of that size in the batch, which the size limit counts."""
+    width = round_up(max(lengths), multiple)
+    layout = Layout("input_ids", lengths, width, pads_on_left(tokenizer), ExtraSize(columns - 1))
+    if filler is None and not layout.is_full:  # Rows that need no padding need no pad token.
         filler = required_pad_id(tokenizer)
     return layout.place(values, filler), layout
 
@@ -37,7 +32,7 @@ def pad_bare_rows(
     keeps_dtype = native and values.dtype.kind in "if" and values.size > 0
     if not keeps_dtype:
         values = to_integers("input_ids", values, lengths)
-    padded, layout = _placed(tokenizer, values, lengths, multiple, 2, (pad_values or {}).get("input_ids"))
+    padded, layout = pad_ids(tokenizer, values, lengths, multiple, 2, (pad_values or {}).get("input_ids"))
     # Upstream stacks rows that need no padding as they are, and TensorFlow then narrows NumPy's.
     narrowed = narrows_listed_integers(backend) and keeps_dtype and layout.is_full and NUMPY.owns(rows[0])
     return for_backend("input_ids", padded, backend, literal=narrowed and values.dtype.kind == "i"), layout

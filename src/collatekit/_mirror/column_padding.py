@@ -1,4 +1,4 @@
-"""Padding a whole table: the ids, the columns that go with them, and whatever else the rows hold."""
+"""Pads a whole table into arrays: the ids, the columns that go with them, and whatever else the rows hold."""
 
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
@@ -17,14 +17,18 @@ from ..columns.conventions import (
 )
 from ..columns.errors import bad_value, how_to_batch, uneven, unknown_filler, warn_once
 from ..columns.integer_lists import constant_bit
-from ..columns.layout import Layout
+from ..columns.layout import ExtraSize, Layout, column_bytes, fits_one_width
 from ..columns.media import has_position_axes, is_media, pad_later_axis
 from ..columns.reading import check_aligned, read_flat
 from ..columns.stacking import is_opaque, row_lengths
-from ..columns.table import all_none
-from ..columns.values import Column, depth, first_leaf, leaves, to_python
+from ..columns.table import Table, all_none
+from ..columns.values import Column, depth, first_leaf, leaves, to_integers, to_python
+from ..tokenizer_protocol import Tokenizer
 from .dtypes import for_backend, is_literal, literal_integer
-from .unpadded_columns import stack_column, stack_like_torch, stack_loosely
+from .overrides import is_stock
+from .pad_lists import apply_pad_values, pad_rows
+from .pad_request import PadRequest
+from .unpadded_columns import are_numbers, stack_column, stack_like_torch, stack_loosely
 
 _TEXT_LABELS = (
     "Column {name!r} holds text, so it stays a list, and a model cannot compute a loss from it. Turn the labels into "
@@ -37,6 +41,8 @@ _POSITION_AXES = (
 
 
 class Padder(NamedTuple):
+    """Pads the columns of one batch, once the layout of its ids is known."""
+
     layout: Layout
     backend: Backend
     pad_id: int | None
@@ -55,15 +61,11 @@ class Padder(NamedTuple):
         for name, rows in table.items():
             if name in token_fillers:
                 if not all_none(rows):
-                    batch[name] = self.token_column(
-                        name, rows, self.pad_values.get(name, token_fillers[name]), (read or {}).get(name)
-                    )
+                    filler = self.pad_values.get(name, token_fillers[name])
+                    batch[name] = self.token_column(name, rows, filler, (read or {}).get(name))
             elif (column := self.other_column(name, rows, table)) is not None:
                 batch[name] = column
         return batch
-
-    def attention_mask(self) -> Array:
-        return self.layout.attention_mask(literal_integer(self.backend), self.pad_values)
 
     def token_column(self, name: str, rows: Column, filler: object, values: Array | None) -> Array:
         layout = self.layout
@@ -81,9 +83,9 @@ class Padder(NamedTuple):
         if not layout.is_full:
             if values.ndim > 1:
                 fix = "Give each row one flat sequence or, for multiple choice, use DataCollatorForMultipleChoice."
-                raise bad_value(name, 0, (lengths[0], *values.shape[1:]), "is its shape, which cannot be padded", fix)
+                raise bad_value(name, 0, (lengths[0], *values.shape[1:]), "is its shape, but it needs one axis", fix)
             if values.dtype.kind == "b":
-                values = values.astype(np.int64)  # upstream appends the integer 0
+                values = values.astype(np.int64)  # Upstream appends the integer 0.
         return for_backend(name, layout.place(values, filler), self.backend, literal=True)
 
     def other_column(self, name: str, rows: Column, names: Collection[str] = ()) -> Any:
@@ -121,7 +123,7 @@ class Padder(NamedTuple):
                 return self.padded(name, rows, on_right=is_media(name) and "aspect_ratio_ids" in names)
         if loose and (name not in LABEL_COLUMNS or len(set(lengths or ())) > 1):
             return stack_loosely(name, rows, via_lists=self.via_lists)
-        # A tensor of one value is that value, unless it may be the entry of a row's one token.
+        # A tensor with one element is read as a number, unless it may belong to the only token of its row.
         as_numbers = (name == "label" or lengths != self.layout.lengths) and not (
             self.via_lists and any(map(backend_of, rows))
         )
@@ -152,3 +154,74 @@ def follows_ids(name: str, row: object, names: Collection[str]) -> bool:
     """Whether a column that is as long as the ids in every row has an entry for each token, and not by chance."""
     known = name in POSITIONAL_FILLERS or (marks_tokens(name) and not belongs_to_other_ids(name, names))
     return known and depth(row) == (2 if name == "offset_mapping" else 1)
+
+
+def check_ids(name: str, ids: Any) -> Backend | None:
+    """The framework that the ids are stored in, if any."""
+    leaf = first_leaf(ids)
+    if type(leaf) is int:
+        return None
+    if isinstance(leaf, (float, str, bytes)):
+        raise bad_value(name, 0, leaf, "is not a token id", "Tokenize the text, and pass the integer ids.")
+    return backend_of(leaf)
+
+
+def take_masks_to_stack(table: Table) -> Any:
+    """Remove and return per-row attention masks of two or more axes, which are stacked as they are."""
+    masks = table.get("attention_mask")
+    may_be_tensors = type(masks) is list and type(masks[0]) is not list
+    has_more_axes = may_be_tensors and all(len(getattr(mask, "shape", ())) > 1 for mask in masks or ())
+    return table.pop("attention_mask") if has_more_axes else None
+
+
+def pad_to_arrays(
+    tokenizer: Tokenizer,
+    table: Table,
+    request: PadRequest,
+    backend: Backend,
+    pad_values: PadValues | None,
+    extra: ExtraSize,
+    owner: object = None,
+) -> tuple[dict[str, Any], Layout | None]:
+    """The padded columns and their layout. There is none where NumPy holds rows that stayed ragged."""
+    main = tokenizer.model_input_names[0]
+    via_lists = check_ids(main, table.require(main)) is not None
+    left = request.pads_left(tokenizer)
+    table = table.copy()
+    square_masks = take_masks_to_stack(table)
+    fillers = request.fillers(tokenizer)
+    if "attention_mask" in table and all_none(table["attention_mask"]):
+        del table["attention_mask"]
+
+    vectorised = is_stock(tokenizer, "_pad")
+    if vectorised:
+        ids, lengths = read_flat(main, table[main])
+        if ids.dtype.kind == "f" and main == "input_ids":
+            to_integers(main, ids, lengths)  # This only refuses fractions, since upstream keeps the dtype.
+        width = request.width(max(lengths))
+        vectorised = backend is not NUMPY or fits_one_width(lengths, width)
+    if not vectorised:
+        if via_lists:
+            table.update({name: list(map(to_python, rows)) for name, rows in table.items() if not are_numbers(rows)})
+            table = Table(table)  # This forgets the keys that only some rows have.
+        table, lengths = pad_rows(tokenizer, table, request)
+        widths = list(map(len, table[main]))
+        pad_values = dict(pad_values or {})
+        refilled = {name: pad_values.pop(name) for name in fillers.keys() & pad_values.keys()}
+        apply_pad_values(table, refilled, fillers, lengths, widths, left)
+        if backend is NUMPY and len(set(widths)) > 1:
+            return {name: stack_loosely(name, rows) for name, rows in table.items()}, None
+        width = Layout(main, widths, request.width(max(lengths)), left).width
+        fillers = {}
+
+    others = [rows for name, rows in table.items() if name not in fillers and name != main]
+    columns = extra.columns + len(table) - len(others) - ("attention_mask" in table or "attention_mask" not in fillers)
+    other_bytes = sum(column_bytes(rows, (width or 0) * (row_lengths(rows) == lengths)) for rows in others)
+    layout = Layout(main, lengths, width, left, ExtraSize(columns, extra.bytes + other_bytes))
+    padder = Padder(layout, backend, request.pad_id, pad_values or {}, via_lists, owner)
+    batch = padder.pad_table(table, fillers, {main: ids} if vectorised else None)
+    if square_masks is not None:
+        batch["attention_mask"] = stack_column("attention_mask", square_masks, backend)
+    elif "attention_mask" in fillers and "attention_mask" not in batch:
+        batch["attention_mask"] = layout.attention_mask(literal_integer(backend), padder.pad_values)
+    return batch, layout

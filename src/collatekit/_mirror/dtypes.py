@@ -18,7 +18,7 @@ def narrows_listed_integers(backend: Backend) -> bool:
 
 
 def is_literal(rows: object) -> bool:
-    """Whether the rows hold Python's numbers, which have no dtype."""
+    """Whether the rows hold Python's numbers (literals), which have no dtype of their own."""
     return type(first_leaf(rows)) in PYTHON_NUMBERS
 
 

@@ -1,4 +1,4 @@
-"""A batch's ids as examples that lie end to end, which is how objectives take them, and the way back."""
+"""Turns a batch's padded ids into examples that lie end to end, as the objectives need them, and back."""
 
 import contextlib
 import contextvars
@@ -8,15 +8,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..backends import Array, Backend, Tensor, to_numpy
+from ..backends import NUMPY, Array, Backend, Tensor, to_numpy
 from ..columns.conventions import IGNORED_LABEL
 from ..columns.ragged import Rows
 from ..columns.values import to_integers
-from ..objectives.vocabulary import is_special, special_runs
-from ..randomness.draws import Runs
+from ..objectives.masking import Rates, replace_tokens
+from ..objectives.vocabulary import Vocabulary, is_special, special_runs
+from ..randomness.draws import Draws, Runs
 from ..tokenizer_protocol import Tokenizer
 from .overrides import is_stock
 
+# Upstream's `*_mask_tokens` methods take only the ids. When an override calls ours, this holds the rest.
 _in_progress: contextvars.ContextVar["Grid | None"] = contextvars.ContextVar("grid", default=None)
 
 
@@ -27,7 +29,7 @@ class Grid(NamedTuple):
     """
 
     ids: Array
-    filled: Array | None = None  # the cells that the rows' own values are in
+    filled: Array | None = None  # The cells that hold the rows' own values.
     attention: Array | None = None
     packed_lengths: list[int] | None = None
     names: list[int | str] | None = None  # from `id_column`
@@ -44,7 +46,7 @@ class Grid(NamedTuple):
 
     @classmethod
     def of(cls, inputs: Tensor) -> "Grid":
-        """For a `*_mask_tokens` method. If an override is calling it, what the collator knows of the batch holds."""
+        """The grid for a `*_mask_tokens` method. Inside an override, it includes what the collator knows."""
         ids = np.array(to_numpy(inputs), ndmin=2)
         ids = ids.reshape(int(np.prod(ids.shape[:-1])), ids.shape[-1])
         ids = ids if ids.dtype == np.int32 else to_integers("input_ids", ids)
@@ -61,7 +63,7 @@ class Grid(NamedTuple):
 
 
 class Examples:
-    """Every cell of a grid, as upstream draws for them, or with `tokens_only` the examples without any padding."""
+    """The tokens to draw for. These are all cells, as upstream has it, or with `tokens_only` all but the padding."""
 
     def __init__(self, grid: Grid, tokenizer: Tokenizer, tokens_only: bool) -> None:
         self.grid = grid
@@ -69,7 +71,7 @@ class Examples:
         self._tokenizer = tokenizer
         count, width = grid.ids.shape
         self.ids = grid.ids.reshape(-1)
-        self._real: Array | None = None  # the cells of the tokens, unless all are
+        self._real: Array | None = None  # The cells that hold tokens, or `None` if all do.
         self.rows = Rows([width] * count if grid.packed_lengths is None else grid.packed_lengths)
         if tokens_only:
             real = grid.present()
@@ -92,19 +94,21 @@ class Examples:
         array.reshape(-1)[self._real] = values
         return array
 
-    def masked(self, selected: Array, replacements: Array) -> tuple[Array, Array]:
-        """The grid's ids, changed in place, and their labels."""
+    def masked(self, draws: Draws, selected: Array, rates: Rates, vocabulary: Vocabulary) -> tuple[Array, Array]:
+        """Replace the selected tokens in the grid's ids, in place. Return the ids and their labels."""
         cells = selected.nonzero()[0]
+        replacements = replace_tokens(
+            NUMPY.ops, draws.narrowed(self.ids, cells), self.ids[cells], np.True_, rates, vocabulary
+        )
         cells = cells if self._real is None else self._real.take(cells)
         inputs = self.grid.ids
-        labels = np.empty(inputs.shape, inputs.dtype)
-        labels.fill(IGNORED_LABEL)
+        labels = np.full(inputs.shape, IGNORED_LABEL, inputs.dtype)
         labels.reshape(-1)[cells] = inputs.take(cells)
         inputs.put(cells, replacements)
         return inputs, labels
 
     def special(self, given: Any = None, runs: Runs | None = None) -> Array:
-        """The tokens that are never masked. Without padding they are known from the ids alone."""
+        """Mark the tokens that are never masked. With `tokens_only`, the ids decide and `given` is ignored."""
         tokenizer = self._tokenizer
         if given is not None and not self.tokens_only:
             return to_numpy(given).reshape(-1) != 0  # type: ignore[no-any-return]
@@ -119,7 +123,7 @@ class Examples:
         return self.special() if pad_id is None else self.special() | (self.ids == pad_id)
 
 
-def written_back(backend: Backend, inputs: Tensor, masked: Array, labels: Array) -> tuple[Tensor, Tensor]:
+def write_back(backend: Backend, inputs: Tensor, masked: Array, labels: Array) -> tuple[Tensor, Tensor]:
     """The results of a `*_mask_tokens` method. As upstream's, it changes `inputs` in place where that can be done."""
     if not backend.owns(inputs):
         return backend.from_numpy(masked), backend.from_numpy(labels)

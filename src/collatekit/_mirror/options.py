@@ -20,10 +20,11 @@ _Class = TypeVar("_Class", bound=type)
 
 _ADDED = "collatekit"
 _OPTIONS_OF_0_1 = {"seed", "rng", "id_column", "min_masked", "padding_free", "pad_values"}
-_KEEP = object()  # assigning this leaves the attribute as it is
+_KEEP = object()  # Assigning this leaves the attribute unchanged.
 
-_defaults: dict[type, dict[str, object]] = {}
-_guarded: weakref.WeakSet[type] = weakref.WeakSet()
+# These two are tables because any attribute that we put on a class could collide with a name of a user's subclass.
+_defaults: dict[type, dict[str, object]] = {}  # The added options of each class.
+_guarded: weakref.WeakSet[type] = weakref.WeakSet()  # The classes whose constructor was checked.
 
 
 def added(default: _Value, use: Callable[[Any, Any], None] | None = None) -> _Value:
@@ -35,12 +36,12 @@ def added(default: _Value, use: Callable[[Any, Any], None] | None = None) -> _Va
 
 
 def set_option(collator: object, name: str, value: object) -> None:
-    """As if it had come through the constructor."""
+    """Set an option as if it had been passed to the constructor."""
     if is_stock_class(type(collator)):
         setattr(collator, name, value)
         return
     given = hidden(collator, Given)
-    if inspect.getattr_static(collator, name) is given.get(name, _options(collator)[name]):  # so it is not its own
+    if inspect.getattr_static(collator, name) is given.get(name, _options(collator)[name]):  # Not the subclass's own.
         vars(collator)[name] = value
     given[name] = value
 
@@ -58,10 +59,13 @@ def _is_default(value: object, default: object) -> bool:
 
 
 class Given(dict[str, object]):
-    """The options that came through our constructor for an instance of a subclass. Stored pickles name this class."""
+    """The options that a subclass's instance passed to our constructor.
+
+    They are hidden state, because the subclass may use the same attribute names. Stored pickles name this class.
+    """
 
     def saved(self, owner: object) -> dict[str, object] | None:
-        # Even an empty one tells the loader that attributes of these names are the subclass's.
+        # An empty dict is saved too. It tells the loader that attributes with our options' names are the subclass's.
         return dict(self) if self or not _options(owner).keys().isdisjoint(vars(owner)) else None
 
 
@@ -74,13 +78,13 @@ class HasAddedOptions(CarriesHiddenState):
                     _guard_constructor(base)
         return super().__new__(cls)
 
-    if not TYPE_CHECKING:  # where it would excuse every misspelt attribute
+    if not TYPE_CHECKING:  # A type checker would otherwise accept every misspelt attribute.
 
         def __setattr__(self, name: str, value: object) -> None:
             if value is _KEEP:
                 return
             super().__setattr__(name, value)
-            # A program that passed an option to us may change it later. Its constructor sets attributes of its own.
+            # A program may change an option that it passed to us. What a constructor assigns belongs to the subclass.
             if has_hidden(self, Given) and name in (given := hidden(self, Given)):
                 same_kind = isinstance(value, type(given[name])) or _is_default(value, _options(self)[name])
                 if same_kind and sys._getframe(1).f_code.co_name not in ("__init__", "__post_init__"):
@@ -151,10 +155,10 @@ class _SubclassSettings:
         vars(self).update(options | given)
         rng = inspect.getattr_static(collator, "rng", None)
         if "rng" in options and "rng" not in given and isinstance(rng, str) and rng == "example":
-            # Only a program written for us says this, so what goes with it is meant for us too.
+            # Only a program written for collatekit sets rng="example", so its seed and id_column are ours too.
             names = {"rng", "seed", "id_column"} & options.keys() - given.keys()
             vars(self).update({name: getattr(collator, name) for name in names})
-        if "seed" in options:  # then upstream's class has no generator either
+        if "seed" in options:  # Upstream's class has no seed, so a `generator` is the subclass's own.
             self.generator = None
 
     def __getattr__(self, name: str) -> Any:

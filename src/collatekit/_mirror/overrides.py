@@ -1,4 +1,4 @@
-"""Telling stock methods, which have a fast equivalent, from those that somebody has overridden."""
+"""Tells stock methods from overridden ones. A stock method is ours or upstream's own, and has a fast equivalent."""
 
 import functools
 import inspect
@@ -11,12 +11,13 @@ _Class = TypeVar("_Class", bound=type)
 _Result = TypeVar("_Result")
 _UPSTREAM = "transformers.tokenization_utils_base"
 
+# These are tables because a mark on a class is inherited, and `functools.wraps` copies a mark on a function.
 _stock_classes: set[type] = set()
 _stock_functions: set[object] = set()
 
 
 def stock(cls: _Class) -> _Class:
-    """Record a class as ours, with the very functions that it has now. A wrapper can fake all but identity."""
+    """Record a class and its current functions as ours. Only identity tells a function from a wrapper around it."""
     _stock_classes.add(cls)
     functions = (getattr(member, "__func__", member) for member in vars(cls).values())
     _stock_functions.update(filter(inspect.isfunction, functions))
@@ -30,7 +31,7 @@ def is_stock_class(cls: type) -> bool:
 def is_stock(owner: object, name: str) -> bool:
     """Whether the method is one of ours or, for a tokenizer, the one that upstream's base class defines."""
     function = getattr(owner, name, None)
-    # `type`, since a proxy passes `isinstance` and compares equal to what it wraps.
+    # This checks the exact type, because a proxy passes `isinstance` and compares equal to what it wraps.
     if type(function) is types.MethodType:
         if function.__self__ is not owner:
             return False
@@ -60,7 +61,7 @@ def _keywords(function: Any) -> frozenset[str] | None:
 _cached_keywords = functools.lru_cache(maxsize=64)(_keywords)
 
 
-# The modules through which programs reach our helper functions, and so patch them.
+# The modules in which a program may patch our helper functions. We never import transformers, so the overlay adds its.
 helper_modules: list[types.ModuleType] = []
 
 

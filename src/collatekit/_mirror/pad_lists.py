@@ -10,8 +10,7 @@ from ..columns.table import Table
 from ..columns.values import PYTHON_NUMBERS, is_sequence, to_python
 from ..tokenizer_protocol import Tokenizer
 from .overrides import accepted, is_stock
-from .pad_request import PadRequest
-from .strategy import PaddingStrategy
+from .pad_request import PaddingStrategy, PadRequest
 
 
 def as_list(name: str, index: int, row: Any) -> list[Any]:
@@ -23,7 +22,7 @@ def as_list(name: str, index: int, row: Any) -> list[Any]:
 
 
 def _as_stored(name: str, index: int, row: Any) -> Any:
-    """A tuple that needs no padding stays one."""
+    """As `as_list`, but a tuple of integers stays a tuple, as upstream leaves it if it needs no padding."""
     return row if type(row) is tuple and row and type(row[0]) is int else as_list(name, index, row)
 
 
@@ -56,11 +55,11 @@ def pad_with_override(tokenizer: Tokenizer, example: Any, request: PadRequest) -
     side = accepted(tokenizer._pad, padding_side=request.side)
     if not side and request.side not in (None, tokenizer.padding_side):
         raise ValueError(
-            f"{type(tokenizer).__name__}._pad takes no padding_side. Set tokenizer.padding_side = {request.side!r}."
+            f"{type(tokenizer).__name__}._pad has no padding_side. Set tokenizer.padding_side = {request.side!r}."
         )
     strategy: Any = request.strategy
     if hasattr(tokenizer, "_get_padding_truncation_strategies"):
-        # The override may test for the very members of the enum that it was written with.
+        # The override may compare with `is`, so it gets a member of transformers' own enum.
         strategy = type(tokenizer._get_padding_truncation_strategies()[0])(strategy.value)
     return tokenizer._pad(
         example,
@@ -82,22 +81,14 @@ def pad_rows(tokenizer: Tokenizer, table: Table, request: PadRequest) -> tuple[T
             table[name] = [_as_stored(name, index, row) for index, row in enumerate(table[name])]
     lengths = list(map(len, table[main]))
     width = request.width(max(lengths)) or 0
-    check_size(
-        main,
-        (len(lengths), width),
-        len(lengths) * width * 8 * len(table.keys() & fillers.keys() | fillers.keys() & {"attention_mask"}),
-    )
+    present = [name for name in fillers if name in table and table[name][0] is not None]
+    columns = len({*present} | fillers.keys() & {"attention_mask"})
+    check_size(main, (len(lengths), width), len(lengths) * width * 8 * columns)
 
     if not is_stock(tokenizer, "_pad"):
         if request.strategy is PaddingStrategy.LONGEST:
             request = request._replace(strategy=PaddingStrategy.MAX_LENGTH, max_length=max(lengths))
-        table.update(
-            {
-                name: [list(row) for row in table[name]]
-                for name in fillers.keys() & table.keys()
-                if table[name][0] is not None
-            }
-        )
+        table.update({name: [list(row) for row in table[name]] for name in present})  # `_pad` may change them.
         padded: dict[str, list[object]] = {}
         for row in table.rows():
             for name, value in pad_with_override(tokenizer, row, request).items():
@@ -106,12 +97,12 @@ def pad_rows(tokenizer: Tokenizer, table: Table, request: PadRequest) -> tuple[T
 
     if "attention_mask" in fillers and "attention_mask" not in table:
         table["attention_mask"] = [[1] * length for length in lengths]
+        present.append("attention_mask")
     if width > min(lengths):
         left = request.pads_left(tokenizer)
-        for name, filler in fillers.items():
-            if name in table and table[name][0] is not None:
-                rows = zip(table[name], lengths, strict=True)
-                table[name] = [extended(row, filler, width - length, left) for row, length in rows]
+        for name in present:
+            rows, filler = zip(table[name], lengths, strict=True), fillers[name]
+            table[name] = [extended(row, filler, width - length, left) for row, length in rows]
     return table, lengths
 
 

@@ -1,13 +1,38 @@
 """The arguments of `pad`, checked and completed from the tokenizer."""
 
 import warnings
-from typing import NamedTuple
+from enum import Enum
+from typing import NamedTuple, NoReturn
 
 from ..columns.conventions import required_pad_id
 from ..columns.errors import check_count, plain_number
 from ..columns.layout import pads_left, round_up
 from ..tokenizer_protocol import Tokenizer
-from .strategy import PaddingStrategy
+
+
+class StringEnum(str, Enum):  # noqa: UP042 - a StrEnum would print differently from upstream's
+    @classmethod
+    def _missing_(cls, value: object) -> NoReturn:
+        raise ValueError(f"{value!r} is not a valid {cls.__name__}. Use one of {[member.value for member in cls]}.")
+
+
+class PaddingStrategy(StringEnum):
+    """The values of the argument `padding`. Each member equals its string.
+
+    `LONGEST` pads to the longest row, `MAX_LENGTH` pads to `max_length`, and `DO_NOT_PAD` leaves the rows as they are.
+
+    Example:
+        >>> from collatekit import PaddingStrategy
+        >>> PaddingStrategy("max_length")
+        <PaddingStrategy.MAX_LENGTH: 'max_length'>
+    """
+
+    __module__ = "collatekit.tokenization_utils_base.enums"  # Stored pickles name this module.
+
+    LONGEST = "longest"
+    MAX_LENGTH = "max_length"
+    DO_NOT_PAD = "do_not_pad"
+
 
 # A `model_max_length` above this means that the model has none.
 NO_LIMIT = int(1e20)
@@ -19,8 +44,8 @@ class PadRequest(NamedTuple):
     strategy: PaddingStrategy
     max_length: int | None = None
     multiple: int | None = None
-    side: str | None = None  # `None` is the tokenizer's
-    with_mask: bool | None = None  # `None` is the tokenizer's
+    side: str | None = None  # With `None`, the tokenizer decides.
+    with_mask: bool | None = None  # With `None`, the tokenizer decides.
     pad_id: int | None = None
 
     def width(self, longest: int) -> int | None:
@@ -69,7 +94,9 @@ def pad_request(
         else:
             max_length = check_count("max_length", max_length, least=0)
     elif padding is True and max_length is not None and verbose:
-        message = 'padding=True pads to the longest row, so max_length has no effect. Pass padding="max_length".'
+        message = (
+            'padding=True pads to the longest row, so max_length has no effect. Pass padding="max_length" to use it.'
+        )
         warnings.warn(message, stacklevel=3)
     pad_id = None if strategy is _DO_NOT_PAD else required_pad_id(tokenizer)
     return PadRequest(strategy, max_length, multiple, side, with_mask, pad_id)

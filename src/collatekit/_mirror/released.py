@@ -15,7 +15,7 @@ from ..collators.base import Collator, is_assigned_by_constructor
 from ..collators.steps import Steps
 from ..columns.errors import warn_once
 from ..columns.table import Features
-from .calls import OneAlgorithm
+from .calls import AnyFrameworkCollator
 from .overrides import is_stock_class, stock
 
 if TYPE_CHECKING:
@@ -72,7 +72,7 @@ _CHANGE_THE_BATCH = ("max_length", "padding", "padding_free", "ignore_token_ids"
 
 
 @stock
-class ReleasedCollator(OneAlgorithm):
+class ReleasedCollator(AnyFrameworkCollator):
     """Calls go through `torch_call` and its siblings, which a subclass may override."""
 
     return_tensors: Framework

@@ -1,41 +1,42 @@
-"""Upstream's `generator`, `get_generator` and `create_rng`, on top of a collator's random source."""
+"""Upstream's `generator`, `get_generator` and `create_rng`, and upstream's order of random draws."""
 
 import contextlib
 import os
 from collections.abc import Callable, Iterator
 from typing import Any, Generic, SupportsIndex, TypeVar
 
-from ..backends import NUMPY, Backend, collator_framework, get_backend
+import numpy as np
+
+from ..backends import NUMPY, Array, Backend, Stream, Tensor, collator_framework, get_backend
 from ..columns.errors import plain_number
 from ..columns.ragged import Ragged
 from ..hidden_state import current_state, hidden, is_rehearsal
-from ..randomness.draws import Draws
+from ..randomness.draws import Draws, Runs, TokenDraws
 from ..randomness.epoch import SharedEpoch
-from ..randomness.example import Names, RowDraws
+from ..randomness.example import RowDraws
 from ..randomness.source import FollowsEpochs, Rng, Seeding, Source
 from ..tokenizer_protocol import Tokenizer
-from .calls import METHOD_PREFIXES, OneAlgorithm
+from .calls import METHOD_PREFIXES, AnyFrameworkCollator
 from .grid import Examples, Grid
 from .options import settings_of
 from .overrides import accepted, is_stock
-from .stream_draws import StreamDraws
 
 
-class SeededCollator(OneAlgorithm, FollowsEpochs):
+class SeededCollator(AnyFrameworkCollator, FollowsEpochs):
     tokenizer: Tokenizer
     seed: int | None = None
     rng: Rng = "stream"
     id_column: str | None = None
-    generator: Any = None  # of any framework
-    _generator_pid: int | None = None  # read by subclasses that copy upstream's `torch_call`
+    generator: Any = None  # It may belong to any framework.
+    _generator_pid: int | None = None  # Subclasses that copy upstream's `torch_call` read this.
 
     def get_generator(self, seed: int, return_tensors: str | None = None) -> Any:
-        """A new generator of the framework. JAX uses NumPy's."""
+        """Return a new generator with this `seed`, for the framework `return_tensors`. JAX uses NumPy's generator."""
         stream = get_backend(collator_framework(return_tensors or self.return_tensors)).stream
         return stream.new_generator(plain_number(seed))
 
     def create_rng(self, return_tensors: str | None = None) -> None:
-        """Set `generator` to the start of the stream of this epoch, worker and rank."""
+        """Start the random stream of this epoch, worker and rank in `generator`, for the framework `return_tensors`."""
         seed, source = settings_of(self).seed, hidden(self, Source)
         if seed is not None:
             backend = get_backend(collator_framework(return_tensors or self.return_tensors))
@@ -52,16 +53,16 @@ class SeededCollator(OneAlgorithm, FollowsEpochs):
         return state
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[Any, ...]:
-        hidden(self, Source).generator = getattr(self, "generator", None)  # the program may have replaced it
+        hidden(self, Source).generator = getattr(self, "generator", None)  # The program may have replaced it.
         return super().__reduce_ex__(protocol)
 
     def __setstate__(self, state: Any) -> None:
         source = hidden(self, Source)
-        if isinstance(state, dict) and isinstance(state.get("_epoch"), SharedEpoch):  # as 0.1.0 stored them
+        if isinstance(state, dict) and isinstance(state.get("_epoch"), SharedEpoch):  # A pickle of 0.1.0.
             state = dict(state)
             source.epoch = state.pop("_epoch")
             if "_stream" in state:
-                source.go_on_from(state.pop("_stream"))
+                source.resume(state.pop("_stream"))
         super().__setstate__(state)
         if source.generator is not None:
             self.generator, self._generator_pid = source.generator, os.getpid()
@@ -72,7 +73,7 @@ _Collator = TypeVar("_Collator", bound=SeededCollator)
 
 
 class Drawing(Generic[_Collator]):
-    """How a collator draws in one call. It is no part of the collator, whose private names belong to its subclasses."""
+    """The random draws of one call. It is a separate object because a collator's private names belong to subclasses."""
 
     def __init__(self, collator: _Collator) -> None:
         self.collator, self.settings = collator, settings_of(collator)
@@ -102,11 +103,12 @@ class Drawing(Generic[_Collator]):
                 yield collator.generator
 
     @contextlib.contextmanager
-    def draws(self, backend: Backend, ids: Ragged, names: Names | None, watch: bool = True) -> Iterator[Draws]:
-        """`watch` is false for a second use within one batch, which would look like a repeat."""
+    def draws(self, backend: Backend, examples: Examples, watch: bool = True) -> Iterator[Draws]:
+        """The draws for these examples. Pass `watch=False` for a batch's second use, which would look like a repeat."""
+        ids = Ragged(examples.ids, examples.rows)
         if self.by_example:
             source = current_state(self.collator, Source)
-            draws = RowDraws(self.seed or 0, source.epoch.value, ids, names)
+            draws = RowDraws(self.seed or 0, source.epoch.value, ids, examples.grid.names)
             if watch:
                 source.watch_examples(draws.keys, ids.rows)
             yield draws
@@ -124,6 +126,50 @@ class Drawing(Generic[_Collator]):
 
     def override(self, backend: Backend) -> Override | None:
         """A subclass's own `*_mask_tokens` for this framework, and the backend whose tensors it takes."""
-        speaks = NUMPY if backend.name == "jax" else backend
-        name = METHOD_PREFIXES[speaks.name] + "_mask_tokens"
-        return None if is_stock(self.collator, name) else (getattr(self.collator, name), speaks)
+        method_backend = NUMPY if backend.name == "jax" else backend
+        name = METHOD_PREFIXES[method_backend.name] + "_mask_tokens"
+        return None if is_stock(self.collator, name) else (getattr(self.collator, name), method_backend)
+
+
+class StreamDraws:
+    """The draws of `rng="stream"`. They come from a framework's generator, in upstream's order."""
+
+    def __init__(self, stream: Stream, narrowed_to: tuple[Array, Array] | None = None) -> None:
+        self.stream = stream
+        self._narrowed_to = narrowed_to
+
+    def narrowed(self, like: Array, indices: Array) -> TokenDraws:
+        return type(self)(self.stream, (like, indices))
+
+    def _for_every_token(self, draw: Callable[[Tensor, Any], Tensor], like: Tensor, parameter: Any) -> Tensor:
+        """The stream has to move as upstream's does, also past the tokens that are not asked for."""
+        if self._narrowed_to is None:
+            return draw(like, parameter)
+        return draw(self._narrowed_to[0], parameter)[self._narrowed_to[1]]
+
+    def select(self, candidates: Tensor, probability: float) -> Tensor:
+        return self.stream.bernoulli_among(candidates, probability)
+
+    def actions(self, like: Tensor, hide: float, swap: float) -> tuple[Tensor, Tensor | None]:
+        hidden = self._for_every_token(self.stream.bernoulli, like, hide)
+        if hide == 1 or swap == 0:
+            return hidden, None
+        # Rounding puts this just above 0.5 for the defaults, which changes NumPy's draws, and above 1 for 0.8 and 0.2.
+        of_the_rest = min(swap / (1 - hide), 1.0)
+        return hidden, self._for_every_token(self.stream.bernoulli, like, of_the_rest) & ~hidden
+
+    def random_ids(self, ids: Tensor, chosen: Tensor, size: int, special: Runs) -> Tensor:
+        if not isinstance(self.stream, NUMPY.stream):  # With NumPy, upstream draws only for replaced cells.
+            return self._for_every_token(self.stream.integers, ids, size)
+        drawn = ids.copy()
+        drawn[chosen] = self.stream.integers(ids[chosen], size)
+        return drawn
+
+    def priorities(self, like: Array) -> Array:
+        return np.asarray(self.stream.integers(like, 2**32))
+
+    def permutation(self, row: int, size: int) -> Array:
+        return self.stream.permutation(size)
+
+    def row_integers(self, row: int) -> Callable[[int], int]:
+        return self.stream.below

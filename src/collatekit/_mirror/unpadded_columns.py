@@ -14,7 +14,7 @@ from ..columns.table import all_none
 from ..columns.values import PYTHON_NUMBERS, Column, first_leaf, to_numbers, to_python
 from .dtypes import for_backend, narrows_listed_integers
 
-_PACKED_FIX = "Name it in pad_values if it has an entry for each token, or in concat_columns for images, or remove it."
+_PACKED_FIX = "Name the column in pad_values (one entry for each token) or concat_columns (images), or remove it."
 _NUMBERS = (int, float, np.bool_, np.signedinteger, np.floating)
 
 
@@ -30,7 +30,7 @@ def stack_natively(name: str, rows: Column, backend: Backend) -> Any:
 
 
 def are_numbers(rows: Column) -> bool:
-    """Upstream's `pad` turns no such column into Python's values, so NumPy's numbers keep their dtype."""
+    """Whether each row is one number. Upstream's `pad` leaves such a column alone, so NumPy's dtypes survive."""
     return type(rows) is list and all(isinstance(row, (int, float, np.number)) for row in rows)
 
 
@@ -46,20 +46,17 @@ def stack_column(name: str, rows: Column, backend: Backend, *, via_lists: bool =
     leaf = first_leaf(rows)
     literal = type(leaf) in PYTHON_NUMBERS or (via_lists and not isinstance(leaf, np.generic))
     if backend is NUMPY and type(leaf) is bool and (not via_lists or are_numbers(rows)):
-        literal = False  # a boolean leaves the dtype to the numbers after it
+        literal = False  # The numbers after a boolean decide the dtype.
     array = stack_numbers(name, rows, fix)
     if narrows_listed_integers(backend) and not backend.owns(leaf):
         literal = literal or array.dtype.kind == "i" or (array.dtype.kind == "u" and holds_ids(name))
     array = for_backend(name, array, backend, literal)
-    return (
-        backend.on_host(array)
-        if not via_lists and isinstance(rows[0] if len(rows) else None, np.ndarray) and not literal
-        else array
-    )
+    from_arrays = not via_lists and not literal and len(rows) > 0 and isinstance(rows[0], np.ndarray)
+    return backend.on_host(array) if from_arrays else array
 
 
 def single_values_as_numbers(labels: Column, backend: Backend) -> Column:
-    """As `stack_like_torch` reads them, for labels whose dtype is settled."""
+    """Turn labels that are torch tensors with one element into numbers, as `torch.tensor` reads them."""
     if backend.name != "pt" or type(labels) is not list or not any(map(backend.owns, labels)):
         return labels
     return [plain_number(label) if backend.owns(label) else label for label in labels]
@@ -86,9 +83,7 @@ def _text(rows: list[Any], backend: Backend) -> Any:
         array = np.array(rows)
     except ValueError:
         return rows
-    if array.dtype.kind == "O" and backend is not NUMPY:
-        return rows
-    return array
+    return rows if array.dtype.kind == "O" and backend is not NUMPY else array
 
 
 def stack_loosely(name: str, rows: Column, *, via_lists: bool = False) -> Array:
@@ -124,7 +119,7 @@ def to_tensor(name: str, value: Any, backend: Backend) -> Any:
 
 
 def per_example_columns(columns: Mapping[str, Column], backend: Backend) -> dict[str, Any]:
-    """Of a packed batch."""
+    """Stack the columns of a packed batch that have one value for each example."""
     return {
         name: stack_column(name, rows, backend, fix=_PACKED_FIX) for name, rows in columns.items() if not all_none(rows)
     }

@@ -1,13 +1,63 @@
+import sys
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from .base import WORD_MASK, Array, ArrayOps, Backend, Tensor
-from .jax_trees import register_tree
 from .numpy import NumpyStream
+
+
+class _Text(str):
+    """A leaf of text, which says what to do if JAX is asked to trace it."""
+
+    column: str
+
+    def refuse(self) -> NoReturn:
+        raise ValueError(f"Column {self.column!r} holds text, which JAX cannot trace. Call batch.pop({self.column!r}).")
+
+
+# JAX has no public hook for this. If its private table is gone, JAX raises its own error.
+getattr(sys.modules.get("jax._src.core"), "pytype_aval_mappings", {})[_Text] = _Text.refuse
+
+
+def _marked(name: str, column: object) -> object:
+    def mark(leaf: object) -> object:
+        if isinstance(leaf, str):
+            leaf = _Text(leaf)
+            leaf.column = name
+        return leaf
+
+    return jax.tree_util.tree_map(mark, column) if isinstance(column, list) else column
+
+
+def _unmarked(column: object) -> object:
+    if not isinstance(column, list):
+        return column
+    return jax.tree_util.tree_map(lambda leaf: str(leaf) if type(leaf) is _Text else leaf, column)
+
+
+class _Registry:
+    """Stands before each of JAX's registries, and lets a second registration of one class pass."""
+
+    def __init__(self, registry: Any, container: object) -> None:
+        self._registry, self._container = registry, container
+
+    def register_node(self, kind: type, *functions: object) -> None:
+        if kind is not self._container:
+            self._registry.register_node(kind, *functions)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._registry, name)
+
+
+def _allow_registering_again(container: object) -> None:
+    # JAX has no public way to do this. If its private list is gone, a second registration raises as usual.
+    module: Any = sys.modules.get("jax._src.tree_util")
+    if hasattr(module, "_all_registries"):
+        module._all_registries = tuple(_Registry(registry, container) for registry in module._all_registries)
 
 
 class JaxOps(ArrayOps):
@@ -47,7 +97,17 @@ class JaxBackend(Backend):
         return None if jax.config.jax_enable_x64 else (-(2**31), 2**31 - 1)
 
     def register_container(self, container: Callable[[dict[str, Any]], Any]) -> None:
-        register_tree(container)
+        def flatten(batch: Any) -> tuple[list[tuple[Any, Any]], tuple[str, ...]]:
+            names = tuple(sorted(batch))  # as for a dict, the order of the keys is no part of the structure
+            return [(jax.tree_util.DictKey(name), _marked(name, batch[name])) for name in names], names
+
+        def unflatten(names: tuple[str, ...], values: Any) -> Any:
+            return container(dict(zip(names, map(_unmarked, values), strict=True)))
+
+        # A program may have registered the class itself, or do so later. JAX refuses a second time.
+        if jax.tree_util.all_leaves([container({})]):
+            jax.tree_util.register_pytree_with_keys(container, flatten, unflatten)
+            _allow_registering_again(container)
 
 
 BACKEND = JaxBackend()

@@ -110,11 +110,8 @@ class NumpyBackend(Backend):
             stacked = np.array(rows)
         except ValueError:
             return None
-        return (
-            stacked
-            if stacked.dtype == rows[0].dtype and stacked.dtype.isnative and stacked.dtype.kind in "biuf"
-            else None
-        )
+        dtype = stacked.dtype
+        return stacked if dtype == rows[0].dtype and dtype.isnative and dtype.kind in "biuf" else None
 
     def is_unsigned(self, tensor: Array) -> bool:
         return tensor.dtype.kind == "u"

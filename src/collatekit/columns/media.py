@@ -66,7 +66,7 @@ def pad_later_axis(name: str, rows: Column, filler: object, ids: Layout | None) 
     arrays = _arrays_of_one_rank(name, rows)
     sizes = [list(along) for along in zip(*(array.shape for array in arrays), strict=True)]
     token_axes = [] if ids is None else _token_axes(name, sizes, ids.lengths, arrays[0].dtype.kind)
-    if is_positions := has_position_axes(name, rows, ids and ids.lengths):
+    if is_positions := has_position_axes(name, rows, None if ids is None else ids.lengths):
         if ids is None or sizes[1] != ids.lengths:
             problem = "is its shape, which does not match the ids after truncation or packing"
             fix = "Remove the column, so that the model computes the positions itself."

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..backends import NUMPY, Array, ArrayOps, Tensor
+from ..backends import Array, ArrayOps, Tensor
 from ..columns.conventions import IGNORED_LABEL
 from ..columns.errors import check_probability
 from ..columns.ragged import Rows
@@ -28,13 +28,13 @@ class Rates(NamedTuple):
         )
         if rates.hide + rates.swap > 1 + _ROUNDING:
             raise ValueError(
-                f"mask_replace_prob={hide} and random_replace_prob={swap} are shares of the same tokens, and add up "
-                "to more than 1. Lower one of them."
+                f"mask_replace_prob={hide} and random_replace_prob={swap} add up to more than 1, but both are "
+                "shares of the masked tokens. Lower one of them."
             )
         return rates
 
 
-def _replacements(
+def replace_tokens(
     ops: ArrayOps, draws: TokenDraws, ids: Tensor, selected: Tensor, rates: Rates, vocabulary: Vocabulary
 ) -> Tensor:
     hidden, swapped = draws.actions(ids, rates.hide, rates.swap)
@@ -50,14 +50,7 @@ def corrupt(
 ) -> tuple[Tensor, Tensor]:
     """The inputs and labels, in any framework and of any shape."""
     labels = ops.where(selected, ids, ops.cast_like(IGNORED_LABEL, ids))
-    return _replacements(ops, draws, ids, selected, rates, vocabulary), labels
-
-
-def replace_selected(draws: Draws, ids: Array, selected: Array, rates: Rates, vocabulary: Vocabulary) -> Array:
-    """What the selected tokens are shown as: the work of `corrupt`, on those few alone."""
-    targets = selected.nonzero()[0]
-    narrowed = draws.narrowed(ids, targets)
-    return np.asarray(_replacements(NUMPY.ops, narrowed, ids[targets], np.True_, rates, vocabulary))
+    return replace_tokens(ops, draws, ids, selected, rates, vocabulary), labels
 
 
 def select_words(

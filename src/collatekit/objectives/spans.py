@@ -48,6 +48,5 @@ def corrupt_spans(
     kept[noisy] = False
     kept[span_starts] = True
     labels = np.insert(ids.values[noisy], in_spans.starts, marks)
-    return np.insert(inputs[kept], (clean + spans).cumsum(), eos_id), np.insert(
-        labels, (noise + spans).cumsum(), eos_id
-    )
+    inputs = np.insert(inputs[kept], (clean + spans).cumsum(), eos_id)
+    return inputs, np.insert(labels, (noise + spans).cumsum(), eos_id)

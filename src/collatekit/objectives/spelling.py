@@ -56,11 +56,12 @@ class Spelling(NamedTuple):
         return np.asarray(white_run | (text & (alike | (before == _SPACE) | (first == _INSIDE))))
 
 
+# This cache is a table because an attribute on the user's tokenizer would change its pickle.
 _spellings: weakref.WeakKeyDictionary[Any, tuple[tuple[int, int], Spelling]] = weakref.WeakKeyDictionary()
 
 
 def spelling_of(tokenizer: Tokenizer) -> Spelling:
-    size = vocabulary_size(tokenizer), len(added_tokens(tokenizer))  # adding a known word grows the second alone
+    size = vocabulary_size(tokenizer), len(added_tokens(tokenizer))  # A known word adds only to the second.
     known = _spellings.get(tokenizer)
     if known is None or known[0] != size:
         known = _spellings[tokenizer] = size, _read_spelling(tokenizer)

@@ -10,6 +10,7 @@ from ..backends import Tensor
 from ..randomness.draws import Runs
 from ..tokenizer_protocol import Tokenizer
 
+# This cache is a table because an attribute on the user's tokenizer would change its pickle and its hash in `datasets`.
 _sizes: weakref.WeakKeyDictionary[Any, tuple[int, int]] = weakref.WeakKeyDictionary()
 
 
@@ -28,7 +29,7 @@ def required_mask_token(tokenizer: Tokenizer) -> object:
     if token is None:
         raise ValueError(
             f"Masking needs a mask token, and this {type(tokenizer).__name__} has none. Add one with "
-            'tokenizer.add_special_tokens({"mask_token": "[MASK]"}) and resize the model\'s embeddings or, for a '
+            'tokenizer.add_special_tokens({"mask_token": "[MASK]"}) and resize the model\'s embeddings. For a '
             "causal model, use DataCollatorForCausalLM."
         )
     return token
@@ -36,7 +37,7 @@ def required_mask_token(tokenizer: Tokenizer) -> object:
 
 def required_mask_id(tokenizer: Tokenizer) -> int:
     token = required_mask_token(tokenizer)
-    # A stand-in for a tokenizer may know it in one way alone.
+    # A mock of a tokenizer may have only one of these two attributes.
     index = tokenizer.convert_tokens_to_ids(token) if hasattr(tokenizer, "convert_tokens_to_ids") else None
     return index if type(index) is int else int(tokenizer.mask_token_id or 0)
 
@@ -44,7 +45,7 @@ def required_mask_id(tokenizer: Tokenizer) -> int:
 def vocabulary_size(tokenizer: Tokenizer) -> int:
     """`len(tokenizer)`, which before tokenizers 0.23 builds the whole vocabulary."""
     backend = getattr(tokenizer, "backend_tokenizer", None)
-    if not isinstance(tokenizer, Sized):  # a stand-in, which serves as long as no random token is drawn
+    if not isinstance(tokenizer, Sized):  # A mock, which works as long as no random token is drawn.
         return 0
     if backend is None or tokenizer.__hash__ is None:
         return len(tokenizer)

@@ -34,8 +34,8 @@ def label_tokens(name: str, labels: Ragged, word_ids: Ragged, every_token: bool,
     beyond = words >= rows.spread(labels.lengths)
     if beyond.any():
         row = int(rows.ends.searchsorted(beyond.argmax(), "right"))
-        problem = f"but the row's word_ids reach the word {words[beyond.argmax()]}"
-        raise bad_length(name, row, int(labels.lengths[row]), problem, "Give it the labels of all its text's words.")
+        problem = f"but the row's word_ids go up to {words[beyond.argmax()]}"
+        raise bad_length(name, row, int(labels.lengths[row]), problem, "Give the row one label for each word.")
     chosen = words >= 0 if every_token else word_starts(joined_by_word_ids(words), words >= 0, rows)
     spread = np.full((len(words), *labels.values.shape[1:]), filler, labels.values.dtype)
     spread[chosen] = labels.values[(words + rows.spread(labels.rows.starts))[chosen]]

@@ -20,9 +20,7 @@ def compare(name: str, theirs: Any, ours: Any) -> list[Difference]:
         return list(_compare_signatures(name, theirs, ours))
     if issubclass(theirs, enum.Enum):
         known = {member.value for member in ours}
-        return [
-            Difference("new", f"{name}.{member.name}", "a member") for member in theirs if member.value not in known
-        ]
+        return [Difference("new", f"{name}.{item.name}", "a member") for item in theirs if item.value not in known]
     differences: list[Difference] = []
     for member in members(theirs):
         if not hasattr(ours, member):

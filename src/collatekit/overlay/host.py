@@ -15,9 +15,9 @@ def release(version: str) -> tuple[int, ...]:
     return tuple(int(number or 0) for number in numbers.groups()) if numbers else ()
 
 
-def reason_to_stand_down(version: str, package: Path) -> str | None:
+def reason_to_stay_off(version: str, package: Path) -> str | None:
     if (origin := source_checkout(package)) is not None:
-        return f"transformers comes from the source checkout {origin}, and its edits must not be hidden"
+        return f"transformers comes from the source checkout {origin}, and the overlay would hide your edits"
     if not OLDEST <= release(version) < (REFERENCE[0] + 1,):
         return f"transformers {version} is outside the supported releases, 4.41 to 5.x"
     return None

@@ -18,7 +18,7 @@ from .names import COLLATORS, MIRRORS, SWAPPED, TOKENIZATION, resolve
 @dataclass
 class OverlayState:
     version: str | None = None
-    stood_down: str | None = None
+    why_off: str | None = None
     replaced: list[str] = field(default_factory=list)
     added: list[str] = field(default_factory=list)
     left_alone: dict[str, str] = field(default_factory=dict)
@@ -31,14 +31,14 @@ class OverlayState:
             say(message)
 
 
-report = OverlayState()
+report = OverlayState()  # There is one transformers in a process, so there is one report.
 
 
 def apply(name: str, module: ModuleType, forced: bool) -> None:
     """Called right after a watched module has run, and so before other modules bind its names."""
     if report.version is None:
-        _judge_host(sys.modules["transformers"], forced)
-    if report.stood_down is not None:
+        _check_host(sys.modules["transformers"], forced)
+    if report.why_off is not None:
         return
     if name in SWAPPED:
         _swap(name, module)
@@ -46,15 +46,16 @@ def apply(name: str, module: ModuleType, forced: bool) -> None:
         _export_collators(module)
 
 
-def _judge_host(package: ModuleType, forced: bool) -> None:
+def _check_host(package: ModuleType, forced: bool) -> None:
     version = str(package.__version__)
-    reason = None if forced else host.reason_to_stand_down(version, Path(str(package.__file__)).resolve().parent)
-    report.version, report.stood_down = version, reason
+    reason = None if forced else host.reason_to_stay_off(version, Path(str(package.__file__)).resolve().parent)
+    report.version, report.why_off = version, reason
     if reason is not None:
-        report.say(f"the overlay stands down: {reason}. COLLATEKIT_OVERLAY=force applies it, and =0 silences this.")
+        advice = "Set COLLATEKIT_OVERLAY=force to replace them anyway, or COLLATEKIT_OVERLAY=0 to silence this warning."
+        report.say(f"transformers keeps its own collators, because {reason}. {advice}")
     elif host.release(version) > host.REFERENCE:
         tested = ".".join(map(str, host.REFERENCE))
-        report.say(f"transformers {version} is untested: batches will be those of {tested}. See python -m collatekit.")
+        report.say(f"transformers {version} is untested. Batches will be as in {tested}. See python -m collatekit.")
 
 
 def _swap(module_name: str, module: ModuleType) -> None:
@@ -76,14 +77,14 @@ def _swap(module_name: str, module: ModuleType) -> None:
             setattr(sys.modules["transformers.data"], name, ours)
     if module_name == TOKENIZATION:
         if "BatchEncoding" in left_alone:
-            use_container(module.BatchEncoding)  # a process must hold one such class
+            use_container(module.BatchEncoding)  # `isinstance` checks need one BatchEncoding class per process.
         else:
             BatchEncoding.__module__ = TOKENIZATION  # so that its pickles load without collatekit
     elif all(name.startswith("DataCollator") for name in left_alone):
         helper_modules.append(module)
     for name, reason in left_alone.items():
         report.left_alone[f"{module_name}.{name}"] = reason
-        report.say(f"{name} stays as transformers {report.version} has it, since {reason}.")
+        report.say(f"{name} of transformers {report.version} was not replaced, because {reason}.")
 
 
 class _LazyCollator:

@@ -43,8 +43,8 @@ class SharedEpoch:
     """
 
     def __init__(self, epoch: int | None = None) -> None:
-        self._followed: list[_Memory] = []  # the nearest ancestor's is last
-        self._own = [_Memory(bytearray(8 * _HEADER))]  # all that `set` writes to
+        self._followed: list[_Memory] = []  # The memory of the ancestor processes, nearest last.
+        self._own = [_Memory(bytearray(8 * _HEADER))]  # `set` writes to all of these.
         self._process = os.getpid()
         self._watch: RepeatWatch | None = None
         self._unreachable_workers = False
@@ -74,7 +74,7 @@ class SharedEpoch:
 
     def set(self, epoch: int) -> None:
         epoch, changes = check_epoch(epoch), self.changes
-        self._take_over()
+        self._own_in_this_process()
         for block in self._own:
             block.cells[_EPOCH] = epoch
             block.cells[_RANK] = process_rank() or 0
@@ -82,11 +82,11 @@ class SharedEpoch:
         if self._unreachable_workers and multiprocessing.active_children():
             warn_once(
                 self,
-                "This host gave no shared memory, so workers that are running will not follow set_epoch. Start them "
-                "after each call, as a DataLoader does with persistent_workers=False.",
+                "set_epoch cannot reach running workers, because no shared memory is available on this machine. Pass "
+                "persistent_workers=False to the DataLoader, so that it starts new workers for each epoch.",
             )
 
-    def _take_over(self) -> None:
+    def _own_in_this_process(self) -> None:
         """A child must not write to its parent's memory, which its siblings follow."""
         if self._process != os.getpid():
             self._followed = [*self._followed, self._own[-1]]
@@ -104,7 +104,7 @@ class SharedEpoch:
         """One anonymous mapping serves them all. It needs no /dev/shm, and untouched pages cost nothing."""
         private = []
         for epoch in epochs:
-            epoch._take_over()
+            epoch._own_in_this_process()
             if not epoch._own[-1].is_shared:
                 private.append(epoch)
         try:
@@ -121,14 +121,14 @@ class SharedEpoch:
         header = [*self._current()[:_NO_WATCH], 0]
         if not may_share or context.get_spawning_popen() is None:
             return ([self.value, 1, 0, 0], []) if self.changes else None
-        self._take_over()
+        self._own_in_this_process()
         if self._own[-1].arena is None:
             try:
                 arena = heap.Arena(_SHARED_BYTES)
             except OSError:
                 self._unreachable_workers = True
             else:
-                arena.buffer[:] = bytes(_SHARED_BYTES)  # now, since a full /dev/shm kills whoever touches a new page
+                arena.buffer[:] = bytes(_SHARED_BYTES)  # Touch it now: a full /dev/shm would kill the worker.
                 self._share(_Memory(arena.buffer, arena))
         header[_NO_WATCH] = not self.watches_repeats
         return header, [block.arena for block in (*self._followed, self._own[-1]) if block.arena is not None]

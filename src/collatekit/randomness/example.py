@@ -15,7 +15,6 @@ from .draws import Runs, TokenDraws
 from .murmur import INTEGERS, Pair, derive_key, murmur, scramble
 
 FORMAT_VERSION = 1
-_FEW_TOKENS = 4096
 
 Names = Sequence[int | str]  # of the examples, from `id_column`
 
@@ -23,12 +22,6 @@ Names = Sequence[int | str]  # of the examples, from `id_column`
 @functools.lru_cache(maxsize=16)
 def _epoch_key(seed: int, epoch: int) -> Pair:
     return derive_key(INTEGERS, seed, epoch, FORMAT_VERSION)
-
-
-@functools.lru_cache(maxsize=16)
-def _lanes(seed: int, epoch: int) -> Array:
-    """Both halves of the epoch key, so that one pass hashes with both."""
-    return np.array(_epoch_key(seed, epoch), np.uint32)[:, None]
 
 
 def _digest(name: int | str) -> bytes:
@@ -41,8 +34,6 @@ class ExampleDraws:
 
     `keys` are its example's, and `places` are its scrambled position in that example.
     """
-
-    second: Tensor = None
 
     def __init__(self, ops: ArrayOps, keys: Pair, places: Tensor, first: Tensor) -> None:
         self.ops, self._keys, self._places, self.first = ops, keys, places, first
@@ -67,8 +58,7 @@ class ExampleDraws:
         return self._below(self.first, probability) & candidates
 
     def actions(self, like: Tensor, hide: float, swap: float) -> tuple[Tensor, Tensor | None]:
-        if self.second is None:
-            self.second = murmur(self.ops, self._keys[1], self._places, scramble(self.ops, self._keys[0]))
+        self.second = murmur(self.ops, self._keys[1], self._places, scramble(self.ops, self._keys[0]))
         hidden = self._below(self.second, hide)
         return hidden, None if hide == 1 or swap == 0 else self._below(self.second, hide + swap) & ~hidden
 
@@ -76,7 +66,7 @@ class ExampleDraws:
         ops = self.ops
         ordinary = size - sum(min(end, size) - start for start, end in special if start < size)
         if ordinary < 1:
-            raise ValueError("The vocabulary has no ordinary token to draw. Pass random_replace_prob=0.")
+            raise ValueError("All tokens are special, so no random token can be drawn. Pass random_replace_prob=0.")
         drawn = ops.cast_like((self.first ^ self.second) % ops.word(ordinary), ids)
         for start, end in special:  # from "the n-th ordinary token" to its id
             drawn = ops.where(drawn >= start, drawn + (end - start), drawn)
@@ -103,7 +93,7 @@ def scrambled_names(names: Names) -> Array:
 def example_keys(seed: int, epoch: int, ids: Ragged, names: Names | None, places: Array | None = None) -> Array:
     """The two halves of each example's key, as two rows."""
     ops = NUMPY.ops
-    lanes = _lanes(seed, epoch)
+    lanes = np.array(_epoch_key(seed, epoch), np.uint32)[:, None]  # One pass hashes with both halves of the key.
     if names is not None:
         words = scrambled_names(names)
         return np.asarray(murmur(ops, lanes, words[0::2], words[1::2]))
@@ -119,18 +109,10 @@ class RowDraws(ExampleDraws):
         places = scrambled_places(rows)
         self._rows, self.keys = rows, example_keys(seed, epoch, ids, names, places)
         low, high = self.keys
-        if rows.total > _FEW_TOKENS:
-            first = murmur(ops, rows.spread(low), places, rows.spread(scramble(ops, high)))
-        else:  # then a pass costs more than its tokens do, so one makes both words
-            others = scramble(ops, self.keys[::-1]).repeat(rows.lengths, 1)
-            first, self.second = murmur(ops, self.keys.repeat(rows.lengths, 1), places, others)
+        first = murmur(ops, rows.spread(low), places, rows.spread(scramble(ops, high)))
         super().__init__(ops, (low, high), places, first)
 
     def narrowed(self, like: Array, indices: Array) -> TokenDraws:
-        if self.second is not None:
-            narrow = ExampleDraws(self.ops, (None, None), None, self.first[indices])
-            narrow.second = self.second[indices]
-            return narrow
         counts = indices.searchsorted(self._rows.ends) - indices.searchsorted(self._rows.starts)
         keys = self._keys[0].repeat(counts), self._keys[1].repeat(counts)
         return ExampleDraws(self.ops, keys, self._places[indices], self.first[indices])

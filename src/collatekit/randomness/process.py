@@ -38,10 +38,10 @@ def stream_seed(seed: int, epoch: int, worker: int | None, rank: int) -> int:
     if worker is None:
         raise ValueError(
             f"A seeded collator is running in the child process {multiprocessing.current_process().name!r}, which is "
-            "no PyTorch DataLoader worker. Without worker information every such process would draw the same masks. "
+            "not a PyTorch DataLoader worker. Without worker information, all such processes draw the same masks. "
             'Pass rng="example", which works in any process, or use a DataLoader, or leave seed out.'
         )
-    if epoch == 0:  # the plain seeds that existing runs have
+    if epoch == 0:  # Epoch 0 keeps the seeds that existing runs have.
         return seed if worker == MAIN_PROCESS else seed + worker
     low, high = derive_key(INTEGERS, int(seed), epoch, max(worker, 0), rank)
     return int(high >> 1 << 32 | low)

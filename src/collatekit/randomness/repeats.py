@@ -8,8 +8,8 @@ from ..columns.ragged import Ragged
 _NEW_BATCHES, _REPEATED_BATCHES, _COUNTERS = range(3)
 _SAMPLE = 8192
 SLOTS = _COUNTERS + _SAMPLE
-# A look at one batch makes each worker collate up to three, which the epoch after it then repeats.
-_LOOK = 3
+# If a program looks at one batch, each worker collates up to three. The first epoch then repeats those.
+_PREFETCHED_BATCHES = 3
 # `to_tf_dataset` probes a collator with 20 batches of one random row, and programs call it more than once.
 _SINGLE_ROW_PATIENCE = 40
 
@@ -28,7 +28,7 @@ class RepeatWatch:
         self._calls = 0
         self._largest_batch = 0
 
-    def comes_round(self, fingerprints: Array) -> bool:
+    def sees_second_pass(self, fingerprints: Array) -> bool:
         single = len(fingerprints) == 1
         if single:
             fingerprints = ~fingerprints  # kept apart, so that a probe does not make real batches look seen
@@ -45,7 +45,7 @@ class RepeatWatch:
         self._calls += 1
         self._counters[_REPEATED_BATCHES] += 1
         third_pass = self._counters[_REPEATED_BATCHES] > self._counters[_NEW_BATCHES]
-        if self._calls <= _LOOK and not third_pass:
+        if self._calls <= _PREFETCHED_BATCHES and not third_pass:
             return False
         if single and self._calls <= _SINGLE_ROW_PATIENCE:
             return False

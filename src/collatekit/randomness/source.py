@@ -21,7 +21,7 @@ from .repeats import rough_fingerprints
 
 _ADVICE = (
     "so the same masks repeat. Call collator.set_epoch(epoch) before each epoch or, with Trainer, pass "
-    "callbacks=[collatekit.EpochCallback()]. If fixed masks are what you want, call collator.set_epoch(0)."
+    "callbacks=[collatekit.EpochCallback()]. If you want fixed masks, call collator.set_epoch(0)."
 )
 
 Rng = Literal["stream", "example"]
@@ -47,7 +47,7 @@ class Seeding(NamedTuple):
         elif isinstance(seed, (float, str)):
             raise ValueError(f"seed={seed!r} is not a whole number. Pass an integer, or None.")
         elif id_column is not None:
-            raise ValueError(f'id_column={id_column!r} has no effect on a stream. Pass rng="example" too.')
+            raise ValueError(f'id_column={id_column!r} has no effect with rng="stream". Pass rng="example".')
         return cls(seed, rng == "example", id_column)
 
 
@@ -65,9 +65,9 @@ class Source:
         self._pass: object = None
         self._began_within_pass = False
         if saved[1] is not None:
-            self.go_on_from(saved[1])
+            self.resume(saved[1])
 
-    def go_on_from(self, stream: SavedStream) -> None:
+    def resume(self, stream: SavedStream) -> None:
         self._framework, worker, state = stream
         self.generator = get_backend(self._framework).stream.load(state)
         self._place = os.getpid(), worker, self.epoch.changes
@@ -107,7 +107,7 @@ class Source:
     def stream(self, backend: Backend, seed: int | None) -> Iterator[object]:
         """The generator to draw from, or `None` for the global one."""
         if seed is None and is_rehearsal():
-            seed = 0  # since not every global generator can be put back
+            seed = 0  # A rehearsal must leave no trace, and some global generators cannot be restored.
         if seed is None:
             yield None
             return
@@ -119,14 +119,14 @@ class Source:
     def watch_examples(self, keys: Array, rows: Rows) -> None:
         if self.epoch.watches_repeats and not is_rehearsal():
             fingerprints = keys[0].astype(np.uint64) << np.uint64(32) | keys[1]
-            if self.epoch.watch.comes_round(fingerprints[rows.lengths > 0]):
-                self._warn("The same examples came round again with no epoch set")
+            if self.epoch.watch.sees_second_pass(fingerprints[rows.lengths > 0]):
+                self._warn("The collator saw the same examples again, but no epoch was set")
 
     def watch_stream(self, ids: Ragged, tokenizer: Tokenizer) -> None:
-        """A stream repeats only in workers that were started anew, and matters only on the same examples."""
+        """Warn if workers were restarted with the same seed and see the same examples, so that the masks repeat."""
         if worker_id() != MAIN_PROCESS and self.epoch.watches_repeats:
             watch = self.epoch.watch
-            if watch.comes_round(rough_fingerprints(ids, tokenizer.pad_token_id or 0)) and not watch.saw_new:
+            if watch.sees_second_pass(rough_fingerprints(ids, tokenizer.pad_token_id or 0)) and not watch.saw_new:
                 self._warn("DataLoader workers started again with the same seed")
 
     def _warn(self, cause: str) -> None:
@@ -147,11 +147,16 @@ class FollowsEpochs(CarriesHiddenState):
         return super().__reduce_ex__(protocol)
 
     def set_epoch(self, epoch: int) -> None:
-        """Start an epoch, here and in running DataLoader workers. Call it before iterating."""
+        """Start an epoch, here and in running DataLoader workers. Call it before you iterate.
+
+        Args:
+            epoch: The number of the epoch, from 0.
+        """
         _alive[id(self)] = self  # the oldest pickle protocols skip `__new__`
         hidden(self, Source).epoch.set(epoch)
 
 
+# A fork hook gets no arguments, so it finds the collators whose epoch has to be shared in this table.
 _alive: weakref.WeakValueDictionary[int, FollowsEpochs] = weakref.WeakValueDictionary()
 
 

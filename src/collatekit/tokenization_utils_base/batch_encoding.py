@@ -27,7 +27,24 @@ else:
 
 
 class BatchEncoding(Alignment, _Columns[_Value], Generic[_Value]):
-    """A mapping of column names to values, which also knows how a fast tokenizer's tokens line up with the text."""
+    """The mapping of column names to values that tokenizers and collators return.
+
+    A column can also be read as an attribute. The output of a fast tokenizer can also map between tokens, words and
+    characters.
+
+    Args:
+        data: The columns by name.
+        encoding: The `tokenizers.Encoding` of each row, if a fast tokenizer made the batch.
+        tensor_type: Convert the columns to this framework: "pt", "tf", "np", "jax" or "mlx".
+        prepend_batch_axis: Add a first axis of size 1 during that conversion.
+        n_sequences: 1 if each row is one text, and 2 if it is a pair.
+
+    Example:
+        >>> from collatekit import BatchEncoding
+        >>> batch = BatchEncoding({"input_ids": [[5, 6], [7, 8]]}, tensor_type="np")
+        >>> batch.input_ids.shape
+        (2, 2)
+    """
 
     def __init__(
         self,
@@ -52,11 +69,12 @@ class BatchEncoding(Alignment, _Columns[_Value], Generic[_Value]):
 
     @property
     def n_sequences(self) -> int | None:
-        """1 for single texts, 2 for pairs, `None` if unknown."""
+        """1 if each row is one text, 2 if it is a pair, and `None` if that is unknown."""
         return self._n_sequences
 
     @property
     def is_fast(self) -> bool:
+        """Whether a fast tokenizer made this batch, so that lookups such as `word_ids` work."""
         return self._encodings is not None
 
     @property
@@ -78,7 +96,7 @@ class BatchEncoding(Alignment, _Columns[_Value], Generic[_Value]):
             return self._encodings[item]
         if isinstance(item, slice):
             return {name: None if value is None else cast(Any, value)[item] for name, value in self.data.items()}
-        raise KeyError(f"{item!r}: only a fast tokenizer's output has rows to index. Use a column name or a slice.")
+        raise KeyError(f"The index {item!r} works only on a fast tokenizer's output. Use a column name or a slice.")
 
     def __getattr__(self, item: str) -> _Value:
         columns: dict[str, _Value] = self.__dict__.get("data", {})
@@ -91,7 +109,7 @@ class BatchEncoding(Alignment, _Columns[_Value], Generic[_Value]):
     def __getstate__(self) -> dict[str, Any]:
         state: dict[str, Any] = {"data": self.data, "encodings": self._encodings}
         if self._n_sequences != self._encoded_sequences():
-            state["n_sequences"] = self._n_sequences  # upstream ignores the key
+            state["n_sequences"] = self._n_sequences  # Upstream ignores this key.
         return state
 
     def __setstate__(self, state: Mapping[str, Any]) -> None:
@@ -100,7 +118,12 @@ class BatchEncoding(Alignment, _Columns[_Value], Generic[_Value]):
         self._n_sequences = state.get("n_sequences", self._encoded_sequences())
 
     def convert_to_tensors(self, tensor_type: str | TensorType | None = None, prepend_batch_axis: bool = False) -> Self:
-        """Convert every column in place, or none if one fails. Without a `tensor_type`, nothing happens at all."""
+        """Convert all columns in place, and return the batch. If one column fails, none is changed.
+
+        Args:
+            tensor_type: The framework: "pt", "tf", "np", "jax" or "mlx". With `None`, nothing happens.
+            prepend_batch_axis: Add a first axis of size 1 to each column.
+        """
         if tensor_type is not None:
             backend = get_backend(tensor_type)
             converted = {
@@ -111,9 +134,18 @@ class BatchEncoding(Alignment, _Columns[_Value], Generic[_Value]):
         return self
 
     def to(self, device: object, *, non_blocking: bool = False, keep_none: bool = False, dtype: object = None) -> Self:
-        """Move the torch tensors in place, also those inside dicts and lists, and return the batch.
+        """Move the torch tensors to a device in place, also those inside dicts and lists. Return the batch.
 
-        Entries that are `None` are left out unless `keep_none` is set. `dtype` casts floating tensors alone.
+        Args:
+            device: A `torch.device`, its name, or the number of a GPU.
+            non_blocking: Copy asynchronously where torch can.
+            keep_none: Keep the entries that are `None`. By default they are removed.
+            dtype: Also cast the floating-point tensors to this dtype.
+
+        Example:
+            >>> from collatekit import BatchEncoding
+            >>> BatchEncoding({"input_ids": [[5, 6]], "labels": None}, tensor_type="pt").to("cpu")
+            {'input_ids': tensor([[5, 6]])}
         """
         torch = imported_backend("pt")
         if not (isinstance(device, (str, int)) or (torch is not None and torch.is_device(device))):
@@ -136,7 +168,7 @@ class BatchEncoding(Alignment, _Columns[_Value], Generic[_Value]):
                     key: moved(item, inner) for key, item in value.data.items() if keep_none or item is not None
                 }
                 return value
-            if len(within) == 1 and callable(getattr(value, "to", None)):  # deeper down, upstream calls nothing
+            if len(within) == 1 and callable(getattr(value, "to", None)):  # Upstream calls no nested `.to`.
                 return value.to(device=device, non_blocking=non_blocking)
             return _rebuilt(value, lambda item: moved(item, inner))
 

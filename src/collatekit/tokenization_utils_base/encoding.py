@@ -2,8 +2,7 @@
 
 from typing import Any
 
-from .._mirror.pad_request import NO_LIMIT, pad_request
-from .._mirror.strategy import PaddingStrategy
+from .._mirror.pad_request import NO_LIMIT, PaddingStrategy, pad_request
 from .enums import TruncationStrategy
 
 # Each output column, by the attribute of an `Encoding` that holds it.
@@ -39,7 +38,7 @@ def _as_texts(name: str, value: Any) -> Any:
     texts = list(value)
     for row, text in enumerate(texts):
         if not isinstance(text, (str, list, tuple)):
-            raise ValueError(f"Row {row} of {name} is {text!r:.80}, not a string. Fill it in or filter it out.")
+            raise ValueError(f"Row {row} of {name} is {text!r:.80}, not a string. Replace it or remove the row.")
     return texts
 
 
@@ -63,7 +62,7 @@ def configure(
     pads = request.strategy is not PaddingStrategy.DO_NOT_PAD
     width = request.width(limit if truncates else 0)
     if truncates and pads and width != limit:
-        raise ValueError(f"Rows cut to {limit} tokens would be padded beyond that. Make it a multiple of {multiple}.")
+        raise ValueError(f"max_length={limit} is not a multiple of pad_to_multiple_of={multiple}. Change one of them.")
 
     backend = tokenizer.backend_tokenizer
     backend.no_truncation()

@@ -1,25 +1,66 @@
-from collections.abc import Sequence
-from typing import Any, cast
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Generic, TypeAlias, TypeVar, cast
 
-from .._mirror import pad_routes
+from tokenizers import AddedToken
+
 from .._mirror.overrides import stock
 from .._mirror.pad_lists import pad_example
-from .._mirror.pad_request import PadRequest, pad_request
+from .._mirror.pad_request import PaddingStrategy, PadRequest, pad_request
 from .._mirror.pad_request import padding_strategy as as_strategy
-from .._mirror.strategy import PaddingStrategy
+from .._mirror.tokenizer_padding import pad
 from ..columns.conventions import PadValues
 from ..columns.table import Features
 from ..tokenizer_protocol import Tokenizer
 from .batch_encoding import BatchEncoding
 from .enums import TensorType
-from .special_tokens import SpecialTokens
+
+ROLES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
+# The key in 4.x and the key in 5.x. In both releases, the second may also be a dict of named tokens.
+EXTRA_KEYS = ("additional_special_tokens", "extra_special_tokens")
+# Tokens with roles of a model's own, such as `image_token`.
+NAMED_KEY = "model_specific_special_tokens"
+TOKEN_KEYS = (*ROLES, *EXTRA_KEYS, NAMED_KEY)
+
+Token: TypeAlias = str | AddedToken
+Value = TypeVar("Value")
+
+
+def _text(key: str, token: object) -> str:
+    if not isinstance(token, str) and not hasattr(token, "content"):
+        by_id = f", or set {key}_id" if key in ROLES else ""
+        raise ValueError(f"{key}={token!r} is not a token. Pass the token as a string{by_id}.")
+    return str(token)
+
+
+class _Role(Generic[Value]):
+    """An attribute such as `pad_token`, or one such as `pad_token_id`. Both read and write the token's text."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self.role, self.is_id = name.removesuffix("_id"), name.endswith("_id")
+
+    def __get__(self, tokenizer: "PreTrainedTokenizerBase | None", owner: type | None = None) -> Value | None:
+        if tokenizer is None:
+            return cast(Value, self)
+        token = tokenizer._roles.get(self.role)
+        return cast(Value, tokenizer.convert_tokens_to_ids(token) if self.is_id and token is not None else token)
+
+    def __set__(self, tokenizer: "PreTrainedTokenizerBase", value: Value | AddedToken | None) -> None:
+        is_id = self.is_id and value is not None
+        tokenizer._set_role(self.role, tokenizer.convert_ids_to_tokens(value) if is_id else value)
 
 
 @stock
-class PreTrainedTokenizerBase(SpecialTokens):
-    """What collators need from a tokenizer: special tokens and padding.
+class PreTrainedTokenizerBase(ABC):
+    """The abstract base of collatekit's tokenizer. It has what collators need: special tokens and padding.
 
-    The overlay lends `pad` and `_pad` to transformers' class, so they may use only what that class has too.
+    A subclass writes `convert_tokens_to_ids`, `convert_ids_to_tokens` and `add_tokens`.
+
+    Example:
+        >>> from collatekit import PreTrainedTokenizerBase, PreTrainedTokenizerFast
+        >>> tokenizer = PreTrainedTokenizerFast.from_pretrained("google-bert/bert-base-uncased")
+        >>> isinstance(tokenizer, PreTrainedTokenizerBase), tokenizer.pad_token, tokenizer.pad_token_id
+        (True, '[PAD]', 0)
     """
 
     model_input_names: Sequence[str] = ["input_ids", "attention_mask"]
@@ -28,6 +69,103 @@ class PreTrainedTokenizerBase(SpecialTokens):
     truncation_side: str = "right"
     pad_token_type_id: int = 0
 
+    bos_token, bos_token_id = _Role[str](), _Role[int]()
+    eos_token, eos_token_id = _Role[str](), _Role[int]()
+    unk_token, unk_token_id = _Role[str](), _Role[int]()
+    sep_token, sep_token_id = _Role[str](), _Role[int]()
+    pad_token, pad_token_id = _Role[str](), _Role[int]()
+    cls_token, cls_token_id = _Role[str](), _Role[int]()
+    mask_token, mask_token_id = _Role[str](), _Role[int]()
+
+    def __init__(self) -> None:
+        self._roles: dict[str, str | None] = {}
+        self.extra_special_tokens: list[str] = []
+
+    def _set_role(self, role: str, token: object) -> None:
+        self._roles[role] = None if token is None else _text(role, token)
+
+    if not TYPE_CHECKING:  # A type checker would otherwise accept every misspelt attribute.
+
+        def __getattr__(self, name: str) -> str | int | None:
+            """Roles of a model's own, such as `image_token` and `image_token_id`."""
+            roles = vars(self).get("_roles", {})  # It is missing during unpickling.
+            if name in roles:
+                return roles[name]
+            if (role := name.removesuffix("_id")) in roles:
+                return self.convert_tokens_to_ids(roles[role])
+            return object.__getattribute__(self, name)
+
+        def __setattr__(self, name: str, value: object) -> None:
+            if name in vars(self).get("_roles", {}):
+                self._set_role(name, value)
+            else:
+                super().__setattr__(name, value)
+
+    @abstractmethod
+    def convert_tokens_to_ids(self, tokens: Any) -> Any:
+        """Return the id of one token, or a list of ids if `tokens` is a list."""
+
+    @abstractmethod
+    def convert_ids_to_tokens(self, ids: Any, skip_special_tokens: bool = False) -> Any:
+        """Return the token of one id, or a list of tokens for `ids`. `skip_special_tokens` leaves special ones out."""
+
+    @abstractmethod
+    def add_tokens(self, new_tokens: Token | Sequence[Token], special_tokens: bool = False) -> int:
+        """Add `new_tokens` to the vocabulary, as special ones if `special_tokens` is set. Return how many were new."""
+
+    @property
+    def additional_special_tokens(self) -> list[str]:
+        """The name that transformers 4.x has for `extra_special_tokens`."""
+        return self.extra_special_tokens
+
+    @property
+    def special_tokens_map(self) -> dict[str, str]:
+        """The special tokens that have a role, such as `pad_token`, by that role."""
+        return {role: token for role in (*ROLES, *self._roles) if (token := self._roles.get(role)) is not None}
+
+    @property
+    def all_special_tokens(self) -> list[str]:
+        """All special tokens, with or without a role."""
+        return list(dict.fromkeys([*self.special_tokens_map.values(), *self.extra_special_tokens]))
+
+    @property
+    def all_special_ids(self) -> list[int]:
+        """The ids of all special tokens."""
+        return [index for index in self.convert_tokens_to_ids(self.all_special_tokens) if index is not None]
+
+    def add_special_tokens(
+        self, special_tokens_dict: Mapping[str, object], replace_extra_special_tokens: bool = True
+    ) -> int:
+        """Set special tokens, and add those that the vocabulary lacks. Return how many were added.
+
+        Args:
+            special_tokens_dict: The tokens by role, such as `{"pad_token": "[PAD]"}`.
+            replace_extra_special_tokens: Replace the list of extra special tokens. With False, the list is extended.
+        """
+        unknown = special_tokens_dict.keys() - {*TOKEN_KEYS, *self._roles}
+        if unknown:
+            raise ValueError(f"The special token keys {sorted(unknown)} are unknown. Use {list(TOKEN_KEYS)}.")
+        tokens: list[Token | None] = []
+        for key, value in special_tokens_dict.items():
+            if key in (EXTRA_KEYS[1], NAMED_KEY) and isinstance(value, Mapping):
+                for name, token in value.items():
+                    self._set_role(name, token)
+                tokens += value.values()
+            elif key == NAMED_KEY:
+                raise ValueError(f"{key}={value!r} does not map names to tokens. Pass a dict.")
+            elif key in EXTRA_KEYS:
+                if isinstance(value, str) or not isinstance(value, Sequence):
+                    raise ValueError(f"{key}={value!r} is not a list. Pass a list of tokens.")
+                kept = [] if replace_extra_special_tokens else self.extra_special_tokens
+                texts = [_text(f"{key}[{index}]", token) for index, token in enumerate(value)]
+                self.extra_special_tokens = list(dict.fromkeys([*kept, *texts]))
+                tokens += value
+            else:
+                self._set_role(key, value)
+                tokens.append(value)
+        return self.add_tokens([token for token in tokens if token is not None], special_tokens=True)
+
+    # The overlay puts `pad` and `_pad` on transformers' class too, so they may use only what both classes have.
     def pad(
         self,
         encoded_inputs: Features,
@@ -41,14 +179,27 @@ class PreTrainedTokenizerBase(SpecialTokens):
         *,
         pad_values: PadValues | None = None,
     ) -> BatchEncoding[Any]:
-        """Pad a list of rows or a dict of columns into a `BatchEncoding`. One example is also padded in place.
+        """Pad rows that are already tokenized, and return a `BatchEncoding`.
 
-        `padding` is `True` or `"longest"`, `"max_length"`, or `False`. Ids that are arrays or tensors give the same
-        kind back unless `return_tensors` says otherwise. `pad_values` maps further columns to their fillers.
+        Args:
+            encoded_inputs: A list of rows, a mapping of columns, or one example. One example is also padded in place.
+            padding: True or "longest" pads to the longest row, "max_length" pads to `max_length`, and False does not
+                pad.
+            max_length: The width for padding="max_length". Longer rows are not truncated.
+            pad_to_multiple_of: Round the width up to a multiple of this number.
+            padding_side: "left" or "right". The default is the tokenizer's own.
+            return_attention_mask: Add an attention mask. By default, the tokenizer's `model_input_names` decide.
+            return_tensors: The framework of the result. By default, it is that of the ids, and lists give lists.
+            verbose: Warn about a `max_length` that has no effect.
+            pad_values: The value to pad each further column with, such as `{"tags": -100}`.
+
+        Example:
+            >>> from collatekit import PreTrainedTokenizerFast
+            >>> tokenizer = PreTrainedTokenizerFast.from_pretrained("google-bert/bert-base-uncased")
+            >>> tokenizer.pad([{"input_ids": [5, 6]}, {"input_ids": [7]}], padding_side="left")
+            {'input_ids': [[5, 6], [0, 7]], 'attention_mask': [[1, 1], [0, 1]]}
         """
-        side: Any = padding_side
-        with_mask: Any = return_attention_mask
-        tensors: Any = return_tensors
+        side, with_mask, tensors = cast("tuple[Any, ...]", (padding_side, return_attention_mask, return_tensors))
         if type(side) is bool or isinstance(with_mask, str):
             # Before 4.45 there was no padding_side, so later positional arguments came one place earlier.
             if type(tensors) is bool:
@@ -56,7 +207,7 @@ class PreTrainedTokenizerBase(SpecialTokens):
             side, with_mask, tensors = None, side, with_mask or tensors
         tokenizer = cast(Tokenizer, self)
         request = pad_request(tokenizer, padding, max_length, pad_to_multiple_of, side, with_mask, verbose)
-        return cast("BatchEncoding[Any]", pad_routes.pad(tokenizer, encoded_inputs, request, tensors, pad_values))
+        return cast("BatchEncoding[Any]", pad(tokenizer, encoded_inputs, request, tensors, pad_values))
 
     def _pad(
         self,
@@ -80,13 +231,19 @@ class PreTrainedTokenizerBase(SpecialTokens):
     def get_special_tokens_mask(
         self, token_ids_0: list[int], token_ids_1: list[int] | None = None, already_has_special_tokens: bool = False
     ) -> list[int]:
-        """1 for each special token of an encoded row, 0 for the others."""
+        """Return 1 for each special token of an encoded row, and 0 for the other tokens.
+
+        Args:
+            token_ids_0: The ids of the row.
+            token_ids_1: It has to be `None`, because an encoded row already holds both texts of a pair.
+            already_has_special_tokens: It has to be True.
+        """
         if not already_has_special_tokens:
             raise NotImplementedError(
-                "Pass an encoded row with already_has_special_tokens=True, or tokenize with "
-                "return_special_tokens_mask=True."
+                "This tokenizer can only mark special tokens that are already in the ids. Pass "
+                "already_has_special_tokens=True, or tokenize with return_special_tokens_mask=True."
             )
         if token_ids_1 is not None:
-            raise ValueError("An encoded row holds both texts of a pair already. Leave token_ids_1 out.")
+            raise ValueError("token_ids_1 cannot be used with already_has_special_tokens=True. Pass only token_ids_0.")
         special = frozenset(self.all_special_ids)
         return [int(token in special) for token in map(int, token_ids_0)]

@@ -8,17 +8,14 @@ from typing import Any, Self, TypeAlias, cast, overload
 
 from tokenizers import Tokenizer
 
-from .._mirror.strategy import PaddingStrategy
+from .._mirror.pad_request import PaddingStrategy
 from ..columns.errors import check_size
 from ..columns.values import to_python
 from .batch_encoding import BatchEncoding
-from .chat_templates import write_templates
 from .encoding import ATTRIBUTES, as_batch, configure
 from .enums import TensorType, TruncationStrategy
-from .special_tokens import ROLES, TOKEN_KEYS, Token
-from .stated_tokens import describe
-from .tokenizer_base import PreTrainedTokenizerBase
-from .tokenizer_files import CONFIG_FILE, TOKENIZER_FILE, read_pretrained, read_tokenizer
+from .tokenizer_base import ROLES, TOKEN_KEYS, PreTrainedTokenizerBase, Token
+from .tokenizer_files import CONFIG_FILE, TOKENIZER_FILE, describe, read_pretrained, read_tokenizer, write_templates
 from .tokenizer_settings import SETTINGS, checked_settings
 from .tokenizer_source import TokenizerSource
 
@@ -28,16 +25,26 @@ _WITHOUT_EFFECT = (
     *("use_fast", "trust_remote_code", "code_revision", "resume_download", "verbose"),
     *("config", "device_map", "dtype", "torch_dtype"),
 )
-_CLINGING = (".", "?", "!", ",", "' ", "n't", "'m", "'s", "'ve", "'re")
+_NO_SPACE_BEFORE = (".", "?", "!", ",", "' ", "n't", "'m", "'s", "'ve", "'re")
 
 # One text, a batch of texts or one text in words, or a batch of texts in words.
 Texts: TypeAlias = str | Iterable[str] | Iterable[Sequence[str]]
 
 
 class PreTrainedTokenizerFast(PreTrainedTokenizerBase):
-    """A thin tokenizer over the `tokenizers` library, for programs without transformers.
+    """A small tokenizer on top of the `tokenizers` library, for programs that do not use transformers.
 
-    Further keywords are special tokens, such as `pad_token="[PAD]"`, and settings, such as `padding_side="left"`.
+    Args:
+        tokenizer_object: A `tokenizers.Tokenizer`. It is copied.
+        tokenizer_file: The path of a tokenizer.json, instead of `tokenizer_object`.
+        add_prefix_space: For byte-level tokenizers, encode the first word as if a space came before it.
+        **kwargs: Special tokens, such as `pad_token="[PAD]"`, and settings, such as `padding_side="left"`.
+
+    Example:
+        >>> from collatekit import PreTrainedTokenizerFast
+        >>> tokenizer = PreTrainedTokenizerFast.from_pretrained("google-bert/bert-base-uncased")
+        >>> tokenizer("hello world")["input_ids"]
+        [101, 7592, 2088, 102]
     """
 
     is_fast = True
@@ -64,7 +71,7 @@ class PreTrainedTokenizerFast(PreTrainedTokenizerBase):
         elif isinstance(tokenizer_object, Tokenizer):
             backend = copy.deepcopy(tokenizer_object)
         else:
-            raise ValueError("Pass tokenizer_object=Tokenizer(...) or tokenizer_file=..., or call from_pretrained.")
+            raise ValueError("No tokenizer was given. Pass tokenizer_object or tokenizer_file, or use from_pretrained.")
         self.backend_tokenizer = backend
         settings = checked_settings(kwargs | {"add_prefix_space": add_prefix_space})
         tokens = {key: value for key, value in kwargs.items() if key in TOKEN_KEYS}
@@ -81,8 +88,13 @@ class PreTrainedTokenizerFast(PreTrainedTokenizerBase):
 
     @classmethod
     def from_pretrained(cls, pretrained_model_name_or_path: str | os.PathLike[str], **kwargs: Any) -> Self:
-        """Load from a folder or a hub name. Keywords are the constructor's, or the hub's, such as `revision`."""
-        if "use_auth_token" in kwargs:  # its name before 4.32
+        """Load a tokenizer that has a tokenizer.json.
+
+        Args:
+            pretrained_model_name_or_path: A folder, or the name of a model on the Hugging Face Hub.
+            **kwargs: Keywords of the constructor, or options of the hub, such as `revision` and `token`.
+        """
+        if "use_auth_token" in kwargs:  # This was its name before 4.32.
             kwargs.setdefault("token", kwargs.pop("use_auth_token"))
         hub_options = {key: kwargs.pop(key) for key in _HUB_OPTIONS if key in kwargs}
         found = read_pretrained(TokenizerSource(os.fspath(pretrained_model_name_or_path), **hub_options))
@@ -92,7 +104,7 @@ class PreTrainedTokenizerFast(PreTrainedTokenizerBase):
         return tokenizer
 
     def save_pretrained(self, save_directory: str | os.PathLike[str]) -> tuple[str, ...]:
-        """Write a folder that `from_pretrained` loads, here and in transformers. `Trainer` calls this."""
+        """Write the tokenizer to `save_directory`, and return the paths. transformers can load it too."""
         folder = Path(save_directory)
         folder.mkdir(parents=True, exist_ok=True)
         templates = write_templates(folder, self.chat_template)
@@ -132,12 +144,15 @@ class PreTrainedTokenizerFast(PreTrainedTokenizerBase):
         return int(self.backend_tokenizer.get_vocab_size(with_added_tokens=False))
 
     def get_vocab(self) -> dict[str, int]:
+        """Return the id of every token, including the added ones."""
         return dict(self.backend_tokenizer.get_vocab())
 
     def get_added_vocab(self) -> dict[str, int]:
+        """Return the id of every added token."""
         return {token.content: index for index, token in self.backend_tokenizer.get_added_tokens_decoder().items()}
 
     def add_tokens(self, new_tokens: Token | Sequence[Token], special_tokens: bool = False) -> int:
+        """Add `new_tokens` to the vocabulary, as special ones if `special_tokens` is set. Return how many were new."""
         tokens = list(new_tokens) if isinstance(new_tokens, (list, tuple)) else [new_tokens]
         # Adding a token again would reset its options, such as stripping the space before RoBERTa's mask.
         added = self.get_added_vocab()
@@ -153,6 +168,7 @@ class PreTrainedTokenizerFast(PreTrainedTokenizerBase):
     @overload
     def convert_tokens_to_ids(self, tokens: Iterable[str]) -> list[int | None]: ...
     def convert_tokens_to_ids(self, tokens: str | Iterable[str] | None) -> int | list[int | None] | None:
+        """Return the id of one token, or a list of ids if `tokens` is a list. Unknown tokens get the unknown id."""
         if not isinstance(tokens, str):
             return None if tokens is None else [self.convert_tokens_to_ids(token) for token in tokens]
         index: int | None = self.backend_tokenizer.token_to_id(tokens)
@@ -167,6 +183,7 @@ class PreTrainedTokenizerFast(PreTrainedTokenizerBase):
     def convert_ids_to_tokens(
         self, ids: int | Iterable[int], skip_special_tokens: bool = False
     ) -> str | list[str | None] | None:
+        """Return the token of one id, or a list of tokens for `ids`. `skip_special_tokens` leaves special ones out."""
         ids = to_python(ids)
         if isinstance(ids, int):
             token: str | None = self.backend_tokenizer.id_to_token(ids)
@@ -197,11 +214,34 @@ class PreTrainedTokenizerFast(PreTrainedTokenizerBase):
         return_length: bool = False,
         verbose: bool = True,
     ) -> BatchEncoding[Any]:
-        """Encode a text or a batch of texts, alone or in pairs. The ids of `text_target` become `labels`."""
+        """Encode one text or a batch of texts, alone or in pairs.
+
+        Args:
+            text: One text, or a list of texts.
+            text_pair: The second text of each pair.
+            text_target: Target texts. Their ids become `labels`.
+            text_pair_target: The second text of each target pair.
+            add_special_tokens: Add the tokens that the model expects around a text, such as [CLS].
+            padding: True or "longest" pads to the longest row, "max_length" pads to `max_length`, and False does not
+                pad.
+            truncation: True or a `TruncationStrategy` cuts rows to `max_length`.
+            max_length: The length to truncate or pad to. The default is `model_max_length`.
+            stride: How many tokens each overflowing window shares with the one before it.
+            is_split_into_words: Each text is a list of words.
+            pad_to_multiple_of: Round the width up to a multiple of this number.
+            padding_side: "left" or "right". The default is the tokenizer's own.
+            return_tensors: The framework of the result. The default is lists.
+            return_token_type_ids, return_attention_mask: Add that column. By default, `model_input_names` decide.
+            return_overflowing_tokens: Return the truncated tokens as further rows.
+            return_special_tokens_mask: Add a column that is 1 for the special tokens.
+            return_offsets_mapping: Add each token's start and end in the text.
+            return_length: Add the length of each row.
+            verbose: Warn about a `max_length` that has no effect.
+        """
         if text is None and text_target is None:
             raise ValueError("There is nothing to encode. Pass text, text_target or both.")
         width = configure(self, padding, truncation, max_length, stride, pad_to_multiple_of, padding_side, verbose)
-        self.backend_tokenizer.encode_special_tokens = self.split_special_tokens  # which its pickle forgets
+        self.backend_tokenizer.encode_special_tokens = self.split_special_tokens  # Pickling loses this setting.
         asked = [True, return_token_type_ids, return_attention_mask, return_special_tokens_mask, return_offsets_mapping]
         names = [
             name
@@ -234,10 +274,11 @@ class PreTrainedTokenizerFast(PreTrainedTokenizerBase):
         return batch
 
     def encode(self, text: Texts, text_pair: Texts | None = None, **kwargs: Any) -> Any:
-        """The ids alone."""
+        """Return only the ids of `text` and `text_pair`. The `kwargs` are those of calling the tokenizer."""
         return self(text, text_pair, **kwargs)["input_ids"]
 
     def tokenize(self, text: str, pair: str | None = None, add_special_tokens: bool = False) -> list[str]:
+        """Return the tokens of `text` and `pair` as strings. `add_special_tokens` adds those such as [CLS]."""
         return self(text, pair, add_special_tokens=add_special_tokens).tokens()
 
     def decode(
@@ -246,7 +287,13 @@ class PreTrainedTokenizerFast(PreTrainedTokenizerBase):
         skip_special_tokens: bool = False,
         clean_up_tokenization_spaces: bool | None = None,
     ) -> str | list[str]:
-        """The text of a row of ids, or a list of texts for a batch."""
+        """Turn ids back into text.
+
+        Args:
+            token_ids: One row of ids, which gives a string, or a batch, which gives a list of strings.
+            skip_special_tokens: Leave out the special tokens.
+            clean_up_tokenization_spaces: Remove the spaces before punctuation. The default is the tokenizer's own.
+        """
         ids = to_python(token_ids)
         ids = [ids] if isinstance(ids, int) else ids
         if ids and isinstance(ids[0], list):
@@ -256,7 +303,7 @@ class PreTrainedTokenizerFast(PreTrainedTokenizerBase):
             clean_up_tokenization_spaces = self.clean_up_tokenization_spaces
         # BPE keeps the text's own spaces, so there is nothing to clean up.
         if clean_up_tokenization_spaces and type(self.backend_tokenizer.model).__name__ != "BPE":
-            for piece in _CLINGING:
+            for piece in _NO_SPACE_BEFORE:
                 text = text.replace(" " + piece, piece.strip())
         return text
 
@@ -266,6 +313,13 @@ class PreTrainedTokenizerFast(PreTrainedTokenizerBase):
         skip_special_tokens: bool = False,
         clean_up_tokenization_spaces: bool | None = None,
     ) -> list[str]:
+        """Turn a batch of ids into a list of texts.
+
+        Args:
+            sequences: The rows of ids.
+            skip_special_tokens: Leave out the special tokens.
+            clean_up_tokenization_spaces: Remove the spaces before punctuation. The default is the tokenizer's own.
+        """
         rows = to_python(sequences)
         rows = [rows] if rows and isinstance(rows[0], int) else rows
         return [cast(str, self.decode(row, skip_special_tokens, clean_up_tokenization_spaces)) for row in rows]

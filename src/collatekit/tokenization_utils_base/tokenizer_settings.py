@@ -12,7 +12,7 @@ def _length(value: object) -> int | None:
             number = float(value)
             if number == math.inf:
                 return int(1e30)
-            # "1.000" is a thousand to some.
+            # Text such as "1.000" is refused, because it means a thousand in some countries.
             if number > 0 and number.is_integer() and (not isinstance(value, str) or value.strip().isdecimal()):
                 return value if isinstance(value, int) else int(number)
     return None
@@ -49,7 +49,7 @@ SETTINGS: dict[str, tuple[Callable[[object], object], str]] = {
     "clean_up_tokenization_spaces": (_flag, "True or False"),
     "split_special_tokens": (_flag, "True or False"),
     "add_prefix_space": (_flag, "True or False"),
-    "chat_template": (_templates, "a template, or templates by name"),
+    "chat_template": (_templates, "a string or a dict of named templates"),
 }
 
 
@@ -61,7 +61,7 @@ def checked_settings(given: Mapping[str, object]) -> dict[str, object]:
             settings[key] = read(value)
             if settings[key] is None:
                 raise ValueError(
-                    f"{key}={value!r:.80} is not {expected}. Pass such a value as {key}=..., or mend the "
-                    "tokenizer_config.json that states it."
+                    f"{key}={value!r:.80} is not {expected}. Pass a valid value as {key}=..., or fix it in "
+                    "tokenizer_config.json."
                 )
     return settings

@@ -20,13 +20,13 @@ class TokenizerSource:
     force_download: bool = False
     _cache_is_current: bool = field(default=False, init=False)
 
-    def find(self, file: str, vital: bool = False) -> Path | None:
-        """The file, or `None` if there is none. Without a connection, a cache that lacks a `vital` file will not do."""
+    def find(self, file: str, required: bool = False) -> Path | None:
+        """The file, or `None` if there is none. It is an error if a `required` file cannot be fetched."""
         file = self._within(file)
         if os.path.isdir(self.name):
             return path if (path := Path(self.name, file)).is_file() else None
         if self._cache_is_current and self._known_to_lack(file):
-            return None  # a commit never gains a file, and asking a busy hub costs long retries
+            return None  # A commit never gains a file, and asking a busy hub costs long retries.
         try:
             path = Path(
                 huggingface_hub.hf_hub_download(
@@ -39,12 +39,12 @@ class TokenizerSource:
                     force_download=self.force_download,
                 )
             )
-        except hub.LocalEntryNotFoundError as error:  # the hub's word for every failure that the cache cannot cover
+        except hub.LocalEntryNotFoundError as error:  # The hub raises this for any failure if the cache lacks the file.
             cause = error.__cause__
             if self._offline or _status(cause) == 404:
                 return None
             problem = f"Could not fetch {file} of {self.name!r} from the hub: {cause}"
-            if vital or _status(cause) is not None:
+            if required or _status(cause) is not None:
                 raise OSError(f"{problem}\nCheck the connection and your access, and try again.") from cause
             warnings.warn(f"{problem}\nThe tokenizer loads without it.", stacklevel=2)
             return None
@@ -63,13 +63,13 @@ class TokenizerSource:
                     self.name, self._within(folder), revision=self.revision, token=self.token
                 )
                 names = [PurePosixPath(entry.path).name for entry in tree if entry.path.endswith(suffix)]
-            except Exception as error:  # each release of the hub raises those of another HTTP library
+            except Exception as error:  # The exception types differ between releases of huggingface_hub.
                 # Listings are never cached, so raising would stop a cached tokenizer whenever the hub is busy.
                 if _status(error) != 404:
                     problem = f"Could not list {folder} of {self.name!r} on the hub: {error}"
                     warnings.warn(f"{problem}\nOnly its cached files are read.", stacklevel=2)
             else:
-                return [path for name in names if (path := self.find(f"{folder}/{name}", vital=True))]
+                return [path for name in names if (path := self.find(f"{folder}/{name}", required=True))]
         return sorted((beside.parent / folder).glob(f"*{suffix}"))
 
     @property

@@ -22,34 +22,94 @@ from ...columns.stacking import fits, fitted, is_opaque, row_lengths, stack_numb
 from ...columns.table import Features, all_none, read_features, warn_dropped
 from ...columns.values import PYTHON_NUMBERS, Column, first_fraction, first_leaf, is_sequence
 
-_FIX = "This collator does not pad: use DataCollatorWithPadding, or pad while tokenizing."
+_FIX = "This collator does not pad. Use DataCollatorWithPadding, or pad while tokenizing."
 
 
 def default_data_collator(features: Features, return_tensors: str = "pt") -> dict[str, Any]:
-    """Stack each column. `label` and `label_ids` become `labels`; text and `None` are left out."""
+    """Stack rows that already have the same shape. Nothing is padded.
+
+    The column `label` or `label_ids` becomes `labels`. Columns of text or of `None` are left out.
+
+    Args:
+        features: A list of rows, or a mapping of columns.
+        return_tensors: The framework of the batch: "pt", "tf", "np" or "jax".
+
+    Example:
+        >>> from collatekit import default_data_collator
+        >>> rows = [{"input_ids": [5, 6], "label": 1}, {"input_ids": [7, 8], "label": 0}]
+        >>> batch = default_data_collator(rows, "np")
+        >>> batch["input_ids"].tolist(), batch["labels"].tolist()
+        ([[5, 6], [7, 8]], [1, 0])
+    """
     return _dispatch(features, return_tensors, None)
 
 
 def torch_default_data_collator(features: Features) -> dict[str, Any]:
+    """Stack rows of the same shape into torch tensors, as `default_data_collator` does.
+
+    Args:
+        features: A list of rows, or a mapping of columns.
+
+    Example:
+        >>> from collatekit import torch_default_data_collator
+        >>> torch_default_data_collator([{"label": 1}, {"label": 0}])["labels"]
+        tensor([1, 0])
+    """
     return _stack_rows(features, "pt", None)
 
 
 def tf_default_data_collator(features: Features) -> dict[str, Any]:
+    """Stack rows of the same shape into TensorFlow tensors, as `default_data_collator` does.
+
+    Args:
+        features: A list of rows, or a mapping of columns.
+
+    Example:
+        >>> from collatekit import tf_default_data_collator
+        >>> tf_default_data_collator([{"label": 1}, {"label": 0}])["labels"].numpy()
+        array([1, 0])
+    """
     return _stack_rows(features, "tf", None)
 
 
 def numpy_default_data_collator(features: Features) -> dict[str, Any]:
+    """Stack rows of the same shape into NumPy arrays, as `default_data_collator` does.
+
+    Args:
+        features: A list of rows, or a mapping of columns.
+
+    Example:
+        >>> from collatekit import numpy_default_data_collator
+        >>> numpy_default_data_collator([{"label": 1}, {"label": 0}])["labels"]
+        array([1, 0])
+    """
     return _stack_rows(features, "np", None)
 
 
 @stock
 @dataclass
 class DefaultDataCollator(DataCollatorMixin):
-    """`default_data_collator` as an object that remembers its framework."""
+    """Stacks rows that already have the same shape. It is `default_data_collator` with a fixed framework.
+
+    Args:
+        return_tensors: The framework of the batch: "pt", "tf", "np" or "jax".
+
+    Example:
+        >>> from collatekit import DefaultDataCollator
+        >>> rows = [{"input_ids": [5, 6], "label": 1}, {"input_ids": [7, 8], "label": 0}]
+        >>> DefaultDataCollator("np")(rows)["input_ids"].tolist()
+        [[5, 6], [7, 8]]
+    """
 
     return_tensors: str = "pt"
 
     def __call__(self, features: Features, return_tensors: str | None = None) -> dict[str, Any]:
+        """Make a batch.
+
+        Args:
+            features: A list of rows, or a mapping of columns.
+            return_tensors: The framework for this call. The default is the collator's own.
+        """
         return_tensors = self.return_tensors if return_tensors is None else return_tensors
         if (patch := replacement(default_data_collator)) is not None:
             return patch(features, return_tensors)
@@ -70,7 +130,9 @@ def _stack_rows(features: Features, return_tensors: str, owner: object) -> dict[
     table = read_features(features)
     refuse_planned_rows(table)
     if table.bare:
-        raise ValueError('Row 0 is a bare sequence, with no column names. Wrap each row: {"input_ids": row}.')
+        raise ValueError(
+            'Row 0 is a sequence, but this collator needs column names. Pass each row as {"input_ids": row}.'
+        )
     for name in [name for name, rows in table.items() if type(rows) is list and rows[0] is None]:
         if not all_none(table.pop(name)):
             warn_dropped(owner, [name])
@@ -115,11 +177,11 @@ def _labels(name: str, rows: Column, backend: Backend) -> Any:
         return stack_column("labels", rows, backend, fix=_FIX)
     values = stack_numbers(name, single_values_as_numbers(rows, backend) if name == "label" else rows, _FIX)
     leaf = first_leaf(first) if name != "label" or backend.name == "tf" else first
-    # NumPy's booleans are no integers to upstream, though Python's and torch's are.
+    # Upstream treats the booleans of Python and torch as integers, but not those of NumPy.
     kinds = "iu" if isinstance(leaf, np.bool_) or (isinstance(leaf, np.ndarray) and backend.name != "np") else "biu"
     whole = to_numpy(leaf).dtype.kind in kinds and first_fraction(values) is None
     if (name, backend.name) == ("label_ids", "np") and backend_of(leaf) not in (None, NUMPY):
-        whole = whole and not fits(values, -(2**24), 2**24)  # nor are the entries of a tensor, if floats hold them
+        whole = whole and not fits(values, -(2**24), 2**24)  # Upstream makes floats; keep them if exact.
     if name == "label" and values.ndim > 1 and backend.name != "tf":
         # Several labels for one row are the targets of a multi-label loss, which takes floats.
         one_number = native and values[0].size == 1

@@ -1,4 +1,5 @@
 import functools
+import itertools
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
@@ -22,9 +23,24 @@ from .default import DefaultDataCollator
 @stock
 @dataclass
 class DataCollatorWithFlattening(DefaultDataCollator):
-    """Packs the rows into one, with no padding. Position ids start again at each example.
+    """Joins all rows into one row without padding. The position ids start again at each example.
 
-    The first label of each example becomes `separator_id`, so that none is predicted from the one before it.
+    It does not check that the model keeps the examples apart. `DataCollatorForCausalLM(tokenizer, model=model,
+    padding_free=True)` does.
+
+    Args:
+        return_tensors: The framework of the batch: "pt", "tf", "np" or "jax".
+        return_position_ids: Add `position_ids`.
+        separator_id: The label of each example's first token, so that it is not predicted from the example before it.
+        return_flash_attn_kwargs: Add the boundaries that FlashAttention takes: `cu_seq_lens_*` and `max_length_*`.
+        return_seq_idx: Add `seq_idx`, the number of each token's example, which state-space models take.
+        position_ids_start: The first position of each example. RoBERTa needs 2.
+
+    Example:
+        >>> from collatekit import DataCollatorWithFlattening
+        >>> batch = DataCollatorWithFlattening("np")([{"input_ids": [5, 6, 7]}, {"input_ids": [8, 9]}])
+        >>> batch["input_ids"].tolist(), batch["position_ids"].tolist(), batch["labels"].tolist()
+        ([[5, 6, 7, 8, 9]], [[0, 1, 2, 0, 1]], [[-100, 6, 7, -100, 9]])
     """
 
     _: KW_ONLY
@@ -42,18 +58,24 @@ class DataCollatorWithFlattening(DefaultDataCollator):
     def __call__(
         self, features: Features, return_tensors: str | None = None, separator_id: int | None = None
     ) -> dict[str, Any]:
+        """Make a batch of one row.
+
+        Args:
+            features: A list of rows, or a mapping of columns.
+            return_tensors: The framework for this call. The default is the collator's own.
+            separator_id: The separator for this call. The default is the collator's own.
+        """
         backend = get_backend(collator_framework(self.return_tensors if return_tensors is None else return_tensors))
         table = read_table(features)
         check_for_packed_rows(self, table)
         ids, lengths = read_integers("input_ids", table.require("input_ids"))
         if not len(ids):
             raise nothing_to_pack("input_ids")
-        rows = Rows([length for length in lengths if length])
-        if not all(lengths) and table.source:  # an empty example may have any labels, or none
-            table = read_table([row for row, length in zip(table.source, lengths, strict=True) if length])
-            ids, lengths = read_integers("input_ids", table["input_ids"])
+        if not all(lengths):  # An empty example is dropped. It may have any labels, or none.
+            table = read_table(list(itertools.compress(table.rows(), lengths)))
+        rows = Rows(list(filter(None, lengths)))
         separator = plain_number(self.separator_id if separator_id is None else separator_id)
-        batch = {"input_ids": ids[None], "labels": _labels(table.take("labels"), ids, lengths, rows, separator)}
+        batch = {"input_ids": ids[None], "labels": _labels(table.take("labels"), ids, rows, separator)}
         if self.return_position_ids:
             batch["position_ids"] = (rows.positions() + plain_number(self.position_ids_start))[None]
         if self.return_seq_idx:
@@ -64,18 +86,14 @@ class DataCollatorWithFlattening(DefaultDataCollator):
         return convert_arrays(batch, backend)
 
 
-def _labels(given: Column | None, ids: Array, lengths: list[int], rows: Rows, separator: int) -> Array:
+def _labels(given: Column | None, ids: Array, rows: Rows, separator: int) -> Array:
     if given is None:
         labels = ids.copy()
     elif is_sequence(given[0]):
         labels, given_lengths = read_integers("labels", given)
-        # An empty example is dropped with whatever labels it has.
-        kept = [own if count else 0 for own, count in zip(given_lengths, lengths, strict=True)]
-        check_aligned("labels", kept, lengths)
-        if given_lengths != lengths:
-            labels = labels[Rows(given_lengths).spread(np.array(lengths) > 0)]
+        check_aligned("labels", given_lengths, rows.sizes)
     else:
-        classes = stack_numbers("labels", given)[np.array(lengths) > 0]
+        classes = stack_numbers("labels", given)
         return classes.astype(np.float32 if classes.dtype.kind == "f" else np.int64)
     labels[rows.starts] = separator
     return labels[None]

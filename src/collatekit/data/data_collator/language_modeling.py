@@ -1,20 +1,19 @@
+import functools
 import warnings
+from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, cast
 
-from ..._mirror.calls import Batched, beside_rows
-from ..._mirror.grid import Grid, written_back
-from ..._mirror.in_graph import mask_padded
-from ..._mirror.masked_batch import WORD_GUIDES, padded_batch, refill_labels
-from ..._mirror.masking import Masking, needs_mlm
-from ..._mirror.offset_words import widen_to_words, words_from_offsets
-from ..._mirror.old_causal import labels_by_pad_id
-from ..._mirror.old_order import accept_old_order, refuse_more_positionals
+import numpy as np
+
+from ..._mirror.calls import Batched, on_device_of_rows
+from ..._mirror.grid import Grid, write_back
+from ..._mirror.masked_batch import WORD_GUIDES, apply_label_filler, labels_by_pad_id, padded_batch
+from ..._mirror.masking import Masking, mask_padded, needs_mlm, widen_to_words, words_from_offsets
 from ..._mirror.options import added, mirrored, settings_of
 from ..._mirror.overrides import is_stock_class
 from ..._mirror.packed_masking import PackedBatch, ask_model, comes_packed
-from ..._mirror.seeded import SeededCollator
-from ..._mirror.stream_draws import StreamDraws
+from ..._mirror.seeded import SeededCollator, StreamDraws
 from ..._mirror.tokenizer_padding import pads_on_left
 from ...attention.forms import Attention, checked_form, left_padding_inputs
 from ...backends import NUMPY, Backend, Tensor, get_backend
@@ -31,19 +30,71 @@ from ...tokenizer_protocol import Tokenizer
 _DEFAULT_PROBABILITY = 0.15
 
 
+def refuse_more_positionals(probability: object) -> TypeError:
+    return TypeError(
+        f"The third argument, {probability!r}, is read as mlm_probability, as it was before transformers 4.57. The "
+        "order of the arguments differs between releases. Pass mlm_probability and all later arguments as keywords."
+    )
+
+
+def accept_old_order(init: Callable[..., None]) -> Callable[..., None]:
+    """Accept the probability as the third argument, where it was before transformers 4.57."""
+
+    @functools.wraps(init)
+    def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
+        if len(args) > 2 and not isinstance(args[2], (bool, np.bool_)):
+            if len(args) > 3 or "mlm_probability" in kwargs:
+                raise refuse_more_positionals(args[2])
+            args, kwargs = args[:2], kwargs | {"mlm_probability": args[2]}
+        # Programs build a collator from `vars()` of another. As in upstream's class, that includes these two.
+        generator, _ = kwargs.pop("generator", None), kwargs.pop("_generator_pid", None)
+        init(self, *args, **kwargs)
+        if generator is not None:
+            self.generator = generator
+
+    return __init__
+
+
 @mirrored
 @dataclass
 class DataCollatorForLanguageModeling(SeededCollator):
-    """Pads and masks for masked language modeling. With `mlm=False`, prefer `DataCollatorForCausalLM`.
+    """Pads the rows and masks random tokens, for masked language models such as BERT.
 
-    Each token, or each word with `whole_word_mask`, becomes a target with `mlm_probability`, and each row gets at
-    least `min_masked` of them. A target is shown as the mask token with `mask_replace_prob`, as a random token with
-    `random_replace_prob`, and otherwise as it is.
+    The labels hold the original id of each target, and -100 everywhere else.
 
-    With a `seed` the collator has a generator of its own. With `rng="example"` as well, an example's mask depends
-    only on the seed, the epoch (see `set_epoch`) and its tokens, or its value in `id_column`.
+    Args:
+        tokenizer: The tokenizer that made the rows. Masking needs it to have a mask token.
+        mlm: Mask tokens. With False, the labels are the ids; `DataCollatorForCausalLM` does that job better.
+        whole_word_mask: Choose whole words as targets, and not single tokens.
+        mlm_probability: The chance that a token or word becomes a target.
+        mask_replace_prob: The share of targets that are replaced by the mask token.
+        random_replace_prob: The share of targets that are replaced by a random token. The other targets stay as they
+            are.
+        pad_to_multiple_of: Round the width up to a multiple of this number.
+        return_tensors: The framework of the batch: "pt", "tf", "np" or "jax".
+        seed: The seed of the collator's own random generator. Without one, it uses the global generator.
+        rng: With "stream", masks come from a generator, as in transformers. With "example", a mask depends only on the
+            seed, the epoch (see `set_epoch`) and the example.
+        id_column: With rng="example", the column that identifies an example. By default its tokens do.
+        min_masked: The least number of targets in each example.
+        padding_free: Join all examples into one row without padding.
+        pad_values: The value to pad each further column with, such as `{"tags": -100}`.
+        attention: The model inputs that keep packed examples apart. See `Collator`.
+        position_ids_start: The first position of each packed example.
+        return_seq_idx: Add `seq_idx` to a packed batch: the number of each token's example.
+        model: The model to train. A short trial on it finds `attention` and `position_ids_start`.
+        tf_experimental_compile: It has no effect. Programs for transformers 4.x pass it.
 
-    `padding_free`, `model`, `attention`, `position_ids_start` and `return_seq_idx` are as for `Collator`.
+    Example:
+        >>> from collatekit import DataCollatorForLanguageModeling, PreTrainedTokenizerFast
+        >>> tokenizer = PreTrainedTokenizerFast.from_pretrained("google-bert/bert-base-uncased")
+        >>> rows = [tokenizer("the cat sat on the mat")]
+        >>> options = {"mlm_probability": 0.4, "seed": 0, "rng": "example", "return_tensors": "np"}
+        >>> batch = DataCollatorForLanguageModeling(tokenizer, **options)(rows)
+        >>> tokenizer.decode(batch["input_ids"][0])
+        '[CLS] the [MASK] sat [MASK] the mat [SEP]'
+        >>> batch["labels"].tolist()
+        [[-100, -100, 4937, -100, 2006, -100, -100, -100]]
     """
 
     tokenizer: Tokenizer
@@ -65,10 +116,10 @@ class DataCollatorForLanguageModeling(SeededCollator):
     position_ids_start: int = added(0)
     return_seq_idx: bool = added(False)
     model: object = added(None, use=ask_model)
-    tf_experimental_compile: bool = False  # accepted for 4.x programs; nothing is left to compile
+    tf_experimental_compile: bool = False
 
     def __post_init__(self) -> None:
-        if isinstance(self.whole_word_mask, float):  # a subclass's generated `__init__`: see `old_order`
+        if isinstance(self.whole_word_mask, float):  # A dataclass subclass skips `accept_old_order`.
             if self.mlm_probability != _DEFAULT_PROBABILITY:
                 raise refuse_more_positionals(self.whole_word_mask)
             self.mlm_probability, self.whole_word_mask = self.whole_word_mask, False
@@ -86,8 +137,8 @@ class DataCollatorForLanguageModeling(SeededCollator):
             self.mlm_probability = rates.select
         if self.whole_word_mask and not by_example and rates.hide < 1:
             warnings.warn(
-                "As in transformers, whole_word_mask=True shows every target as the mask token, so mask_replace_prob "
-                'is now 1. Pass mask_replace_prob=1, random_replace_prob=0 to say so, or rng="example" to keep yours.',
+                "whole_word_mask=True sets mask_replace_prob to 1, as in transformers. To silence this warning, pass "
+                'mask_replace_prob=1, random_replace_prob=0. To keep your values, pass rng="example" and a seed.',
                 stacklevel=2,
             )
             self.mask_replace_prob, self.random_replace_prob = 1.0, 0.0
@@ -102,7 +153,7 @@ class DataCollatorForLanguageModeling(SeededCollator):
         table = read_table(features)
         id_rows = table.require("input_ids")
         override = masking.override(backend) if self.mlm else None
-        supplied = table.discard("labels")  # replaced below
+        supplied = table.discard("labels")  # The labels are made anew below.
         guides: tuple[str, ...] = ()
         if self.mlm and (self.whole_word_mask or override):
             by_offsets = "offset_mapping" in table and (not masking.by_example or override is not None)
@@ -123,32 +174,50 @@ class DataCollatorForLanguageModeling(SeededCollator):
             batch["labels"] = labels_by_pad_id(self, grid, id_rows, supplied)
         if settings.attention is not None and "position_ids" not in batch:
             batch.update(left_padding_inputs(settings.attention, grid.present(), pads_on_left(self.tokenizer)))
-        refill_labels(batch, grid, settings.pad_values)
-        return deliver(beside_rows(batch, id_rows, backend) if table.bare else batch, backend, table)
+        apply_label_filler(batch, grid, settings.pad_values)
+        return deliver(on_device_of_rows(batch, id_rows, backend) if table.bare else batch, backend, table)
 
     def torch_mask_tokens(
         self, inputs: Tensor, special_tokens_mask: Tensor | None = None, offset_mapping: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
-        """Mask padded ids in place, and return them with their labels."""
+        """Mask a torch tensor in place, and return it with its labels. A subclass may override this.
+
+        Args:
+            inputs: The padded ids.
+            special_tokens_mask: 1 for the tokens that are never masked. By default, these are the special tokens.
+            offset_mapping: Each token's start and end in the text, which `whole_word_mask` uses to find words.
+        """
         return Masking(self).mask_tensor(get_backend("pt"), inputs, special_tokens_mask, offset_mapping)
 
     def numpy_mask_tokens(
         self, inputs: Tensor, special_tokens_mask: Tensor | None = None, offset_mapping: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
-        """Mask padded ids in place, and return them with their labels."""
+        """Mask a NumPy array in place, and return it with its labels. A subclass may override this.
+
+        Args:
+            inputs: The padded ids.
+            special_tokens_mask: 1 for the tokens that are never masked. By default, these are the special tokens.
+            offset_mapping: Each token's start and end in the text, which `whole_word_mask` uses to find words.
+        """
         return Masking(self).mask_tensor(NUMPY, inputs, special_tokens_mask, offset_mapping)
 
     def tf_mask_tokens(
         self, inputs: Tensor, vocab_size: int, mask_token_id: int, special_tokens_mask: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
-        """The masked ids and their labels. Plain token masking from a stream also runs inside a graph."""
+        """Return the masked ids and their labels. With the default options, this also runs inside a graph.
+
+        Args:
+            inputs: The padded ids.
+            vocab_size: Random tokens are drawn below this id.
+            mask_token_id: The id of the mask token.
+            special_tokens_mask: 1 for the tokens that are never masked. By default, these are the special tokens.
+        """
         backend = get_backend("tf")
         vocabulary = Vocabulary(vocab_size, mask_token_id, special_runs(self.tokenizer))
         masking = Masking(self)
         if masking.by_example or self.whole_word_mask or masking.min_masked or not backend.owns(inputs):
-            return written_back(
-                backend, inputs, *masking.mask(Grid.of(inputs), backend, special_tokens_mask, vocabulary)
-            )
+            masked, labels = masking.mask(Grid.of(inputs), backend, special_tokens_mask, vocabulary)
+            return write_back(backend, inputs, masked, labels)
         special = is_special(inputs, vocabulary.special) if special_tokens_mask is None else special_tokens_mask
         ordinary, rates = backend.ops.cast_like(special, inputs) == 0, masking.rates()
         with masking.generator(backend) as generator:
@@ -157,7 +226,7 @@ class DataCollatorForLanguageModeling(SeededCollator):
 
     @staticmethod
     def tf_bernoulli(shape: Tensor, probability: float, generator: Any = None) -> Any:
-        """A boolean tensor that is true with the given probability."""
+        """Draw a boolean tensor of `shape` that is true with `probability`, from `generator` or the global one."""
         return get_backend("tf").stream(generator).coins(shape, probability)  # type: ignore[attr-defined]
 
     # Private in 5.27.1, but subclasses that rewrite `*_mask_tokens` call them.
@@ -165,18 +234,32 @@ class DataCollatorForLanguageModeling(SeededCollator):
     _whole_word_mask: ClassVar[Any] = staticmethod(widen_to_words)
 
     def mask(self, input_ids: Tensor, attention_mask: Tensor = None, epoch: Any = None) -> tuple[Tensor, Tensor]:
-        """The masked ids and labels that `rng="example"` gives, for padded arrays, in their framework and device.
+        """Mask padded arrays in their own framework and on their own device. Return the masked ids and their labels.
 
-        It runs inside `tf.function`, `tf.data.map` and `jax.jit`. There, pass `epoch` as a tensor or variable:
-        the default, the collator's own epoch, is read once, when the function is traced.
+        It needs rng="example", and gives the same masks as calling the collator. It also runs inside `tf.function`,
+        `tf.data.map` and `jax.jit`.
+
+        Args:
+            input_ids: The padded ids.
+            attention_mask: 0 for padding. Pad tokens always count as padding.
+            epoch: The epoch. Inside a graph, pass a tensor or a variable, because the default is read only once, when
+                the function is traced.
+
+        Example:
+            >>> from collatekit import DataCollatorForLanguageModeling, PreTrainedTokenizerFast
+            >>> tokenizer = PreTrainedTokenizerFast.from_pretrained("google-bert/bert-base-uncased")
+            >>> collator = DataCollatorForLanguageModeling(tokenizer, mlm_probability=0.4, seed=0, rng="example")
+            >>> masked, labels = collator.mask(tokenizer("the cat sat on the mat", return_tensors="np")["input_ids"])
+            >>> tokenizer.decode(masked[0])
+            '[CLS] the [MASK] sat [MASK] the mat [SEP]'
         """
         masking = Masking(self)
         names = ("id_column", "whole_word_mask", "min_masked", "padding_free")
-        unfit = [name for name in names if getattr(masking.settings, name)]
-        if unfit or not self.mlm:
-            raise ValueError(f"mask() cannot honour {' or '.join(unfit) or 'mlm=False'}. Call the collator on rows.")
+        unsupported = [name for name in names if getattr(masking.settings, name)]
+        if unsupported or not self.mlm:
+            raise ValueError(f"mask() does not support {' or '.join(unsupported) or 'mlm=False'}. Call collator(rows).")
         if not masking.by_example:
-            raise ValueError('mask() has no stream to draw from. Build the collator with rng="example" and a seed.')
+            raise ValueError('mask() works only with masks that depend on the example. Pass rng="example" and a seed.')
         epoch = hidden(self, Source).epoch.value if epoch is None else epoch
         return mask_padded(self.tokenizer, masking.rates(), masking.seed or 0, epoch, input_ids, attention_mask)
 

@@ -3,9 +3,9 @@ from dataclasses import KW_ONLY, dataclass
 from itertools import chain
 from typing import TYPE_CHECKING, Any
 
-from ..._mirror.calls import Batched, OneAlgorithm
+from ..._mirror.calls import AnyFrameworkCollator, Batched
 from ..._mirror.options import added, mirrored
-from ..._mirror.tokenizer_padding import pad_with, padding_settings, rectangular
+from ..._mirror.tokenizer_padding import pad_with, padding_settings, required_layout
 from ..._mirror.unpadded_columns import single_values_as_numbers, stack_column
 from ...backends import Backend, to_numpy
 from ...columns.container import deliver
@@ -21,8 +21,27 @@ from ...tokenizer_protocol import Tokenizer
 
 @mirrored
 @dataclass
-class DataCollatorForMultipleChoice(OneAlgorithm):
-    """Pads rows that hold one sequence for each choice into arrays of (rows, choices, width)."""
+class DataCollatorForMultipleChoice(AnyFrameworkCollator):
+    """Pads rows that have one sequence for each choice into arrays of the shape (rows, choices, width).
+
+    The column `label` or `labels` holds the number of the right choice.
+
+    Args:
+        tokenizer: The tokenizer that made the rows. It decides the pad token and the padding side.
+        padding: True or "longest" pads to the longest row, "max_length" pads to `max_length`, and False does not pad.
+        max_length: The width for padding="max_length". Longer rows are not truncated.
+        pad_to_multiple_of: Round the width up to a multiple of this number.
+        return_tensors: The framework of the batch: "pt", "tf", "np" or "jax".
+        pad_values: The value to pad each further column with, such as `{"tags": -100}`.
+
+    Example:
+        >>> from collatekit import DataCollatorForMultipleChoice, PreTrainedTokenizerFast
+        >>> tokenizer = PreTrainedTokenizerFast.from_pretrained("google-bert/bert-base-uncased")
+        >>> rows = [{"input_ids": [[5, 6], [7]], "label": 1}]
+        >>> batch = DataCollatorForMultipleChoice(tokenizer, return_tensors="np")(rows)
+        >>> batch["input_ids"].tolist(), batch["labels"].tolist()
+        ([[[5, 6], [7, 0]]], [1])
+    """
 
     tokenizer: Tokenizer
     padding: bool | str | PaddingStrategy = True
@@ -32,7 +51,8 @@ class DataCollatorForMultipleChoice(OneAlgorithm):
     _: KW_ONLY
     pad_values: PadValues | None = added(None)
 
-    def tf_call(self, features: Features) -> Batched:  # upstream's name for the argument
+    def tf_call(self, features: Features) -> Batched:  # Upstream names this argument `features`.
+        """Make a batch of TensorFlow tensors from the rows in `features`."""
         return super().tf_call(features)
 
     if TYPE_CHECKING:
@@ -54,7 +74,7 @@ class DataCollatorForMultipleChoice(OneAlgorithm):
                 per_row[name] = stack_column(name, rows, backend)
 
         padded, layout = pad_with(self, per_choice, backend, ExtraSize(), **padding_settings(self))
-        rectangular(layout, per_choice)
+        required_layout(layout, per_choice)
         batch = {name: _regrouped(value, count, choices) for name, value in padded.items()} | per_row
         if labels is not None:
             classes = stack_numbers(label_name, single_values_as_numbers(labels, backend))
@@ -65,7 +85,9 @@ class DataCollatorForMultipleChoice(OneAlgorithm):
 def _count_choices(table: Table) -> int:
     first = table["input_ids"][0]
     if depth(first) < 2:
-        raise bad_value("input_ids", 0, first, "holds no choices", "Give each row one list of ids for each choice.")
+        raise bad_value(
+            "input_ids", 0, first, "is not a list of choices", "Give each row one list of ids for each choice."
+        )
     return len(first)
 
 

@@ -6,10 +6,10 @@ from ..._mirror.calls import Batched, main_input
 from ..._mirror.options import HasAddedOptions, added, mirrored, settings_of
 from ..._mirror.tokenizer_padding import (
     call_own_pad,
+    has_stock_pad,
     label_filler,
-    pad_as_asked,
+    pad_by_options,
     padding_settings,
-    pads_as_stock,
 )
 from ...backends import get_backend
 from ...columns.container import deliver
@@ -29,10 +29,27 @@ from ...tokenizer_protocol import CanPad
 @mirrored
 @dataclass
 class DataCollatorWithPadding(HasAddedOptions):
-    """Pads each batch with the tokenizer's `pad`, and renames `label` or `label_ids` to `labels`.
+    """Pads the rows of a batch to one width, and renames `label` or `label_ids` to `labels`.
 
-    `pad_values` maps further ragged columns to their fillers, and the `concat_columns` of all rows, such as images, are
-    joined along their first axis. Labels that begin with `decoder_start_token_id` lose it, since the model adds it.
+    Use it for classification, and with a feature extractor for speech.
+
+    Args:
+        tokenizer: A tokenizer, feature extractor or processor. Its `pad` method decides how rows are padded.
+        padding: True or "longest" pads to the longest row, "max_length" pads to `max_length`, and False does not pad.
+        max_length: The width for padding="max_length". Longer rows are not truncated.
+        pad_to_multiple_of: Round the width up to a multiple of this number.
+        return_tensors: The framework of the batch: "pt", "tf", "np" or "jax".
+        pad_values: The value to pad each further column with, such as `{"tags": -100}`.
+        concat_columns: Columns whose rows are joined along their first axis and not padded, such as images.
+        decoder_start_token_id: If labels begin with this token, it is removed, because the model adds it again.
+
+    Example:
+        >>> from collatekit import DataCollatorWithPadding, PreTrainedTokenizerFast
+        >>> tokenizer = PreTrainedTokenizerFast.from_pretrained("google-bert/bert-base-uncased")
+        >>> rows = [{"input_ids": [5, 6, 7], "label": 1}, {"input_ids": [8], "label": 0}]
+        >>> batch = DataCollatorWithPadding(tokenizer, return_tensors="np")(rows)
+        >>> batch["input_ids"].tolist(), batch["attention_mask"].tolist(), batch["labels"].tolist()
+        ([[5, 6, 7], [8, 0, 0]], [[1, 1, 1], [1, 0, 0]], [1, 0])
     """
 
     tokenizer: CanPad
@@ -46,11 +63,11 @@ class DataCollatorWithPadding(HasAddedOptions):
     decoder_start_token_id: int | None = added(None)
 
     def __call__(self, features: Features) -> BatchEncoding[Any]:
-        if not pads_as_stock(self.tokenizer) and _goes_as_it_is(self, features):
+        """Make a batch from `features`, which is a list of rows or a mapping of columns."""
+        if not has_stock_pad(self.tokenizer) and _passes_rows_unchanged(self, features):
             settings = padding_settings(self) | {"return_tensors": self.return_tensors}
-            batch = call_own_pad(
-                self.tokenizer, dict(features) if isinstance(features, Mapping) else features, **settings
-            )
+            rows = dict(features) if isinstance(features, Mapping) else features
+            batch = call_own_pad(self.tokenizer, rows, **settings)
         else:
             batch = _pad(self, features)
         for name in ("label", "label_ids"):
@@ -59,8 +76,8 @@ class DataCollatorWithPadding(HasAddedOptions):
         return cast("BatchEncoding[Any]", batch)
 
 
-def _goes_as_it_is(collator: DataCollatorWithPadding, features: Features) -> bool:
-    """Whether another `pad` than the stock one gets the very objects that the collator got."""
+def _passes_rows_unchanged(collator: DataCollatorWithPadding, features: Features) -> bool:
+    """Whether a tokenizer's own `pad` can get the same objects that the collator got."""
     settings = settings_of(collator)
     if settings.pad_values or settings.concat_columns or settings.decoder_start_token_id is not None:
         return False
@@ -73,7 +90,7 @@ def _goes_as_it_is(collator: DataCollatorWithPadding, features: Features) -> boo
 
 
 def _are_transcripts(collator: DataCollatorWithPadding, labels: Column | None) -> bool:
-    """Ragged labels, which a feature extractor would not pad."""
+    """Whether the labels are ragged and belong to a feature extractor, which would not pad them."""
     is_ragged = labels is not None and is_sequence(labels) and len(set(row_lengths(labels) or ())) > 1
     return is_ragged and main_input(collator.tokenizer) != "input_ids"
 
@@ -83,7 +100,7 @@ def _pad(collator: DataCollatorWithPadding, features: Features) -> Batched:
     table = read_table(features, main_input(collator.tokenizer), settings.concat_columns)
     backend, start = get_backend(collator.return_tensors or "np"), settings.decoder_start_token_id
     rows = table.take("labels") if start is not None or _are_transcripts(collator, table.get("labels")) else None
-    batch = pad_as_asked(collator, table, collator.return_tensors, ExtraSize())
+    batch = pad_by_options(collator, table, collator.return_tensors, ExtraSize())
     if rows is not None:
         labels = Ragged(*read_integers("labels", rows))
         # Rows with a decoder input for each label are shifted already, and the model adds no start token to them.

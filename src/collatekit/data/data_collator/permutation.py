@@ -1,20 +1,20 @@
+import random
+from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ..._mirror.calls import Batched, beside_rows
-from ..._mirror.grid import Grid, written_back
+from ..._mirror.calls import Batched, on_device_of_rows
+from ..._mirror.grid import Grid, write_back
 from ..._mirror.masked_batch import ids_grid
 from ..._mirror.options import added, mirrored
-from ..._mirror.seeded import Drawing, SeededCollator
-from ..._mirror.stream_draws import InclusiveSpanDraws
+from ..._mirror.seeded import Drawing, SeededCollator, StreamDraws
 from ...backends import NUMPY, Array, Backend, Tensor, get_backend
 from ...columns.container import deliver
 from ...columns.conventions import IGNORED_LABEL
 from ...columns.errors import check_count, check_probability, check_size
 from ...columns.layout import round_up
-from ...columns.ragged import Ragged
 from ...columns.stacking import row_lengths
 from ...columns.table import Features, read_table
 from ...objectives.permutation import UNORDERED, draw_ranks, draw_spans, identity_mapping, permutation_mask
@@ -29,9 +29,28 @@ _OUTPUTS = ("input_ids", "perm_mask", "target_mapping", "labels")
 @mirrored
 @dataclass
 class DataCollatorForPermutationLanguageModeling(SeededCollator):
-    """XLNet's objective: spans of up to `max_span_length` cover about `plm_probability` of each row.
+    """Masks spans and draws an order to predict them in, which is XLNet's objective.
 
-    Rows are padded to an even width. `seed`, `rng` and `id_column` are as for `DataCollatorForLanguageModeling`.
+    The rows are padded to an even width. The batch has `input_ids`, `perm_mask`, `target_mapping` and `labels`.
+
+    Args:
+        tokenizer: The tokenizer that made the rows. Masking needs it to have a mask token.
+        plm_probability: About this share of each row is masked.
+        max_span_length: The most tokens in one masked span.
+        return_tensors: The framework of the batch: "pt", "tf", "np" or "jax".
+        seed: The seed of the collator's own random generator. Without one, it uses the global generator.
+        rng: With "stream", masks come from a generator, as in transformers. With "example", a mask depends only on the
+            seed, the epoch (see `set_epoch`) and the example.
+        id_column: With rng="example", the column that identifies an example. By default its tokens do.
+
+    Example:
+        >>> from collatekit import DataCollatorForPermutationLanguageModeling, PreTrainedTokenizerFast
+        >>> tokenizer = PreTrainedTokenizerFast.from_pretrained("google-bert/bert-base-uncased")
+        >>> rows = [tokenizer("the cat sat on the mat")]
+        >>> collator = DataCollatorForPermutationLanguageModeling(tokenizer, 0.5, 2, "np", seed=0, rng="example")
+        >>> batch = collator(rows)
+        >>> tokenizer.decode(batch["input_ids"][0]), batch["perm_mask"].shape
+        ('[CLS] the [MASK] [MASK] on the [MASK] [SEP]', (1, 8, 8))
     """
 
     tokenizer: Tokenizer
@@ -60,24 +79,33 @@ class DataCollatorForPermutationLanguageModeling(SeededCollator):
         if override is None:
             outputs = permuting.permute(grid, backend)
         else:
-            method, speaks = override
+            method, method_backend = override
             with grid.in_progress(), permuting.generator(backend):
-                outputs = method(speaks.from_numpy(grid.ids))
-        return deliver(beside_rows(dict(zip(_OUTPUTS, outputs, strict=True)), id_rows, backend), backend, table)
+                outputs = method(method_backend.from_numpy(grid.ids))
+        return deliver(on_device_of_rows(dict(zip(_OUTPUTS, outputs, strict=True)), id_rows, backend), backend, table)
 
     def torch_mask_tokens(self, inputs: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        """Mask padded ids of even width in place, and return them with `perm_mask`, `target_mapping` and labels."""
+        """Mask `inputs`, of even width, in place. Return them with `perm_mask`, `target_mapping` and the labels."""
         return _Permuting(self).permute_tensor(get_backend("pt"), inputs)
 
     def tf_mask_tokens(self, inputs: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """Mask `inputs`, of even width. Return the new ids with `perm_mask`, `target_mapping` and the labels."""
         return _Permuting(self).permute_tensor(get_backend("tf"), inputs)
 
     def numpy_mask_tokens(self, inputs: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """Mask `inputs`, of even width, in place. Return them with `perm_mask`, `target_mapping` and the labels."""
         return _Permuting(self).permute_tensor(NUMPY, inputs)
 
 
 def _check_size(count: int, width: int) -> None:
     check_size("perm_mask", (count, width, width), count * width * (2 * 4 * width + 2 * 8))
+
+
+class _InclusiveSpanDraws(StreamDraws):
+    """Upstream's unseeded NumPy and TensorFlow spans come from Python's `randint`, which includes its bound."""
+
+    def row_integers(self, row: int) -> Callable[[int], int]:
+        return lambda high: random.randint(0, high)
 
 
 class _Permuting(Drawing[DataCollatorForPermutationLanguageModeling]):
@@ -90,18 +118,20 @@ class _Permuting(Drawing[DataCollatorForPermutationLanguageModeling]):
 
     def stream_draws(self, backend: Backend, generator: object) -> Draws:
         if generator is None and backend.name != "pt":
-            return InclusiveSpanDraws(backend.stream(None))
+            return _InclusiveSpanDraws(backend.stream(None))
         return super().stream_draws(backend, generator)
 
     def permute(self, grid: Grid, backend: Backend) -> tuple[Array, Array, Array, Array]:
         mask_id = required_mask_id(self.tokenizer)
         count, width = grid.ids.shape
         if width % 2:
-            raise ValueError(f"Column 'input_ids' has the odd width {width}, but XLNet needs two equal halves. Pad it.")
+            raise ValueError(
+                f"Column 'input_ids' has the odd width {width}, but XLNet needs an even width. Pad the ids."
+            )
         _check_size(count, width)
         examples = self.examples(grid)
         special = examples.special_or_padding()
-        with self.draws(backend, Ragged(examples.ids, examples.rows), grid.names) as draws:
+        with self.draws(backend, examples) as draws:
             targets = draw_spans(draws, examples.rows, self.probability, self.longest_span) & ~special
             ranks = draw_ranks(draws, examples.rows)
         # Ordinary tokens that are no targets come before everything else.
@@ -113,7 +143,7 @@ class _Permuting(Drawing[DataCollatorForPermutationLanguageModeling]):
 
     def permute_tensor(self, backend: Backend, inputs: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         masked, mask, mapping, labels = self.permute(Grid.of(inputs), backend)
-        written, _ = written_back(backend, inputs, masked, labels)
+        written, _ = write_back(backend, inputs, masked, labels)
         # The results are int64 whatever the input is.
         same = backend.to_numpy(written).dtype == np.int64
         ids, mask, mapping, labels = (backend.beside(array, written) for array in (masked, mask, mapping, labels))

@@ -5,7 +5,7 @@ import numpy as np
 
 from ..._mirror.calls import Batched
 from ..._mirror.dtypes import for_backend
-from ..._mirror.grid import Examples, Grid, written_back
+from ..._mirror.grid import Examples, Grid, write_back
 from ..._mirror.masked_batch import ids_grid
 from ..._mirror.masking import Masking
 from ..._mirror.options import settings_of
@@ -23,25 +23,57 @@ from .language_modeling import DataCollatorForLanguageModeling
 
 @stock
 class DataCollatorForSOP(DataCollatorForLanguageModeling):
-    """The collator of transformers 4.x for masking with sentence order prediction, as in ALBERT.
+    """Masks tokens for ALBERT's sentence order prediction, as the class of this name did in transformers 4.x.
 
-    Rows hold `input_ids`, `token_type_ids` and `sentence_order_label`. As upstream's, the `attention_mask` that it
-    returns is 0 at the targets and 1 elsewhere, padding included.
+    The rows need `input_ids`, `token_type_ids` and `sentence_order_label`. As in transformers, the `attention_mask` is
+    0 at the targets and 1 everywhere else, also on padding. New programs should use `DataCollatorForLanguageModeling`.
+
+    Args:
+        tokenizer: The tokenizer that made the rows. Masking needs it to have a mask token.
+        mlm: It has to be True.
+        padding_free: It has to be False.
+        whole_word_mask: Choose whole words as targets, and not single tokens.
+        mlm_probability: The chance that a token or word becomes a target.
+        mask_replace_prob: The share of targets that are replaced by the mask token.
+        random_replace_prob: The share of targets that are replaced by a random token. The other targets stay as they
+            are.
+        pad_to_multiple_of: Round the width up to a multiple of this number.
+        return_tensors: The framework of the batch: "pt", "tf", "np" or "jax".
+        seed: The seed of the collator's own random generator. Without one, it uses the global generator.
+        rng: With "stream", masks come from a generator, as in transformers. With "example", a mask depends only on the
+            seed, the epoch (see `set_epoch`) and the example.
+        id_column: With rng="example", the column that identifies an example. By default its tokens do.
+        min_masked: The least number of targets in each example.
+        attention, position_ids_start, return_seq_idx, model, pad_values, tf_experimental_compile: These have no effect
+            on the batch.
+
+    Example:
+        >>> from collatekit import DataCollatorForSOP, PreTrainedTokenizerFast
+        >>> tokenizer = PreTrainedTokenizerFast.from_pretrained("google-bert/bert-base-uncased")
+        >>> row = {**tokenizer("it rained", "we stayed in"), "sentence_order_label": 0}
+        >>> batch = DataCollatorForSOP(tokenizer, mlm_probability=0.4, seed=0, rng="example")([row], "np")
+        >>> tokenizer.decode(batch["input_ids"][0]), batch["sentence_order_label"].tolist()
+        ('[CLS] it [MASK] [SEP] we stayed in [SEP]', [0])
     """
 
     def __post_init__(self) -> None:
         message = (
-            "DataCollatorForSOP is gone from transformers 5, and its attention mask covers the targets, not the "
-            "padding. DataCollatorForLanguageModeling takes the same rows."
+            "DataCollatorForSOP was removed in transformers 5. Its attention mask hides the masked tokens, not the "
+            "padding. Use DataCollatorForLanguageModeling, which takes the same rows."
         )
         warnings.warn(message, FutureWarning, stacklevel=5)
         super().__post_init__()
         if settings_of(self).padding_free or not self.mlm:
-            raise ValueError("This class always pads and masks. Use DataCollatorForLanguageModeling.")
+            raise ValueError("DataCollatorForSOP always pads and masks. Use DataCollatorForLanguageModeling.")
 
-    def __call__(
-        self, examples: Features, return_tensors: str | None = None
-    ) -> BatchEncoding[Any]:  # upstream's name for the argument
+    # Upstream names this argument `examples`.
+    def __call__(self, examples: Features, return_tensors: str | None = None) -> BatchEncoding[Any]:
+        """Make a batch.
+
+        Args:
+            examples: A list of rows, or a mapping of columns.
+            return_tensors: The framework for this call. The default is the collator's own.
+        """
         return super().__call__(examples, return_tensors)
 
     def _collatekit_batch(self, features: Features, backend: Backend) -> Batched:
@@ -51,7 +83,7 @@ class DataCollatorForSOP(DataCollatorForLanguageModeling):
         check_aligned("token_type_ids", lengths, layout.lengths)
         name = "sentence_order_label"
         others = {
-            "token_type_ids": layout.place(types, self.tokenizer.pad_token_id),  # upstream's filler
+            "token_type_ids": layout.place(types, self.tokenizer.pad_token_id),  # Upstream pads them with the pad id.
             name: to_integers(name, stack_numbers(name, table.require(name))),
         }
         others = {key: for_backend(key, array, backend) for key, array in others.items()}
@@ -63,10 +95,10 @@ class DataCollatorForSOP(DataCollatorForLanguageModeling):
         return deliver({"input_ids": inputs, "labels": labels, "attention_mask": attention, **others}, backend, table)
 
     def mask_tokens(self, inputs: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Mask padded ids in place, and return them with their labels and attention mask."""
+        """Mask the padded ids in `inputs` in place, and return them with their labels and attention mask."""
         backend = backend_of(inputs) or NUMPY
         masked, labels, attention = _mask_and_attention(Masking(self), Grid.of(inputs), backend)
-        return *written_back(backend, inputs, masked, labels), backend.beside(attention, inputs)
+        return *write_back(backend, inputs, masked, labels), backend.beside(attention, inputs)
 
 
 def _mask_and_attention(masking: Masking, grid: Grid, backend: Backend) -> tuple[Array, Array, Array]:

@@ -7,7 +7,7 @@ from ..._mirror.column_padding import Padder
 from ..._mirror.dtypes import for_backend
 from ..._mirror.options import HasAddedOptions, added, mirrored, settings_of
 from ..._mirror.pad_request import padding_strategy
-from ..._mirror.tokenizer_padding import label_filler, pad_as_asked, pads_on_left
+from ..._mirror.tokenizer_padding import label_filler, pad_by_options, pads_on_left
 from ...backends import Array, Backend, Tensor, get_backend, imported_backend, to_numpy
 from ...columns.container import deliver
 from ...columns.conventions import PadValues
@@ -25,9 +25,27 @@ from ...tokenizer_protocol import Tokenizer
 @mirrored
 @dataclass
 class DataCollatorForSeq2Seq(HasAddedOptions):
-    """Pads inputs and labels, each to their own width. Rows without labels give a batch without `labels`.
+    """Pads the inputs and the labels, each to their own width, as translation and summarization need.
 
-    A `model` with `prepare_decoder_input_ids_from_labels` adds `decoder_input_ids`.
+    Rows without labels give a batch without `labels`.
+
+    Args:
+        tokenizer: The tokenizer that made the rows. It decides the pad token and the padding side.
+        model: If it has `prepare_decoder_input_ids_from_labels`, the batch also gets `decoder_input_ids`.
+        padding: True or "longest" pads to the longest row, "max_length" pads to `max_length`, and False does not pad.
+        max_length: The width for padding="max_length". Longer rows are not truncated.
+        pad_to_multiple_of: Round the width up to a multiple of this number.
+        label_pad_token_id: The value to pad the labels with. The loss ignores -100.
+        return_tensors: The framework of the batch: "pt", "tf", "np" or "jax".
+        pad_values: The value to pad each further column with, such as `{"tags": -100}`.
+
+    Example:
+        >>> from collatekit import DataCollatorForSeq2Seq, PreTrainedTokenizerFast
+        >>> tokenizer = PreTrainedTokenizerFast.from_pretrained("google-bert/bert-base-uncased")
+        >>> rows = [{"input_ids": [5, 6, 7], "labels": [1]}, {"input_ids": [8], "labels": [2, 3]}]
+        >>> batch = DataCollatorForSeq2Seq(tokenizer, return_tensors="np")(rows)
+        >>> batch["input_ids"].tolist(), batch["labels"].tolist()
+        ([[5, 6, 7], [8, 0, 0]], [[1, -100], [2, 3]])
     """
 
     tokenizer: Tokenizer
@@ -41,13 +59,19 @@ class DataCollatorForSeq2Seq(HasAddedOptions):
     pad_values: PadValues | None = added(None)
 
     def __call__(self, features: Features, return_tensors: str | None = None) -> BatchEncoding[Any]:
+        """Make a batch.
+
+        Args:
+            features: A list of rows, or a mapping of columns.
+            return_tensors: The framework for this call. The default is the collator's own.
+        """
         return_tensors = self.return_tensors if return_tensors is None else return_tensors
         backend = get_backend("np" if return_tensors is None else return_tensors)
         table = read_table(features, main_input(self.tokenizer))
         name, rows = table.take_labels()
         if rows is None:
             unpadded = table.take("labels")  # beside a `label` that is None
-            batch = pad_as_asked(self, table, return_tensors, ExtraSize())
+            batch = pad_by_options(self, table, return_tensors, ExtraSize())
             if unpadded is not None:
                 labels = to_integers("labels", stack_numbers("labels", unpadded))
                 batch.update(deliver({"labels": for_backend("labels", labels, backend)}, backend, table))
@@ -57,7 +81,7 @@ class DataCollatorForSeq2Seq(HasAddedOptions):
         shifts = hasattr(self.model, "prepare_decoder_input_ids_from_labels")
         following = {} if return_tensors is None else _take_decoder_columns(table, layout)
         extra = ExtraSize(bytes=8 * math.prod(layout.shape) * (1 + shifts + len(following)))
-        batch = pad_as_asked(self, table, return_tensors, extra)
+        batch = pad_by_options(self, table, return_tensors, extra)
 
         labels = layout.place(to_integers(name, values, lengths), label_filler(self, name, self.label_pad_token_id))
         targets = {"labels": for_backend(name, labels, backend)}
@@ -89,6 +113,6 @@ def _take_decoder_columns(table: Table, labels: Layout) -> dict[str, Column]:
 
 def _decoder_inputs(model: Any, labels: Array, backend: Backend) -> Tensor:
     torch = imported_backend("pt")
-    speaks = torch if torch is not None and torch.is_model(model) else backend
-    shifted = model.prepare_decoder_input_ids_from_labels(labels=speaks.from_numpy(labels))
-    return shifted if speaks is backend else to_numpy(shifted)
+    method_backend = torch if torch is not None and torch.is_model(model) else backend
+    shifted = model.prepare_decoder_input_ids_from_labels(labels=method_backend.from_numpy(labels))
+    return shifted if method_backend is backend else to_numpy(shifted)

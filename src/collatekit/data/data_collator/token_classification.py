@@ -4,10 +4,10 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
-from ..._mirror.calls import Batched, OneAlgorithm
+from ..._mirror.calls import AnyFrameworkCollator, Batched
 from ..._mirror.dtypes import for_backend
 from ..._mirror.options import added, mirrored, settings_of
-from ..._mirror.tokenizer_padding import label_filler, pad_with, padding_settings, rectangular
+from ..._mirror.tokenizer_padding import label_filler, pad_with, padding_settings, required_layout
 from ...backends import Array, Backend
 from ...columns.container import deliver
 from ...columns.conventions import PadValues
@@ -23,18 +23,34 @@ from ...tokenization_utils_base.batch_encoding import BatchEncoding
 from ...tokenizer_protocol import Tokenizer
 
 _SHORT_LABELS = (
-    "Some rows have fewer labels than ids. They are padded as they are, so [CLS] gets the first. If there is one for "
-    'each word, pass word_labels="first" and give the rows a word_ids column.'
+    "Some rows have fewer labels than ids, so their labels may be on the wrong tokens. If you have one label for each "
+    'word, pass word_labels="first" and give the rows a word_ids column.'
 )
 
 
 @mirrored
 @dataclass
-class DataCollatorForTokenClassification(OneAlgorithm):
-    """Pads the inputs, and one label for each token along with them.
+class DataCollatorForTokenClassification(AnyFrameworkCollator):
+    """Pads the inputs together with their labels, of which each token has one.
 
-    With `word_labels`, rows have one label for each word and a `word_ids` column, and a word's label goes to its first
-    token or to all. `float_labels` keeps targets that are no classes.
+    Args:
+        tokenizer: The tokenizer that made the rows. It decides the pad token and the padding side.
+        padding: True or "longest" pads to the longest row, "max_length" pads to `max_length`, and False does not pad.
+        max_length: The width for padding="max_length". Longer rows are not truncated.
+        pad_to_multiple_of: Round the width up to a multiple of this number.
+        label_pad_token_id: The value to pad the labels with. The loss ignores -100.
+        return_tensors: The framework of the batch: "pt", "tf", "np" or "jax".
+        pad_values: The value to pad each further column with, such as `{"tags": -100}`.
+        word_labels: Use this if the rows have one label for each word, and a `word_ids` column. "first" puts a word's
+            label on its first token, and "all" on all of its tokens.
+        float_labels: Keep the labels as floats, for regression.
+
+    Example:
+        >>> from collatekit import DataCollatorForTokenClassification, PreTrainedTokenizerFast
+        >>> tokenizer = PreTrainedTokenizerFast.from_pretrained("google-bert/bert-base-uncased")
+        >>> rows = [{"input_ids": [5, 6, 7], "labels": [1, 2, 2]}, {"input_ids": [8], "labels": [3]}]
+        >>> DataCollatorForTokenClassification(tokenizer, return_tensors="np")(rows)["labels"].tolist()
+        [[1, 2, 2], [3, -100, -100]]
     """
 
     tokenizer: Tokenizer
@@ -50,12 +66,15 @@ class DataCollatorForTokenClassification(OneAlgorithm):
 
     # Upstream calls the argument `features` here, and `examples` in the other collators.
     def torch_call(self, features: Features) -> Batched:
+        """Make a batch of torch tensors from the rows in `features`."""
         return super().torch_call(features)
 
     def tf_call(self, features: Features) -> Batched:
+        """Make a batch of TensorFlow tensors from the rows in `features`."""
         return super().tf_call(features)
 
     def numpy_call(self, features: Features) -> Batched:
+        """Make a batch of NumPy arrays from the rows in `features`."""
         return super().numpy_call(features)
 
     if TYPE_CHECKING:
@@ -68,21 +87,20 @@ class DataCollatorForTokenClassification(OneAlgorithm):
         words = None if settings.word_labels is None else _take_word_ids(table, settings.word_labels, rows is not None)
         batch, layout = pad_with(self, table, backend, ExtraSize(columns=rows is not None), **padding_settings(self))
         if rows is not None:
-            ids, filler = rectangular(layout, table), label_filler(self, name, self.label_pad_token_id)
+            ids, filler = required_layout(layout, table), label_filler(self, name, self.label_pad_token_id)
             values, lengths = read_flat(name, rows)
             if settings.float_labels:
                 values = values.astype(np.float64)
             else:
-                values = to_integers(name, values, lengths, "For targets that are no classes, pass float_labels=True.")
+                values = to_integers(name, values, lengths, "For regression targets, pass float_labels=True.")
             if words is not None:
                 check_aligned("word_ids", words.lengths.tolist(), ids.lengths)
                 values = label_tokens(name, Ragged(values, lengths), words, settings.word_labels == "all", filler)
                 lengths = ids.lengths
             elif lengths != ids.lengths and any(map(operator.lt, lengths, ids.lengths)):
                 warn_once(self, _SHORT_LABELS)
-            batch[name] = for_backend(
-                name, _padded_labels(name, values, lengths, ids, filler), backend, settings.float_labels
-            )
+            labels = _padded_labels(name, values, lengths, ids, filler)
+            batch[name] = for_backend(name, labels, backend, settings.float_labels)
             if backend.name == "tf":
                 # Upstream's TensorFlow path returns a dict of int64, which always has `labels`.
                 batch = {key: _widened(value) for key, value in batch.items()} | {"labels": batch[name]}
@@ -96,7 +114,7 @@ def _take_word_ids(table: Table, mode: str, needed: bool) -> Ragged | None:
     if rows is None and needed:
         raise ValueError(
             "Column 'word_ids' is missing, and word_labels needs it. Store encoding.word_ids() in each row, and pass "
-            "remove_unused_columns=False to Trainer's arguments, which otherwise drops it."
+            "remove_unused_columns=False in TrainingArguments, so that Trainer keeps the column."
         )
     return None if rows is None else Ragged(*read_integers("word_ids", rows))
 
@@ -117,5 +135,5 @@ def _padded_labels(name: str, values: Array, lengths: list[int], ids: Layout, fi
         if not too_long.any():
             return labels
     row = int(too_long.argmax())
-    fix = 'Truncate the labels along with the ids or, if there is one for each word, pass word_labels="first".'
+    fix = 'Truncate the labels together with the ids. If you have one label for each word, pass word_labels="first".'
     raise bad_length(name, row, lengths[row], f"but the row has {ids.lengths[row]} ids", fix)

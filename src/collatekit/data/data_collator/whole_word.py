@@ -1,73 +1,107 @@
+import random
 import warnings
 
 import numpy as np
 
-from ..._mirror.calls import Batched, beside_rows
+from ..._mirror.calls import Batched, on_device_of_rows
+from ..._mirror.grid import Grid, write_back
 from ..._mirror.masked_batch import WORD_GUIDES, ids_grid
+from ..._mirror.masking import Masking
 from ..._mirror.options import settings_of
-from ..._mirror.overrides import stock
-from ..._mirror.word_budget import FRAME, MAX_TARGETS, WordBudget
-from ...backends import NUMPY, Backend, Tensor, get_backend
+from ..._mirror.overrides import is_stock, stock
+from ..._mirror.seeded import StreamDraws
+from ...backends import NUMPY, Array, Backend, Tensor, get_backend, to_numpy
 from ...columns.container import deliver
+from ...columns.errors import warn_once
+from ...columns.layout import Layout
 from ...columns.ragged import Ragged, Rows
 from ...columns.table import Features, read_table
-from ...objectives.masking import replace_selected
+from ...objectives.masking import fill_budget, spread_over_words
+from ...objectives.spelling import spelling_of
 from ...objectives.vocabulary import Vocabulary
+from ...randomness.draws import Draws, Runs
 from .language_modeling import DataCollatorForLanguageModeling
+
+MAX_TARGETS = 512
+FRAME = ("[CLS]", "[SEP]")
 
 
 @stock
 class DataCollatorForWholeWordMask(DataCollatorForLanguageModeling):
-    """The whole-word collator of transformers 4.x: shuffled words fill `mlm_probability` of each row, up to 512.
+    """Masks whole words, as the class of this name did in transformers 4.x.
 
-    It returns `input_ids` and `labels` alone. A `chinese_ref` column lists the positions that go on with a word.
+    It takes shuffled words until they fill `mlm_probability` of the row, or 512 tokens. The batch has only `input_ids`
+    and `labels`. A `chinese_ref` column may list the positions of the tokens that continue a word. New programs should
+    use `DataCollatorForLanguageModeling(whole_word_mask=True)`.
+
+    Args:
+        tokenizer: The tokenizer that made the rows. Masking needs it to have a mask token.
+        mlm, whole_word_mask: These are always set to True.
+        mlm_probability: The share of each row's tokens that become targets.
+        mask_replace_prob: The share of targets that are replaced by the mask token.
+        random_replace_prob: The share of targets that are replaced by a random token. The other targets stay as they
+            are.
+        pad_to_multiple_of: Round the width up to a multiple of this number.
+        return_tensors: The framework of the batch: "pt", "tf", "np" or "jax".
+        seed: The seed of the collator's own random generator. Without one, it uses the global generator.
+        rng: With "stream", masks come from a generator, as in transformers. With "example", a mask depends only on the
+            seed, the epoch (see `set_epoch`) and the example.
+        id_column: With rng="example", the column that identifies an example. By default its tokens do.
+        min_masked, padding_free: This class does not support these.
+        attention, position_ids_start, return_seq_idx, model, pad_values, tf_experimental_compile: These have no effect
+            on the batch.
+
+    Example:
+        >>> from collatekit import DataCollatorForWholeWordMask, PreTrainedTokenizerFast
+        >>> tokenizer = PreTrainedTokenizerFast.from_pretrained("google-bert/bert-base-uncased")
+        >>> collator = DataCollatorForWholeWordMask(tokenizer, mlm_probability=0.4, seed=1, rng="example")
+        >>> batch = collator([tokenizer("tokenization is fun")], "np")
+        >>> tokenizer.convert_ids_to_tokens(batch["input_ids"][0])
+        ['[CLS]', 'token', '##ization', '[MASK]', '[MASK]', '[SEP]']
     """
 
     def __post_init__(self) -> None:
-        message = "DataCollatorForWholeWordMask is gone from transformers 5. Its successor is whole_word_mask=True."
-        warnings.warn(message, FutureWarning, stacklevel=5)
+        advice = "Use DataCollatorForLanguageModeling(whole_word_mask=True)."
+        warnings.warn(f"DataCollatorForWholeWordMask was removed in transformers 5. {advice}", FutureWarning, 5)
         self.mlm = True
         if self.whole_word_mask is True:
-            self.whole_word_mask = False  # for a moment, since the parent would force 100% mask tokens
+            self.whole_word_mask = False  # Only for now: the parent would set mask_replace_prob to 1.
         super().__post_init__()
         self.whole_word_mask = True
         for name in ("padding_free", "min_masked"):
             if getattr(settings_of(self), name):
-                raise ValueError(
-                    f"This class has no {name}. Use DataCollatorForLanguageModeling(whole_word_mask=True)."
-                )
+                raise ValueError(f"DataCollatorForWholeWordMask does not support {name}. {advice}")
 
     def _collatekit_batch(self, features: Features, backend: Backend) -> Batched:
-        words = WordBudget(self)
+        words = _WordBudget(self)
         rates, vocabulary = words.rates(), Vocabulary.of(self.tokenizer)
         table = read_table(features)
         guides = WORD_GUIDES if words.by_example else ("chinese_ref",)
         grid, layout = ids_grid(words, table, backend, self.pad_to_multiple_of, guides)
         if backend.name in ("np", "jax") and getattr(table["input_ids"][0], "dtype", None) == np.int32:
-            grid = grid._replace(ids=grid.ids.astype(np.int32))  # upstream's NumPy path keeps it
+            grid = grid._replace(ids=grid.ids.astype(np.int32))  # Upstream's NumPy path keeps int32.
         examples, override = words.examples(grid), words.override(backend)
         ordinary = ~examples.special_or_padding()
-        with words.draws(backend, Ragged(examples.ids, examples.rows), grid.names) as draws:
+        with words.draws(backend, examples) as draws:
             if examples.tokens_only:
                 selected = words.choose(draws, examples.rows, words.word_starts(examples, ordinary), ordinary)
             else:
                 selected = layout.place(words.choose_as_upstream(draws, grid, layout), False).reshape(-1)
             if override is None:
                 selected = selected & ordinary
-                masked = examples.masked(selected, replace_selected(draws, examples.ids, selected, rates, vocabulary))
+                masked = examples.masked(draws, selected, rates, vocabulary)
             else:
-                method, speaks = override
+                method, method_backend = override
                 chosen = examples.scatter(selected.astype(np.int64), 0)
                 with grid.in_progress():
-                    masked = method(speaks.from_numpy(grid.ids), speaks.from_numpy(chosen))
-        return deliver(
-            beside_rows({"input_ids": masked[0], "labels": masked[1]}, table["input_ids"], backend), backend, table
-        )
+                    masked = method(method_backend.from_numpy(grid.ids), method_backend.from_numpy(chosen))
+        batch = {"input_ids": masked[0], "labels": masked[1]}
+        return deliver(on_device_of_rows(batch, table["input_ids"], backend), backend, table)
 
     def _whole_word_mask(self, input_tokens: list[str], max_predictions: int = MAX_TARGETS) -> list[int]:
         """1 for the tokens of the chosen words of one row. Subclasses call and override this."""
         tokens = np.array(input_tokens, str)
-        words, backend = WordBudget(self), get_backend(self.return_tensors)
+        words, backend = _WordBudget(self), get_backend(self.return_tensors)
         with words.generator(backend) as generator:
             draws = words.stream_draws(backend, generator)
             pieces, frame = np.char.startswith(tokens, "##"), np.isin(tokens, FRAME)
@@ -75,11 +109,80 @@ class DataCollatorForWholeWordMask(DataCollatorForLanguageModeling):
         return list(map(int, chosen))
 
     def torch_mask_tokens(self, inputs: Tensor, mask_labels: Tensor) -> tuple[Tensor, Tensor]:  # type: ignore[override]
-        """Mask the tokens that `mask_labels` marks, in place."""
-        return WordBudget(self).corrupt_tensor(get_backend("pt"), inputs, mask_labels)
+        """Mask `inputs` in place where `mask_labels` is 1, and return them with their labels."""
+        return _WordBudget(self).corrupt_tensor(get_backend("pt"), inputs, mask_labels)
 
     def tf_mask_tokens(self, inputs: Tensor, mask_labels: Tensor) -> tuple[Tensor, Tensor]:  # type: ignore[override]
-        return WordBudget(self).corrupt_tensor(get_backend("tf"), inputs, mask_labels)
+        """Mask `inputs` where `mask_labels` is 1, and return the new ids with their labels."""
+        return _WordBudget(self).corrupt_tensor(get_backend("tf"), inputs, mask_labels)
 
     def numpy_mask_tokens(self, inputs: Tensor, mask_labels: Tensor) -> tuple[Tensor, Tensor]:  # type: ignore[override]
-        return WordBudget(self).corrupt_tensor(NUMPY, inputs, mask_labels)
+        """Mask `inputs` in place where `mask_labels` is 1, and return them with their labels."""
+        return _WordBudget(self).corrupt_tensor(NUMPY, inputs, mask_labels)
+
+
+class _WholeWordDraws(StreamDraws):
+    """`DataCollatorForWholeWordMask` draws ids for every cell, and without a seed shuffles with Python's `random`."""
+
+    def random_ids(self, ids: Tensor, chosen: Tensor, size: int, special: Runs) -> Tensor:
+        return self._for_every_token(self.stream.integers, ids, size)
+
+    def permutation(self, row: int, size: int) -> Array:
+        if self.stream.generator is not None:
+            return super().permutation(row, size)
+        order = list(range(size))
+        random.shuffle(order)
+        return np.array(order, np.int64)
+
+
+class _WordBudget(Masking):
+    """Chooses words as the whole-word class of 4.x does: it shuffles them, and takes them until a budget is full."""
+
+    def stream_draws(self, backend: Backend, generator: object) -> Draws:
+        return _WholeWordDraws(backend.stream(generator))
+
+    def choose(self, draws: Draws, rows: Rows, starts: Array, counted: Array, most: int = MAX_TARGETS) -> Array:
+        """Fill each row's budget with words, which reach from one start to the next and hold the `counted` tokens."""
+        sizes = np.bincount(starts.cumsum()[counted], minlength=int(starts.sum()) + 1)[1:]
+        words = Rows(rows.sum(starts))
+        taken = np.zeros(len(starts), bool)
+        first_tokens, share = np.flatnonzero(starts), self.rates().select
+        for row, (start, end) in enumerate(zip(words.starts.tolist(), words.ends.tolist(), strict=True)):
+            budget = min(most, max(1, round(int(rows.lengths[row]) * share)))
+            order = draws.permutation(row, end - start)
+            taken[first_tokens[start:end]] = fill_budget(order, sizes[start:end], budget)
+        return spread_over_words(taken, starts) & counted
+
+    def choose_pieces(self, draws: Draws, rows: Rows, pieces: Array, frame: Array, most: int) -> Array:
+        """Upstream's words: all but BERT's frame counts, and a piece joins the last word even across the frame."""
+        counted = ~frame
+        opens_row = Ragged(counted, rows).cumsum() == 1
+        return self.choose(draws, rows, counted & (opens_row | ~pieces), counted, most)
+
+    def choose_as_upstream(self, draws: Draws, grid: Grid, layout: Layout) -> Array:
+        if spelling_of(self.tokenizer).scheme != "##":
+            warn_once(
+                self.collator,
+                "This tokenizer does not mark word pieces with ##, so single tokens are masked instead of words. Pass "
+                'rng="example" and a seed, or use DataCollatorForLanguageModeling(whole_word_mask=True).',
+            )
+        ids, rows = grid.ids[layout.filled], Rows(layout.lengths)
+        referenced = np.zeros(len(ids), bool) if grid.chinese_ref is None else grid.chinese_ref[layout.filled]
+        if not is_stock(self.collator, "_whole_word_mask"):
+            spelled = zip(self.tokenizer.convert_ids_to_tokens(ids.tolist()), referenced, strict=True)
+            tokens = ["##" * int(joins) + token for token, joins in spelled]
+            by_row = (tokens[start:end] for start, end in zip(rows.starts, rows.ends, strict=True))
+            return np.concatenate([self.collator._whole_word_mask(row) for row in by_row]).astype(bool)
+        frame_ids = self.tokenizer.convert_tokens_to_ids(list(FRAME))
+        frame_ids = [index for index in frame_ids if index is not None and index != self.tokenizer.unk_token_id]
+        pieces = spelling_of(self.tokenizer).hashed.take(ids, mode="clip") | referenced
+        return self.choose_pieces(draws, rows, pieces, np.isin(ids, frame_ids) & ~referenced, MAX_TARGETS)
+
+    def corrupt_tensor(self, backend: Backend, inputs: Tensor, mask_labels: Tensor) -> tuple[Tensor, Tensor]:
+        rates, vocabulary, grid = self.rates(), Vocabulary.of(self.tokenizer), Grid.of(inputs)
+        examples = self.examples(grid)
+        marked = examples.gather(to_numpy(mask_labels).reshape(grid.ids.shape)) != 0
+        selected = marked & ~examples.special_or_padding()
+        with self.draws(backend, examples, watch=False) as draws:
+            masked = examples.masked(draws, selected, rates, vocabulary)
+        return write_back(backend, inputs, *masked)
