@@ -212,7 +212,10 @@ def test_positions_with_three_axes_are_never_silently_wrong(tokenizer, kind):
 
 
 @pytest.mark.parametrize("options", [{"max_length": 5}, {"padding_free": True, "attention": "positions"}])
-def test_positions_with_three_axes_are_neither_truncated_nor_packed(tokenizer, options):
+def test_columns_with_several_axes_are_refused_where_they_cannot_follow_their_tokens(tokenizer, options):
+    rows = [{"input_ids": [5] * 6, "cross_attention_mask": np.ones((6, images, 2))} for images in (1, 2)]
+    with pytest.raises(ValueError, match="'cross_attention_mask'"):
+        Causal(tokenizer, pad_values={"cross_attention_mask": 0}, **options)(rows)
     with pytest.raises(ValueError, match="'position_ids'"):
         Causal(tokenizer, pad_values={"position_ids": 0}, **options)(with_position_axes(6, 7))
 

@@ -62,7 +62,7 @@ def test_install_use_and_uninstall(source, tmp_path):
     assert "transformers is not installed" in run("-m", "collatekit").stdout
     assert source == "editable" or (site / "collatekit/py.typed").exists()
     alone = run(code=job.replace("LIBRARY", "collatekit")).stdout
-    assert "no PyTorch DataLoader worker" in run(code=CHILD_PROCESS, check=False).stderr
+    assert "not a PyTorch DataLoader worker" in run(code=CHILD_PROCESS, check=False).stderr
 
     run("-m", "pip", "install", "--no-compile", "transformers==5.27.1")
     assert run(code=job.replace("LIBRARY", "transformers")).stdout == alone and "[MASK]" in alone

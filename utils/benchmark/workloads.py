@@ -116,7 +116,7 @@ def prepare(library: str, work: Work) -> str:
 def padding_shares(work: Work, rounds: int = 21) -> list[list[float]]:
     """For each round, the time of only reading the rows and of torch's `pad_sequence`, as shares of the collator's.
 
-    Reading is a floor only if it does no more than the collator, which counts a list of ones and never converts it.
+    The calls take turns, because the machine's speed drifts. As in the collator, a list of ones is only counted.
     """
     from collatekit.columns.integer_lists import constant_bit
     from collatekit.columns.reading import read_flat

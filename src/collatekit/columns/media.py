@@ -65,13 +65,13 @@ def pad_later_axis(name: str, rows: Column, filler: object, ids: Layout | None) 
         return None  # Only the first axis is ragged.
     arrays = _arrays_of_one_rank(name, rows)
     sizes = [list(along) for along in zip(*(array.shape for array in arrays), strict=True)]
-    token_axes = [] if ids is None else _token_axes(name, sizes, ids.lengths, arrays[0].dtype.kind)
-    if is_positions := has_position_axes(name, rows, None if ids is None else ids.lengths):
-        if ids is None or sizes[1] != ids.lengths:
-            problem = "is its shape, which does not match the ids after truncation or packing"
-            fix = "Remove the column, so that the model computes the positions itself."
-            raise bad_value(name, 0, arrays[0].shape, problem, fix)
-        token_axes = [1]
+    id_lengths = None if ids is None else ids.lengths
+    is_positions = has_position_axes(name, rows, id_lengths)
+    token_axes = [1] if is_positions else _token_axes(name, sizes, id_lengths or [], arrays[0].dtype.kind)
+    if (is_positions or name == "cross_attention_mask") and sizes[1 if is_positions else 0] != id_lengths:
+        problem = "is its shape, but the column has to have one entry for each token of the batch's ids"
+        fix = "This column cannot be truncated or packed. Pass neither max_length nor padding_free, and pad the rows."
+        raise bad_value(name, 0, arrays[0].shape, problem, fix)
     targets = {axis: (max(along), False) for axis, along in enumerate(sizes) if len(set(along)) > 1}
     targets |= {axis: (ids.width, ids.left) for axis in token_axes if ids is not None}
     if not targets.keys() - {0}:
