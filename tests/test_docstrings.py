@@ -38,7 +38,8 @@ def listed_arguments(value):
 
 def arguments(value):
     is_enum = inspect.isclass(value) and issubclass(value, enum.Enum)
-    return set() if is_enum else set(inspect.signature(value).parameters) - {"self"}
+    is_made_by_collatekit = value in (collatekit.Batch, collatekit.Random, collatekit.Report)
+    return set() if is_enum or is_made_by_collatekit else set(inspect.signature(value).parameters) - {"self"}
 
 
 def public_members(cls):

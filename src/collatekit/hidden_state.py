@@ -1,6 +1,8 @@
 """State that goes with an object and its pickles, but stays out of its attributes.
 
-Programs read `vars(collator)` as its settings, and subclasses are free to take any name.
+Programs read `vars(collator)` as its settings, and subclasses are free to take any name. So the mirror cannot keep
+its random stream, or what it has warned of, in an attribute. Our own collators share that stream code, and stored
+pickles name `restore`. Nothing else belongs here: what a trial found is in `collator.attention`.
 """
 
 import contextlib

@@ -74,13 +74,13 @@ CASES = [
         lambda: without("query_", kit.DataCollatorForSequences(T, columns=["query_input_ids"])(TEXTS)),
     ),
     (
-        "use DataCollatorWithPadding",
+        "Use DataCollatorWithPadding",
         "causal",
         lambda: kit.default_data_collator(LABELLED),
         lambda: Padding(T)(LABELLED),
     ),
     (
-        "Wrap each row",
+        "Pass each row as",
         "causal",
         lambda: kit.default_data_collator([[5]]),
         lambda: kit.default_data_collator([{"input_ids": [5]}]),
@@ -130,7 +130,7 @@ CASES = [
         lambda: without("mel", Padding(T, pad_values={"mel": 0})(rows(mel=[np.ones((2, 1)), np.ones((2, 3))]))),
     ),
     (
-        "Name it in pad_values",
+        "Name the column in pad_values",
         "causal",
         lambda: Causal(T, padding_free=True, attention="positions")(rows(tags=IDS)),
         lambda: without(

@@ -98,9 +98,9 @@ def test_stored_masks_and_the_tokenizers_side(tokenizer):
 @pytest.mark.parametrize(
     ("columns", "rows", "message"),
     [
-        ("query", ROWS, "no list"),
+        ("query", ROWS, "must be a list"),
         (["query"], ROWS, "'query' is missing.*remove_unused_columns"),
-        (["a"], rows_of(a=[[[5]], [6]]), r"'a', row 1: \[6\] is no list of sequences"),
+        (["a"], rows_of(a=[[[5]], [6]]), r"'a', row 1: \[6\] is not a list of sequences"),
         (["a"], rows_of(a=[[[5], [6]], [[None]]]), "'a', row 2: None.*2 sequences for each of your rows"),
     ],
 )

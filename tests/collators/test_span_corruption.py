@@ -80,7 +80,7 @@ def test_every_split_is_equally_likely(rng):
 
 def test_missing_sentinels_and_bad_settings_are_named(tokenizer):
     with pytest.raises(
-        ValueError, match=r"row 1: length 1000, which makes 50 spans, but the tokenizer has 40.*Shorten"
+        ValueError, match=r"row 1: its length is 1000, which makes 50 spans, but the tokenizer has 40.*Shorten"
     ):
         Spans(TOKENIZER)([[5], [5] * 1000])
     with pytest.raises(ValueError, match="<extra_id_0>"):

@@ -77,7 +77,7 @@ def test_by_default_every_column_is_passed_on_and_an_unknown_ragged_one_is_refus
         (lambda batch, ids: {"input_ids": ids.like(0.5)}, "'input_ids', row 0: 0.5"),
         (
             lambda batch, ids: {"input_ids": ids, "labels": ids.slice(1)},
-            r"'labels', row 0: length 2.*3 'input_ids'.*own_width",
+            r"'labels', row 0: its length is 2.*3 'input_ids'.*own_width",
         ),
         (
             lambda batch, ids: {"input_ids": ids, "labels": ids.values},

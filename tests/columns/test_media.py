@@ -79,7 +79,7 @@ def test_truncation_may_cut_text_and_no_placeholders(tokenizer):
         Causal(tokenizer, max_length=8, **MEDIA)(ROWS)
     unnamed = Causal(tokenizer, max_length=2, concat_columns=["pixel_values"])
     unnamed([ROWS[0], ROWS[2]])
-    with pytest.raises(ValueError, match=r"row 1.*may cut.*ignore_token_ids"):
+    with pytest.raises(ValueError, match=r"Row 1.*may cut.*ignore_token_ids"):
         unnamed(ROWS)
 
 
@@ -295,7 +295,7 @@ def test_a_square_mask_for_each_row(tokenizer, side):
     alone = [model(torch.tensor([row["input_ids"]]), row["attention_mask"][None]).logits[0] for row in rows]
     batch = Causal(tokenizer)(rows)
     assert torch.allclose(model(**batch).logits[batch["input_ids"] > 0], torch.cat(alone), atol=1e-4)
-    with pytest.raises(ValueError, match="neither truncate nor pack"):
+    with pytest.raises(ValueError, match="cannot be truncated or packed"):
         Causal(tokenizer, max_length=3)(rows)
 
 

@@ -44,16 +44,20 @@ def test_rows_that_no_collator_takes(kind, framework, rows, message):
     ("kind", "columns", "message"),
     [
         ("padding", {"label": [1, None]}, "'label', row 1: None"),
-        ("padding", {"attention_mask": [[1, 1], [1, 1]]}, "'attention_mask', row 1: length 2, but the row has 1 ids"),
+        (
+            "padding",
+            {"attention_mask": [[1, 1], [1, 1]]},
+            "'attention_mask', row 1: its length is 2, but the row has 1 ids",
+        ),
         ("seq2seq", {"labels": [[1], None]}, "'labels', row 1: None"),
         ("seq2seq", {"labels": [[1], [2.5]]}, "'labels', row 1: 2.5"),
-        ("tagging", {"labels": [[1, 2], [3, 4]]}, "'labels', row 1: length 2, but the row has 1 ids. Truncate"),
-        ("tagging", {"labels": [[1, 2, 3], [4]]}, "'labels', row 0: length 3"),
+        ("tagging", {"labels": [[1, 2], [3, 4]]}, "'labels', row 1: its length is 2, but the row has 1 ids. Truncate"),
+        ("tagging", {"labels": [[1, 2, 3], [4]]}, "'labels', row 0: its length is 3"),
         ("tagging", {"labels": [[1, 2], [0.5]]}, "'labels', row 1: 0.5 is not a 64-bit integer.*round"),
         ("tagging", {"labels": [["O", "B"], ["O"]]}, "'labels', row 0: 'O' is not a number. Encode"),
-        ("flattening", {"labels": [[1, 2], [3, 4]]}, "'labels', row 1: length 2, but the row has 1 ids"),
-        ("causal", {"completion_mask": [[1], [1]]}, "'completion_mask', row 0: length 1"),
-        ("example", {"word_ids": [[0], [0]]}, "'word_ids', row 0: length 1"),
+        ("flattening", {"labels": [[1, 2], [3, 4]]}, "'labels', row 1: its length is 2, but the row has 1 ids"),
+        ("causal", {"completion_mask": [[1], [1]]}, "'completion_mask', row 0: its length is 1"),
+        ("example", {"word_ids": [[0], [0]]}, "'word_ids', row 0: its length is 1"),
     ],
 )
 def test_columns_that_do_not_fit_their_ids(framework, kind, columns, message):
@@ -81,7 +85,9 @@ def test_uneven_numbers_of_choices(tokenizer, framework):
 
 
 def test_ragged_rows_over_max_length(tokenizer):
-    with pytest.raises(ValueError, match=r"'input_ids', row 0: length 2, over the max_length of 1.*truncation=True"):
+    with pytest.raises(
+        ValueError, match=r"'input_ids', row 0: its length is 2, over the max_length of 1.*truncation=True"
+    ):
         collatekit.DataCollatorWithPadding(tokenizer, "max_length", 1)(rows_of(input_ids=IDS))
 
 

@@ -58,7 +58,7 @@ def test_special_tokens_have_no_word(tokenizer):
 
 def test_an_unknown_ragged_column_needs_pad_values(tokenizer, framework):
     if framework != "np":
-        with pytest.raises(ValueError, match=r"'tags', row 1: length 1.*pad_values=\{'tags': 0\}"):
+        with pytest.raises(ValueError, match=r"'tags', row 1: its length is 1.*pad_values=\{'tags': 0\}"):
             padded(tokenizer, framework, tags=[[1, 2], [3]])
     batch = padded(tokenizer, framework, {"pad_values": {"tags": 0.5}}, tags=[[1, 2], [3]])
     assert lists(batch["tags"]) == [[1, 2], [3, 0.5]]

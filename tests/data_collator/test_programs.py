@@ -209,7 +209,7 @@ def test_positions_with_several_axes_are_left_alone(tokenizer, framework):
 
 @pytest.mark.parametrize("framework", ["pt", "tf", "jax"])
 def test_class_numbers_as_ragged_floats_are_refused(tokenizer, framework):
-    with pytest.raises(ValueError, match=r"'labels', row 1: length 1.*one float for each class"):
+    with pytest.raises(ValueError, match=r"'labels', row 1: its length is 1.*one float for each class"):
         Padding(tokenizer, return_tensors=framework)(rows_of(input_ids=IDS, labels=[[0.0, 1.0, 2.0], [2.0]]))
 
 

@@ -47,8 +47,8 @@ def test_float_targets(tokenizer, framework):
     [
         ("last", {"word_ids": [[0, 1]]}, "word_labels='last'"),
         ("first", {}, "'word_ids' is missing.*remove_unused_columns"),
-        ("first", {"word_ids": [[0, 1]]}, "'labels', row 0: length 1, but the row's word_ids go up to 1"),
-        ("first", {"word_ids": [[0]]}, "'word_ids', row 0: length 1, but the row has 2 ids"),
+        ("first", {"word_ids": [[0, 1]]}, "'labels', row 0: its length is 1, but the row's word_ids go up to 1"),
+        ("first", {"word_ids": [[0]]}, "'word_ids', row 0: its length is 1, but the row has 2 ids"),
     ],
 )
 def test_mistakes_are_named(tokenizer, mode, columns, message):

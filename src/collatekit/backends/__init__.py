@@ -29,7 +29,7 @@ def backend_name(return_tensors: object) -> str:
     """The plain name of a framework, from a string or a member of anybody's `TensorType`."""
     name = getattr(return_tensors, "value", return_tensors)
     if not isinstance(name, str) or name not in _FRAMEWORKS:
-        raise ValueError(f'return_tensors={return_tensors!r} names no framework. Use "pt", "tf", "np" or "jax".')
+        raise ValueError(f'return_tensors={return_tensors!r} is not a framework. Use "pt", "tf", "np" or "jax".')
     return name
 
 

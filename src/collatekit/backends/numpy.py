@@ -1,6 +1,6 @@
 import copy
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -27,6 +27,12 @@ class NumpyStream(Stream):
     @staticmethod
     def load(state: Any) -> Any:
         return state
+
+    def checkpoint(self) -> Callable[[], object] | None:
+        if isinstance(self._source, np.random.Generator):
+            bits = self._source.bit_generator
+            return functools.partial(setattr, bits, "state", bits.state)
+        return functools.partial(self._source.set_state, self._source.get_state())
 
     def bernoulli(self, like: Array, probability: float) -> Tensor:
         return self._source.binomial(1, probability, like.shape).astype(bool)

@@ -1,3 +1,5 @@
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -22,6 +24,11 @@ class TensorFlowStream(Stream):
     @staticmethod
     def load(state: Any) -> Any:
         return tf.random.Generator.from_state(*state)
+
+    def checkpoint(self) -> Callable[[], object] | None:
+        """TensorFlow's global generator cannot be put back."""
+        generator = self.generator
+        return None if generator is None else functools.partial(generator.reset, tf.identity(generator.state))
 
     def _uniform(self, shape: Tensor, high: int, dtype: object) -> Tensor:
         source = tf.random if self.generator is None else self.generator

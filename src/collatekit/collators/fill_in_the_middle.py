@@ -56,7 +56,7 @@ class DataCollatorForFillInTheMiddle(CausalLM):
         >>> tokenizer = collatekit.PreTrainedTokenizerFast.from_pretrained("google-t5/t5-small")
         >>> options = {"marks": (97, 98, 99), "rate": 1, "spm_rate": 0, "seed": 0, "rng": "example"}
         >>> collatekit.DataCollatorForFillInTheMiddle(tokenizer, **options)([[5, 6, 7, 8]])["input_ids"].tolist()
-        [[97]]
+        [[97, 98, 6, 7, 8, 99, 5]]
     """
 
     rate: float = 0.5

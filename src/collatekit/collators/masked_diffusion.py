@@ -31,8 +31,9 @@ class DataCollatorForMaskedDiffusion(Collator):
         >>> import collatekit
         >>> tokenizer = collatekit.PreTrainedTokenizerFast.from_pretrained("google-bert/bert-base-uncased")
         >>> collator = collatekit.DataCollatorForMaskedDiffusion(tokenizer, seed=0, rng="example")
-        >>> tokenizer.decode(collator([tokenizer("The cat is on the mat", add_special_tokens=False)])["input_ids"][0])
-        'the cat'
+        >>> batch = collator([tokenizer("The cat is on the mat", add_special_tokens=False)])
+        >>> tokenizer.decode(batch["input_ids"][0]), tokenizer.decode(batch["labels"][0])
+        ('[MASK] [MASK] [MASK] [MASK] [MASK] [MASK]', 'the cat is on the mat')
     """
 
     predicts_next = False

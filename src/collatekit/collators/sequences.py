@@ -112,7 +112,7 @@ class DataCollatorForSequences(Collator):
     def __post_init__(self) -> None:
         super().__post_init__()
         if isinstance(self.columns, str) or len({*map(mask_name, self.columns)}) < max(len(self.columns), 1):
-            raise ValueError(f"columns={self.columns!r} is no list of different names. Pass one such as ['query_ids'].")
+            raise ValueError(f"columns={self.columns!r} must be a list of different names, such as ['query_ids'].")
 
 
 def _is_nested(rows: Column) -> bool:
@@ -133,7 +133,7 @@ def _take_sequences(table: Table, name: str) -> Ragged:
         sequences: list[object] = []
         for index, row in enumerate(() if rows is None else rows):
             if not is_sequence(row) or (len(row) and depth(row) < 2):
-                problem = "is no list of sequences, but other rows have such lists"
+                problem = "is not a list of sequences, but other rows have such lists"
                 raise bad_value(column, index, row, problem, "Put it in a list, or give [] for none.")
             sequences += [*row, *[[]] * (most - len(row))]
         flat.update({} if rows is None else {column: sequences})

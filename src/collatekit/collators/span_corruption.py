@@ -65,7 +65,7 @@ class SpanCorruption(Collator):
         return ids.slice(np.maximum(ids.lengths - most, 0)) if truncates_left(self.tokenizer) else ids.slice(0, most)
 
     def raw_length(self, input_length: int) -> int:
-        """The most tokens, the EOS aside, that a row can have if its inputs are to fit in `input_length`."""
+        """The most tokens that a row can have, without its EOS, so that its inputs fit in `input_length` tokens."""
         limit = check_count("input_length", input_length)
 
         def corrupted_length(length: int) -> int:
@@ -77,11 +77,11 @@ class SpanCorruption(Collator):
     def _counts(self, lengths: Array) -> tuple[Array, Array]:
         mean: object = self.mean_span_length
         if not isinstance(mean, numbers.Real) or not float(mean) > 0:
-            raise ValueError(f"mean_span_length={mean!r} is not a length. Pass a number above 0.")
+            raise ValueError(f"mean_span_length={mean!r} is not valid. Pass a number above 0.")
         density = check_probability("noise_density", self.noise_density)
         if density in (0, 1):
             raise ValueError(
-                f"noise_density={self.noise_density} leaves no noise or no text. Pass a number in between."
+                f"noise_density={self.noise_density} would hide no token or all tokens. Pass a number in between."
             )
         return noise_counts(lengths, density, float(mean))
 

@@ -81,7 +81,7 @@ class Batch(Mapping[str, Any]):
             if name not in self.table:
                 self.table.refuse_gaps([name])
                 raise MissingColumnError(
-                    f"Column {name!r} is missing: row 0 has {list(self.table)}. {TRAINER_DROPS_IT}"
+                    f"Column {name!r} is missing. The keys of row 0 are {list(self.table)}. {TRAINER_DROPS_IT}"
                 )
             self._columns[name] = self._read(name, self.table[name])
         return self._columns[name]
@@ -112,14 +112,12 @@ class Batch(Mapping[str, Any]):
         if not self.is_aligned(name):
             rows = self.table.require(name)
             if self.packing is not None:
-                raise bad_value(
-                    name, 0, rows[0], "belongs to an example as a whole", "Give it one entry for each token."
-                )
+                raise bad_value(name, 0, rows[0], "has one entry for each example", "Give it one entry for each token.")
             check_aligned(name, read_flat(name, rows)[1], self._stored)
-            self._aligned[name] = True  # it does, once some rows have lost their batch axis
+            self._aligned[name] = True  # It lines up, once some rows have lost their batch axis.
             self._columns.pop(name, None)
         if not isinstance(column := self[name], Ragged):
-            raise bad_value(name, 0, column[0], "is no sequence of numbers", "Give it one number for each token.")
+            raise bad_value(name, 0, column[0], "is not a sequence of numbers", "Give it one number for each token.")
         return column
 
     def ids(self, name: str) -> Ragged:
@@ -214,11 +212,13 @@ def take_names(table: Table, id_column: str | None) -> list[int | str] | None:
     table.refuse_gaps([id_column])
     if id_column not in table:
         raise ValueError(
-            f"Column {id_column!r}, the id_column, is missing: row 0 has {list(table)}. {TRAINER_DROPS_IT}"
+            f"Column {id_column!r}, the id_column, is missing. Row 0 has only {list(table)}. {TRAINER_DROPS_IT}"
         )
     names = []
     for row, name in enumerate(to_python(table.pop(id_column))):
         if isinstance(name, bool) or not isinstance(name, (int, str, bytes)):
-            raise bad_value(id_column, row, name, "is no id", "Give every row an integer or a string.")
+            raise bad_value(
+                id_column, row, name, "cannot identify an example", "Give every row an integer or a string."
+            )
         names.append(name.decode("utf-8", "surrogateescape") if isinstance(name, bytes) else name)
     return names

@@ -10,7 +10,7 @@ from ..backends import to_numpy
 from ..hidden_state import hidden, is_rehearsal
 
 MAX_BATCH_BYTES = 16 * 2**30
-TRAINER_DROPS_IT = "Trainer drops it unless you pass remove_unused_columns=False."
+TRAINER_DROPS_IT = "If you use Trainer, pass remove_unused_columns=False, or it drops the column."
 FOR_PACKED_ROWS = (
     "Give packed rows to DataCollatorForCausalLM or DataCollatorForLanguageModeling, with model=model. "
     "For other collators, do not pack."
@@ -34,7 +34,7 @@ def bad_value(column: str, row: int, value: object, problem: str, fix: str) -> V
 
 
 def bad_length(column: str, row: int, length: int, problem: str, fix: str) -> ValueError:
-    return ValueError(f"Column {column!r}, row {row}: length {length}, {problem}. {fix}")
+    return ValueError(f"Column {column!r}, row {row}: its length is {length}, {problem}. {fix}")
 
 
 def uneven(column: str, lengths: list[int], fix: str) -> ValueError:
@@ -50,7 +50,7 @@ def check_size(column: str, shape: tuple[int, ...], size: int) -> None:
     """Refuse a batch of `size` bytes before it is allocated."""
     if size > MAX_BATCH_BYTES:
         raise ValueError(
-            f"Column {column!r} would have the shape {shape} and the batch {size:,} bytes, over the limit of "
+            f"Column {column!r} would have the shape {shape}. The batch would take {size:,} bytes, but the limit is "
             f"{MAX_BATCH_BYTES:,} bytes. Lower max_length, pad_to_multiple_of or the batch size."
         )
 
@@ -95,11 +95,11 @@ def has_warned(owner: object, kind: str) -> bool:
 
 def how_to_batch(name: str) -> str:
     """For a column whose rows differ in shape."""
-    if name == "seq_lengths":  # padding or removing it would join the examples
+    if name == "seq_lengths":  # Padding or removing it would join the examples.
         return FOR_PACKED_ROWS
     return (
-        f"Say what to pad it with, as in pad_values={{{name!r}: 0}}, or remove the column. Images and their patches "
-        f"are joined instead, with concat_columns=[{name!r}] on the padding or causal collator."
+        f"Say what to pad it with, as in pad_values={{{name!r}: 0}}, or remove the column. If it holds images or "
+        f"their patches, pass concat_columns=[{name!r}] to the padding or causal collator, which joins them."
     )
 
 

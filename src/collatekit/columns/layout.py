@@ -24,7 +24,7 @@ def round_up(width: int, multiple: int | None) -> int:
 
 def pads_left(side: object) -> bool:
     if side not in ("left", "right"):
-        raise ValueError(f'padding_side={side!r} is not a side. Use "left" or "right".')
+        raise ValueError(f'padding_side={side!r} is unknown. Use "left" or "right".')
     return side == "left"
 
 
@@ -59,7 +59,7 @@ class Layout:
             if width is None:
                 raise uneven(name, lengths, 'Pass padding=True, or a max_length with padding="max_length".')
             fix = f"Tokenize with truncation=True, max_length={width}, or raise the collator's max_length."
-            raise bad_length(name, lengths.index(longest), longest, f"over the max_length of {width}", fix)
+            raise bad_length(name, lengths.index(longest), longest, f"but max_length is {width}", fix)
         self.lengths = lengths
         self.width = max(width or 0, longest)
         self.left = left

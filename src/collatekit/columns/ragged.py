@@ -102,9 +102,21 @@ class Rows:
 
 
 class Ragged:
-    """Rows end to end, with their lengths: Arrow's list layout. It is never written to.
+    """Rows of different lengths, stored end to end in one array, as Arrow stores lists. It is never written to.
 
-    A flat array has one entry for each token of all rows. Every method works on all rows at once.
+    A *flat* array has one entry for each token of all rows. Every method works on all rows at once.
+
+    Args:
+        values: The flat tokens.
+        lengths: The number of tokens in each row.
+
+    Example:
+        >>> from collatekit import Ragged
+        >>> ids = Ragged([5, 6, 7, 8, 9], [3, 2])
+        >>> ids.keep(ids.positions() > 0)
+        Ragged([[6, 7], [9]])
+        >>> Ragged.join(ids, ids.token(1))
+        Ragged([[5, 6, 7, 1], [8, 9, 1]])
     """
 
     __slots__ = ("_rows", "_values")
@@ -116,15 +128,17 @@ class Ragged:
         if self._values.shape[:1] != (self._rows.total,):
             raise ValueError(
                 f"The rows have {self._rows.total} tokens, but the values have the shape {self._values.shape}. "
-                "Give one value for each token; `spread` makes those from one for each row."
+                "Give one value for each token. If you have one for each row, call `spread` first."
             )
 
     @property
     def values(self) -> Array:
+        """The tokens of all rows, as one flat array."""
         return self._values
 
     @property
     def lengths(self) -> Array:
+        """The number of tokens in each row."""
         return self._rows.lengths
 
     @property
@@ -151,7 +165,7 @@ class Ragged:
         return self._rows.spread(self._per_row(per_row))
 
     def sum(self) -> Array:
-        """One number for each row."""
+        """The total of each row."""
         return self._rows.sum(self._values, np.float64 if self._values.dtype.kind == "f" else np.int64)
 
     def cumsum(self) -> Array:
@@ -173,7 +187,7 @@ class Ragged:
         return Ragged(taken.gather(self._values, self._rows.starts + first), taken)
 
     def token(self, id: ArrayLike, where: ArrayLike = True) -> "Ragged":
-        """As many rows, which hold the token where `where` is true and are otherwise empty. Either may go by row."""
+        """Rows that hold the token `id` where `where` is true, and else nothing. Each may have one value a row."""
         present = self._per_row(where).astype(bool)
         return Ragged(self._per_row(id)[present], present.astype(np.int64))
 
@@ -181,7 +195,9 @@ class Ragged:
     def join(*parts: "Ragged") -> "Ragged":
         """Each row of the first part, followed by the same row of the next, and so on."""
         if len(set(map(len, parts))) != 1:
-            raise ValueError(f"The parts have {list(map(len, parts))} rows. Join at least one, with as many in each.")
+            raise ValueError(
+                f"The parts have {list(map(len, parts))} rows. Pass at least one, with the same number of rows in each."
+            )
         rows = Rows(sum(part.lengths for part in parts))
         filled = [part for part in parts if len(part.values)] or [parts[0]]  # an empty one has no say in the dtype
         pieces = Rows(np.array([part.lengths for part in filled]).ravel())
@@ -200,6 +216,6 @@ class Ragged:
     def _bound(self, bound: ArrayLike) -> Array:
         array = self._per_row(bound)
         if array.dtype.kind not in "biu":
-            raise ValueError(f"A bound has the dtype {array.dtype}. Make it whole, as with .astype(int).")
+            raise ValueError(f"A bound has the dtype {array.dtype}. Make it an integer, as with .astype(int).")
         within: Array = np.minimum(np.maximum(array + (array < 0) * self.lengths, 0), self.lengths)
         return within.astype(np.int64, copy=False)

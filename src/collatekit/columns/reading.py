@@ -48,7 +48,9 @@ def read_integers(name: str, rows: Column) -> tuple[Array, list[int]]:
     if values.ndim != 1:
         row = next((index for index, length in enumerate(lengths) if length), 0)
         shape = (lengths[row], *values.shape[1:])
-        raise bad_value(name, row, shape, "is its shape", "Give each row one flat sequence of integers.")
+        raise bad_value(
+            name, row, shape, "is its shape, but it must be flat", "Give each row one sequence of integers."
+        )
     return to_integers(name, values, lengths), lengths
 
 
@@ -73,7 +75,7 @@ def _read_each_row(name: str, rows: list[object]) -> tuple[Array, list[int]]:
     for index, row in filled.items():
         if row.shape[1:] != parts[0].shape[1:]:
             problem = f"is its shape, but an earlier row has {parts[0].shape}"
-            raise bad_value(name, index, row.shape, problem, "Rows may differ along their first axis alone.")
+            raise bad_value(name, index, row.shape, problem, "Resize the rows, so that only their first axis differs.")
     parts = [part.astype(np.int64) if part.dtype == np.uint64 else part for part in parts]
     return np.concatenate(parts), list(map(len, arrays))
 

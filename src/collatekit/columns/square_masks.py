@@ -13,7 +13,7 @@ from .values import first_leaf, to_numbers
 
 def padded_squares(masks: list[Any], layout: Layout, backend: Backend) -> Array | Tensor:
     """Each as wide as its row or as the batch. Padding sees only itself, since a token that sees nothing gives NaN."""
-    fix = "Give a row of n ids a mask of (n, n), and neither truncate nor pack such rows."
+    fix = "Give a row of n ids a mask of the shape (n, n). Such rows cannot be truncated or packed."
     arrays = [to_numbers("attention_mask", index, mask) for index, mask in enumerate(masks)]
     first, width = arrays[0], layout.width
     check_size("attention_mask", (len(arrays), width, width), len(arrays) * width * width * first.itemsize)

@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import inspect
+import reprlib
 import types
 from collections.abc import Collection, Container, Iterable, Mapping, Sequence, Sized
 from typing import Any, TypeAlias, cast
@@ -10,7 +11,7 @@ from typing import Any, TypeAlias, cast
 from ..backends import backend_of
 from .arrow import read_arrow_column
 from .conventions import LABEL_COLUMNS, POSITIONAL_FILLERS, PadValues, marks_tokens, usual_filler
-from .errors import TRAINER_DROPS_IT, UnevenColumnsError, bad_value, warn_once
+from .errors import TRAINER_DROPS_IT, UnevenColumnsError, warn_once
 from .values import Column, ListColumn, depth, is_sequence
 
 _EMPTY = "The batch is empty: it has no rows. Pass at least one, and check any filter that runs before the collator."
@@ -42,11 +43,13 @@ class Table(dict[str, Column]):
         for name in self.gaps:
             if names is None or name in names:
                 index, row = next((index, row) for index, row in enumerate(self.source) if name not in row)
-                problem = "are all the keys it has, though row 0 has this column"
-                raise bad_value(name, index, list(row), problem, "Give every row the same keys.")
+                raise ValueError(
+                    f"Row {index} has no {name!r}, but row 0 has it. Its keys are {reprlib.repr(list(row))}. "
+                    "Give every row the same keys."
+                )
 
     def require_all(self, owner: object) -> None:
-        """For whoever passes every column on."""
+        """A collator that passes every column on needs each column in every row."""
         self.refuse_gaps()
         if self.late:
             warn_dropped(owner, self.late)
@@ -54,7 +57,9 @@ class Table(dict[str, Column]):
     def require(self, name: str) -> Column:
         if name not in self:
             self.refuse_gaps([name])
-            raise ValueError(f"Column {name!r} is missing: row 0 has {list(self)}. {_how_to_get(name, self)}")
+            raise ValueError(
+                f"Column {name!r} is missing. The keys of row 0 are {list(self)}. {_how_to_get(name, self)}"
+            )
         return self[name]
 
     def discard(self, name: str) -> Column | None:
@@ -191,7 +196,7 @@ def read_rows(rows: Sequence[Any]) -> Table:
 
 def warn_dropped(owner: object, names: Iterable[str]) -> None:
     listed = ", ".join(sorted(map(repr, names)))
-    warn_once(owner, f"Dropped from the batch: {listed}, which row 0 lacks. Give every row the same keys.")
+    warn_once(owner, f"The batch leaves out {listed}, which row 0 lacks. Give every row the same keys.")
 
 
 def as_dict(index: int, row: Any) -> dict[str, Any]:
@@ -215,7 +220,9 @@ def read_columns(columns: Mapping[str, Any]) -> Table:
             rows = [None] * size
         if not is_sequence(rows) or len(rows) != size:
             found = f"{len(rows)} rows" if is_sequence(rows) else f"the single value {rows!r:.80}"
-            raise UnevenColumnsError(f"Column {name!r} has {found}, but the batch has {size} rows. Give it {size}.")
+            raise UnevenColumnsError(
+                f"Column {name!r} has {found}, but the batch has {size} rows. Give it one for each."
+            )
         is_block = backend_of(rows) is not None and getattr(rows.dtype, "kind", "") != "O"
         table[name] = rows if is_block or type(rows) is ListColumn else list(rows)
     return table
@@ -249,7 +256,7 @@ def read_table(
     table = read_features(features, main)
     if concat_columns:
         if isinstance(concat_columns, str):
-            raise ValueError(f"concat_columns={concat_columns!r} is no list of names. Put it in one.")
+            raise ValueError(f"concat_columns={concat_columns!r} must be a list of names. Pass [{concat_columns!r}].")
         taken = {name: table.take_optional(name, None) for name in concat_columns}
         table.media = {name: list(rows) for name, rows in taken.items() if rows is not None}
     if main == "input_ids" and main in table:

@@ -5,12 +5,13 @@ from typing import Any
 
 from .._mirror.options import set_option, settings_of
 from ..attention.forms import FORMS, Form, facts_of, needs_one_row
-from ..backends import preserving_generators
 from ..collators.base import Collator
 from ..columns.errors import warn_once
 from ..data.data_collator import DataCollatorForLanguageModeling
 from ..models import runner_for
 from ..models.choice import CannotRunError, Request, tried_form
+from ..packing.dataset import PackedDataset
+from ..packing.wrappers import find_datasets
 
 _PAD = "Pad instead: leave out padding_free and PackedDataset."
 
@@ -56,15 +57,10 @@ def fit_to_trainer(collator: object, model: object, args: Any, dataset: object) 
 
 
 def _has_packed_rows(dataset: Any) -> bool:
-    """A stream is not read here, since that could use up its rows."""
-    if "seq_lengths" in (getattr(dataset, "column_names", None) or ()):
-        return True
-    is_stream = any(base.__name__ == "IterableDataset" for base in type(dataset).__mro__)
-    if is_stream or not hasattr(dataset, "__len__") or not len(dataset):
-        return False
-    with preserving_generators():
-        first = dataset[0]
-    return isinstance(first, Mapping) and first.get("seq_lengths") is not None
+    """No row is read here, since that could use up a stream or move a transform's generator."""
+    first = dataset[0] if type(dataset) is list and dataset else None
+    names = first if isinstance(first, Mapping) else getattr(dataset, "column_names", None) or ()
+    return "seq_lengths" in names or bool(find_datasets(dataset, PackedDataset))
 
 
 def _autocast_dtype(args: Any) -> str | None:

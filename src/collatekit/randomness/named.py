@@ -32,7 +32,7 @@ class Random:
         ...         return {"input_ids": batch["input_ids"].keep(random.per_token("drop") >= 0.5)}
         >>> tokenizer = collatekit.PreTrainedTokenizerFast.from_pretrained("google-t5/t5-small")
         >>> DropTokens(tokenizer, seed=0, rng="example")([{"input_ids": [5, 6, 7, 8]}])["input_ids"].tolist()
-        [[5, 7]]
+        [[6, 8]]
     """
 
     def __init__(self, ids: Ragged, source: "Keys") -> None:

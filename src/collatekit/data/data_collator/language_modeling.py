@@ -150,7 +150,7 @@ class DataCollatorForLanguageModeling(SeededCollator):
     def _collatekit_batch(self, features: Features, backend: Backend) -> Batched:
         masking = Masking(self)
         settings = masking.settings
-        table = read_table(features)
+        table = read_table(features, pad_values=settings.pad_values)
         id_rows = table.require("input_ids")
         override = masking.override(backend) if self.mlm else None
         supplied = table.discard("labels")  # The labels are made anew below.

@@ -97,7 +97,7 @@ def _are_transcripts(collator: DataCollatorWithPadding, labels: Column | None) -
 
 def _pad(collator: DataCollatorWithPadding, features: Features) -> Batched:
     settings = settings_of(collator)
-    table = read_table(features, main_input(collator.tokenizer), settings.concat_columns)
+    table = read_table(features, main_input(collator.tokenizer), settings.concat_columns, settings.pad_values)
     backend, start = get_backend(collator.return_tensors or "np"), settings.decoder_start_token_id
     rows = table.take("labels") if start is not None or _are_transcripts(collator, table.get("labels")) else None
     batch = pad_by_options(collator, table, collator.return_tensors, ExtraSize())

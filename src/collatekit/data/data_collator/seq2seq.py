@@ -67,7 +67,7 @@ class DataCollatorForSeq2Seq(HasAddedOptions):
         """
         return_tensors = self.return_tensors if return_tensors is None else return_tensors
         backend = get_backend("np" if return_tensors is None else return_tensors)
-        table = read_table(features, main_input(self.tokenizer))
+        table = read_table(features, main_input(self.tokenizer), pad_values=settings_of(self).pad_values)
         name, rows = table.take_labels()
         if rows is None:
             unpadded = table.take("labels")  # beside a `label` that is None

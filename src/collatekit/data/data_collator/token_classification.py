@@ -82,7 +82,8 @@ class DataCollatorForTokenClassification(AnyFrameworkCollator):
         def __call__(self, features: Features, return_tensors: str | None = None) -> BatchEncoding[Any]: ...
 
     def _collatekit_batch(self, features: Features, backend: Backend) -> Batched:
-        settings, table = settings_of(self), read_table(features)
+        settings = settings_of(self)
+        table = read_table(features, pad_values=settings.pad_values)
         name, rows = table.take_labels()
         words = None if settings.word_labels is None else _take_word_ids(table, settings.word_labels, rows is not None)
         batch, layout = pad_with(self, table, backend, ExtraSize(columns=rows is not None), **padding_settings(self))
