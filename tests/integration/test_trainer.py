@@ -1,4 +1,7 @@
+import warnings
+
 import pytest
+import torch
 import transformers
 
 import collatekit
@@ -57,6 +60,31 @@ def test_packed_training_has_the_losses_of_padded_training(host, kind, streamed)
 
 def test_the_boundaries_survive_streaming(host):
     assert host(under_trainer.boundaries_from_a_stream) == [[0, 22, 44, 66]]
+
+
+@pytest.mark.parametrize(
+    ("callback", "workers", "concatenated"), [(True, 0, False), (False, 0, False), (True, 2, False), (True, 0, True)]
+)
+def test_evaluating_on_the_packed_training_set_leaves_its_epoch_alone(host, callback, workers, concatenated):
+    plain, evaluated = host(under_trainer.rows_without_and_with_evaluation, callback, workers, concatenated)
+    assert evaluated == plain and len(set(plain[:20]) & set(plain[20:])) < 5
+    assert [sorted(sum(epoch, ())) for epoch in (plain[:20], plain[20:])] == [list(range(40))] * 2
+
+
+def test_a_split_of_packed_rows_gets_a_warning_and_its_held_out_examples_are_not_trained_on(tmp_path):
+    run, rows = under_trainer.packed_trainer(tmp_path, lambda packed: torch.utils.data.random_split(packed, [14, 6])[0])
+    with pytest.warns(UserWarning, match="random_split.*Split the examples first"):
+        run.train()
+    assert len(rows) == 28 and len(set(sum(rows, ()))) == 28
+
+
+def test_examples_that_were_split_first_get_new_rows_and_no_warning(tmp_path):
+    examples = [[5 + number, 60, 61, 3] for number in range(40)]
+    part = torch.utils.data.random_split(examples, [28, 12])[0]
+    run, rows = under_trainer.packed_trainer(tmp_path, lambda _: collatekit.PackedDataset(part, 8))
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        run.train()
+    assert set(sum(rows, ())) == set(part.indices) and len(set(rows)) > 20
 
 
 def test_the_callback_says_when_it_cannot_reach_a_collator(tokenizer, tmp_path):

@@ -148,3 +148,32 @@ def boundaries_from_a_stream():
             model, arguments(folder, max_steps=1, per_device_train_batch_size=3), collator, data
         ).train()
     return lists(seen)
+
+
+def packed_trainer(folder, wrap=lambda packed: packed, callback=True, **settings):
+    """A trainer on 40 examples whose first token is their number, and the list of the examples in each trained row."""
+    packed = collatekit.PackedDataset([[5 + number, 60, 61, 3] for number in range(40)], 8)
+    model, rows = llama(), []
+    collator = collatekit.DataCollatorForCausalLM(tiny_tokenizer(transformers), attention="positions")
+
+    def record(model, args, batch):
+        if model.training:
+            rows.extend(tuple(row) for row in lists(batch["input_ids"][:, ::4] - 5))
+
+    model.register_forward_pre_hook(record, with_kwargs=True)
+    settings = arguments(folder, num_train_epochs=2, per_device_train_batch_size=2, **settings)
+    callbacks = [collatekit.EpochCallback()] * callback
+    return transformers.Trainer(model, settings, collator, wrap(packed), packed, callbacks=callbacks), rows
+
+
+def rows_without_and_with_evaluation(callback, workers, concatenated):
+    """The rows of two epochs. The training set is the evaluation set too."""
+    settings = {"dataloader_num_workers": workers, "dataloader_persistent_workers": workers > 0, "eval_steps": 3}
+    settings |= {"wrap": lambda packed: torch.utils.data.ConcatDataset([packed])} if concatenated else {}
+    runs = []
+    for strategy in ("no", "steps"):
+        with tempfile.TemporaryDirectory() as folder:
+            run, rows = packed_trainer(folder, callback=callback, eval_strategy=strategy, **settings)
+            run.train()
+        runs.append(rows)
+    return runs

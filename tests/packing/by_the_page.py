@@ -33,8 +33,8 @@ def permutation(seed, epoch, use):
     return permute
 
 
-def best_fit(lengths, capacity):
-    rows = []
+def best_fit(lengths, capacity, rows=()):
+    rows = list(rows)
     for length in sorted(lengths, reverse=True):
         fitting = [row for row in rows if sum(row) + length <= capacity]
         if fitting:
@@ -55,22 +55,34 @@ def triples_first(lengths, capacity):
         left -= Counter(row)
 
 
-def lengths_in_rows(lengths, capacity):
-    positive = [length for length in lengths if length]
-    rows, other = best_fit(positive, capacity), triples_first(positive, capacity)
+def tight(lengths, capacity):
+    rows, other = best_fit(lengths, capacity), triples_first(lengths, capacity)
     bound = max(-(-sum(lengths) // capacity), sum(2 * length > capacity for length in lengths))
-    if capacity <= 131_072 and 100 * len(rows) > 101 * bound and len(other) < len(rows):
-        rows = other
+    return other if capacity <= 131_072 and 100 * len(rows) > 101 * bound and len(other) < len(rows) else rows
+
+
+def mixed(lengths, capacity):
+    rows = [[] for _ in tight(lengths, capacity)]
+    for length in sorted(lengths, reverse=True):
+        min(rows, key=sum).append(length)
+    if all(sum(row) <= capacity for row in rows):
+        return rows
+    taken = [row.pop(1 + number % (len(row) - 1)) for number, row in enumerate(rows) if len(row) > 1]
+    return best_fit(taken, capacity, sorted(rows, key=lambda row: capacity - sum(row)))
+
+
+def lengths_in_rows(lengths, capacity, plan):
+    rows = {"tight": tight, "mixed": mixed}[plan]([length for length in lengths if length], capacity)
     for number in range(lengths.count(0)):
         rows = rows or [[]]
         rows[number % len(rows)].append(0)
-    return rows
+    return [sorted(row, reverse=True) for row in rows]
 
 
-def rows(lengths, capacity, seed=None, epoch=0):
+def rows(lengths, capacity, seed=None, epoch=0, plan="tight"):
     line = sorted(range(len(lengths)), key=permutation(seed, epoch, 1))
     lines = {length: iter([index for index in line if lengths[index] == length]) for length in set(lengths)}
-    filled = [[next(lines[length]) for length in row] for row in lengths_in_rows(lengths, capacity)]
+    filled = [[next(lines[length]) for length in row] for row in lengths_in_rows(lengths, capacity, plan)]
     return [filled[number] for number in sorted(range(len(filled)), key=permutation(seed, epoch, 2))]
 
 

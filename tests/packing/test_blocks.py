@@ -2,6 +2,8 @@
 
 import datasets
 import numpy as np
+import pandas
+import polars
 import pyarrow
 import pytest
 
@@ -10,6 +12,8 @@ from collatekit.columns.values import ListColumn
 from tests.data_collator.test_stored_rows import collate, every_collator
 from tests.packing.test_dataset import COLLATOR, ROWS, by_id
 from tests.support import described, lists, rows_of
+
+pytestmark = pytest.mark.filterwarnings("ignore::collatekit.packing.pieces.PackingWarning")
 
 COLUMNS = {name: [row[name] for row in ROWS] for name in ROWS[0]}
 KINDS = {
@@ -20,6 +24,8 @@ KINDS = {
     "table": pyarrow.table,
     "chunks": lambda columns: pyarrow.Table.from_batches(pyarrow.table(columns).to_batches(7)),
     "batch": pyarrow.record_batch,
+    "pandas": pandas.DataFrame,
+    "polars": polars.DataFrame,
 }
 
 
@@ -27,6 +33,8 @@ def packed_rows(kind, columns, *args, **options):
     given = KINDS[kind](columns)
     packed = collatekit.pack(given, *args, **options)
     assert type(packed) is type(given)
+    if kind in ("pandas", "polars"):
+        packed = {name: packed[name].to_list() for name in packed.columns}
     return rows_of(**packed) if isinstance(packed, dict) else packed.to_pylist()
 
 
@@ -37,12 +45,20 @@ def examples(rows):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize(("width", "overflow"), [(64, "error"), (20, "truncate"), (9, "split")])
-def test_a_block_holds_the_examples_of_a_packed_dataset(kind, width, overflow):
-    rows, dataset = (
-        packed_rows(kind, COLUMNS, width, overflow=overflow),
-        collatekit.PackedDataset(ROWS, width, overflow=overflow),
-    )
+@pytest.mark.parametrize(
+    ("width", "overflow", "plan"),
+    [
+        (64, "error", "tight"),
+        (64, "error", "mixed"),
+        (20, "drop", "mixed"),
+        (20, "truncate", "tight"),
+        (9, "split", "tight"),
+    ],
+)
+def test_a_block_holds_the_examples_of_a_packed_dataset(kind, width, overflow, plan):
+    rows = packed_rows(kind, COLUMNS, width, overflow=overflow, plan=plan)
+    dataset = collatekit.PackedDataset(ROWS, width, overflow=overflow, plan=plan)
+    assert sorted(row["seq_lengths"] for row in rows) == sorted(row["seq_lengths"] for row in dataset)
     assert len(rows) == len(dataset) and max(len(row["input_ids"]) for row in rows) <= width
     assert sorted(examples(rows), key=repr) == sorted(by_id(dataset), key=repr)
 
@@ -53,7 +69,7 @@ def test_padding_empty_examples_and_empty_blocks(kind):
     columns["offset_mapping"] = [[[0, 0], [0, 1], [2, 3]], [], [[4, 5], [0, 0]]]
     assert packed_rows(kind, columns, 4) == [
         {"input_ids": [5, 6, 7], "attention_mask": [1, 1, 1], "offset_mapping": [[0, 1], [2, 3], [4, 5]]}
-        | {"seq_lengths": [2, 1, 0], "position_ids": [0, 1, 0]}
+        | {"seq_lengths": [2, 1], "position_ids": [0, 1, 0]}
     ]
     assert collatekit.pack({"input_ids": []}, 4) == {"input_ids": [], "seq_lengths": [], "position_ids": []}
     assert collatekit.pack(pyarrow.table(columns).slice(0, 0), 4).num_rows == 0
@@ -63,15 +79,64 @@ def test_padding_empty_examples_and_empty_blocks(kind):
 @pytest.mark.parametrize(
     ("columns", "message"),
     [
-        ({"input_ids": [[5], [5] * 9]}, "row 1: length 9, over the 4 that fit"),
-        ({"text": ["a"]}, "'input_ids' is missing"),
-        ({"input_ids": [[5], None]}, "'input_ids', row 1: None"),
-        ({"input_ids": [[5], [6]], "completion_mask": [[1], [1, 1]]}, "'completion_mask', row 1: length 2"),
+        ({"input_ids": [[5], [5] * 9]}, "row 1 has 9 tokens, but a packed row has room for 4"),
+        ({"text": ["a"]}, "has no 'input_ids'"),
+        ({"input_ids": [[5], None]}, "row 1 has input_ids=None"),
+        (
+            {"input_ids": [[5], [6]], "completion_mask": [[1], [1, 1]]},
+            "row 1 has 1 tokens, but its 'completion_mask' has length 2",
+        ),
     ],
 )
 def test_mistakes_are_named(kind, columns, message):
     with pytest.raises(ValueError, match=message):
         packed_rows(kind, columns, 4)
+
+
+@pytest.mark.parametrize("kind", ["lists", "table"])
+@pytest.mark.parametrize("overflow", ["error", "split"])
+def test_empty_examples_leave_no_zero_that_trl_would_join_examples_at(kind, overflow):
+    from trl.trainer.sft_trainer import DataCollatorForLanguageModeling
+
+    columns = {"input_ids": [[5, 6], [], [7, 8, 9], [4], []], "id": [0, 1, 2, 3, 4]}
+    rows = packed_rows(kind, columns, 4, overflow=overflow)
+    assert [(row["id"], row["seq_lengths"]) for row in rows] == [([2, 3], [3, 1]), ([0], [2])]
+    batch = DataCollatorForLanguageModeling(0, padding_free=True)(rows)
+    assert lists(batch["position_ids"]) == [[0, 1, 2, 0, 0, 1]]
+
+
+@pytest.mark.parametrize("kind", ["lists", "table"])
+@pytest.mark.parametrize("ids", [[[], []], [[5] * 9, []]])
+def test_a_block_of_which_nothing_is_left_has_no_rows(kind, ids):
+    assert packed_rows(kind, {"input_ids": ids, "text": ["a", "b"]}, 4, overflow="drop") == []
+
+
+def test_a_stream_of_blocks_is_reported_once(monkeypatch):
+    monkeypatch.setattr("collatekit.packing.blocks._reported", set())
+    with pytest.warns(UserWarning) as caught:
+        for length in (6, 7, 8):
+            collatekit.pack({"input_ids": [[5] * length, [6, 7], []]}, 4, overflow="truncate")
+        collatekit.pack({"input_ids": [[5] * 9, [6]]}, 4, overflow="truncate")
+    assert [str(warning.message).partition(" These")[0] for warning in caught] == [
+        "pack truncated 1 of 3 examples for being longer than 4 tokens. That leaves out 2 of 8 tokens (25.0%).",
+        "pack dropped 1 of 3 examples for having no tokens.",
+        "pack truncated 1 of 2 examples for being longer than 4 tokens. That leaves out 5 of 10 tokens (50.0%).",
+    ]
+    assert {warning.filename for warning in caught} == {__file__}
+
+
+@pytest.mark.parametrize(
+    ("columns", "options", "message"),
+    [
+        ({"input_ids": [5, 6]}, {}, "batched=True"),
+        ([{"input_ids": [5]}], {}, "got a list.*PackedDataset"),
+        ({"input_ids": [[5]]}, {"plan": "loose"}, "plan='loose'"),
+        ({"input_ids": [[5]]}, {"overflow": "wrap"}, "overflow='wrap'"),
+    ],
+)
+def test_wrong_calls_are_explained(columns, options, message):
+    with pytest.raises(ValueError, match=message):
+        collatekit.pack(columns, 4, **options)
 
 
 @pytest.mark.parametrize("streamed", [False, True])

@@ -1,19 +1,27 @@
 import collections
 import pickle
+import warnings
+import weakref
 
 import datasets
 import numpy as np
 import pandas
+import polars
 import pyarrow
 import pytest
 import torch
-from torch.utils.data import DataLoader
+from torch.utils.data import ConcatDataset, DataLoader, StackDataset, Subset
 
 import collatekit
 from collatekit import DataCollatorForCausalLM as Causal
 from collatekit import PackedDataset
+from collatekit.packing.plan import Plan
+from collatekit.packing.wrappers import find_datasets
 from tests.collators.kinds import TOKENIZER, DropWords
 from tests.support import lists, random_rows, rows_of, run_python, unpadded
+from utils.releases import ROOT
+
+pytestmark = pytest.mark.filterwarnings("ignore::collatekit.packing.pieces.PackingWarning")
 
 ROWS = [
     row | {"completion_mask": [token % 2 for token in row["input_ids"]], "id": index, "text": f"t{index}"}
@@ -41,14 +49,16 @@ def neighbours(packed):
     return [frozenset(item["id"]) for item in packed]
 
 
-def test_every_example_is_in_one_row_in_each_epoch_with_new_neighbours():
-    packed, seen = PackedDataset(ROWS, 64), []
+@pytest.mark.parametrize("plan", ["tight", "mixed"])
+def test_every_example_is_in_one_row_in_each_epoch_with_new_neighbours(plan):
+    packed, seen = PackedDataset(ROWS, 64, plan=plan), []
     for epoch in range(3):
         packed.set_epoch(epoch)
         assert by_id(packed) == ROWS and max(len(item["input_ids"]) for item in packed) <= 64
         seen.append(neighbours(packed))
     assert {len(rows) for rows in seen} == {len(packed)} and len(set(seen[0]) & set(seen[1])) < len(packed) / 10
-    assert neighbours(PackedDataset(ROWS, 64)) == seen[0] != neighbours(PackedDataset(ROWS, 64, seed=1))
+    assert neighbours(PackedDataset(ROWS, 64, plan=plan)) == seen[0]
+    assert neighbours(PackedDataset(ROWS, 64, plan=plan, seed=1)) != seen[0]
     assert neighbours(pickle.loads(pickle.dumps(packed))) == seen[2]
 
 
@@ -58,6 +68,9 @@ def test_indices_and_the_repr():
     assert lists(packed[-1]) == lists(packed[np.int64(1)]) and not isinstance(packed[0], dict)
     with pytest.raises(IndexError, match="no row 2"):
         packed[2]
+    with pytest.raises(IndexError, match="no row -3"):
+        packed[-3]
+    assert lists(packed[-2]) == lists(packed[0]) and packed.__getitems__([]) == []
     assert list(PackedDataset([], 10)) == []
 
 
@@ -122,8 +135,12 @@ def test_an_objective_that_adds_tokens_reserves_room():
 
 @pytest.mark.parametrize("wrap", [list, datasets.Dataset.from_list])
 def test_overflow(wrap):
-    with pytest.raises(ValueError, match=r"row 0: length 28, over the 20 that fit, as are 1\d\d of the 300 rows"):
+    with pytest.raises(
+        ValueError, match=r"row 0 has 28 tokens, but a packed row has room for 20 .too long: 127 of 300"
+    ):
         PackedDataset(wrap(ROWS), 20)
+    short = [row for row in ROWS if len(row["input_ids"]) <= 20]
+    assert by_id(PackedDataset(wrap(ROWS), 22, overflow="drop", reserve=2)) == short
     cut = [row | {name: row[name][:20] for name in ("input_ids", "completion_mask")} for row in ROWS]
     assert by_id(PackedDataset(wrap(ROWS), 20, overflow="truncate")) == cut
     pieces = collections.Counter(
@@ -189,7 +206,7 @@ def test_given_lengths_skip_the_scan_and_are_checked():
     rows, lengths = Counted(ROWS), [len(row["input_ids"]) for row in ROWS]
     packed = PackedDataset(rows, 64, lengths=lengths)
     assert rows.reads <= 64 and by_id(packed) == ROWS
-    with pytest.raises(ValueError, match="row 0: length 28, but it was planned with 3"):
+    with pytest.raises(ValueError, match="row 0 has 28 tokens, but it was planned with 3"):
         list(PackedDataset(rows, 64, lengths=[3, *lengths[1:]]))
 
 
@@ -205,14 +222,16 @@ def test_a_long_scan_shows_progress(monkeypatch, capsys):
     ("rows", "options", "message"),
     [
         (ROWS, {"overflow": "wrap"}, "overflow='wrap'"),
+        (ROWS, {"plan": "loose"}, "plan='loose'"),
+        (ROWS, {"reserve": -1}, "reserve=-1"),
         (ROWS, {"reserve": 64}, "reserve=64"),
-        (ROWS, {"lengths": [1]}, "1 entries, but the dataset 300"),
+        (ROWS, {"lengths": [1]}, "1 entries, but the dataset has 300"),
         (ROWS, {"seed": None}, "seed=None"),
         (iter(ROWS), {}, "collatekit.pack"),
-        ([{"text": "a"}], {}, "'input_ids', row 0.*Tokenize"),
-        ([ROWS[0], {"input_ids": None}], {}, "'input_ids', row 1: None"),
+        ([{"text": "a"}], {}, "row 0 has no 'input_ids'.*Tokenize"),
+        ([ROWS[0], {"input_ids": None}], {}, "row 1 has input_ids=None"),
         ([{"input_ids": [5], "seq_lengths": [1]}], {}, "packed already"),
-        ([ROWS[0], ROWS[1] | {"completion_mask": [1]}], {}, "'completion_mask', row 1: length 1"),
+        ([ROWS[0], ROWS[1] | {"completion_mask": [1]}], {}, "row 1 .* 'completion_mask' has length 1"),
     ],
 )
 def test_mistakes_are_named(rows, options, message):
@@ -241,7 +260,147 @@ def test_no_error_advises_padding_the_lengths(tokenizer):
         collatekit.DataCollatorWithPadding(tokenizer)(rows_of(input_ids=[[5, 6], [7]], seq_lengths=[[1, 1], [1]]))
 
 
-@pytest.mark.parametrize("form", [dict, pandas.DataFrame, pyarrow.table])
+@pytest.mark.parametrize("form", [dict, pandas.DataFrame, polars.DataFrame, pyarrow.table, pyarrow.record_batch])
 def test_columns_and_tables_are_datasets_too(form):
     columns = form({name: [row[name] for row in ROWS] for name in ROWS[0]})
     assert lists(list(PackedDataset(columns, 64))) == lists(list(PackedDataset(ROWS, 64)))
+
+
+def test_the_plan_decides_whether_short_examples_share_rows_with_long_ones():
+    rows = [[5] * 8] * 3 + [[6] * 2] * 12
+    tight, mixed = (
+        sorted(row["seq_lengths"] for row in PackedDataset(rows, 16, **options)) for options in ({}, {"plan": "mixed"})
+    )
+    assert tight == [[2] * 8, [8, 2, 2, 2, 2], [8, 8]] and mixed == [[8, 2, 2, 2, 2]] * 3
+
+
+@pytest.mark.parametrize(
+    ("overflow", "verb", "effect", "examples"),
+    [
+        ("drop", "dropped", "That leaves out 14 of 20 tokens (70.0%).", 2),
+        ("truncate", "truncated", "That leaves out 6 of 20 tokens (30.0%).", 4),
+        ("split", "split", "That made 5 pieces, which hold 14 of 20 tokens (70.0%).", 4),
+    ],
+)
+def test_one_warning_says_what_overflow_did(overflow, verb, effect, examples):
+    with pytest.warns(UserWarning) as caught:
+        packed = PackedDataset([[5] * 9, [6] * 4, [7] * 5, [8] * 2], 5, overflow=overflow, reserve=1)
+        packed.set_epoch(1)
+        list(pickle.loads(pickle.dumps(packed)))
+    expected = f"PackedDataset {verb} 2 of 4 examples for being longer than 4 tokens. {effect}"
+    assert [(str(warning.message), warning.filename) for warning in caught] == [(expected, __file__)]
+    assert repr(packed).startswith(f"PackedDataset({examples} examples")
+    found = packed._too_long()
+    assert (found.overflow, found.examples.tolist()) == (overflow, [0, 2])
+    assert packed._splits_examples == (overflow == "split")
+    with warnings.catch_warnings(action="error"):
+        assert PackedDataset([[5] * 4], 4, overflow=overflow)._too_long() is None
+
+
+def test_empty_examples_get_a_warning_unless_the_collator_adds_tokens():
+    with pytest.warns(UserWarning, match="1 of 3 examples have no tokens"):
+        PackedDataset([[5], [], [6]], 4)
+    with warnings.catch_warnings(action="error"):
+        PackedDataset([[5], [], [6]], 4, reserve=1)
+
+
+@pytest.mark.parametrize("overflow", ["drop", "truncate", "split"])
+def test_the_audit_can_ask_what_a_row_holds(overflow):
+    packed = PackedDataset(ROWS, 20, overflow=overflow)
+    packed.set_epoch(2)
+    for index, row in enumerate(examples_in(packed)):
+        pieces = packed._row_contents(index)
+        stored = [packed._example(piece.example)["input_ids"] for piece in pieces]
+        assert [piece.total for piece in pieces] == list(map(len, stored))
+        cuts = [ids[piece.start : piece.stop] for piece, ids in zip(pieces, stored, strict=True)]
+        assert cuts == [example["input_ids"] for example in row]
+
+
+def test_packed_datasets_are_found_inside_wrappers():
+    one, two, three = (PackedDataset([[5]], 4) for _ in range(3))
+    outer = ConcatDataset([one, Subset(ConcatDataset([two, [1]]), [0]), two, StackDataset(a=three), three, one])
+    assert find_datasets(outer, PackedDataset) == [(one, False), (two, True), (three, False)]
+    assert find_datasets(ConcatDataset([one, Subset(one, [0])]), PackedDataset) == [(one, True)]
+    assert find_datasets(ROWS, PackedDataset) == []
+
+
+class CountsItems(PackedDataset):
+    def __getitem__(self, index):
+        row = super().__getitem__(index)
+        return row | {"calls": row.get("calls", 0) + 1}
+
+
+class CountsBatches(PackedDataset):
+    def __getitems__(self, indices):
+        return [row | {"calls": row.get("calls", 0) + 1} for row in super().__getitems__(indices)]
+
+
+class CountsBoth(CountsItems, CountsBatches):
+    pass
+
+
+@pytest.mark.parametrize("kind", [CountsItems, CountsBatches, CountsBoth])
+def test_a_subclass_changes_each_row_once_however_it_is_asked_for(kind):
+    packed, expected = kind(ROWS[:20], 64), [row | {"calls": 1} for row in lists(list(PackedDataset(ROWS[:20], 64)))]
+    for data in (packed, Subset(packed, range(len(packed)))):
+        assert lists([row for batch in DataLoader(data, 3, collate_fn=list) for row in batch]) == expected
+    assert lists(list(packed)) == expected
+
+
+def test_an_epoch_is_arranged_once_and_freed_before_the_next(monkeypatch):
+    packed, made, alive, arrange = PackedDataset(ROWS, 64), [], [], Plan.arrange
+
+    def watched(*arguments):
+        alive.append([reference() is not None for reference in made])
+        made.append(weakref.ref(rows := arrange(*arguments)))
+        return rows
+
+    monkeypatch.setattr(Plan, "arrange", watched)
+    before = pickle.dumps(packed)
+    list(packed)
+    assert pickle.dumps(packed) == before
+    packed.set_epoch(1)
+    list(packed)
+    assert alive == [[], [False]]
+
+
+def test_a_seed_that_is_assigned_later_counts():
+    packed = PackedDataset(ROWS, 64)
+    packed[0]
+    packed.seed = 1
+    assert neighbours(packed) == neighbours(PackedDataset(ROWS, 64, seed=1))
+
+
+STORED = pickle.loads((ROOT / "tests/stored/packed-datasets-0.2.0.pickle").read_bytes())
+
+
+@pytest.mark.parametrize("name", STORED)
+def test_pickles_of_release_0_2_0_give_their_rows(name):
+    pickled, rows = STORED[name]
+    packed = pickle.loads(pickled)
+    assert lists(list(packed)) == rows == lists(list(pickle.loads(pickle.dumps(packed))))
+    assert sum(piece.stop - piece.start for piece in packed._row_contents(0)) == len(rows[0]["input_ids"])
+
+
+def test_a_second_accelerate_loader_does_not_change_the_epoch_under_the_first():
+    from accelerate.data_loader import prepare_data_loader
+
+    packed, other, expected = (PackedDataset(ROWS[:40], 64) for _ in range(3))
+    train, evaluation, unrelated = (
+        prepare_data_loader(DataLoader(data, collate_fn=neighbours), num_processes=1, process_index=0)
+        for data in (packed, packed, other)
+    )
+    for epoch in range(3):  # Each loader sets the epoch to the number of its own passes.
+        expected.set_epoch(epoch)
+        seen = []
+        for batch in train:
+            seen += batch
+            list(evaluation)
+        assert seen == neighbours(expected)
+    abandoned = iter(train)
+    next(abandoned)
+    packed.set_epoch(2)
+    assert neighbours(packed) == neighbours(expected)
+    unrelated.iteration = train.iteration = 1
+    expected.set_epoch(1)
+    assert [row for [row] in unrelated] == neighbours(expected) == [row for [row] in train]

@@ -4,7 +4,7 @@ import tracemalloc
 import numpy as np
 import pytest
 
-from collatekit.packing.plan import Plan
+from collatekit.packing.plan import Plan, rows_needed
 from utils.benchmark import planning
 from utils.benchmark.planning import CAPACITY, chat_lengths
 
@@ -32,11 +32,12 @@ def neighbours(arrangement):
     ],
     ids=["chat", "triples", "distinct", "vast"],
 )
-def test_every_example_is_in_one_row_that_holds_it(lengths, capacity):
-    plan = Plan(lengths, capacity)
+@pytest.mark.parametrize("kind", ["tight", "mixed"])
+def test_every_example_is_in_one_row_that_holds_it(lengths, capacity, kind):
+    plan = Plan(lengths, capacity, kind)
     for arrangement in (plan.in_order(), plan.arrange(0, 0), plan.arrange(-1, 2**32 - 1)):
         assert_valid(arrangement, lengths, capacity)
-        assert len(arrangement) == len(plan) == len(Plan(lengths[::-1], capacity))
+        assert len(arrangement) == len(plan) == len(Plan(lengths[::-1], capacity, kind))
 
 
 def test_rows_and_flat_agree_and_cannot_be_written_to():
@@ -51,8 +52,9 @@ def test_rows_and_flat_agree_and_cannot_be_written_to():
         rows[0][0] = 0
 
 
-def test_no_lengths_give_no_rows():
-    plan = Plan(np.zeros(0, np.int64), 8)
+@pytest.mark.parametrize("kind", ["tight", "mixed"])
+def test_no_lengths_give_no_rows(kind):
+    plan = Plan(np.zeros(0, np.int64), 8, kind)
     assert len(plan) == 0 and [part.tolist() for part in plan.arrange(0, 0).flat()] == [[], []]
 
 
@@ -103,6 +105,20 @@ def test_the_plan_keeps_its_own_lengths():
 def test_a_million_chat_lengths_come_close_to_the_bound():
     lengths = chat_lengths(1_000_000)
     assert len(Plan(lengths, CAPACITY)) <= 1.0003 * lengths.sum() / CAPACITY
+
+
+@pytest.mark.parametrize("count", [10_000, 100_000])
+def test_mixed_steps_see_both_tasks_for_few_more_rows(count):
+    lengths, is_short = planning.two_tasks(count)
+    tight, mixed = (planning.mixing(lengths, is_short, kind) for kind in ("tight", "mixed"))
+    assert mixed.steps_without_a_task <= 0.01 < 0.3 < tight.steps_without_a_task
+    assert mixed.spread_of_examples <= 0.3 < tight.spread_of_examples and mixed.rows <= 1.005 * tight.rows
+    assert len(Plan(chat_lengths(count), CAPACITY, "mixed")) <= 1.015 * len(Plan(chat_lengths(count), CAPACITY))
+
+
+@pytest.mark.parametrize(("histogram", "rows"), [({}, 0), ({0: 3}, 1), ({3: 2, 0: 1, 5: 2}, 2)])
+def test_rows_needed_takes_lengths_in_any_order(histogram, rows):
+    assert rows_needed(histogram, 8) == rows
 
 
 def test_triples_save_rows_over_best_fit():

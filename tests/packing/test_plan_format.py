@@ -14,13 +14,14 @@ from tests.packing import by_the_page
 from utils.releases import ROOT
 
 STORED = json.loads((ROOT / "tests/stored/plans-v1.json").read_text())
+MIXED = json.loads((ROOT / "tests/stored/plans-mixed-v1.json").read_text())
 SEEDS, EPOCHS = st.integers(-(2**63), 2**64 - 1), st.integers(0, 2**32 - 1)
 
 
-def rows(lengths, capacity, seed=None, epoch=0):
-    plan = Plan(np.array(lengths, np.int64), capacity)
-    arrangement = plan.in_order() if seed is None else plan.arrange(seed, epoch)
-    return [arrangement.row(index).tolist() for index in range(len(plan))]
+def rows(lengths, capacity, seed=None, epoch=0, plan="tight"):
+    planned = Plan(np.array(lengths, np.int64), capacity, plan)
+    arrangement = planned.in_order() if seed is None else planned.arrange(seed, epoch)
+    return [arrangement.row(index).tolist() for index in range(len(planned))]
 
 
 def batches(lengths, max_tokens, epoch, **options):
@@ -29,15 +30,16 @@ def batches(lengths, max_tokens, epoch, **options):
     return list(sampler)
 
 
-def digest_of_a_large_plan(count, shortest, longest, capacity):
+def digest_of_a_large_plan(count, shortest, longest, capacity, plan="tight"):
     words = np.frombuffer(hashlib.shake_128(b"lengths").digest(4 * count), "<u4")
-    plan = rows(shortest + words % (longest - shortest + 1), capacity, seed=1, epoch=2)
-    return hashlib.sha256(json.dumps(plan).encode()).hexdigest()
+    planned = rows(shortest + words % (longest - shortest + 1), capacity, seed=1, epoch=2, plan=plan)
+    return hashlib.sha256(json.dumps(planned).encode()).hexdigest()
 
 
 @pytest.mark.parametrize("implementation", [rows, by_the_page.rows])
 def test_frozen_rows(implementation):
-    assert [implementation(**case["given"]) for case in STORED["rows"]] == [case["gives"] for case in STORED["rows"]]
+    cases = STORED["rows"] + MIXED["rows"]
+    assert [implementation(**case["given"]) for case in cases] == [case["gives"] for case in cases]
 
 
 @pytest.mark.parametrize("implementation", [batches, by_the_page.batches])
@@ -46,7 +48,7 @@ def test_frozen_batches(implementation):
     assert [implementation(**case["given"]) for case in cases] == [case["gives"] for case in cases]
 
 
-@pytest.mark.parametrize("case", STORED["digests"], ids=lambda case: str(case["given"]["longest"]))
+@pytest.mark.parametrize("case", STORED["digests"] + MIXED["digests"], ids=lambda case: str(case["given"]["longest"]))
 def test_frozen_large_plans(case):
     assert digest_of_a_large_plan(**case["given"]) == case["gives"]
 
@@ -55,6 +57,23 @@ def test_frozen_large_plans(case):
 def test_rows_follow_the_page(data, capacity, seed, epoch):
     lengths = data.draw(st.lists(st.integers(0, capacity), max_size=80))
     assert rows(lengths, capacity, seed, epoch) == by_the_page.rows(lengths, capacity, seed, epoch)
+
+
+@given(st.data(), st.integers(1, 70), st.none() | SEEDS, EPOCHS)
+def test_mixed_rows_follow_the_page(data, capacity, seed, epoch):
+    lengths = data.draw(st.lists(st.integers(0, capacity), max_size=80))
+    assert rows(lengths, capacity, seed, epoch, "mixed") == by_the_page.rows(lengths, capacity, seed, epoch, "mixed")
+
+
+def test_mixed_rows_follow_the_page_where_rows_are_added():
+    random, added = np.random.default_rng(0), 0
+    for seed in range(60):
+        capacity = int(random.integers(20, 300))
+        lengths = random.integers(random.integers(1, capacity // 4), capacity * 2 // 3, 120).tolist()
+        planned = rows(lengths, capacity, seed, plan="mixed")
+        assert planned == by_the_page.rows(lengths, capacity, seed, plan="mixed")
+        added += len(planned) > len(rows(lengths, capacity))
+    assert added > 10
 
 
 def test_rows_follow_the_page_where_triples_compete():

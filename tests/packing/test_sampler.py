@@ -101,7 +101,7 @@ def test_it_imports_no_framework():
         ({"rank": -1}, "rank=-1 is not valid"),
         ({"world_size": 0}, "world_size=0 is not valid"),
         ({"pad_to_multiple_of": 0}, "pad_to_multiple_of=0 is not valid"),
-        ({"pad_to_multiple_of": 64}, "pad_to_multiple_of=64 is over max_tokens=40"),
+        ({"pad_to_multiple_of": 64}, "pad_to_multiple_of=64 is more than max_tokens=40"),
         ({"epoch": -1}, "epoch=-1 is not valid"),
         ({"lengths": [3, 41, 50]}, "2 of the 3 examples. The first is example 1, of 41 tokens. Pass max_tokens=50"),
         ({"lengths": [3, 33], "pad_to_multiple_of": 16}, "33 tokens, or 48 once padded. Pass max_tokens=48"),
@@ -167,8 +167,8 @@ def test_a_state_of_other_batches_is_refused(other):
 @pytest.mark.parametrize(
     ("state", "message"),
     [
-        (None, "is no state"),
-        ({"epoch": 0}, "is no state"),
+        (None, "is not the state"),
+        ({"epoch": 0}, "is not the state"),
         (sampler().state_dict() | {"batches": 99}, "batches=99 is past"),
         (sampler().state_dict() | {"batches": -1}, "batches=-1 is not valid"),
         (sampler().state_dict() | {"epoch": 2**32}, "32 bits"),

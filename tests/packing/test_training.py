@@ -14,9 +14,9 @@ pytestmark = pytest.mark.slow
 @pytest.mark.parametrize("version", ["4.57.6", "5.27.1"])
 def test_a_run_resumed_in_mid_epoch_ends_on_identical_weights(version, tmp_path):
     with Remote(environment(version, overlay=True) | {"OMP_NUM_THREADS": "1"}) as host:
-        for workers in (0, 2):
+        for workers, plan in [(0, "tight"), (2, "mixed")]:
             options = {"dataloader_num_workers": workers, "dataloader_persistent_workers": workers > 0}
-            train = functools.partial(train_packed.train, **options)
+            train = functools.partial(train_packed.train, plan=plan, **options)
             (whole, weights), resumed = (host(train, tmp_path, 1, at) for at in (None, str(tmp_path / "checkpoint-7")))
             assert resumed == (whole[7:], weights)
     steps = len(whole) // 3

@@ -21,10 +21,10 @@ ROWS = [
 GLOBAL_BATCH = 4
 
 
-def train(folder, ranks=1, checkpoint=None, **settings):
+def train(folder, ranks=1, checkpoint=None, plan="mixed", **settings):
     """The labels of each step's rows, and the weights."""
     model, seen = llama(), []
-    packed = collatekit.PackedDataset(datasets.Dataset.from_list(ROWS), 32)
+    packed = collatekit.PackedDataset(datasets.Dataset.from_list(ROWS), 32, plan=plan)
     collator = collatekit.DataCollatorForCausalLM(tiny_tokenizer(transformers), model=model)
     model.register_forward_pre_hook(lambda _, args, batch: seen.append(lists(batch["labels"])), with_kwargs=True)
     settings |= {"per_device_train_batch_size": GLOBAL_BATCH // ranks, "save_strategy": "steps", "save_steps": 7}

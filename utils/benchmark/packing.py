@@ -1,9 +1,9 @@
-"""Packed data against its targets: `pack`, batches from a `datasets.Dataset`, and training."""
+"""The speed of packed data: `pack`, batches from a `datasets.Dataset`, and training."""
 
 import collections
 import functools
 import importlib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -11,8 +11,10 @@ import numpy as np
 import collatekit
 from collatekit.backends import Array
 
-from .planning import CAPACITY, best_seconds, chat_lengths
+from .planning import CAPACITY, best_seconds, chat_lengths, seconds_in_turns, table, with_range
 from .workloads import tokenizer
+
+_HEADER = ["Work", "Ours", "Against", "Times as fast, with the range"]
 
 
 def _dataset(lengths: Array, vocabulary: int = 30_000) -> Any:
@@ -28,40 +30,35 @@ def _dataset(lengths: Array, vocabulary: int = 30_000) -> Any:
     return datasets.Dataset(arrow.Table.from_batches(table.to_batches(1000)), fingerprint="tokens")
 
 
-def _ratio(work: str, ours: float, theirs: float, peer: str, target: float, unit: str = "s") -> str:
-    ratio = theirs / ours if unit == "s" else ours / theirs
-    cells = f"{ours:.3g} {unit}, {ratio:.1f} times as fast", f"{theirs:.3g} {unit}, {peer}"
-    return f"| {work} | {' | '.join(cells)} | {target} times{'' if ratio >= target else ' **missed**'} |"
+def _cells(work: str, seconds: Array, peer: str, tokens: int) -> list[str]:
+    """`seconds` has our time and the peer's, for each round."""
+    ours, theirs = (f"{tokens / np.median(own):,.0f} tokens/s" for own in seconds.T)
+    return [work, ours, f"{theirs}, {peer}", with_range(seconds[:, 1] / seconds[:, 0])]
 
 
-def _best_in_turns(works: Sequence[Callable[[], object]], rounds: int) -> Array:
-    """Twice a turn, since the first call may have to get its memory back from the system."""
-    return np.asarray(np.min([[best_seconds(work, 2) for work in works] for _ in range(rounds)], 0))
-
-
-def _packing_a_table() -> str:
-    dataset, trl = _dataset(chat_lengths(100_000)), importlib.import_module("trl")
+def _packing_a_table() -> list[str]:
+    lengths = chat_lengths(100_000)
+    dataset, trl = _dataset(lengths), importlib.import_module("trl")
     works = lambda: collatekit.pack(dataset.data.table, CAPACITY), lambda: trl.pack_dataset(dataset, CAPACITY)
-    ours, theirs = _best_in_turns(works, 3)
-    return _ratio("`pack` on an Arrow table of 100,000 examples", ours, theirs, "`trl.pack_dataset`", 10)
+    work = "`pack` on an Arrow table of 100,000 examples"
+    return _cells(work, seconds_in_turns(works, 3), "`trl.pack_dataset`", lengths.sum())
 
 
 def _exhaust(batches: Iterable[object]) -> None:
     collections.deque(batches, maxlen=0)
 
 
-def _reading() -> str:
+def _reading() -> list[str]:
     lengths = chat_lengths(10_000)
     dataset, loader = _dataset(lengths), importlib.import_module("torch").utils.data.DataLoader
     collator = collatekit.DataCollatorForCausalLM(tokenizer(), attention="positions")
     packed = collatekit.PackedDataset(dataset, CAPACITY)
     loaders = [loader(packed, 16, collate_fn=collator), loader(dataset, 56, shuffle=True, collate_fn=collator)]
-    ours, theirs = lengths.sum() / _best_in_turns([functools.partial(_exhaust, one) for one in loaders], 5) / 1e6
-    work = "Batches of 32,000 tokens from a `datasets.Dataset`"
-    return _ratio(work, ours, theirs, "its Python rows", 4, "million tokens/s")
+    seconds = seconds_in_turns([functools.partial(_exhaust, one) for one in loaders], 5)
+    return _cells("Batches of 32,000 tokens from a `datasets.Dataset`", seconds, "its Python rows", lengths.sum())
 
 
-def training(device: str = "cpu") -> str:
+def _training(device: str) -> list[list[str]]:
     """One pass over the same examples, in batches of about as many real tokens."""
     torch, transformers = importlib.import_module("torch"), importlib.import_module("transformers")
     lengths = chat_lengths(64 if device == "cpu" else 2048)
@@ -71,22 +68,32 @@ def training(device: str = "cpu") -> str:
     optimizer = torch.optim.AdamW(model.parameters())
     collator = collatekit.DataCollatorForCausalLM(tokenizer(), model=model)
 
-    def rate(data: object, batch_size: int) -> float:
-        def one_pass() -> None:
-            for batch in torch.utils.data.DataLoader(data, batch_size, collate_fn=collator):
-                loss = model(**batch.to(device)).loss
-                loss.backward()
-                optimizer.step()
-                optimizer.zero_grad()
-                loss.item()  # waits for the device
+    def one_pass(loader: Iterable[Any]) -> None:
+        for batch in loader:
+            loss = model(**batch.to(device)).loss
+            loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            loss.item()  # This waits for the device.
 
-        return float(lengths.sum() / best_seconds(one_pass, rounds=2) / 1e3)
-
-    ours, theirs = rate(collatekit.PackedDataset(dataset, CAPACITY), 5), rate(dataset, 16)
+    loader = functools.partial(torch.utils.data.DataLoader, collate_fn=collator)
+    by_length = collatekit.TokenBudgetSampler(lengths, 5 * CAPACITY)
+    loaders = [
+        loader(collatekit.PackedDataset(dataset, CAPACITY), 5),
+        loader(dataset, 16),
+        loader(dataset, batch_sampler=by_length),
+    ]
+    seconds = np.array([[best_seconds(functools.partial(one_pass, one), 1) for one in loaders] for _ in range(3)])
     work = f"Training a Llama of two layers on the {'CPU' if device == 'cpu' else 'GPU'}"
-    return _ratio(work, ours, theirs, "random padded batches of 16", 2.5, "thousand real tokens/s")
+    return [
+        _cells(work, seconds[:, [0, 1]], "random padded batches of 16", lengths.sum()),
+        _cells("The same", seconds[:, [0, 2]], "batches grouped by length", lengths.sum()),
+    ]
+
+
+def training(device: str) -> str:
+    return table(_HEADER, _training(device))
 
 
 def report() -> str:
-    header = ["| Work | Ours | Against | Target |", "|---" * 4 + "|"]
-    return "\n".join([*header, _packing_a_table(), _reading(), training()])
+    return table(_HEADER, [_packing_a_table(), _reading(), *_training("cpu")])

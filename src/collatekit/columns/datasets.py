@@ -3,36 +3,49 @@
 from collections.abc import Mapping
 from typing import Any
 
+from .arrow import ArrowColumn
 from .table import Table, all_wrapped, as_dict, is_bare, read_features, unwrap_single_texts
-from .values import is_sequence
+
+
+def is_arrow_table(data: object) -> bool:
+    return hasattr(data, "to_pydict")
+
+
+def is_data_frame(data: object) -> bool:
+    """Of pandas or polars."""
+    return hasattr(data, "columns") and hasattr(data, "to_dict")
 
 
 class TableRows:
-    """A dict of columns, a data frame or an Arrow table, indexed as a dataset is."""
+    """A dict of columns, a data frame or an Arrow table, indexed as a dataset is. Stored pickles name this class."""
 
-    def __init__(self, columns: object) -> None:
-        self._table = read_features(columns)
+    def __init__(self, columns: Any) -> None:
+        self._table: Mapping[str, Any]
+        if is_arrow_table(columns):
+            self._table = {name: ArrowColumn(columns[name], as_lists=True) for name in columns.column_names}
+        else:
+            self._table = read_features(columns)
 
     @staticmethod
     def suits(data: object) -> bool:
         if isinstance(data, Mapping) and any(hasattr(value, "column_names") for value in data.values()):
-            raise ValueError(f"The data has the splits {list(data)}. Pass one of them.")
-        return isinstance(data, Mapping) or hasattr(data, "to_pydict") or hasattr(data, "iterrows")
+            raise ValueError(f"The data has the splits {list(data)}, but one dataset is needed. Pass one of them.")
+        return isinstance(data, Mapping) or is_arrow_table(data) or is_data_frame(data)
 
     def __len__(self) -> int:
-        return len(next(iter(self._table.values())))
+        return len(next(iter(self._table.values()), ()))
 
     def __getitem__(self, index: int) -> dict[str, Any]:
         return {name: rows[index] for name, rows in self._table.items()}
 
 
 def read_example(index: int, row: object) -> Mapping[str, Any]:
-    """One row of a dataset, in any form that a batch may hold."""
+    """One row of a dataset as a mapping, without the batch axis that a tokenizer puts on the tensors of one text."""
     if type(row) is not dict:
         row = {"input_ids": row} if is_bare(row, "input_ids") else as_dict(index, row)
-    ids = row.get("input_ids")
-    if not is_sequence(ids) or not all_wrapped([ids], 2):
-        return row
-    table = Table({name: [value] for name, value in row.items()})
-    unwrap_single_texts(table)
-    return {name: rows[0] for name, rows in table.items()}
+    if all_wrapped([row.get("input_ids")], 2):
+        table = Table({name: [value] for name, value in row.items()})
+        unwrap_single_texts(table)
+        return {name: rows[0] for name, rows in table.items()}
+    # Targets are often tokenized by themselves, so they can have that axis where the ids do not.
+    return row | {"labels": row["labels"][0]} if "labels" in row and all_wrapped([row["labels"]], 2) else row

@@ -10,56 +10,85 @@ from typing import Any
 
 from ..hidden_state import hidden
 from ..packing.dataset import PackedDataset
+from ..packing.wrappers import SPLIT_BEFORE_PACKING, find_datasets
 from ..randomness.source import FollowsEpochs, Source
 
 _MISSING = object()
+_KEEPS_ITS_ROWS = (
+    "The training data is a Subset of a PackedDataset, as random_split makes it. EpochCallback does not set its "
+    f"epoch, so it has the same rows in every epoch. Do not call set_epoch on it either. {SPLIT_BEFORE_PACKING}"
+)
+_NOTHING_TO_DO = (
+    "EpochCallback does nothing here: the collator {!r:.80} has no set_epoch, and the training data has no "
+    "PackedDataset. If that is a function around a collator, give Trainer the collator itself."
+)
 
 
 class EpochCallback:
-    """Pass `callbacks=[EpochCallback()]` to `Trainer` for fresh masks and packed rows in each epoch, also on resuming.
+    """A callback for `Trainer` that gives each epoch new masks and new packed rows, also after a resume.
 
-    Training gets a copy of the collator, which follows changes to its settings. The original stays at its epoch, and
-    serves evaluation.
+    It takes no arguments. It calls `set_epoch` on the collator, and on each `PackedDataset` in the training data, also
+    inside a `ConcatDataset`. Training gets a copy of the collator, which follows changes to the collator's settings.
+    Evaluation uses the original, whose epoch does not change, so that evaluation losses can be compared.
+
+    Example:
+        >>> import tempfile
+        >>> import collatekit
+        >>> from transformers import AutoTokenizer, GPT2Config, GPT2LMHeadModel, Trainer, TrainingArguments
+        >>> tokenizer = AutoTokenizer.from_pretrained("openai-community/gpt2")
+        >>> model = GPT2LMHeadModel(GPT2Config(n_embd=8, n_layer=1, n_head=1))
+        >>> packed = collatekit.PackedDataset([tokenizer("One example.")] * 10, max_length=8, plan="mixed")
+        >>> collator = collatekit.DataCollatorForCausalLM(tokenizer, model=model)
+        >>> args = TrainingArguments(tempfile.mkdtemp(), report_to=[])
+        >>> trainer = Trainer(model, args, collator, packed, callbacks=[collatekit.EpochCallback()])
+        >>> len(trainer.train_dataset)
+        5
     """
 
     def __init__(self) -> None:
-        self._followers: list[Any] = []
+        self._followers: list[Any] = []  # all that is told the epoch
         self._epoch = 0
         self._streamed = False
 
     def on_train_begin(self, args: Any, state: Any, control: Any, train_dataloader: Any = None, **kwargs: Any) -> None:
-        holder, name = collator_slot(train_dataloader)
-        original = getattr(holder, name, None)
-        dataset = getattr(train_dataloader, "dataset", None)
-        self._followers = [dataset] if isinstance(dataset, PackedDataset) else []
-        if hasattr(original, "set_epoch"):
-            _expect_evaluation(original)
-            # Evaluation has no event at its start and is collated a batch ahead, so one collator cannot serve both.
-            self._followers.append(_TrainingCopy(original))
-            setattr(holder, name, self._followers[-1])
-        elif not self._followers and not type(original).__module__.startswith("collatekit."):
-            message = f"EpochCallback does nothing: {original!r:.80} has no set_epoch. Pass the collator itself."
-            warnings.warn(message, stacklevel=2)
-        try:
-            self._epoch, self._streamed = state.global_step // _updates_per_epoch(args, len(train_dataloader)), False
-        except TypeError:  # streamed data has no length, and `Trainer` counts its passes anew after a resume
-            self._epoch, self._streamed = _stored_pass(state), True
+        """`Trainer` calls this. It finds the collator, the packed datasets, and the epoch to start or resume with."""
+        collator = getattr(*collator_slot(train_dataloader), None)
+        datasets = find_datasets(getattr(train_dataloader, "dataset", None), PackedDataset)
+        self._followers = [found.dataset for found in datasets if not found.in_subset]
+        if any(found.in_subset for found in datasets):
+            warnings.warn(_KEEPS_ITS_ROWS, stacklevel=2)
+        if hasattr(collator, "set_epoch"):
+            self._followers.append(_give_training_a_copy(train_dataloader))
+        elif not datasets and not type(collator).__module__.startswith("collatekit."):
+            warnings.warn(_NOTHING_TO_DO.format(collator), stacklevel=2)
+        self._epoch, self._streamed = _first_epoch(args, state, train_dataloader)
 
     def on_epoch_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        """`Trainer` calls this. It sets the epoch."""
         for follower in self._followers:
             follower.set_epoch(self._epoch)
-        if self._streamed:  # in the form that `Trainer` stores callbacks in
+        if self._streamed:  # The checkpoint has to hold the epoch. `Trainer` stores a callback's state in this form.
             state.stateful_callbacks[EpochCallback.__name__] = {"args": {}, "attributes": {}, "epoch": self._epoch}
         self._epoch += 1
 
     def on_prediction_step(self, args: Any, state: Any, control: Any, eval_dataloader: Any = None, **_: Any) -> None:
-        _expect_evaluation(getattr(*collator_slot(eval_dataloader), None))
+        """`Trainer` calls this. Evaluation repeats its masks on purpose, so the collator must not warn about that."""
+        _allow_repeated_masks(getattr(*collator_slot(eval_dataloader), None))
 
     def __getattr__(self, name: str) -> Callable[..., None]:
-        # Subclassing `TrainerCallback` for its empty events would make `import collatekit` import transformers.
+        # All other events do nothing. Inheriting them from `TrainerCallback` would mean importing transformers.
         if name.startswith("on_"):
             return lambda *args, **kwargs: None
         raise AttributeError(f"{type(self).__name__} has no attribute {name!r}")
+
+
+def _give_training_a_copy(loader: object) -> "_TrainingCopy":
+    """One collator cannot serve both: evaluation has no event at its start, and its first batch is made before any."""
+    holder, name = collator_slot(loader)
+    original = getattr(holder, name)
+    _allow_repeated_masks(original)
+    setattr(holder, name, training_copy := _TrainingCopy(original))
+    return training_copy
 
 
 class _TrainingCopy:
@@ -89,7 +118,7 @@ class _TrainingCopy:
         setattr(self._copy, name, value)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return operator.getitem, ([self._updated()], 0)  # a spawned worker needs the copy alone
+        return operator.getitem, ([self._updated()], 0)  # A spawned worker needs only the copy.
 
 
 def collator_slot(loader: object) -> tuple[object, str]:
@@ -99,19 +128,22 @@ def collator_slot(loader: object) -> tuple[object, str]:
     return (collate, "data_collator") if type(collate).__name__ == "RemoveColumnsCollator" else (loader, "collate_fn")
 
 
-def _expect_evaluation(collator: object) -> None:
+def _allow_repeated_masks(collator: object) -> None:
     if isinstance(collator, FollowsEpochs):
         hidden(collator, Source).epoch.accept_repeats()
 
 
+def _first_epoch(args: Any, state: Any, loader: Any) -> tuple[int, bool]:
+    """The epoch that training starts or resumes in, and whether the data is streamed."""
+    try:
+        return state.global_step // _updates_per_epoch(args, len(loader)), False
+    except TypeError:  # Streamed data has no length, and `Trainer` counts its passes from 0 again after a resume.
+        stored = state.stateful_callbacks.get(EpochCallback.__name__, {})
+        return int(stored.get("epoch", state.epoch or 0)) if state.global_step else 0, True
+
+
 def _updates_per_epoch(args: Any, batches: int) -> int:
-    """As `Trainer` counts them when it resumes. Before 4.52 it rounded down."""
+    """The optimizer steps in an epoch, as `Trainer` counts them when it resumes. Before 4.52 it rounded down."""
     release = tuple(map(int, sys.modules["transformers"].__version__.split(".")[:2]))
     rounded = math.floor if release < (4, 52) else math.ceil
     return max(rounded(batches / args.gradient_accumulation_steps), 1)
-
-
-def _stored_pass(state: Any) -> int:
-    """The pass that the checkpoint was saved in."""
-    stored = state.stateful_callbacks.get(EpochCallback.__name__, {})
-    return int(stored.get("epoch", state.epoch or 0)) if state.global_step else 0

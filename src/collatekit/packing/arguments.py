@@ -1,4 +1,4 @@
-"""Checking what the dataset and the sampler both take."""
+"""Checks of the arguments that both the dataset and the sampler take."""
 
 import contextlib
 import numbers
@@ -7,6 +7,7 @@ import reprlib
 import numpy as np
 
 from ..backends import Array, to_numpy
+from ..columns.values import first_fraction
 
 
 def check_seed(seed: object) -> int:
@@ -16,9 +17,10 @@ def check_seed(seed: object) -> int:
 
 
 def read_lengths(lengths: object) -> Array:
+    """The lengths as an array of signed integers, in memory of its own."""
     fix = 'Pass one whole number for each example, such as [len(ids) for ids in dataset["input_ids"]].'
     if not hasattr(lengths, "shape"):
-        # A dataset's column gives one slice hundreds of times as fast as its items.
+        # Slicing a dataset's column is hundreds of times as fast as reading its items one by one.
         with contextlib.suppress(TypeError, KeyError):
             lengths = lengths[:]  # type: ignore[index]
     try:
@@ -28,8 +30,10 @@ def read_lengths(lengths: object) -> Array:
     if array is None or array.ndim != 1 or array.dtype.kind not in "iuf":
         raise ValueError(f"lengths={reprlib.repr(lengths)} is not a sequence of numbers. {fix}")
     wrong = array < 0
-    if array.dtype.kind == "f":
-        wrong |= ~np.isfinite(array) | (array != np.rint(array))
+    if (fraction := first_fraction(array)) is not None:
+        wrong[fraction] = True
     if wrong.any():
-        raise ValueError(f"lengths[{wrong.argmax()}] is {array[wrong.argmax()]}, which is no length. {fix}")
-    return array
+        raise ValueError(
+            f"lengths[{wrong.argmax()}] is {array[wrong.argmax()]}, which is not a number of tokens. {fix}"
+        )
+    return array.astype(np.int32 if array.max(initial=0) < np.int64(2**31) else np.int64)

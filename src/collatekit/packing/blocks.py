@@ -1,142 +1,206 @@
-"""Packing one block of rows, as `datasets.map(batched=True)` and Ray Data's `map_batches` pass them."""
+"""Packing one block of examples, as `datasets.map(batched=True)` and Ray Data's `map_batches` pass them."""
 
 import sys
+import warnings
 from collections.abc import Mapping
 from typing import Any, TypeVar, overload
 
 import numpy as np
 
 from ..backends import Array
-from ..columns.arrow import chunks_of, is_number_list, list_lengths, read_arrow_column
-from ..columns.conventions import LOSS_MASKS
+from ..columns.arrow import ArrowColumn
+from ..columns.datasets import is_arrow_table, is_data_frame
 from ..columns.errors import check_count
 from ..columns.ragged import Rows
-from ..columns.reading import check_aligned, read_flat
-from ..columns.table import Table, read_columns
+from ..columns.table import all_wrapped, read_columns, sized, unwrap_single_texts
 from ..columns.values import is_sequence, to_python
-from .pieces import Overflow, check_overflow, cut_into_pieces, refuse_packed, token_columns
-from .plan import Plan
+from .examples import measure_example, no_input_ids, read_tokens, token_columns, token_columns_by_lengths
+from .pieces import Overflow, PackingWarning, Pieces, check_overflow, cut_into_pieces, describe_overflow
+from .plan import Plan, PlanKind, check_plan
+from .sources import ArrowExamples
 
 _Table = TypeVar("_Table")
 
+_ADDED_COLUMNS = ("seq_lengths", "position_ids")
+
+# What has been warned about, and for which call. A stream has thousands of blocks, and each has other numbers.
+_reported: set[tuple[object, ...]] = set()
+
 
 @overload
-def pack(columns: Mapping[str, Any], max_length: int, *, overflow: Overflow = "error") -> dict[str, list[Any]]: ...
+def pack(
+    columns: Mapping[str, Any], max_length: int, *, overflow: Overflow = "error", plan: PlanKind = "tight"
+) -> dict[str, list[Any]]: ...
 @overload
-def pack(columns: _Table, max_length: int, *, overflow: Overflow = "error") -> _Table: ...
-def pack(columns: Any, max_length: int, *, overflow: Overflow = "error") -> Any:
-    """Pack a dict of columns or an Arrow table into rows of at most `max_length` tokens, and return the same kind.
+def pack(columns: _Table, max_length: int, *, overflow: Overflow = "error", plan: PlanKind = "tight") -> _Table: ...
+def pack(columns: Any, max_length: int, *, overflow: Overflow = "error", plan: PlanKind = "tight") -> Any:
+    """Pack one block of examples into rows, for streamed or distributed data. Otherwise use `PackedDataset`.
 
-    It adds `seq_lengths`, and `position_ids` that restart. A column that has no entry for each token becomes a list
-    with one value for each example.
+    A row has the columns of its examples end to end, their lengths in `seq_lengths`, and `position_ids` that restart
+    at each example. A column that has one value for each example becomes a list. Examples without tokens are left out.
+    The rows are not shuffled.
+
+    Args:
+        columns: The tokenized examples: a dict of columns, an Arrow table or a data frame. The result is of the same
+            kind. Padding that an `attention_mask` marks is left out.
+        max_length: The most tokens in a row.
+        overflow: What to do with an example that is longer than a row: raise an `"error"`, `"drop"` it, `"truncate"`
+            it to its start, or `"split"` it into several. One warning gives the numbers for the first block affected.
+        plan: `"tight"` makes the fewest rows, but puts examples of similar length together. `"mixed"` spreads long and
+            short examples over all rows. Use it for fine-tuning.
+
+    Example:
+        >>> from collatekit import pack
+        >>> rows = pack({"input_ids": [[5, 6, 3], [7, 8, 9, 10, 3], [11, 3]]}, max_length=5)
+        >>> rows["input_ids"], rows["seq_lengths"]
+        ([[7, 8, 9, 10, 3], [5, 6, 3, 11, 3]], [[5], [3, 2]])
+        >>> rows["position_ids"]
+        [[0, 1, 2, 3, 4], [0, 1, 2, 0, 1]]
     """
-    max_length = check_count("max_length", max_length)
     check_overflow(overflow)
-    if hasattr(columns, "to_pydict"):
-        return _pack_arrow(columns, max_length, overflow)
-    if not isinstance(columns, Mapping):
+    check_plan(plan)
+    packer = _Packer(check_count("max_length", max_length), overflow, plan)
+    if is_arrow_table(columns):
+        packed = packer.pack_arrow(columns)
+    elif is_data_frame(columns):
+        packed = type(columns)(packer.pack_columns({name: columns[name].to_list() for name in columns.columns}))
+    elif isinstance(columns, Mapping):
+        packed = packer.pack_columns(columns)
+    else:
         raise ValueError(
-            f"pack takes a dict of columns or an Arrow table, not a {type(columns).__name__}. Use PackedDataset."
+            f"pack takes a dict of columns, an Arrow table or a data frame, but got a {type(columns).__name__}. For a "
+            "whole dataset, use PackedDataset."
         )
-    ids = Table(columns).require("input_ids")
-    if not len(ids):
-        return {name: [] for name in (*columns, "seq_lengths", "position_ids")}
-    if not is_sequence(ids[0]) and ids[0] is not None:
-        raise ValueError("pack got one example, not a block of rows. With datasets.map, pass batched=True.")
-    table = read_columns(columns)
-    flat = {name: read_flat(name, table[name]) for name in token_columns(table)}
-    for name, (_, lengths) in flat.items():
-        check_aligned(name, lengths, flat["input_ids"][1])
-    mask = flat["attention_mask"][0] != 0 if "attention_mask" in flat else None
-    block = _Block(Rows(flat["input_ids"][1]), mask, max_length, overflow)
-    tokens = block.pieces.indices(block.starts)
-    tokens = tokens if block.present is None else np.flatnonzero(block.present)[tokens]
-    packed = {
-        name: _split(flat[name][0][tokens], block.rows) if name in flat else block.grouped(to_python(rows))
-        for name, rows in table.items()
-    }
-    positions = _split(block.pieces.positions(), block.rows)
-    return packed | {"seq_lengths": _split(block.pieces.lengths, block.groups), "position_ids": positions}
+    caller = sys._getframe(1)
+    for kind, notice in packer.notices.items():
+        if (key := (kind, packer.max_length, caller.f_code.co_filename, caller.f_lineno)) not in _reported:
+            _reported.add(key)
+            message = f"pack {notice} These numbers are for one block, and later blocks are not reported."
+            warnings.warn(message, PackingWarning, stacklevel=2)
+    return packed
 
 
-class _Block:
-    """`pieces` in the order of the packed rows, with the `examples` and the tokens that they start at."""
+class _Arrangement:
+    """The pieces in the order of the packed rows. Tokens are counted through the whole block, without padding."""
 
-    def __init__(self, stored: Rows, mask: Array | None, max_length: int, overflow: Overflow) -> None:
-        self.present = None if mask is None or mask.all() else mask
-        real = stored if self.present is None else Rows(stored.sum(self.present))
-        pieces = cut_into_pieces(real.lengths, max_length, overflow)
-        order, counts = Plan(pieces.lengths, max_length).in_order().flat()
-        self.examples, starts, _ = pieces.select(order)
-        self.starts = real.starts[self.examples] + starts
-        self.pieces, self.groups = Rows(pieces.lengths[order]), Rows(counts)
-        self.rows = Rows(self.groups.sum(self.pieces.lengths))
-
-    def grouped(self, values: list[object]) -> list[list[object]]:
-        bounds = zip(self.groups.starts, self.groups.ends, strict=True)
-        return [[values[index] for index in self.examples[start:end]] for start, end in bounds]
+    def __init__(self, lengths: Array, pieces: Pieces, plan: Plan) -> None:
+        order, counts = plan.in_order().flat()
+        self.examples, starts, sizes = pieces.select(order)
+        self.starts = Rows(lengths).starts[self.examples] + starts  # each piece's first token
+        self.pieces = Rows(sizes)
+        self.groups = Rows(counts)  # the pieces in each row
+        self.rows = Rows(self.groups.sum(self.pieces.lengths))  # the tokens in each row
 
 
-def _split(values: Array, rows: Rows) -> list[list[object]]:
-    return [part.tolist() for part in np.split(values, rows.ends[:-1])]
+class _Packer:
+    def __init__(self, max_length: int, overflow: Overflow, plan: PlanKind) -> None:
+        self.max_length, self._overflow, self._plan = max_length, overflow, plan
+        self.notices: dict[str, str] = {}
+
+    def _arrange(self, lengths: Array) -> _Arrangement:
+        pieces = cut_into_pieces(lengths, self.max_length, self._overflow)
+        if what_happened := describe_overflow(pieces, lengths, self.max_length):
+            self.notices[self._overflow] = what_happened
+        if empty := len(lengths) - np.count_nonzero(lengths):  # A 0 in `seq_lengths` makes trl join two examples.
+            self.notices["empty"] = f"dropped {empty:,} of {len(lengths):,} examples for having no tokens."
+            examples, starts, sizes = pieces.select(np.flatnonzero(pieces.lengths))
+            pieces = Pieces(sizes, examples, starts)
+        return _Arrangement(lengths, pieces, Plan(pieces.lengths, self.max_length, self._plan))
+
+    def pack_columns(self, columns: Mapping[str, Any]) -> dict[str, list[Any]]:
+        if "input_ids" not in columns:
+            raise no_input_ids("The block", list(columns))
+        ids = sized(columns["input_ids"])
+        if not len(ids):
+            return {name: [] for name in (*columns, *_ADDED_COLUMNS)}
+        if (first := next(iter(ids))) is not None and not is_sequence(first):
+            raise ValueError(
+                f"pack needs a block of examples, but 'input_ids' starts with {first!r:.60}, which is not a list of "
+                "token ids. With datasets.map, pass batched=True."
+            )
+        table = read_columns(columns)
+        unwrap_single_texts(table)
+        if "labels" in table and all_wrapped(table["labels"], 2):
+            table["labels"] = [row[0] for row in table["labels"]]
+        names = token_columns(table)
+        checked = [name for name in names if name != "attention_mask"]
+        needed = {name: rows for name, rows in table.items() if name in (*names, *_ADDED_COLUMNS, "attention_mask")}
+        examples = (dict(zip(needed, row, strict=True)) for row in zip(*needed.values(), strict=True))
+        lengths = np.array([measure_example(number, example, checked) for number, example in enumerate(examples)])
+        block = self._arrange(lengths)
+
+        numbers = range(len(lengths))
+        tokens = block.pieces.indices(block.starts)
+        if "attention_mask" in names and type(table["attention_mask"]) is list:
+            pairs = zip(table["attention_mask"], table["input_ids"], strict=True)
+            table["attention_mask"] = [[1] * len(row) if mask is None else mask for mask, row in pairs]
+        flat = {name: read_tokens(name, table[name], numbers)[0] for name in names}
+        if lengths.sum() < len(flat["input_ids"]):
+            tokens = np.flatnonzero(flat["attention_mask"])[tokens]
+        packed = {}
+        for name, rows in table.items():
+            if name in flat:
+                packed[name] = _split(flat[name][tokens], block.rows)
+            else:
+                values = to_python(rows)
+                packed[name] = [[values[at] for at in group] for group in _split(block.examples, block.groups)]
+        packed["seq_lengths"] = _split(block.pieces.lengths, block.groups)
+        packed["position_ids"] = _split(block.pieces.positions(), block.rows)
+        return packed
+
+    def pack_arrow(self, table: Any) -> Any:
+        """Arrow copies whole stretches of tokens at once, and keeps every type."""
+        arrow = sys.modules["pyarrow"]
+        same_kind = arrow.record_batch if isinstance(table, arrow.RecordBatch) else arrow.table
+        if "input_ids" not in table.column_names:
+            raise no_input_ids("The block", table.column_names)
+        columns = {name: ArrowColumn(table[name], as_lists=True) for name in table.column_names}
+        if _needs_lists(columns):
+            return same_kind(self.pack_columns(table.to_pydict()))
+        stored = {name: column.lengths() for name, column in columns.items() if column.depth}
+        names = token_columns_by_lengths(stored)
+        lengths = ArrowExamples(table).measure([name for name in names if name != "attention_mask"])
+        block = self._arrange(lengths)
+
+        def joined(chunks: list[Any], kind: object) -> Any:
+            return chunks[0] if len(chunks) == 1 else arrow.concat_arrays(chunks or [arrow.array([], kind)])
+
+        def as_lists(values: object, rows: Rows) -> object:
+            kind = arrow.ListArray if rows.total < 2**31 else arrow.LargeListArray
+            return kind.from_arrays(np.append(0, rows.ends), values)
+
+        def stretches(values: object, starts: Array) -> object:
+            views = arrow.LargeListViewArray.from_arrays(starts, block.pieces.lengths, values)
+            return as_lists(views.flatten(), block.rows)
+
+        is_padded = not np.array_equal(lengths, stored["input_ids"])
+        present = columns["attention_mask"].flat(0, np.ones(len(lengths), bool)) != 0 if is_padded else None
+        packed = {}
+        for name, column in columns.items():
+            if name in _ADDED_COLUMNS:
+                continue
+            if name not in names:
+                values = arrow.chunked_array(column.chunks, column.column.type).take(block.examples)
+                packed[name] = as_lists(values.combine_chunks(), block.groups)
+                continue
+            values = joined([chunk.flatten() for chunk in column.chunks], column.column.type.value_type)
+            values = values if present is None else values.filter(present)
+            if name == "attention_mask":  # Only ones are left, so their order does not matter.
+                packed[name] = as_lists(values[: block.rows.total], block.rows)
+            else:
+                packed[name] = stretches(values, block.starts)
+        packed["seq_lengths"] = as_lists(block.pieces.lengths.astype(np.int32), block.groups)
+        counting = np.arange(block.pieces.lengths.max(initial=0), dtype=np.int32)
+        packed["position_ids"] = stretches(arrow.array(counting), np.zeros(len(block.pieces), np.int64))
+        return same_kind(packed)
 
 
-def _pack_arrow(table: Any, max_length: int, overflow: Overflow) -> Any:
-    """Arrow copies whole stretches of tokens, and keeps every type."""
-    arrow = sys.modules["pyarrow"]
-    columns = {name: arrow.chunked_array(chunks_of(table[name]), table[name].type) for name in table.column_names}
-    ids = Table(columns).require("input_ids")
-    refuse_packed(columns)
-    lengths = {name: _arrow_lengths(column) for name, column in columns.items()}
-    if lengths["input_ids"] is None:
-        read_flat("input_ids", read_arrow_column(ids))  # which names the row
-        raise ValueError(f"Column 'input_ids' has the type {columns['input_ids'].type}. Store it as lists of integers.")
-    stored = Rows(lengths["input_ids"])
-    for name in {"attention_mask", *LOSS_MASKS} & columns.keys():
-        if (own := lengths[name]) is not None:
-            check_aligned(name, own.tolist(), stored.lengths.tolist())
-    flat = {
-        name: _flattened(arrow, columns[name])
-        for name, own in lengths.items()
-        if own is not None and np.array_equal(own, stored.lengths) and name != "position_ids"
-    }
-    mask = flat["attention_mask"].to_numpy(zero_copy_only=False) if "attention_mask" in flat else None
-    all_ones = mask is not None and mask.min(initial=1) == mask.max(initial=1) == 1
-    block = _Block(stored, None if mask is None or all_ones else mask != 0, max_length, overflow)
-
-    def as_lists(values: object, rows: Rows) -> object:
-        kind = arrow.ListArray if rows.total < 2**31 else arrow.LargeListArray
-        return kind.from_arrays(np.append(0, rows.ends), values)
-
-    def stretches(values: object, starts: Array) -> object:
-        views = arrow.LargeListViewArray.from_arrays(starts, block.pieces.lengths, values)
-        return as_lists(views.flatten(), block.rows)
-
-    packed = {}
-    for name, column in columns.items():
-        if name == "attention_mask" and all_ones:  # in any order
-            packed[name] = as_lists(flat[name][: block.rows.total], block.rows)
-        elif name in flat:
-            values = flat[name] if block.present is None else flat[name].filter(block.present)
-            packed[name] = stretches(values, block.starts)
-        elif name != "position_ids":
-            packed[name] = as_lists(column.take(block.examples).combine_chunks(), block.groups)
-    packed["seq_lengths"] = as_lists(block.pieces.lengths.astype(np.int32), block.groups)
-    counting = np.arange(block.pieces.lengths.max(initial=0), dtype=np.int32)
-    packed["position_ids"] = stretches(arrow.array(counting), np.zeros(len(block.pieces), np.int64))
-    return arrow.record_batch(packed) if isinstance(table, arrow.RecordBatch) else arrow.table(packed)
+def _needs_lists(columns: Mapping[str, ArrowColumn]) -> bool:
+    """Whether the table has a rare form that only `pack_columns` reads, or explains in its error."""
+    ids, labels, mask = columns["input_ids"], columns.get("labels"), columns.get("attention_mask")
+    has_batch_axis = any(one and one.depth > 1 and all_wrapped([one[0]], 2) for one in (ids, labels))
+    return not ids.depth or has_batch_axis or (mask is not None and (mask.depth != 1 or mask.column.null_count > 0))
 
 
-def _arrow_lengths(column: Any) -> Array | None:
-    """`None` unless every row is a list of numbers, or of lists of them."""
-    kind = column.type
-    if column.null_count or not (
-        is_number_list(kind) or ("list<" in str(kind)[:16] and is_number_list(kind.value_type))
-    ):
-        return None
-    return np.concatenate([np.zeros(0, np.int64), *map(list_lengths, column.chunks)])
-
-
-def _flattened(arrow: Any, column: Any) -> Any:
-    parts = [chunk.flatten() for chunk in column.chunks] or [arrow.array([], column.type.value_type)]
-    return parts[0] if len(parts) == 1 else arrow.concat_arrays(parts)
+def _split(values: Array, rows: Rows) -> list[list[Any]]:
+    return [part.tolist() for part in np.split(values, rows.ends)[:-1]]

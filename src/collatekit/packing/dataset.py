@@ -1,7 +1,8 @@
-"""A dataset of packed rows, each a function of the lengths, the seed, the epoch and its number."""
+"""A dataset of packed rows. Each row depends only on the lengths, the arguments, the epoch and its number."""
 
 import itertools
 import operator
+import warnings
 from collections import UserDict
 from collections.abc import Iterator, Sequence, Sized
 from typing import Any, NamedTuple, SupportsIndex
@@ -9,22 +10,24 @@ from typing import Any, NamedTuple, SupportsIndex
 import numpy as np
 
 from ..backends import Array
-from ..columns.errors import bad_length, check_count
+from ..columns.arrow import loaded
+from ..columns.errors import check_count
 from ..columns.packed_rows import SeqLengths
-from ..columns.ragged import Rows
-from ..columns.reading import read_flat
 from ..hidden_state import hidden
 from ..randomness.source import FollowsEpochs, Source
 from .arguments import check_seed, read_lengths
-from .pieces import Overflow, TooLong, check_overflow, cut_into_pieces, token_columns
-from .plan import EpochRows, Plan
-from .sources import Example, Indexable, examples_of
+from .examples import Example, token_columns
+from .pieces import Overflow, PackingWarning, TooLong, check_overflow, cut_into_pieces, describe_overflow
+from .plan import EpochRows, Plan, PlanKind, check_plan
+from .reader import PieceReader, PiecesToRead
+from .sources import Indexable, examples_of
+from .wrappers import is_second_loader_starting
 
-_SAMPLE = 64  # examples that tell which columns have one entry for each token
+_SAMPLE = 64  # This many examples decide which columns have one entry for each token.
 
 
 class PackedRow(UserDict[str, Any]):
-    """No `dict`, since `Trainer` would remove from that what its model does not take, such as `seq_lengths`."""
+    """This is not a `dict`, because `Trainer` removes from a `dict` what the model does not take, as `seq_lengths`."""
 
 
 class PieceOfExample(NamedTuple):
@@ -37,18 +40,33 @@ class PieceOfExample(NamedTuple):
 
 
 class PackedDataset(FollowsEpochs):
-    """Rows of at most `max_length` tokens, which hold every example once in each epoch.
+    """A dataset whose rows each hold several examples, so that almost no compute goes to padding.
 
-    An item has its examples' columns end to end, and `seq_lengths`. A column that has no entry for each token becomes
-    a list with one value for each example.
+    Each example is in one row in each epoch, and every epoch has the same number of rows. A row has the columns of its
+    examples end to end, and their lengths in `seq_lengths`. A column that has one value for each example becomes a
+    list. Give the rows to a collator with `model=`, which keeps the examples apart. Split off your evaluation set
+    before you pack, because each epoch puts other examples in a row.
 
     Args:
-        dataset: Anything with a length and an index. Its tokens are not copied.
-        max_length: The width of the rows, and of the batches that collators make of them.
-        seed: Decides each row's examples and the order of the rows, with the epoch.
-        overflow: What happens to an example that is too long: an error, truncation, or a split into several.
-        lengths: Each example's tokens without padding, which saves measuring them.
-        reserve: ExtraSize to leave for each example, for an objective that adds tokens.
+        dataset: The tokenized examples: anything with a length and an index, a dict of columns, a data frame or an
+            Arrow table. Padding that an `attention_mask` marks is left out.
+        max_length: The most tokens in a row, and the width of the batches that collators make of the rows.
+        seed: Decides which examples share a row and the order of the rows, together with the epoch.
+        overflow: What to do with an example that is longer than a row: raise an `"error"`, `"drop"` it, `"truncate"`
+            it to its start, or `"split"` it into several. One warning says how many examples and tokens that affects.
+        lengths: The tokens in each example, without padding. If you have them, the dataset is not scanned.
+        reserve: How many tokens to leave free for each example, for a collator that adds tokens.
+        plan: `"tight"` makes the fewest rows, but puts examples of similar length together. `"mixed"` spreads long and
+            short examples over all rows, so that a step sees the data as in a shuffled run. Use it for fine-tuning.
+
+    Example:
+        >>> from collatekit import PackedDataset
+        >>> examples = [{"input_ids": [5, 6, 3]}, {"input_ids": [7, 8, 9, 10, 3]}, {"input_ids": [11, 3]}]
+        >>> packed = PackedDataset(examples, max_length=5, plan="mixed")
+        >>> packed
+        PackedDataset(3 examples in 2 rows of 5 tokens, 0.00% padding)
+        >>> packed[0]
+        {'input_ids': array([ 5,  6,  3, 11,  3]), 'seq_lengths': [3, 2]}
     """
 
     def __init__(
@@ -60,49 +78,73 @@ class PackedDataset(FollowsEpochs):
         overflow: Overflow = "error",
         lengths: Sized | None = None,
         reserve: int = 0,
+        plan: PlanKind = "tight",
     ) -> None:
         self.max_length, self.seed = check_count("max_length", max_length), check_seed(seed)
         reserve = check_count("reserve", reserve, least=0)
         if reserve >= self.max_length:
-            raise ValueError(f"reserve={reserve} leaves no extra in max_length={max_length}. It is for each example.")
+            raise ValueError(
+                f"reserve={reserve} leaves no room for an example in max_length={max_length}. Set reserve to the "
+                "number of tokens that the collator adds to one example."
+            )
         check_overflow(overflow)
+        check_plan(plan)
+
+        # Stored pickles hold these attributes, so their names and meanings stay.
         self._examples = examples_of(dataset)
-        self._lengths = self._examples.lengths() if lengths is None else read_lengths(lengths)
         count = len(self._examples)
-        if len(self._lengths) != count:
-            raise ValueError(f"lengths has {len(self._lengths)} entries, but the dataset {count}. Give one each.")
-        self._pieces = cut_into_pieces(self._lengths, self.max_length - reserve, overflow)
-        self._plan = Plan(self._pieces.lengths.astype(np.int64) + reserve, self.max_length)
         sample = self._examples.fetch(np.linspace(0, count - 1, min(_SAMPLE, count), dtype=int).tolist())
         self._names = list(dict.fromkeys(name for example in sample for name in example))
-        self._token_names = token_columns({name: [row.get(name) for row in sample] for name in self._names})
+        columns = {name: [example.get(name) for example in sample] for name in self._names if name != "attention_mask"}
+        self._token_names = token_columns(columns)
+        self._lengths = self._examples.measure(self._token_names) if lengths is None else read_lengths(lengths)
+        if len(self._lengths) != count:
+            raise ValueError(
+                f"lengths has {len(self._lengths):,} entries, but the dataset has {count:,} examples. Pass one length "
+                "for each example."
+            )
+        self._pieces = cut_into_pieces(self._lengths, self.max_length - reserve, overflow)
+        self._plan = Plan(self._pieces.lengths.astype(np.int64) + reserve, self.max_length, plan)
         self._arranged: tuple[tuple[int, int], EpochRows] | None = None
 
-    @property
-    def _splits_examples(self) -> bool:
-        return self._pieces.starts is not None
+        if what_happened := describe_overflow(self._pieces, self._lengths, self.max_length - reserve):
+            warnings.warn(f"PackedDataset {what_happened}", PackingWarning, stacklevel=2)
+        if not reserve and (empty := count - np.count_nonzero(self._lengths)):
+            message = (
+                f"{empty:,} of {count:,} examples have no tokens, and each puts a 0 in 'seq_lengths'. collatekit's "
+                "collators allow for that, but trl's collator then joins two examples. Filter empty examples out."
+            )
+            warnings.warn(message, PackingWarning, stacklevel=2)
 
-    def _too_long(self) -> TooLong | None:
-        """For the audit: the examples that were dropped, truncated or split. `None` if there are none."""
-        return self._pieces.too_long(self._lengths)
+    def set_epoch(self, epoch: int) -> None:
+        """Give the examples new neighbours and the rows a new order, also in DataLoader workers that are running.
 
-    def _row_contents(self, index: int) -> list[PieceOfExample]:
-        """For the audit: what a row holds in this epoch, in the order of its `seq_lengths`."""
-        examples, starts, lengths = self._pieces.select(self._arrangement().row(index))
-        fields = examples, starts, starts + lengths, self._lengths[examples]
-        return list(map(PieceOfExample, *(field.tolist() for field in fields)))
+        Call it before each epoch. With `Trainer`, pass `callbacks=[EpochCallback()]` instead.
 
-    def _example(self, number: int) -> Example:
-        """For the audit: an example as it is stored, whole and with its padding."""
-        return self._examples.fetch([number])[0]
+        Args:
+            epoch: The number of the epoch, from 0.
+
+        Example:
+            >>> from collatekit import PackedDataset
+            >>> packed = PackedDataset([[5], [6], [7], [8]], max_length=2)
+            >>> for epoch in range(2):
+            ...     packed.set_epoch(epoch)
+            ...     print([row["input_ids"].tolist() for row in packed])
+            [[7, 6], [5, 8]]
+            [[5, 6], [7, 8]]
+        """
+        # An evaluation on the training set must not change the rows in the middle of a training epoch.
+        if not is_second_loader_starting(self):
+            super().set_epoch(epoch)
 
     def __len__(self) -> int:
         return len(self._plan)
 
     def __repr__(self) -> str:
         padding = 1 - int(self._pieces.lengths.sum()) / (len(self) * self.max_length) if len(self) else 0
+        examples = len(self._lengths if self._splits_examples else self._pieces.lengths)
         rows = f"{len(self):,} rows of {self.max_length:,} tokens"
-        return f"PackedDataset({len(self._lengths):,} examples in {rows}, {padding:.2%} padding)"
+        return f"PackedDataset({examples:,} examples in {rows}, {padding:.2%} padding)"
 
     def __getstate__(self) -> dict[str, object]:
         return vars(self) | {"_arranged": None}
@@ -111,75 +153,78 @@ class PackedDataset(FollowsEpochs):
         return map(self.__getitem__, range(len(self)))
 
     def __getitem__(self, index: SupportsIndex) -> PackedRow:
-        return self.__getitems__([index])[0]
+        return (self._rows if self._overrides("__getitem__") else self.__getitems__)([index])[0]
 
     def __getitems__(self, indices: Sequence[SupportsIndex]) -> list[PackedRow]:
-        """Several rows for little more than the cost of one. A `DataLoader` asks this way."""
-        arrangement, count = self._arrangement(), len(self)
+        """Several rows for little more than the cost of one. A `DataLoader` asks for its batches this way."""
+        if self._overrides("__getitem__") and not self._overrides("__getitems__"):
+            return [self[index] for index in indices]
+        return self._rows(indices)
+
+    def _overrides(self, method: str) -> bool:
+        return getattr(type(self), method) is not getattr(PackedDataset, method)
+
+    def _rows(self, indices: Sequence[SupportsIndex]) -> list[PackedRow]:
+        arrangement = self._arrangement()
+        count = len(arrangement)
         for index in indices:
             if not -count <= operator.index(index) < count:
-                raise IndexError(f"There is no row {index}: the examples make {count} rows.")
+                raise IndexError(f"There is no row {index}. The PackedDataset has {count} rows.")
         groups = [arrangement.row(operator.index(index)) for index in indices]
         if not groups:
             return []
-        pieces = np.concatenate(groups)
-        origins, starts, sizes = self._pieces.select(pieces)
-        numbers, lengths = origins.tolist(), sizes.tolist()
-        examples = self._examples.fetch(numbers)
-        columns = self._token_columns(examples, numbers, starts, lengths)
+        pieces = self._pieces_to_read(np.concatenate(groups))
+        examples = self._examples.fetch(pieces.numbers)
+        columns = hidden(self, PieceReader).read(examples, pieces, self._token_names)
+        names = dict.fromkeys(itertools.chain(self._names, *examples))
+        has_others = not names.keys() <= {*columns, "attention_mask"}
 
-        has_others = not set(self._token_names).issuperset(itertools.chain(self._names, *examples))
         rows, first, start = [], 0, 0
         for group in groups:
             last = first + len(group)
-            own_lengths = SeqLengths(lengths[first:last])
-            own_lengths.width, end = self.max_length, start + sum(own_lengths)
-            row = PackedRow.__new__(PackedRow)  # its constructor would set the items one by one
-            row.data = {name: values[start:end] for name, values in columns.items()}
+            seq_lengths = SeqLengths(pieces.lengths[first:last])
+            seq_lengths.width, stop = self.max_length, start + sum(seq_lengths)
+            row = PackedRow.__new__(PackedRow)  # Its constructor would set the items one by one, which is slow.
+            row.data = {name: values[start:stop] for name, values in columns.items()}
             if has_others:
                 row.data |= self._other_columns(examples[first:last])
-            row.data["seq_lengths"] = own_lengths
+            row.data["seq_lengths"] = seq_lengths
             rows.append(row)
-            first, start = last, end
+            first, start = last, stop
         return rows
 
     def _arrangement(self) -> EpochRows:
         key, arranged = (self.seed, hidden(self, Source).epoch.value), self._arranged
         if arranged is None or arranged[0] != key:
+            arranged = self._arranged = None  # The old epoch is freed before the new one takes its memory.
             arranged = self._arranged = key, self._plan.arrange(*key)
         return arranged[1]
 
+    def _pieces_to_read(self, pieces: Array) -> PiecesToRead:
+        numbers, starts, lengths = self._pieces.select(pieces)
+        return PiecesToRead(numbers.tolist(), starts.tolist(), lengths.tolist(), self._lengths[numbers].tolist())
+
     def _other_columns(self, examples: list[Example]) -> dict[str, list[object]]:
+        """The columns that have one value for each example. An example that lacks one gives `None`."""
         names = dict.fromkeys(itertools.chain(self._names, *examples))
-        return {name: [example.get(name) for example in examples] for name in names if name not in self._token_names}
+        others = [name for name in names if name not in self._token_names and name != "attention_mask"]
+        return {name: [loaded(example.get(name)) for example in examples] for name in others}
 
-    def _token_columns(
-        self, examples: list[Example], indices: list[int], starts: Array, lengths: list[int]
-    ) -> dict[str, Any]:
-        columns, stored = {}, None
-        for name in self._token_names:
-            values, own = _read(name, [example.get(name) for example in examples], indices)
-            if stored is not None and own != stored:
-                at = next(at for at, pair in enumerate(zip(own, stored, strict=True)) if pair[0] != pair[1])
-                fix = "Give it one entry for each token."
-                raise bad_length(name, indices[at], own[at], f"but the row has {stored[at]} ids", fix)
-            columns[name], stored = values, own
-        mask, real = columns.pop("attention_mask", None), stored or []
-        if mask is not None and np.count_nonzero(mask) < len(mask):
-            real = Rows(real).sum(mask != 0).tolist()
-            columns = {name: values[mask != 0] for name, values in columns.items()}
-        if real != (planned := self._lengths[indices].tolist()):
-            at = next(at for at, length in enumerate(real) if length != planned[at])
-            fix = "Pass lengths that count no padding, or none, and do not let a transform change them."
-            raise bad_length("input_ids", indices[at], real[at], f"but it was planned with {planned[at]}", fix)
-        if real != lengths:
-            kept = Rows(lengths).indices(Rows(real).starts + starts)
-            columns = {name: values[kept] for name, values in columns.items()}
-        return columns
+    # The audit uses the rest.
 
+    @property
+    def _splits_examples(self) -> bool:
+        return self._pieces.starts is not None
 
-def _read(name: str, rows: list[object], indices: list[int]) -> tuple[Array, list[int]]:
-    try:
-        return read_flat(name, rows)
-    except ValueError as error:
-        raise ValueError(f"{error} Its rows count the examples {indices} of the dataset.") from None
+    def _too_long(self) -> TooLong | None:
+        """The examples that were dropped, truncated or split. `None` if there are none."""
+        return self._pieces.too_long(self._lengths)
+
+    def _row_contents(self, index: int) -> list[PieceOfExample]:
+        """What a row holds in this epoch, in the order of its `seq_lengths`."""
+        pieces = zip(*self._pieces_to_read(self._arrangement().row(index)), strict=True)
+        return [PieceOfExample(number, start, start + length, total) for number, start, length, total in pieces]
+
+    def _example(self, number: int) -> Example:
+        """An example as it is stored: whole, and with its padding."""
+        return {name: loaded(value) for name, value in self._examples.fetch([number])[0].items()}

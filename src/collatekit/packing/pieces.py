@@ -1,19 +1,17 @@
 """What is planned: the examples, or what `overflow` leaves of those that are too long."""
 
-from collections.abc import Container, Mapping
 from typing import Literal, NamedTuple, get_args
 
 import numpy as np
 
 from ..backends import Array
-from ..columns.conventions import LOSS_MASKS
-from ..columns.errors import bad_length
 from ..columns.ragged import Rows
-from ..columns.stacking import is_opaque, row_lengths
-from ..columns.table import all_none
-from ..columns.values import Column
 
 Overflow = Literal["error", "drop", "truncate", "split"]
+
+
+class PackingWarning(UserWarning):
+    """Says how many examples and tokens were dropped, truncated or split."""
 
 
 class TooLong(NamedTuple):
@@ -58,9 +56,13 @@ def cut_into_pieces(lengths: Array, room: int, overflow: Overflow) -> Pieces:
     if not len(too_long):
         return Pieces(lengths)
     if overflow == "error":
-        problem = f"over the {room} that fit, as are {len(too_long):,} of the {len(lengths):,} rows in all"
-        fix = 'Pass overflow="split" to keep every token, or overflow="truncate", or raise max_length.'
-        raise bad_length("input_ids", int(too_long[0]), int(lengths[too_long[0]]), problem, fix)
+        first = too_long[0]
+        raise ValueError(
+            f"Input row {first} has {lengths[first]:,} tokens, but a packed row has room for {room:,} (too long: "
+            f"{len(too_long):,} of {len(lengths):,} examples). Raise max_length, or pass "
+            'overflow="drop" to leave such examples out, overflow="truncate" to cut off their ends, or '
+            'overflow="split" to keep every token.'
+        )
     if overflow == "drop":
         kept = np.flatnonzero(lengths <= room)
         return Pieces(lengths[kept], kept)
@@ -71,18 +73,14 @@ def cut_into_pieces(lengths: Array, room: int, overflow: Overflow) -> Pieces:
     return Pieces(np.minimum(lengths[examples] - starts, room), examples, starts)
 
 
-def refuse_packed(names: Container[str]) -> None:
-    if "seq_lengths" in names:
-        raise ValueError("Column 'seq_lengths' says that the rows are packed already. Pass them to the collator.")
-
-
-def token_columns(columns: Mapping[str, Column]) -> list[str]:
-    """Those with one number for each token, the ids first."""
-    refuse_packed(columns)
-    lengths = row_lengths(columns.get("input_ids", [None]))
-    others = {name: rows for name, rows in columns.items() if name != "input_ids" and not is_opaque(rows)}
-    aligned = [name for name, rows in others.items() if lengths and row_lengths(rows) == lengths]
-    for name in others.keys() & {"attention_mask", *LOSS_MASKS} - set(aligned):
-        if lengths and not all_none(others[name]):
-            aligned.append(name)  # so that the row in which it does not fit is named
-    return ["input_ids", *aligned]
+def describe_overflow(pieces: Pieces, lengths: Array, room: int) -> str | None:
+    """A sentence without its subject, which says what `overflow` did. `None` if it did nothing."""
+    if (found := pieces.too_long(lengths)) is None:
+        return None
+    examples = f"{len(found.examples):,} of {len(lengths):,} examples for being longer than {room:,} tokens"
+    tokens, total = found.lost_tokens or int(lengths[found.examples].sum()), int(lengths.sum())
+    share = f"{tokens:,} of {total:,} tokens ({tokens / total:.1%})"
+    if found.overflow == "split":
+        count = len(pieces.lengths) - len(lengths) + len(found.examples)
+        return f"split {examples}. That made {count:,} pieces, which hold {share}."
+    return f"{'dropped' if found.overflow == 'drop' else 'truncated'} {examples}. That leaves out {share}."

@@ -1,5 +1,6 @@
 """Batches of examples of similar length, for models that cannot be packed."""
 
+import heapq
 import reprlib
 import zlib
 from collections.abc import Iterator, Mapping
@@ -11,32 +12,41 @@ from ..backends import Array
 from ..columns.errors import check_count
 from ..randomness.epoch import check_epoch
 from .arguments import check_seed, read_lengths
-from .batch_sizes import batch_offsets
-from .histogram import histogram_of, narrowed
+from .histogram import Histogram, histogram_of, narrowed
 from .shuffle import epoch_permutations, longest_first, shuffled_range
 
 
 @dataclass
 class _Progress:
-    """Each pass has its own, so that one that was abandoned cannot move the next."""
+    """How far a pass has come. Each pass has its own, so that an abandoned pass cannot move the next one.
+
+    Stored pickles name this class.
+    """
 
     epoch: int
     batches: int = 0
 
 
 class TokenBudgetSampler:
-    """A `batch_sampler` whose batches, once padded, have at most `max_tokens` cells.
+    """A `batch_sampler` that puts examples of similar length together, so that little is padded.
 
-    In each epoch every example goes to exactly one rank, and all ranks get `len(sampler)` batches. It shards by itself,
-    so keep accelerate from sharding its loader again: docs/token-budget.md shows how.
+    Use it for models that cannot be packed. A padded batch has at most `max_tokens` tokens. In each epoch, every
+    example goes to exactly one rank, and all ranks get `len(sampler)` batches. The sampler divides the batches among
+    the ranks by itself, so do not pass its loader to `accelerator.prepare`. docs/token-budget.md shows what to do.
 
     Args:
         lengths: The number of tokens in each example: a list, an array, a tensor or a column of a dataset.
-        max_tokens: The most that a batch's examples times its padded width may come to, on one rank.
-        seed: Decides the batches and their order, with the epoch. Give all ranks the same.
-        rank: Which share of the batches this process gets, from 0.
+        max_tokens: The limit for the examples of a batch times its padded width, on one rank.
+        seed: Decides the batches and their order, together with the epoch. Give all ranks the same seed.
+        rank: The number of this process, from 0.
         world_size: The number of ranks.
-        pad_to_multiple_of: What the collator rounds a batch's width up to.
+        pad_to_multiple_of: The collator's argument of the same name, so that the limit holds after its rounding.
+
+    Example:
+        >>> from collatekit import TokenBudgetSampler
+        >>> sampler = TokenBudgetSampler([60, 8, 30, 7, 58, 31], max_tokens=128)
+        >>> sorted(sampler)
+        [[0, 4], [5, 2, 1, 3]]
     """
 
     def __init__(
@@ -55,12 +65,13 @@ class TokenBudgetSampler:
         self._rank = check_count("rank", rank, least=0)
         if self._rank >= self._world_size:
             raise ValueError(
-                f"rank={rank} is not below world_size={world_size}. Count ranks from 0, and pass their number too."
+                f"rank={rank} is not below world_size={world_size}. Ranks count from 0, and world_size is the number "
+                "of ranks."
             )
         multiple = 1 if pad_to_multiple_of is None else check_count("pad_to_multiple_of", pad_to_multiple_of)
         self._widths = _padded_widths(read_lengths(lengths), self._max_tokens, multiple)
-        self._offsets = batch_offsets(histogram_of(self._widths), self._max_tokens, self._world_size)
-        # What the batches depend on. Not the rank, so that one rank's state serves all.
+        self._offsets = _batch_offsets(histogram_of(self._widths), self._max_tokens, self._world_size)
+        # The batches depend on these. The rank is left out, so that one rank's state serves all ranks.
         self._settings = {
             "seed": self._seed,
             "max_tokens": self._max_tokens,
@@ -69,7 +80,7 @@ class TokenBudgetSampler:
             "lengths_checksum": zlib.crc32(self._widths.astype("<u4").tobytes()),
         }
         self._progress = _Progress(epoch=0)
-        # Both hold until a batch is asked for, because loaders make iterators that they never use.
+        # Both flags stay set until a batch is asked for, because loaders make iterators that they never use.
         self._resuming = self._epoch_just_set = False
 
     def __len__(self) -> int:
@@ -90,20 +101,56 @@ class TokenBudgetSampler:
             yield examples[self._offsets[batch] : self._offsets[batch + 1]].tolist()
 
     def set_epoch(self, epoch: int) -> None:
-        """Choose the batches of the next pass. A loaded state keeps its place if it is of this epoch."""
+        """Choose the batches of the next pass. Call it before each epoch, or every pass is the same.
+
+        If a state of this epoch was loaded, the pass still goes on where that state was saved.
+
+        Args:
+            epoch: The number of the epoch, from 0.
+
+        Example:
+            >>> from collatekit import TokenBudgetSampler
+            >>> sampler = TokenBudgetSampler([5, 5, 5, 5], max_tokens=10)
+            >>> for epoch in range(2):
+            ...     sampler.set_epoch(epoch)
+            ...     print(list(sampler))
+            [[2, 1], [0, 3]]
+            [[0, 1], [2, 3]]
+        """
         epoch = check_epoch(epoch)
         if not (self._resuming and epoch == self._progress.epoch):
             self._progress = _Progress(epoch)
         self._epoch_just_set = True
 
     def state_dict(self) -> dict[str, int]:
-        """The epoch, the number of its batches that were handed out, and the settings that they depend on."""
+        """Return what `load_state_dict` needs to resume: the epoch, the batches given so far, and the settings.
+
+        Example:
+            >>> from collatekit import TokenBudgetSampler
+            >>> sampler = TokenBudgetSampler([5, 5, 5, 5], max_tokens=10)
+            >>> first_batch = next(iter(sampler))
+            >>> state = sampler.state_dict()
+            >>> state["epoch"], state["batches"]
+            (0, 1)
+        """
         return {"epoch": self._progress.epoch, "batches": self._progress.batches, **self._settings}
 
     def load_state_dict(self, state_dict: Mapping[str, int]) -> None:
-        """Have the next pass go on where the state was taken, unless a later epoch has just been set."""
+        """Make the next pass go on where the state was saved, unless `set_epoch` has just chosen a later epoch.
+
+        Args:
+            state_dict: What `state_dict()` returned, on any rank, for a sampler with the same arguments.
+
+        Example:
+            >>> from collatekit import TokenBudgetSampler
+            >>> stopped, resumed = (TokenBudgetSampler([5, 5, 5, 5], max_tokens=10) for _ in range(2))
+            >>> first_batch = next(iter(stopped))
+            >>> resumed.load_state_dict(stopped.state_dict())
+            >>> len(list(resumed)), len(resumed)
+            (1, 2)
+        """
         stored = self._read_state(state_dict)
-        # StatefulDataLoader loads only once its pass begins, which is after the training loop has set the epoch.
+        # StatefulDataLoader loads the state when its pass begins, which is after the training loop has set the epoch.
         if self._epoch_just_set and self._progress.epoch > stored.epoch:
             stored = _Progress(self._progress.epoch)
         self._progress, self._resuming = stored, True
@@ -111,25 +158,26 @@ class TokenBudgetSampler:
     def _read_state(self, state: Mapping[str, int]) -> _Progress:
         if not isinstance(state, Mapping) or not state.keys() >= self.state_dict().keys():
             raise ValueError(
-                f"{reprlib.repr(state)} is no state of a TokenBudgetSampler. Pass what its state_dict() returned."
+                f"{reprlib.repr(state)} is not the state of a TokenBudgetSampler. Pass what its state_dict() returned."
             )
         for name, value in self._settings.items():
             if state[name] != value:
                 raise ValueError(
-                    f"The state has {name}={state[name]} and this sampler {value}, so their batches differ. Build the "
-                    "sampler as before, or leave the state out and begin the next epoch with set_epoch."
+                    f"The state has {name}={state[name]}, but this sampler has {value}, so their batches differ. Build "
+                    "the sampler with the same lengths and arguments as before. Or do not load the state, and start "
+                    "the next epoch with set_epoch."
                 )
         batches = check_count("batches", state["batches"], least=0)
         if batches > len(self):
-            raise ValueError(f"batches={batches} is past the epoch's end. Pass a number from 0 to {len(self)}.")
+            raise ValueError(f"batches={batches} is past the end of the epoch. Pass a number from 0 to {len(self)}.")
         return _Progress(check_epoch(state["epoch"]), batches)
 
 
 def _padded_widths(lengths: Array, max_tokens: int, multiple: int) -> Array:
-    """An empty example counts as one token, so that no batch is without a limit."""
+    """The width that each example is padded to. An empty one counts as 1, or a batch could hold any number of them."""
     if multiple > max_tokens:
         raise ValueError(
-            f"pad_to_multiple_of={multiple} is over max_tokens={max_tokens}, so nothing fits. Raise max_tokens."
+            f"pad_to_multiple_of={multiple} is more than max_tokens={max_tokens}, so no example fits. Raise max_tokens."
         )
     lengths = np.maximum(narrowed(lengths), 1, dtype=np.int64)
     widths = -(-lengths // multiple) * multiple
@@ -143,3 +191,50 @@ def _padded_widths(lengths: Array, max_tokens: int, multiple: int) -> Array:
             "truncate or leave out such examples."
         )
     return narrowed(widths)
+
+
+def _batch_offsets(widths: Histogram, max_tokens: int, world_size: int) -> Array:
+    """Where to cut the examples, widest first, into batches: the start of each batch, and the end of the last.
+
+    The number of batches is a multiple of `world_size`.
+    """
+    starts: list[int] = []
+    start = examples = 0
+    for width, count in widths.items():
+        examples += count
+        size = max_tokens // width
+        opened = range(start, examples, size)
+        starts += opened
+        start += len(opened) * size
+    missing = -len(starts) % world_size
+    if len(starts) + missing > examples:
+        raise _too_few_examples(examples, len(starts), max_tokens, world_size)
+    if missing:
+        starts += _halving_cuts(np.array([*starts, examples]), missing)
+    return np.sort(np.array([*starts, examples], np.int64))
+
+
+def _halving_cuts(offsets: Array, count: int) -> list[int]:
+    """Cut the batch with the most examples in two, `count` times. Return where the new batches start."""
+    batches = list(zip((-np.diff(offsets)).tolist(), offsets[:-1].tolist(), strict=True))
+    heapq.heapify(batches)
+    cuts = []
+    for _ in range(count):
+        negated_size, start = heapq.heappop(batches)
+        half = -negated_size // 2
+        heapq.heappush(batches, (-half, start))
+        heapq.heappush(batches, (negated_size + half, start + half))
+        cuts.append(start + half)
+    return cuts
+
+
+def _too_few_examples(examples: int, batches: int, max_tokens: int, world_size: int) -> ValueError:
+    if examples < world_size:
+        return ValueError(
+            f"world_size={world_size} is more than the number of examples, {examples}, so a rank would get no batch. "
+            "Use fewer ranks or more examples."
+        )
+    return ValueError(
+        f"With max_tokens={max_tokens}, the {examples:,} examples need {batches:,} batches, and {world_size} ranks "
+        f"cannot share those equally. Raise max_tokens, or leave out {examples % world_size} of the examples."
+    )

@@ -1,4 +1,4 @@
-"""The orders of docs/plan-format.md. Only distinct keys are sorted, so every sorting algorithm agrees."""
+"""The shuffles of docs/plan-format.md. Only distinct keys are sorted, so every sorting algorithm gives one result."""
 
 import sys
 
@@ -12,11 +12,11 @@ VERSION = 1
 _EXAMPLES, _GROUPS = 1, 2
 _FACTORS = (0xCC9E2D51, 0x85EBCA6B, 0xC2B2AE35, 0x1B873593)
 _LOW, _HIGH = (0, 1) if sys.byteorder == "little" else (1, 0)
-_BLOCK = 2**15  # words that stay in the cache through all rounds
+_BLOCK = 2**15  # This many words stay in the processor's cache through all rounds.
 
 
 class Permutation:
-    """A bijection of the 32-bit words that works in place. Without a key it is the identity."""
+    """Maps each 32-bit word to a different one, in place. Without a key, it changes nothing."""
 
     def __init__(self, key: tuple[int, int] | None = None) -> None:
         self._rounds = [] if key is None else list(zip(key * 2, _FACTORS, strict=True))
@@ -43,13 +43,13 @@ def _blocks(words: Array) -> list[Array]:
 
 
 def epoch_permutations(seed: int, epoch: int) -> tuple[Permutation, Permutation]:
-    """One for the examples, and one for the rows or batches that they form."""
+    """The permutation of the examples, and the permutation of the rows or batches that they form."""
     examples, groups = (derive_key(INTEGERS, int(seed), int(epoch), VERSION, use) for use in (_EXAMPLES, _GROUPS))
     return Permutation(examples), Permutation(groups)
 
 
 def sort_pairs(major: Array, minor: Array) -> tuple[Array, Array]:
-    """Two arrays of words, sorted together. As one 64-bit key they sort several times as fast as `argsort` does."""
+    """Sort two arrays of 32-bit words together. One sort of 64-bit keys is several times as fast as `argsort`."""
     pairs = np.empty((len(major), 2), np.uint32)
     pairs[:, _HIGH], pairs[:, _LOW] = major, minor
     pairs.view(np.uint64).reshape(-1).sort()
@@ -57,7 +57,7 @@ def sort_pairs(major: Array, minor: Array) -> tuple[Array, Array]:
 
 
 def longest_first(lengths: Array, ties: Permutation) -> Array:
-    """The indices of unsigned lengths. The permuted index breaks ties, and gives the index back afterwards."""
+    """The indices of unsigned lengths, longest first. Equal lengths are in the order of their permuted indices."""
     _, permuted = sort_pairs(~lengths, ties.apply(np.arange(len(lengths), dtype=np.uint32)))
     return ties.undo(permuted.copy())
 

@@ -1,22 +1,23 @@
-"""Reading the examples of a dataset: by ordinary indexing, or from the Arrow buffers of a `datasets.Dataset`."""
+"""Fetching and measuring the examples of a dataset: by ordinary indexing, or from its Arrow buffers.
 
-import bisect
+Stored pickles name the two classes.
+"""
+
 import itertools
 import sys
-from collections.abc import Mapping, Sized
+from collections.abc import Collection, Iterable, Sized
 from typing import Any, Protocol
 
 import numpy as np
 
-from ..backends import Array, to_numpy
-from ..columns.arrow import chunks_of, has_nulls, is_number_list, list_lengths, list_values
-from ..columns.datasets import TableRows, read_example
-from ..columns.errors import bad_value, not_a_sequence
+from ..backends import Array
+from ..columns.arrow import NOT_A_LIST, ArrowColumn
+from ..columns.datasets import TableRows, is_arrow_table, read_example
 from ..columns.progress import with_progress
 from ..columns.ragged import Rows
-from ..columns.values import is_sequence
+from .examples import Example, has_several_examples, measure_example
 
-Example = Mapping[str, Any]
+_TOKENS_IN_A_BLOCK = 2**21  # Masks and positions are scanned in blocks, so that a large table is never copied.
 
 
 class Indexable(Protocol):
@@ -31,103 +32,107 @@ class IndexedExamples:
     def __len__(self) -> int:
         return len(self._dataset)
 
-    def fetch(self, indices: list[int]) -> list[Example]:
-        return [read_example(index, self._dataset[index]) for index in indices]
+    def fetch(self, numbers: list[int]) -> list[Example]:
+        return [read_example(number, self._dataset[number]) for number in numbers]
 
-    def lengths(self) -> Array:
-        """Without padding."""
-        indices = with_progress(range(len(self._dataset)), "Measuring examples")
-        return np.fromiter((_length(index, self.fetch([index])[0]) for index in indices), np.int64)
+    def measure(self, token_names: Collection[str]) -> Array:
+        """Each example's tokens without padding, or an error about the first that cannot be packed."""
+        return self._measure_each(range(len(self)), token_names)
 
-
-def _length(index: int, example: Example) -> int:
-    ids, mask = example.get("input_ids"), example.get("attention_mask")
-    if "input_ids" not in example:
-        raise bad_value("input_ids", index, list(example), "are all the keys it has", "Tokenize the rows first.")
-    if ids is None or not is_sequence(ids):
-        raise not_a_sequence("input_ids", index, ids)
-    if mask is None:
-        return len(ids)
-    return len(mask) - mask.count(0) if type(mask) is list else int(np.count_nonzero(to_numpy(mask)))
-
-
-class _ArrowLists:
-    """One column. A chunk's buffers are looked at when a row in it is first asked for."""
-
-    def __init__(self, column: object) -> None:
-        self.chunks = chunks_of(column)
-        self._firsts = [0, *itertools.accumulate(map(len, self.chunks))]
-        self._opened: dict[int, tuple[Array, memoryview]] = {}
-
-    def rows(self, indices: list[int]) -> list[Array]:
-        rows, firsts = [], self._firsts
-        for index in indices:
-            number = bisect.bisect_right(firsts, index) - 1
-            values, offsets = self._opened.get(number) or self._open(number)
-            place = index - firsts[number]
-            rows.append(values[offsets[place] : offsets[place + 1]])
-        return rows
-
-    def _open(self, number: int) -> tuple[Array, memoryview]:
-        chunk = self.chunks[number]
-        return self._opened.setdefault(number, (list_values(chunk), np.append(0, list_lengths(chunk).cumsum()).data))
+    def _measure_each(self, numbers: Iterable[int], token_names: Collection[str]) -> Array:
+        shown = with_progress(numbers, "Measuring examples")
+        return np.fromiter((measure_example(at, self.fetch([at])[0], token_names) for at in shown), np.int64)
 
 
 class ArrowExamples(IndexedExamples):
-    """Lists of numbers come as views of the buffers. The dataset itself decodes its other columns."""
+    """An Arrow table or a `datasets.Dataset`. A list of numbers comes as a view of the buffers, or as a `LazyList`."""
 
     def __init__(self, dataset: Any, with_mask: bool = True) -> None:
         super().__init__(dataset)
-        shown = dataset.format
-        names = dataset.column_names if shown["output_all_columns"] else shown["columns"]
-        columns = {name: dataset.data.column(name) for name in names}
-        self._lists = {
-            name: _ArrowLists(column)
-            for name, column in columns.items()
-            if is_number_list(column.type) and not any(map(has_nulls, chunks_of(column)))
-        }
-        rest = [name for name in names if name not in self._lists]
-        if not with_mask:
-            self._lists.pop("attention_mask", None)
-        self._rest = dataset.with_format(None, columns=rest) if rest else None
-        # What `shuffle`, `select` and `filter` leave behind.
-        self._order = None if dataset._indices is None else dataset._indices.column(0).to_numpy()
+        self._decoder = self._order = None
+        if is_arrow_table(dataset):
+            names = dataset.column_names
+            self._columns = {name: ArrowColumn(dataset[name], as_lists=True) for name in names}
+        else:
+            shown = dataset.format
+            names = dataset.column_names if shown["output_all_columns"] else shown["columns"]
+            columns = {name: ArrowColumn(dataset.data.column(name), as_lists=False) for name in names}
+            self._columns = {name: column for name, column in columns.items() if column.depth}
+            if others := [name for name in names if name not in self._columns]:  # Images, for one, need decoding.
+                self._decoder = dataset.with_format(None, columns=others)
+            if dataset._indices is not None:  # `shuffle`, `select` and `filter` leave the table as it is.
+                self._order = dataset._indices.column(0).to_numpy()
+        self._names, self._with_mask = names, with_mask
+        self._may_have_batch_axis = any(self._depth(name) > 1 for name in ("input_ids", "labels"))
 
     def __reduce__(self) -> tuple[object, ...]:
-        """The dataset pickles as the names of its files, which views of its buffers would not."""
-        return ArrowExamples, (self._dataset, "attention_mask" in self._lists)
+        """A dataset on disk pickles as the names of its files, which views of its buffers would not."""
+        return ArrowExamples, (self._dataset, self._with_mask)
 
-    def fetch(self, indices: list[int]) -> list[Example]:
-        places = indices if self._order is None else self._order[indices].tolist()
-        columns = {name: column.rows(places) for name, column in self._lists.items()}
+    def _depth(self, name: str) -> int:
+        return self._columns[name].depth if name in self._columns else 0
+
+    def fetch(self, numbers: list[int]) -> list[Example]:
+        places = numbers if self._order is None else self._order[numbers].tolist()
+        columns = {
+            name: column.rows(places)
+            for name, column in self._columns.items()
+            if self._with_mask or name != "attention_mask"
+        }
         examples: list[dict[str, object]] = [{} for _ in places]
-        for name, values in (columns if self._rest is None else columns | self._rest[indices]).items():
+        for name, values in (columns if self._decoder is None else columns | self._decoder[numbers]).items():
             for example, value in zip(examples, values, strict=True):
                 example[name] = value
-        return list(examples)
+        return list(map(read_example, numbers, examples)) if self._may_have_batch_axis else list(examples)
 
-    def lengths(self) -> Array:
-        if "input_ids" not in self._lists or not len(self._dataset):
-            return super().lengths()
-        lengths = stored = np.concatenate(list(map(list_lengths, self._lists["input_ids"].chunks)))
-        if "attention_mask" in self._lists:
-            chunks = with_progress(self._lists["attention_mask"].chunks, "Measuring chunks")
-            lengths = np.concatenate([_present(list_values(chunk), list_lengths(chunk)) for chunk in chunks])
-            if np.array_equal(lengths, stored):  # then nothing is padded, and the mask need not be read again
-                del self._lists["attention_mask"]
-        return lengths if self._order is None else lengths[self._order]
+    def measure(self, token_names: Collection[str]) -> Array:
+        """The usual rows are measured all at once. The others, which are mostly errors, are measured one by one."""
+        decisive = {"input_ids", "attention_mask", "position_ids", "seq_lengths"} & set(self._names)
+        if self._may_have_batch_axis or any(self._depth(name) != 1 for name in {"input_ids", *decisive}):
+            return super().measure(token_names)
+        stored = self._columns["input_ids"].lengths()
+        is_usual = stored != NOT_A_LIST
+        for name in {*token_names, *decisive} - {"input_ids"}:
+            if self._depth(name):
+                is_usual &= self._columns[name].lengths() == (NOT_A_LIST if name == "seq_lengths" else stored)
+        lengths = self._without_padding(stored, is_usual) if decisive & {"attention_mask", "position_ids"} else stored
+        if self._order is not None:
+            stored, lengths, is_usual = stored[self._order], lengths[self._order], is_usual[self._order]
+        lengths[~is_usual] = self._measure_each(np.flatnonzero(~is_usual).tolist(), token_names)
+        self._with_mask = not np.array_equal(lengths, stored)  # If nothing is padded, the mask need not be read again.
+        return lengths
 
-
-def _present(mask: Array, lengths: Array) -> Array:
-    return lengths if mask.all() else Rows(lengths).sum(mask != 0)
+    def _without_padding(self, stored: Array, is_usual: Array) -> Array:
+        """The lengths of the usual rows. A row that seems to be packed already is marked as unusual."""
+        lengths = stored.copy()
+        blocks = np.maximum(stored, 1).cumsum() // _TOKENS_IN_A_BLOCK
+        bounds = [0, *(np.flatnonzero(np.diff(blocks)) + 1).tolist(), len(stored)]
+        for start, stop in with_progress(itertools.pairwise(bounds), "Measuring examples", len(bounds) - 1):
+            wanted = is_usual[start:stop].copy()
+            places = start + np.flatnonzero(wanted)
+            rows, present = Rows(stored[places]), None
+            if "attention_mask" in self._columns:
+                mask = self._columns["attention_mask"].flat(start, wanted)
+                if not (mask == 1).all():
+                    present = mask != 0
+                    lengths[places] = rows.sum(present)
+                    is_usual[places] &= rows.sum(mask == 1) == lengths[places]
+            if "position_ids" in self._columns:
+                positions = self._columns["position_ids"].flat(start, wanted)
+                is_usual[places] &= ~has_several_examples(rows, present, positions)
+        return lengths
 
 
 def examples_of(dataset: Indexable) -> IndexedExamples:
+    if is_arrow_table(dataset):
+        return ArrowExamples(dataset)
     if TableRows.suits(dataset):
         return IndexedExamples(TableRows(dataset))
     if not isinstance(dataset, Sized) or not hasattr(dataset, "__getitem__"):
-        name = type(dataset).__name__
-        raise ValueError(f"A {name} has no examples to count and index. For streamed data, use collatekit.pack.")
+        raise ValueError(
+            f"PackedDataset needs a dataset with a length and an index, but got a {type(dataset).__name__}. For "
+            "streamed data, use collatekit.pack."
+        )
     kind = getattr(sys.modules.get("datasets"), "Dataset", None)
     # A transform, or a subclass's own `__getitem__`, gives other rows than those in the buffers.
     in_buffers = type(dataset) is kind and getattr(dataset, "format", {}).get("type") != "custom"

@@ -1,0 +1,122 @@
+"""Reading the tokens of a batch's pieces. A piece costs its own length, however long its example is."""
+
+from collections.abc import Collection
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..backends import Array
+from ..columns.arrow import LazyList, loaded
+from ..columns.ragged import Rows
+from ..columns.stacking import row_lengths
+from .examples import Example, has_several_examples, measure_example, present_tokens, read_tokens
+
+
+class PiecesToRead(NamedTuple):
+    """Each list has one entry for each piece. Tokens are counted without padding."""
+
+    numbers: list[int]  # its example
+    starts: list[int]  # its first token in that example
+    lengths: list[int]
+    totals: list[int]  # the length that its example was planned with
+
+
+class _TokenRuns:
+    """Where the tokens of a padded example are stored: in runs between padding, and mostly in a single run."""
+
+    def __init__(self, present: Array) -> None:
+        edges = np.flatnonzero(np.diff(present, prepend=False, append=False))
+        self._stored_starts, self._runs = edges[::2], Rows(edges[1::2] - edges[::2])
+        self.total = self._runs.total
+
+    def stored_index(self, token: int) -> int:
+        run = self._runs.ends.searchsorted(token, "right")
+        return int(self._stored_starts[run] + token - self._runs.starts[run])
+
+
+class PieceReader:
+    """It remembers the padding of each example that was cut, so that it reads that example's mask only once.
+
+    With `lengths=` or a transform, nothing has checked the examples yet. So quick tests run on the whole batch here,
+    and the examples are looked at one by one only when such a test fails.
+    """
+
+    def __init__(self) -> None:
+        self._runs: dict[int, _TokenRuns] = {}
+
+    def read(self, examples: list[Example], pieces: PiecesToRead, token_names: Collection[str]) -> dict[str, Array]:
+        """The columns that have one entry for each token, with all pieces end to end and no padding."""
+        names = [name for name in token_names if name != "attention_mask"]
+        for number, example in zip(pieces.numbers, examples, strict=True):
+            if "seq_lengths" in example or ("position_ids" in example and "position_ids" not in names):
+                measure_example(number, example, names)  # It raises if the example is packed already.
+        columns = self._stored_pieces(examples, pieces, names)
+        flat = None if columns is None else _join(columns, pieces)
+        if flat is None:
+            raise _first_fault(examples, pieces, names)
+        return flat
+
+    def _stored_pieces(
+        self, examples: list[Example], pieces: PiecesToRead, names: list[str]
+    ) -> dict[str, list[Any]] | None:
+        """Each column's rows, cut to the pieces but still with padding. `None` if an example is faulty."""
+        columns: dict[str, list[Any]] = {name: [example.get(name) for example in examples] for name in names}
+        if (sizes := row_lengths(columns["input_ids"])) is None:
+            return None
+        masks = [example.get("attention_mask") for example in examples]
+        if any(mask is not None for mask in masks):
+            pairs = zip(masks, sizes, strict=True)
+            columns["attention_mask"] = [np.broadcast_to(1, size) if mask is None else mask for mask, size in pairs]
+        if any(row_lengths(rows) != sizes for name, rows in columns.items() if name != "input_ids"):
+            return None
+        if pieces.lengths == pieces.totals:
+            return {
+                name: list(map(loaded, rows)) if LazyList in map(type, rows) else rows for name, rows in columns.items()
+            }
+        parts = list(map(self._stored_part, masks, sizes, *pieces))
+        if None in parts:
+            return None
+        return {name: [row[part] for row, part in zip(rows, parts, strict=True)] for name, rows in columns.items()}
+
+    def _stored_part(self, mask: object, size: int, number: int, start: int, length: int, total: int) -> slice | None:
+        """Where a piece lies in an example of `size` stored entries. `None` if that does not have `total` tokens."""
+        if length == total:
+            return slice(None)
+        if size == total:
+            return slice(start, start + length)
+        if number not in self._runs:
+            if mask is None or (present := present_tokens(number, mask)) is None:
+                return None
+            self._runs[number] = _TokenRuns(present)
+        if (runs := self._runs[number]).total != total:
+            return None
+        return slice(runs.stored_index(start), runs.stored_index(start + length - 1) + 1)
+
+
+def _join(columns: dict[str, list[Any]], pieces: PiecesToRead) -> dict[str, Array] | None:
+    """The rows end to end, without padding. `None` if a piece is packed already, or is not as long as planned."""
+    flat = {name: read_tokens(name, rows, pieces.numbers)[0] for name, rows in columns.items()}
+    lengths, mask = list(map(len, columns["input_ids"])), flat.pop("attention_mask", None)
+    if mask is not None and (mask.ndim != 1 or not (mask == 1).all()):
+        present = mask != 0
+        if mask.ndim != 1 or not np.array_equal(mask, present):
+            return None
+        lengths = Rows(lengths).sum(present).tolist()
+        flat = {name: values[present] for name, values in flat.items()}
+    positions = flat.get("position_ids")
+    is_packed = (
+        positions is not None and positions.ndim == 1 and has_several_examples(Rows(lengths), None, positions).any()
+    )
+    return flat if lengths == pieces.lengths and not is_packed else None
+
+
+def _first_fault(examples: list[Example], pieces: PiecesToRead, names: list[str]) -> ValueError:
+    problem = f"One of the input rows {pieces.numbers} has changed since it was last read."
+    for number, example, total in zip(pieces.numbers, examples, pieces.totals, strict=True):
+        if (length := measure_example(number, example, names)) != total:  # It raises for all other faults.
+            problem = f"Input row {number} has {length} tokens, but it was planned with {total}."
+            break
+    return ValueError(
+        f"{problem} If you pass lengths=, count each example's tokens without its padding. If the dataset has a "
+        "transform, it has to give the same number of tokens every time."
+    )
