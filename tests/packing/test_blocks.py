@@ -111,6 +111,11 @@ def test_a_block_of_which_nothing_is_left_has_no_rows(kind, ids):
     assert packed_rows(kind, {"input_ids": ids, "text": ["a", "b"]}, 4, overflow="drop") == []
 
 
+def test_a_mixed_block_is_shuffled_as_a_packed_dataset_is():
+    packed = collatekit.pack(COLUMNS, 64, plan="mixed")
+    assert packed["id"] == [row["id"] for row in collatekit.PackedDataset(ROWS, 64, plan="mixed")]
+
+
 def test_a_stream_of_blocks_is_reported_once(monkeypatch):
     monkeypatch.setattr("collatekit.packing.blocks._reported", set())
     with pytest.warns(UserWarning) as caught:

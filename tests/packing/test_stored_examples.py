@@ -20,7 +20,11 @@ from tests.support import lists, random_rows, rows_of
 pytestmark = pytest.mark.filterwarnings("ignore::collatekit.packing.pieces.PackingWarning")
 
 CLEAN = random_rows(150, 2, 9)
-UNSAMPLED = 101  # The sample that decides what a column is does not have this row.
+UNSAMPLED = 100  # The sample that decides what a column is does not have this row.
+
+
+def test_the_unsampled_row_is_not_in_the_sample():
+    assert "rare" not in PackedDataset(replaced(CLEAN, UNSAMPLED, CLEAN[0] | {"rare": 1}), 16)._names
 
 
 def columns_of(rows):
@@ -149,6 +153,13 @@ def test_one_row_with_a_short_column_is_named(packer, number, name):
 def test_targets_that_are_missing_or_often_wrong_are_named(packer, name, rows):
     with pytest.raises(ValueError, match=rf"row 0 has \d+ tokens, but its '{name}'"):
         packer(rows)
+
+
+@every_packer
+@pytest.mark.parametrize("name", ["labels", "completion_mask"])
+def test_targets_that_only_one_row_has_are_refused(packer, name):
+    with pytest.raises(ValueError, match=f"row {UNSAMPLED} has '{name}', but most|row 0 .* its '{name}' is None"):
+        packer(replaced(CLEAN, UNSAMPLED, {"input_ids": [5, 6, 3], name: [0, 1, 1]}))
 
 
 @every_packer

@@ -48,4 +48,5 @@ def read_example(index: int, row: object) -> Mapping[str, Any]:
         unwrap_single_texts(table)
         return {name: rows[0] for name, rows in table.items()}
     # Targets are often tokenized by themselves, so they can have that axis where the ids do not.
-    return row | {"labels": row["labels"][0]} if "labels" in row and all_wrapped([row["labels"]], 2) else row
+    labels: Any = row.get("labels")
+    return row | {"labels": labels[0]} if labels is not None and all_wrapped([labels], 2) else row

@@ -16,7 +16,7 @@ from ..columns.table import all_wrapped, read_columns, sized, unwrap_single_text
 from ..columns.values import is_sequence, to_python
 from .examples import measure_example, no_input_ids, read_tokens, token_columns, token_columns_by_lengths
 from .pieces import Overflow, PackingWarning, Pieces, check_overflow, cut_into_pieces, describe_overflow
-from .plan import Plan, PlanKind, check_plan
+from .plan import EpochRows, Plan, PlanKind, check_plan
 from .sources import ArrowExamples
 
 _Table = TypeVar("_Table")
@@ -38,7 +38,6 @@ def pack(columns: Any, max_length: int, *, overflow: Overflow = "error", plan: P
 
     A row has the columns of its examples end to end, their lengths in `seq_lengths`, and `position_ids` that restart
     at each example. A column that has one value for each example becomes a list. Examples without tokens are left out.
-    The rows are not shuffled.
 
     Args:
         columns: The tokenized examples: a dict of columns, an Arrow table or a data frame. The result is of the same
@@ -47,7 +46,7 @@ def pack(columns: Any, max_length: int, *, overflow: Overflow = "error", plan: P
         overflow: What to do with an example that is longer than a row: raise an `"error"`, `"drop"` it, `"truncate"`
             it to its start, or `"split"` it into several. One warning gives the numbers for the first block affected.
         plan: `"tight"` makes the fewest rows, but puts examples of similar length together. `"mixed"` spreads long and
-            short examples over all rows. Use it for fine-tuning.
+            short examples over all rows, and shuffles the rows of the block. Use it for fine-tuning.
 
     Example:
         >>> from collatekit import pack
@@ -83,8 +82,8 @@ def pack(columns: Any, max_length: int, *, overflow: Overflow = "error", plan: P
 class _Arrangement:
     """The pieces in the order of the packed rows. Tokens are counted through the whole block, without padding."""
 
-    def __init__(self, lengths: Array, pieces: Pieces, plan: Plan) -> None:
-        order, counts = plan.in_order().flat()
+    def __init__(self, lengths: Array, pieces: Pieces, rows: EpochRows) -> None:
+        order, counts = rows.flat()
         self.examples, starts, sizes = pieces.select(order)
         self.starts = Rows(lengths).starts[self.examples] + starts  # each piece's first token
         self.pieces = Rows(sizes)
@@ -105,7 +104,9 @@ class _Packer:
             self.notices["empty"] = f"dropped {empty:,} of {len(lengths):,} examples for having no tokens."
             examples, starts, sizes = pieces.select(np.flatnonzero(pieces.lengths))
             pieces = Pieces(sizes, examples, starts)
-        return _Arrangement(lengths, pieces, Plan(pieces.lengths, self.max_length, self._plan))
+        plan = Plan(pieces.lengths, self.max_length, self._plan)
+        # Rows with neighbouring numbers hold similar lengths, and a stream may reach the trainer in this order.
+        return _Arrangement(lengths, pieces, plan.arrange(0, 0) if self._plan == "mixed" else plan.in_order())
 
     def pack_columns(self, columns: Mapping[str, Any]) -> dict[str, list[Any]]:
         if "input_ids" not in columns:

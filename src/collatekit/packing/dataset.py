@@ -16,7 +16,7 @@ from ..columns.packed_rows import SeqLengths
 from ..hidden_state import hidden
 from ..randomness.source import FollowsEpochs, Source
 from .arguments import check_seed, read_lengths
-from .examples import Example, token_columns
+from .examples import Example, absent_targets, refuse_rare_targets, token_columns
 from .pieces import Overflow, PackingWarning, TooLong, check_overflow, cut_into_pieces, describe_overflow
 from .plan import EpochRows, Plan, PlanKind, check_plan
 from .reader import PieceReader, PiecesToRead
@@ -69,6 +69,8 @@ class PackedDataset(FollowsEpochs):
         {'input_ids': array([ 5,  6,  3, 11,  3]), 'seq_lengths': [3, 2]}
     """
 
+    _absent_targets: Sequence[str] = ()  # Pickles of release 0.2.0 do not have this.
+
     def __init__(
         self,
         dataset: Indexable,
@@ -96,7 +98,7 @@ class PackedDataset(FollowsEpochs):
         sample = self._examples.fetch(np.linspace(0, count - 1, min(_SAMPLE, count), dtype=int).tolist())
         self._names = list(dict.fromkeys(name for example in sample for name in example))
         columns = {name: [example.get(name) for example in sample] for name in self._names if name != "attention_mask"}
-        self._token_names = token_columns(columns)
+        self._token_names, self._absent_targets = token_columns(columns), absent_targets(sample)
         self._lengths = self._examples.measure(self._token_names) if lengths is None else read_lengths(lengths)
         if len(self._lengths) != count:
             raise ValueError(
@@ -178,6 +180,7 @@ class PackedDataset(FollowsEpochs):
         columns = hidden(self, PieceReader).read(examples, pieces, self._token_names)
         names = dict.fromkeys(itertools.chain(self._names, *examples))
         has_others = not names.keys() <= {*columns, "attention_mask"}
+        refuse_rare_targets(pieces.numbers, examples, [name for name in self._absent_targets if name in names])
 
         rows, first, start = [], 0, 0
         for group in groups:

@@ -50,9 +50,9 @@ def _is_per_token(name: str, lengths: Array, id_lengths: Array) -> bool:
     if name != "labels" and not is_list.all():  # The rows come from several sources, and only some have the column.
         return False
     if name in _USUALLY_PER_TOKEN:
-        return 2 * np.count_nonzero(matches) >= np.count_nonzero(is_list)
+        return bool(2 * matches.sum() >= is_list.sum())
     # A vector of one size, such as an embedding, matches the examples of that length by chance.
-    return 2 * np.count_nonzero(matches) > len(matches) and len(np.unique(lengths[matches])) > 1
+    return bool(2 * matches.sum() > len(matches)) and len(np.unique(lengths[matches])) > 1
 
 
 def measure_example(number: int, example: Example, token_names: Collection[str]) -> int:
@@ -86,6 +86,22 @@ def measure_example(number: int, example: Example, token_names: Collection[str])
     return len(ids) if present is None else int(np.count_nonzero(present))
 
 
+def absent_targets(sample: list[Example]) -> list[str]:
+    """The columns that say which tokens are scored, and that none of these examples has."""
+    return [name for name in ("labels", *LOSS_MASKS) if all(example.get(name) is None for example in sample)]
+
+
+def refuse_rare_targets(numbers: list[int], examples: list[Example], absent: Collection[str]) -> None:
+    """The sample can miss a column that few examples have. A collator would drop it, or name a row that is fine."""
+    for name in absent:
+        for number, example in zip(numbers, examples, strict=True):
+            if name in example and is_sequence(example[name]):
+                raise ValueError(
+                    f"Input row {number} has {name!r}, but most other rows do not. Give that column to every row, with "
+                    "one entry for each token."
+                )
+
+
 def no_input_ids(subject: str, names: list[str]) -> ValueError:
     if all(any(side in str(name) for name in names) for side in ("chosen", "rejected")):
         return ValueError(
@@ -102,12 +118,19 @@ def present_tokens(number: int, mask: Any) -> Array | None:
     if type(mask) is list and mask.count(1) == len(mask):
         return None
     values = to_numbers("attention_mask", number, mask)
-    if values.ndim != 1 or not ((values == 0) | (values == 1)).all():
+    if is_all_ones(values):
+        return None
+    if values.ndim != 1 or not np.array_equal(values, present := values != 0):
         raise ValueError(
             f"Input row {number} has an 'attention_mask' that is not one 0 or 1 for each token, so it seems to be "
             f"packed already. {_PACKED_ALREADY}"
         )
-    return None if values.all() else values != 0
+    return np.asarray(present)
+
+
+def is_all_ones(mask: Array) -> bool:
+    """Whether this is a flat mask without padding. It takes no memory, as a comparison with 1 would."""
+    return mask.ndim == 1 and bool(mask.min(initial=1) == mask.max(initial=1) == 1)
 
 
 def has_several_examples(rows: Rows, present: Array | None, positions: Array) -> Array:

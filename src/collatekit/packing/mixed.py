@@ -50,7 +50,7 @@ def _deal(lengths: Array, count: int) -> tuple[Array, Array, Array, Array]:
         # One round serves the front of the queue at once, up to where a row that was served would be next again.
         most = min(int(queue.searchsorted(queue[0] + (int(lengths[dealt]) << shift))), len(lengths) - dealt)
         after = queue[:most] + (lengths[dealt : dealt + most].astype(np.int64) << shift)
-        served = np.count_nonzero(queue[:most] < np.minimum.accumulate(after))
+        served = int(np.count_nonzero(queue[:most] < np.minimum.accumulate(after)))
         own = queue[:served] & row_bits
         rows[dealt : dealt + served], turns[dealt : dealt + served] = own, sizes[own]
         sizes[own] += 1

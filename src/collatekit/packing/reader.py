@@ -9,7 +9,7 @@ from ..backends import Array
 from ..columns.arrow import LazyList, loaded
 from ..columns.ragged import Rows
 from ..columns.stacking import row_lengths
-from .examples import Example, has_several_examples, measure_example, present_tokens, read_tokens
+from .examples import Example, has_several_examples, is_all_ones, measure_example, present_tokens, read_tokens
 
 
 class PiecesToRead(NamedTuple):
@@ -97,7 +97,7 @@ def _join(columns: dict[str, list[Any]], pieces: PiecesToRead) -> dict[str, Arra
     """The rows end to end, without padding. `None` if a piece is packed already, or is not as long as planned."""
     flat = {name: read_tokens(name, rows, pieces.numbers)[0] for name, rows in columns.items()}
     lengths, mask = list(map(len, columns["input_ids"])), flat.pop("attention_mask", None)
-    if mask is not None and (mask.ndim != 1 or not (mask == 1).all()):
+    if mask is not None and not is_all_ones(mask):
         present = mask != 0
         if mask.ndim != 1 or not np.array_equal(mask, present):
             return None

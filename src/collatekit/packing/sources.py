@@ -15,7 +15,7 @@ from ..columns.arrow import NOT_A_LIST, ArrowColumn
 from ..columns.datasets import TableRows, is_arrow_table, read_example
 from ..columns.progress import with_progress
 from ..columns.ragged import Rows
-from .examples import Example, has_several_examples, measure_example
+from .examples import Example, has_several_examples, is_all_ones, measure_example
 
 _TOKENS_IN_A_BLOCK = 2**21  # Masks and positions are scanned in blocks, so that a large table is never copied.
 
@@ -113,7 +113,7 @@ class ArrowExamples(IndexedExamples):
             rows, present = Rows(stored[places]), None
             if "attention_mask" in self._columns:
                 mask = self._columns["attention_mask"].flat(start, wanted)
-                if not (mask == 1).all():
+                if not is_all_ones(mask):
                     present = mask != 0
                     lengths[places] = rows.sum(present)
                     is_usual[places] &= rows.sum(mask == 1) == lengths[places]
