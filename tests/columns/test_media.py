@@ -79,7 +79,7 @@ def test_truncation_may_cut_text_and_no_placeholders(tokenizer):
         Causal(tokenizer, max_length=8, **MEDIA)(ROWS)
     unnamed = Causal(tokenizer, max_length=2, concat_columns=["pixel_values"])
     unnamed([ROWS[0], ROWS[2]])
-    with pytest.raises(ValueError, match=r"row 1.*may cut.*ignore_token_ids"):
+    with pytest.raises(ValueError, match=r"[Rr]ow 1.*may cut.*ignore_token_ids"):
         unnamed(ROWS)
 
 

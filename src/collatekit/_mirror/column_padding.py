@@ -208,7 +208,7 @@ def pad_to_arrays(
         widths = list(map(len, table[main]))
         pad_values = dict(pad_values or {})
         refilled = {name: pad_values.pop(name) for name in fillers.keys() & pad_values.keys()}
-        apply_pad_values(table, refilled, fillers, lengths, widths, left)
+        apply_pad_values(tokenizer, table, request, refilled, lengths)
         if backend is NUMPY and len(set(widths)) > 1:
             return {name: stack_loosely(name, rows) for name, rows in table.items()}, None
         width = Layout(main, widths, request.width(max(lengths)), left).width

@@ -18,7 +18,6 @@ from ..objectives.words import joined_by_offsets, joined_by_word_ids, word_start
 from ..randomness.draws import Draws
 from ..randomness.epoch import check_epoch
 from ..randomness.example import ExampleDraws
-from ..tokenizer_protocol import Tokenizer
 from .grid import Examples, Grid, write_back
 from .overrides import accepted, is_stock
 from .seeded import Drawing, Override
@@ -110,6 +109,24 @@ class Masking(Drawing["DataCollatorForLanguageModeling"]):
             grid = grid._replace(offset_mapping=to_numpy(offsets).reshape(*grid.ids.shape, 2))
         return write_back(backend, inputs, *self.mask(grid, backend, special))
 
+    def mask_padded(self, input_ids: Tensor, attention_mask: Tensor, epoch: Any) -> tuple[Tensor, Tensor]:
+        """The work of `collator.mask`. It stays in the arrays' framework, so that a graph can trace it."""
+        backend = backend_of(input_ids)
+        if backend is None:
+            backend, input_ids = NUMPY, to_numbers("input_ids", 0, input_ids)
+        if "int" not in str(input_ids.dtype):
+            raise ValueError(f"Column 'input_ids' has the dtype {input_ids.dtype}. Pass integer token ids.")
+        if backend is NUMPY or backend_of(epoch) is not backend:  # A traced tensor has no value to check yet.
+            epoch = check_epoch(to_python(epoch))
+        ops, vocabulary, pad_id = backend.ops, Vocabulary.of(self.tokenizer), self.tokenizer.pad_token_id
+        ids, rates = ops.token_ids(input_ids), self.rates()
+        real = ids == ids if pad_id is None else ids != pad_id
+        if attention_mask is not None:
+            real = real & (ops.cast_like(attention_mask, ids) != 0)
+        draws = ExampleDraws.for_padded(ops, self.seed or 0, epoch, ids, real)
+        selected = draws.select(real & ~is_special(ids, vocabulary.special), rates.select)
+        return corrupt(ops, draws, ids, selected, rates, vocabulary)
+
 
 def needs_mlm(option: str) -> ValueError:
     return ValueError(f"{option} needs mlm=True. For a causal model, use DataCollatorForCausalLM.")
@@ -127,26 +144,3 @@ def widen_to_words(word_ids: Array, mask: Any) -> Array:
     """Every token of a word that has a token in `mask`."""
     rows = zip(word_ids, to_numpy(mask).astype(bool), strict=True)
     return np.array([np.isin(words, words[chosen]) & (words != NO_WORD) for words, chosen in rows])
-
-
-def mask_padded(
-    tokenizer: Tokenizer, rates: Rates, seed: int, epoch: Any, input_ids: Tensor, attention_mask: Tensor
-) -> tuple[Tensor, Tensor]:
-    """The work of `collator.mask`. It stays in the arrays' framework, and uses nothing that a graph cannot trace."""
-    backend = backend_of(input_ids)
-    if backend is None:
-        backend, input_ids = NUMPY, to_numbers("input_ids", 0, input_ids)
-    if "int" not in str(input_ids.dtype):
-        raise ValueError(
-            f"Column 'input_ids' has the dtype {input_ids.dtype}. Pass the integer ids from the tokenizer."
-        )
-    if backend is NUMPY or backend_of(epoch) is not backend:  # A traced tensor has no value to check yet.
-        epoch = check_epoch(to_python(epoch))
-    ops, vocabulary, pad_id = backend.ops, Vocabulary.of(tokenizer), tokenizer.pad_token_id
-    ids = ops.token_ids(input_ids)
-    real = ids == ids if pad_id is None else ids != pad_id
-    if attention_mask is not None:
-        real = real & (ops.cast_like(attention_mask, ids) != 0)
-    draws = ExampleDraws.for_padded(ops, seed, epoch, ids, real)
-    selected = draws.select(real & ~is_special(ids, vocabulary.special), rates.select)
-    return corrupt(ops, draws, ids, selected, rates, vocabulary)

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 _Class = TypeVar("_Class", bound=type)
 _Result = TypeVar("_Result")
 _UPSTREAM = "transformers.tokenization_utils_base"
+_cached_signature = functools.lru_cache(maxsize=64)(inspect.signature)
 
 # These are tables because a mark on a class is inherited, and `functools.wraps` copies a mark on a function.
 _stock_classes: set[type] = set()
@@ -47,18 +48,9 @@ def is_stock(owner: object, name: str) -> bool:
 def accepted(method: Any, **optional: Any) -> dict[str, Any]:
     """Those keywords that the method takes. Overrides written for older releases lack the newer ones."""
     function = getattr(method, "__func__", method)
-    names = _cached_keywords(function) if inspect.isfunction(function) else _keywords(function)
-    return optional if names is None else {name: value for name, value in optional.items() if name in names}
-
-
-def _keywords(function: Any) -> frozenset[str] | None:
-    parameters = inspect.signature(function).parameters
-    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
-        return None
-    return frozenset(parameters)
-
-
-_cached_keywords = functools.lru_cache(maxsize=64)(_keywords)
+    parameters = (_cached_signature if inspect.isfunction(function) else inspect.signature)(function).parameters
+    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+    return {name: value for name, value in optional.items() if takes_any or name in parameters}
 
 
 # The modules in which a program may patch our helper functions. We never import transformers, so the overlay adds its.

@@ -1,6 +1,6 @@
 """Padding that stays in Python lists: one example, a batch without tensors, or a tokenizer with its own `_pad`."""
 
-from collections.abc import Container, MutableMapping, Sequence
+from collections.abc import MutableMapping, Sequence
 from typing import Any
 
 from ..columns.conventions import PadValues
@@ -107,23 +107,22 @@ def pad_rows(tokenizer: Tokenizer, table: Table, request: PadRequest) -> tuple[T
 
 
 def apply_pad_values(
-    table: Table, pad_values: PadValues, padded: Container[str], id_lengths: list[int], widths: list[int], left: bool
+    tokenizer: Tokenizer, table: Table, request: PadRequest, pad_values: PadValues, id_lengths: list[int]
 ) -> None:
-    """Columns that are `padded` already get the new filler.
+    """Apply `pad_values` to a table whose ids are padded. Columns that were padded with them get the new filler.
 
-    Others are padded as far as the ids were if they were as long, and otherwise to their own longest row.
+    Other columns are padded as the ids were if they were as long, and otherwise to their own longest row.
     """
+    padded, left = request.fillers(tokenizer), request.pads_left(tokenizer)
+    widths = map(len, table[tokenizer.model_input_names[0]])
     added = [width - length for width, length in zip(widths, id_lengths, strict=True)]
     for name in pad_values.keys() & table.keys():
         rows, filler = [as_list(name, index, row) for index, row in enumerate(table[name])], pad_values[name]
         if name in padded:
             rows = [row[count:] if left else row[: len(row) - count] for row, count in zip(rows, added, strict=True)]
         lengths = list(map(len, rows))
-        counts = (
-            added
-            if name in padded or (lengths == id_lengths and not is_media(name))
-            else [max(lengths) - length for length in lengths]
-        )
+        follows_ids = name in padded or (lengths == id_lengths and not is_media(name))
+        counts = added if follows_ids else [max(lengths) - length for length in lengths]
         if name == "offset_mapping" and not isinstance(filler, Sequence):
             filler = (filler, filler)
         table[name] = [extended(row, filler, count, left) for row, count in zip(rows, counts, strict=True)]

@@ -197,8 +197,7 @@ def pad_table(
     square_masks = take_masks_to_stack(table)
     table, lengths = pad_rows(tokenizer, table, request)
     if pad_values:
-        left = request.pads_left(tokenizer)
-        apply_pad_values(table, pad_values, request.fillers(tokenizer), lengths, list(map(len, table[main])), left)
+        apply_pad_values(tokenizer, table, request, pad_values, lengths)
     if square_masks is not None:
         table["attention_mask"] = to_tensor("attention_mask", square_masks, backend_of(square_masks[0]) or NUMPY)
     return new_batch({name: rows.tolist() if type(rows) is ListColumn else rows for name, rows in table.items()})
@@ -230,9 +229,8 @@ def _pad_one(
         following = (name for name in others if follows_ids(name, columns[name], columns))
         fillers = {name: usual_filler(name, None) or 0 for name in following if len(columns[name]) == length} | fillers
     if fillers:
-        table = Table({name: [columns[name]] for name in fillers if name in columns})
-        left = request.pads_left(tokenizer)
-        apply_pad_values(table, fillers, request.fillers(tokenizer), [length], [len(columns[main])], left)
+        table = Table({name: [columns[name]] for name in (main, *fillers) if name in columns})
+        apply_pad_values(tokenizer, table, request, fillers, [length])
         columns.update({name: rows[0] for name, rows in table.items()})
     if backend is not None:
         columns = {name: to_tensor(name, value, backend) for name, value in columns.items()}

@@ -9,7 +9,7 @@ import numpy as np
 from ..._mirror.calls import Batched, on_device_of_rows
 from ..._mirror.grid import Grid, write_back
 from ..._mirror.masked_batch import WORD_GUIDES, apply_label_filler, labels_by_pad_id, padded_batch
-from ..._mirror.masking import Masking, mask_padded, needs_mlm, widen_to_words, words_from_offsets
+from ..._mirror.masking import Masking, needs_mlm, widen_to_words, words_from_offsets
 from ..._mirror.options import added, mirrored, settings_of
 from ..._mirror.overrides import is_stock_class
 from ..._mirror.packed_masking import PackedBatch, ask_model, comes_packed
@@ -261,7 +261,7 @@ class DataCollatorForLanguageModeling(SeededCollator):
         if not masking.by_example:
             raise ValueError('mask() works only with masks that depend on the example. Pass rng="example" and a seed.')
         epoch = hidden(self, Source).epoch.value if epoch is None else epoch
-        return mask_padded(self.tokenizer, masking.rates(), masking.seed or 0, epoch, input_ids, attention_mask)
+        return masking.mask_padded(input_ids, attention_mask, epoch)
 
 
 DataCollatorForLanguageModeling.__init__ = accept_old_order(DataCollatorForLanguageModeling.__init__)  # type: ignore[method-assign]
