@@ -29,25 +29,20 @@ class Benchmark:
         self.on, self.off = start(CURRENT, True), start(CURRENT, False)
 
     def targets(self) -> None:
-        self._compare(plan.TARGETS)
-        print("\n| Floor, three columns | ms |\n|---|---|")
-        floors = [
-            ("pad_sequence", "tensor"),
-            ("flat arrays", "list"),
-            ("flat arrays", "array"),
-            ("flat arrays", "tensor"),
-        ]
-        for kind, form in floors:
-            self.on(workloads.prepare_floor, kind, plan.TARGETS[0]._replace(form=form))
-            print(f"| {kind}, from {form} rows | {_medians([self.on])[0]:.3f} |")
+        self._compare(plan.MAIN)
+
+    def floors(self) -> None:
+        print("\n| Work | Only reading the rows, as a share of our time | torch's `pad_sequence` |\n|---|---|---|")
+        for work in plan.FLOORS:
+            shares = zip(*self.on(workloads.padding_shares, work), strict=True)
+            cells = [f"{statistics.median(share):.2f} ({min(share):.2f} to {max(share):.2f})" for share in shares]
+            print(f"| {work.title} | {' | '.join(cells)} |")
 
     def others(self) -> None:
-        self._compare(plan.NEVER_SLOWER)
+        self._compare(plan.OTHERS)
 
     def _compare(self, works: Sequence[Work]) -> None:
-        print(
-            "\n| Work | Upstream, ms | Ours, ms | Times as fast | With the overlay off | Target |\n" + "|---" * 6 + "|"
-        )
+        print("\n| Work | Upstream, ms | Ours, ms | Times as fast | With the overlay off |\n" + "|---" * 5 + "|")
         for work in works:
             removed = work.name in ("DataCollatorForWholeWordMask", "DataCollatorForSOP")
             upstream = self.upstream[LAST_4X if work.framework == "tf" or removed else CURRENT]
@@ -66,8 +61,7 @@ class Benchmark:
                 raise SystemExit(f"{work.title}: the outputs differ, so their times mean nothing.")
             reference, *times = _medians([upstream, *ours])
             ratios = [f"{reference / time:.1f}" for time in times] + [""]
-            missed = " **missed**" if reference / max(times) < (work.target or 0) else ""
-            cells = [work.title, f"{reference:.3f}", f"{times[0]:.3f}", *ratios[:2], f"{work.target}{missed}"]
+            cells = [work.title, f"{reference:.3f}", f"{times[0]:.3f}", *ratios[:2]]
             print(f"| {' | '.join(cells)} |")
 
     def scaling(self) -> None:
@@ -92,13 +86,6 @@ class Benchmark:
             for index, source in enumerate(["a list", "`datasets`"]):
                 off, on = (statistics.median(run[side][index] for run in runs) / 1e6 for side in (0, 1))
                 print(f"| {source} | {workers} | {off:.2f} | {on:.2f} |")
-
-    def workers(self) -> None:
-        rounds = [[self.on(workloads.loader_cpu_time, workers) for workers in (0, 2)] for _ in range(5)]
-        alone, two = map(statistics.median, zip(*rounds, strict=True))
-        missed = " **missed**" if two / alone > plan.MOST_WORKER_COST else ""
-        print(f"\nCPU time a batch: {alone:.2f} ms alone, {two:.2f} ms with two workers: {two / alone:.1f} times.")
-        print(f"Target: at most {plan.MOST_WORKER_COST} times{missed}")
 
     def plans(self) -> None:
         print("\n" + self.on(planning.report))

@@ -18,7 +18,7 @@ def report() -> str:
     def milliseconds(call: Callable[[], Any]) -> float:
         return 1000 * statistics.median(timeit.repeat(lambda: (call(), torch.cuda.synchronize()), number=1, repeat=50))
 
-    batch = collatekit.DataCollatorWithPadding(tokenizer())(make_rows(Work("", None, MLM)))
+    batch = collatekit.DataCollatorWithPadding(tokenizer())(make_rows(Work("", MLM)))
     pinned = {name: tensor.pin_memory() for name, tensor in batch.items()}
     collator = collatekit.DataCollatorForLanguageModeling(tokenizer(), seed=1, rng="example")
     on_cpu = batch["input_ids"], batch["attention_mask"]

@@ -24,7 +24,7 @@ def objectives() -> list[str]:
     t5 = collatekit.PreTrainedTokenizerFast.from_pretrained("google-t5/t5-small")
     infilling = importlib.import_module("docs.examples.text_infilling").TextInfilling
     denoisers = importlib.import_module("docs.examples.mixture_of_denoisers").MixtureOfDenoisers
-    ids = [row["input_ids"] for row in make_rows(Work("", None, MLM))]
+    ids = [row["input_ids"] for row in make_rows(Work("", MLM))]
     rows: Rows = [{"input_ids": row, "attention_mask": [1] * len(row)} for row in ids]
     halves = list(zip(ids[:32], ids[32:], strict=True))
     words = [row | {"word_ids": [at // 2 for at in range(len(row["input_ids"]))], "labels": [1] * 256} for row in rows]
@@ -49,7 +49,7 @@ def audits() -> list[str]:
     lines = []
     kinds = {"causal": collatekit.DataCollatorForCausalLM, "masked": collatekit.DataCollatorForLanguageModeling}
     for lengths in ((32, 128), (128, 512)):
-        rows = make_rows(Work("", None, MLM, rows=4000, lengths=lengths))
+        rows = make_rows(Work("", MLM, rows=4000, lengths=lengths))
         for name, kind in kinds.items():
             collator = kind(tokenizer())
             batches = [rows[start : start + 8] for start in range(0, len(rows), 8)]

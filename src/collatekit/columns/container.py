@@ -42,7 +42,10 @@ def deliver(batch: _Batch, backend: Backend, table: Table) -> _Batch:
     """The batch in the backend's tensors. One example that came without a batch axis leaves without one."""
     if table.single:
         for name, value in batch.items():
-            batch[name] = value[0, ...] if isinstance(value, np.ndarray) else value[0]
+            if name == "position_ids" and np.ndim(value) == 3 and len(value) > 1:  # (axes, batch, width)
+                batch[name] = value[:, 0]
+            else:
+                batch[name] = value[0, ...] if isinstance(value, np.ndarray) else value[0]
     return convert_arrays(batch, backend)
 
 
