@@ -15,7 +15,12 @@ from .tools import ToolReader
 SIDES = ("chosen", "rejected")
 _CONVERSATION_COLUMNS = ("messages", "conversations", "conversation")
 _UNKNOWN_PROMPT_COLUMNS = ("question", "query", "input")
-_JSON_MESSAGES = re.compile(r"""\s*(\[\s*)?\{\s*["'].*?\b(role|from)["']\s*:""", re.DOTALL)
+# An answer may itself be JSON, so a message is told by two of its keys.
+_JSON_MESSAGES = re.compile(
+    r"""\s*(\[\s*)?\{(?=.*?["'](role|from)["']\s*:)(?=.*?["'](content|value|tool_calls)["']\s*:)""", re.DOTALL
+)
+# pandas reads an empty cell as a gap. Such a column counts as empty text if the record has its partner.
+_PARTNERS = {"completion": "prompt", "output": "instruction", "instruction": "input"}
 
 
 @dataclass
@@ -39,6 +44,7 @@ class PlainText:
 
 def read_record(stored: Mapping[str, Any], is_pair: bool, default_tools: object) -> Chat | PlainText:
     record = {name: value for name, item in stored.items() if (value := plain(item)) is not None}
+    record = {name: "" for name, partner in _PARTNERS.items() if name in stored and partner in record} | record
     refuse_media(record)
     answer_columns = SIDES if is_pair else ("completion",)
     if is_pair and not all(side in record for side in SIDES):
@@ -90,8 +96,8 @@ def _read_conversation(record: dict[str, Any], tools: ToolReader) -> list[Messag
         for message in prompt:
             message.is_context = True
         return prompt + (completion[len(prompt) :] if completion[: len(prompt)] == prompt else completion)
-    if "instruction" in record and (record.keys() & {"output", "input"} or len(record) == 1):
-        return [*_read_alpaca_prompt(record), text_message("assistant", record.get("output"), "output")]
+    if "instruction" in record and "output" in record:
+        return [*_read_alpaca_prompt(record), text_message("assistant", record["output"], "output")]
     if any(name in record for name in _CONVERSATION_COLUMNS):
         raise Refusal(Cause.NO_ANSWER, "The conversation is empty, so it has no assistant turn to score.")
     reason = (

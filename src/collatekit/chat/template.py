@@ -40,6 +40,9 @@ class Sources:
     plain: str
     with_tools: str
 
+    def both(self) -> str:
+        return self.plain + self.with_tools
+
     def keywords(self) -> frozenset[str]:
         return keywords_of(self.plain) | keywords_of(self.with_tools)
 

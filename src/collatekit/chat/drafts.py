@@ -1,0 +1,137 @@
+"""Turns a record into the text of its prompts and answers."""
+
+import itertools
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from .encoder import Encoder, Exchange
+from .exchanges import ExchangeWriter
+from .messages import THINK_END, THINK_START, Message
+from .options import Options, no_template
+from .probe import Probe
+from .records import Chat, PlainText, read_record
+from .refusal import Cause, Refusal
+from .stored import strings_in
+from .template import Sources, Template, keywords_of
+from .text import any_of
+
+_MOST_PROBES = 64  # each record may have keywords of its own
+_CAUSES_THAT_A_SWITCH_MAY_MEND = (Cause.NOT_CONTINUED, Cause.DROPPED, Cause.TEMPLATE_RAISES, Cause.NO_STOP)
+
+
+@dataclass
+class Draft:
+    """A record that is ready to be tokenized. A pair has one exchange for each side."""
+
+    exchanges: list[Exchange]
+    control_token: str | None  # one that the record's own text spells
+    is_plain_text: bool = False
+    dropped_nulls: bool = False
+
+
+class DraftWriter:
+    def __init__(self, options: Options, pairs: bool, encoder: Encoder) -> None:
+        self.options, self.pairs, self._encoder = options, pairs, encoder
+        self._control_token = any_of(encoder.control_tokens - {THINK_START, THINK_END})
+        self._writers: dict[tuple[bool, str], ExchangeWriter] = {}
+        self._advised: set[Cause] = set()
+
+    def draft(self, record: Mapping[str, Any]) -> Draft:
+        content = read_record(record, self.pairs, self.options.tools)
+        if isinstance(content, PlainText):
+            exchanges = self._plain_exchanges(content)
+            texts = [content.prompt, *(exchange.answer.removesuffix(exchange.stop) for exchange in exchanges)]
+            return Draft(exchanges, self._spelled_control_token(texts), is_plain_text=True)
+        exchanges = self._chat_exchanges(content)
+        texts = [text for message in content.messages + content.sides for text in message.texts()]
+        control_token = self._spelled_control_token([*texts, *strings_in(content.tools)])
+        return Draft(exchanges, control_token, dropped_nulls=content.dropped_nulls)
+
+    def _plain_exchanges(self, text: PlainText) -> list[Exchange]:
+        eos = self.options.tokenizer.eos_token
+        if eos is None:
+            raise ValueError("A plain-text completion ends in EOS, but the tokenizer has none. Set its eos_token.")
+        exchanges = []
+        for column, answer in text.answers.items():
+            words = answer.rstrip().removesuffix(eos) if answer.rstrip().endswith(eos) else answer
+            if not words.strip():
+                raise _empty_answer(column)
+            if eos in words:
+                reason = f"The answer contains the stop token {eos!r}, so the model would stop there. Remove it."
+                raise Refusal(Cause.EARLY_STOP, reason, column)
+            exchanges.append(Exchange(text.prompt, words + eos, eos, column))
+        return exchanges
+
+    def _chat_exchanges(self, chat: Chat) -> list[Exchange]:
+        sources = self.options.sources
+        if sources is None:
+            raise no_template()
+        scored = [len(chat.messages)] if self.pairs else self._scored_turns(chat.messages)
+        for message in chat.sides or [chat.messages[index] for index in scored]:
+            if not message.content.strip() and not message.calls:
+                raise _empty_answer(message.place)
+        # A dataset may carry keywords for other models' templates.
+        own = {name: value for name, value in chat.template_kwargs.items() if name in sources.keywords()}
+        kwargs = self.options.template_kwargs | own
+        try:
+            return self._write(chat, scored, sources, kwargs)
+        except Refusal as refusal:
+            if refusal.cause in _CAUSES_THAT_A_SWITCH_MAY_MEND and refusal.cause not in self._advised:
+                self._advised.add(refusal.cause)  # only the first record of each cause is shown
+                refusal.reason += self._advice(chat, scored, sources, kwargs)
+            raise
+
+    def _scored_turns(self, messages: list[Message]) -> list[int]:
+        """A greeting that opens the conversation has no prompt, so it is context."""
+        answers = [index for index, message in enumerate(messages) if index and message.role == "assistant"]
+        scored = [index for index in answers if not messages[index].is_context]
+        if not scored:
+            why = "all of them are context" if answers else f"the roles are {[one.role for one in messages][:8]}"
+            raise Refusal(Cause.NO_ANSWER, f"There is no assistant turn to score: {why}.")
+        return scored[-1:] if self.options.only_last_turn else scored
+
+    def _write(self, chat: Chat, scored: list[int], sources: Sources, kwargs: dict[str, Any]) -> list[Exchange]:
+        key = bool(chat.tools), repr(kwargs)
+        if key not in self._writers:
+            if len(self._writers) >= _MOST_PROBES:
+                self._writers.clear()
+            template = Template(self.options.tokenizer, sources.with_tools if chat.tools else sources.plain, kwargs)
+            probe = Probe(template, self._encoder, bool(chat.tools))
+            self._writers[key] = ExchangeWriter(probe, self.options.stop_tokens)
+        conversations = [[*chat.messages, side] for side in chat.sides] or [chat.messages]
+        return [one for messages in conversations for one in self._writers[key].write(messages, scored, chat.tools)]
+
+    def _advice(self, chat: Chat, scored: list[int], sources: Sources, kwargs: dict[str, Any]) -> str:
+        """Names a switch with which the record works. The user has to choose it, since it must match inference."""
+        for name, value in _thinking_switches(sources.with_tools if chat.tools else sources.plain):
+            try:
+                self._write(chat, scored, sources, kwargs | {name: value})
+            except Refusal:
+                continue
+            where = " in its chat_template_kwargs" if name in chat.template_kwargs else ""
+            return f" This record works with {name}={value!r}{where}. Use that if you will run the model with it."
+        return ""
+
+    def _spelled_control_token(self, texts: list[str]) -> str | None:
+        found = self._control_token.search("\n".join(texts))
+        if found and self._encoder.sanitizes:
+            reason = (
+                f"The text spells the control token {found[0]!r}. This tokenizer escapes such text at inference, "
+                "which tokenize_chats cannot repeat. Remove that text."
+            )
+            raise Refusal(Cause.TOKENIZER, reason)
+        return found[0] if found else None
+
+
+def _empty_answer(place: str) -> Refusal:
+    return Refusal(Cause.EMPTY_ANSWER, "The answer is empty, so the model would learn to say nothing.", place)
+
+
+def _thinking_switches(source: str) -> Iterable[tuple[str, object]]:
+    """The template's keywords about reasoning, each with the values that it may take. The main switch comes first."""
+    names = sorted(name for name in keywords_of(source) if re.search("think|reason", name))
+    for name in sorted(names, key=lambda name: not re.fullmatch("(enable_)?(thinking|reasoning)", name)):
+        words = dict.fromkeys(re.findall(rf"""\b{name}\s*[=!]=\s*['"](\w+)['"]""", source))
+        yield from zip(itertools.repeat(name), words or (False, True))
