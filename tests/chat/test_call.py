@@ -1,6 +1,7 @@
 """The arguments of `tokenize_chats`, and the containers that it takes."""
 
 import json
+import types
 import warnings
 
 import datasets
@@ -8,8 +9,8 @@ import pytest
 
 import collatekit
 from collatekit import tokenize_chats
-from tests.chat.support import PLAIN, TOOLS, WITH_CALL, assistant, scored_texts, tokenizer_for, user
-from tests.support import GPT2
+from tests.chat.support import PLAIN, TOOLS, WITH_CALL, assistant, scored_texts, source, tokenizer_for, user
+from tests.support import GPT2, run_python
 
 GOOD = {"messages": PLAIN}
 EMPTY = {"messages": [user("?"), assistant("")]}
@@ -88,6 +89,11 @@ def test_a_tokenizer_without_a_template(pretrained, tokenizer):
         tokenize_chats([GOOD], pretrained(GPT2), on_error="skip")
     with pytest.raises(ValueError, match=r"transformers\.AutoTokenizer\.from_pretrained"):
         tokenize_chats([GOOD], tokenizer)
+    processor = types.SimpleNamespace(tokenizer=pretrained(GPT2), chat_template=source("mistral_v3"))
+    with pytest.raises(ValueError, match=r"pass processor\.tokenizer and chat_template=processor\.chat_template"):
+        tokenize_chats([GOOD], processor)
+    rows = tokenize_chats([GOOD], processor.tokenizer, chat_template=processor.chat_template)
+    assert scored_texts(rows, processor.tokenizer)[0] == "Teal is one.<|endoftext|>"
 
 
 @pytest.mark.parametrize(
@@ -163,3 +169,23 @@ def test_a_dataset_on_disk_warns_alike_from_processes_and_from_its_cache(tmp_pat
     assert files[0] == files[1]
     with pytest.raises(ValueError, match="Record 0, "):
         tokenize_chats(dataset, tokenizer, num_proc=num_proc)
+
+
+@pytest.mark.slow
+def test_ray_data(tmp_path):
+    code = """
+        import ray, collatekit
+        from tests.chat.support import PLAIN, REASONED, TOOLS, WITH_CALL, tokenizer_for
+        from tests.support import lists
+        ray.init("local", num_cpus=2, include_dashboard=False, _node_ip_address="127.0.0.1", object_store_memory=10**8)
+        records = [{"messages": messages, "tools": TOOLS} for messages in (PLAIN, REASONED, WITH_CALL)]
+        options = {"tokenizer": tokenizer_for("qwen3")}
+        blocks = ray.data.from_items(records, override_num_blocks=1)
+        rows = blocks.map_batches(collatekit.tokenize_chats, fn_kwargs=options, batch_size=None).take_all()
+        assert lists(rows) == collatekit.tokenize_chats(records, **options)
+        ray.shutdown()
+    """
+    # These settings and this file keep Ray on loopback, and from asking the clouds' metadata addresses.
+    local = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "HOME": str(tmp_path)}
+    (tmp_path / "ray_bootstrap_config.yaml").write_text("max_workers: 0\n")
+    run_python(code=code, env=local)

@@ -71,12 +71,13 @@ SHAREGPT = [share("human", Q), share("gpt", A), share("human", Q2), share("gpt",
         {"messages": BRIEF, "system": "Be brief."},
         {"conversations": [share("System", "Be brief."), *SHAREGPT]},
         {"conversations": SHAREGPT, "system": "Be brief.", "messages": None},
+        {"\ufeffconversations": SHAREGPT, " System": "Be brief."},
         {"prompt": BRIEF[:2], "completion": BRIEF[2:]},
         {"prompt": json.dumps(BRIEF[:2]), "completion": json.dumps(BRIEF)},
         {"instruction": Q2, "input": "", "output": A2, "system": "Be brief.", "history": [[Q, A]]},
         {"instruction": None, "input": Q2, "output": A2, "system": "Be brief.", "history": json.dumps([[Q, A]])},
     ],
-    ids=range(14),
+    ids=range(15),
 )
 def test_a_plain_conversation(record):
     assert tokenize_chats([record], tokenizer_for("smollm2")) == rows_of({"messages": BRIEF}, "smollm2")
@@ -216,7 +217,7 @@ WORSE = assistant("No idea.")
     "record",
     [
         {"prompt": BRIEF[:4], "chosen": BRIEF[4:], "rejected": [WORSE]},
-        {"prompt": BRIEF[:4], "chosen": A2, "rejected": "No idea."},
+        {"Prompt": BRIEF[:4], "Chosen": A2, "Rejected": "No idea."},
         {"prompt": BRIEF[:2], "chosen": BRIEF[2:], "rejected": [*BRIEF[2:4], WORSE]},
         {"prompt": BRIEF[:3], "chosen": BRIEF[3:], "rejected": [BRIEF[3], WORSE]},
         {"prompt": BRIEF[:1], "chosen": BRIEF[1:], "rejected": [*BRIEF[1:4], WORSE]},

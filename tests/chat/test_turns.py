@@ -97,5 +97,7 @@ def test_stop_tokens(name, stops):
 
 def test_none_without_a_template_or_a_stop_token(pretrained, tokenizer):
     no_stop = tokenizer_with("{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}")
-    for given in (pretrained(GPT2), tokenizer, no_stop, None):
+    no_default = tokenizer_with("")
+    no_default.chat_template = {"rag": no_stop.chat_template}
+    for given in (pretrained(GPT2), tokenizer, no_stop, no_default, None):
         assert turn_reader(given) is None and stop_token_ids(given) is None

@@ -14,9 +14,9 @@ from ..columns.progress import with_progress
 from ..columns.table import as_dict, read_columns
 from .notes import Note, Notes
 from .options import Options
-from .records import SIDES
+from .records import CONVERSATION_COLUMNS, SIDES
 from .rows import CHAT_COLUMNS, PAIR_COLUMNS, Row, RowMaker
-from .stored import is_blank, plain
+from .stored import column_key, is_blank, plain
 
 _TITLE = "Tokenizing chats"
 _NOTES_COLUMN = "collatekit_notes"
@@ -56,7 +56,7 @@ def _columns_of(table: Any) -> dict[str, Any]:
         return {name: table[name].to_list() for name in table.columns}
     columns = dict(table)
     for name, column in columns.items():
-        first = column[0] if isinstance(column, list) and column and name not in SIDES else None
+        first = column[0] if isinstance(column, list) and column and name in CONVERSATION_COLUMNS else None
         if isinstance(column, str) or (isinstance(first, Mapping) and ("role" in first or "from" in first)):
             raise ValueError(
                 "The data looks like one record, and not like a dict of columns. Put the record in a list, or pass "
@@ -71,11 +71,16 @@ def _records_in(columns: Mapping[str, Any]) -> list[Row]:
 
 
 def _tokenize(records: list[Row], names: Collection[str], options: Options) -> tuple[list[Row], RowMaker]:
-    answers = (plain(record.get(side)) for record in records for side in SIDES)
-    pairs = not all(map(is_blank, answers)) if records else SIDES[0] in names
+    sides = _side_columns(names)
+    answers = (plain(record.get(side)) for record in records for side in sides)
+    pairs = not all(map(is_blank, answers)) if records else bool(sides)
     _check_kept_columns(options.keep_columns, names, pairs)
     maker = RowMaker(options, pairs)
     return maker.rows(enumerate(with_progress(records, _TITLE))), maker
+
+
+def _side_columns(names: Iterable[str]) -> list[str]:
+    return [name for name in names if column_key(name) in SIDES]
 
 
 def _check_kept_columns(kept: Sequence[str], names: Collection[str], pairs: bool) -> None:
@@ -97,7 +102,7 @@ def tokenize_dataset(dataset: Any, options: Options, num_proc: int | None) -> tu
     if dataset.format["type"] != "custom":
         dataset = dataset.with_format(None)
     stored = dataset.data
-    pairs = any(side in stored.column_names and stored[side].null_count < max(len(stored), 1) for side in SIDES)
+    pairs = any(stored[side].null_count < max(len(stored), 1) for side in _side_columns(stored.column_names))
     _check_kept_columns(options.keep_columns, dataset.column_names, pairs)
     token_columns = PAIR_COLUMNS if pairs else CHAT_COLUMNS
     features = {name: datasets.Sequence(datasets.Value("int32")) for name in token_columns}

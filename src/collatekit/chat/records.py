@@ -8,12 +8,12 @@ from typing import Any
 
 from .messages import Message, as_text, read_messages, refuse_media, text_message
 from .refusal import Cause, Refusal, quoted
-from .stored import from_json, is_blank, plain, without_nulls
+from .stored import column_key, from_json, is_blank, plain, without_nulls
 from .text import common_prefix
 from .tools import ToolReader
 
 SIDES = ("chosen", "rejected")
-_CONVERSATION_COLUMNS = ("messages", "conversations", "conversation")
+CONVERSATION_COLUMNS = ("messages", "conversations", "conversation")
 _UNKNOWN_PROMPT_COLUMNS = ("question", "query", "input")
 # An answer may itself be JSON, so a message is told by two of its keys.
 _JSON_MESSAGES = re.compile(
@@ -43,6 +43,8 @@ class PlainText:
 
 
 def read_record(stored: Mapping[str, Any], is_pair: bool, default_tools: object) -> Chat | PlainText:
+    # Where two columns differ only in spelling, the exact name counts.
+    stored = {column_key(name): item for name, item in stored.items()} | dict(stored)
     record = {name: value for name, item in stored.items() if (value := plain(item)) is not None}
     record = {name: "" for name, partner in _PARTNERS.items() if name in stored and partner in record} | record
     refuse_media(record)
@@ -88,7 +90,7 @@ def _with_system(messages: list[Message], record: dict[str, Any]) -> list[Messag
 
 
 def _read_conversation(record: dict[str, Any], tools: ToolReader) -> list[Message]:
-    if column := _first_filled(record, _CONVERSATION_COLUMNS):
+    if column := _first_filled(record, CONVERSATION_COLUMNS):
         return read_messages(record[column], column, tools)
     if "prompt" in record and "completion" in record:
         prompt = _read_column(record, "prompt", tools)
@@ -98,7 +100,7 @@ def _read_conversation(record: dict[str, Any], tools: ToolReader) -> list[Messag
         return prompt + (completion[len(prompt) :] if completion[: len(prompt)] == prompt else completion)
     if "instruction" in record and "output" in record:
         return [*_read_alpaca_prompt(record), text_message("assistant", record["output"], "output")]
-    if any(name in record for name in _CONVERSATION_COLUMNS):
+    if any(name in record for name in CONVERSATION_COLUMNS):
         raise Refusal(Cause.NO_ANSWER, "The conversation is empty, so it has no assistant turn to score.")
     reason = (
         f"The format is unknown. The record has values for {list(record)}, but it needs 'messages', 'conversations', "
@@ -154,7 +156,7 @@ def _read_pair(record: dict[str, Any], tools: ToolReader) -> tuple[list[Message]
 
 
 def _read_pair_prompt(record: dict[str, Any], tools: ToolReader) -> list[Message]:
-    column = _first_filled(record, _CONVERSATION_COLUMNS)
+    column = _first_filled(record, CONVERSATION_COLUMNS)
     conversation = read_messages(record[column], column, tools) if column else []
     if conversation and conversation[-1].role != "assistant":
         return conversation
@@ -168,7 +170,7 @@ def _no_prompt() -> Refusal:
 
 
 def _is_plain_text(record: dict[str, Any], answer_columns: tuple[str, ...]) -> bool:
-    if _first_filled(record, _CONVERSATION_COLUMNS) or not all(name in record for name in answer_columns):
+    if _first_filled(record, CONVERSATION_COLUMNS) or not all(name in record for name in answer_columns):
         return False
     if "prompt" not in record and (answer_columns != SIDES or "instruction" in record):
         return False

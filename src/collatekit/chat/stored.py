@@ -23,6 +23,11 @@ def plain(value: Any) -> Any:
     return None if is_gap else value
 
 
+def column_key(name: object) -> str:
+    """Spreadsheets give headers capitals, spaces and a byte order mark. A missed "System" would be lost silently."""
+    return str(name).strip(" \ufeff").lower()
+
+
 def is_blank(value: object) -> bool:
     """Whether a plain value is absent. An empty cell of a CSV file is an empty string."""
     return not value.strip() if isinstance(value, str) else value in (None, [], {})

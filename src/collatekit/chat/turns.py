@@ -221,7 +221,12 @@ class TurnReader:
 def _probe(tokenizer: Any, template_kwargs: dict[str, Any], has_tools: bool) -> Probe | None:
     if not hasattr(tokenizer, "get_chat_template"):
         return None
-    options = read_options(tokenizer, template_kwargs)
+    try:
+        options = read_options(tokenizer, template_kwargs)
+    except ValueError:  # as for several named templates without a default
+        if template_kwargs:
+            raise
+        return None
     if options.sources is None:
         return None
     source = options.sources.with_tools if has_tools else options.sources.plain
