@@ -98,6 +98,6 @@ class Template:
         except ImportError:
             raise
         except Exception as error:  # a template is a program, and can raise anything
-            reason = f"The chat template raised {type(error).__name__}: {str(error)[:300].rstrip('.')}."
+            reason = f"The chat template raised {type(error).__name__}: {str(error)[:300].rstrip('.!')}."
             raise Refusal(Cause.TEMPLATE_RAISES, reason) from error
         return texts
