@@ -40,6 +40,9 @@ class Sources:
     plain: str
     with_tools: str
 
+    def both(self) -> str:
+        return self.plain + self.with_tools
+
     def keywords(self) -> frozenset[str]:
         return keywords_of(self.plain) | keywords_of(self.with_tools)
 
@@ -95,6 +98,6 @@ class Template:
         except ImportError:
             raise
         except Exception as error:  # a template is a program, and can raise anything
-            reason = f"The chat template raised {type(error).__name__}: {str(error)[:300].rstrip('.')}."
+            reason = f"The chat template raised {type(error).__name__}: {str(error)[:300].rstrip('.!')}."
             raise Refusal(Cause.TEMPLATE_RAISES, reason) from error
         return texts
