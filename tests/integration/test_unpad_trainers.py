@@ -1,0 +1,188 @@
+"""Trainers run unchanged with and without `unpad`, and log the same losses and gradient norms."""
+
+import copy
+import json
+
+import datasets
+import numpy as np
+import peft
+import pytest
+import transformers
+
+import collatekit
+from tests.models.unpadding.support import build, examples
+from tests.support import BERT, GPT2, paragraphs, run_python, torchrun
+from tests.training import arguments
+from utils.releases import LAST_4X, ROOT, environment
+
+pytestmark = pytest.mark.slow
+
+STEPS = 3
+SETTINGS = {"max_steps": STEPS, "per_device_train_batch_size": 4, "bf16": False, "learning_rate": 1e-3}
+
+
+def texts(count, start=0):
+    """Of 3 to 40 words."""
+    chosen = paragraphs()[start : start + count]
+    return [" " + " ".join(text.split()[: 3 + index * 13 % 38]) for index, text in enumerate(chosen)]
+
+
+def prompts(count):
+    return [" ".join(text.split()[:20]) for text in paragraphs()[100 : 100 + count]]
+
+
+@pytest.fixture(scope="module")
+def small_tokenizer(pretrained):
+    """A real tokenizer with 400 tokens, so that the head of a model costs little."""
+    tokenizer = pretrained(GPT2).train_new_from_iterator(paragraphs()[:200], 400)
+    tokenizer.add_special_tokens({"pad_token": "<pad>"})
+    return tokenizer
+
+
+def decoder(tokenizer, name="llama", head=None, **settings):
+    ids = {"pad_token_id": tokenizer.pad_token_id, "eos_token_id": tokenizer.eos_token_id}
+    return build(name, head, vocab_size=len(tokenizer), **ids, **settings)
+
+
+def assert_same_training(make_trainer, model, mode, most_computed):
+    logs = []
+    for unpads in (False, True):
+        trained = copy.deepcopy(model)
+        handle = collatekit.unpad(trained) if unpads else None
+        transformers.set_seed(0)
+        trainer = make_trainer(trained)
+        if unpads and getattr(trainer, "ref_model", None) is not None:
+            collatekit.unpad(trainer.ref_model)
+        trainer.train()
+        logs.append([(entry["loss"], entry["grad_norm"]) for entry in trainer.state.log_history if "loss" in entry])
+    assert len(logs[0]) == STEPS and all(norm > 0 for _, norm in logs[0])
+    np.testing.assert_allclose(logs[1], logs[0], rtol=2e-4, atol=2e-6)
+    assert handle.mode == mode and handle.tokens_computed < most_computed * handle.tokens_given, handle
+
+
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        ("llama", {"neftune_noise_alpha": 5.0}),
+        ("mixtral", {"gradient_accumulation_steps": 2}),
+        ("lfm2", {}),
+        ("llama", {"packing": True, "max_length": 256}),
+    ],
+)
+def test_sft(tmp_path, small_tokenizer, name, settings):
+    import trl
+
+    rows = datasets.Dataset.from_dict({"prompt": prompts(1) * 32, "completion": texts(32)})
+    config = arguments(tmp_path, trl.SFTConfig, **SETTINGS | settings)
+    assert_same_training(
+        lambda model: trl.SFTTrainer(model, config, train_dataset=rows, processing_class=small_tokenizer),
+        decoder(small_tokenizer, name),
+        "grouped" if name == "lfm2" else "shared",
+        0.9,
+    )
+
+
+def pairs():
+    return datasets.Dataset.from_dict({"prompt": prompts(16), "chosen": texts(16), "rejected": texts(21, 20)[5:]})
+
+
+@pytest.mark.parametrize("lora", [False, True])
+def test_dpo(tmp_path, small_tokenizer, lora):
+    import trl
+
+    model, config = decoder(small_tokenizer), arguments(tmp_path, trl.DPOConfig, **SETTINGS)
+
+    def make(trained):
+        reference = (
+            {"peft_config": peft.LoraConfig(task_type="CAUSAL_LM")} if lora else {"ref_model": copy.deepcopy(model)}
+        )
+        return trl.DPOTrainer(
+            trained, args=config, train_dataset=pairs(), processing_class=small_tokenizer, **reference
+        )
+
+    assert_same_training(make, model, "shared", 0.6)
+
+
+def test_reward(tmp_path, small_tokenizer):
+    import trl
+
+    config = arguments(tmp_path, trl.RewardConfig, **SETTINGS)
+    assert_same_training(
+        lambda model: trl.RewardTrainer(model, config, train_dataset=pairs(), processing_class=small_tokenizer),
+        decoder(small_tokenizer, head="ForSequenceClassification", num_labels=1),
+        "shared",
+        0.6,
+    )
+
+
+@pytest.mark.parametrize("name", ["llama", "gpt2"])
+def test_grpo(tmp_path, small_tokenizer, name):
+    import trl
+
+    def reward(completions, **_):
+        return [float(sum(map(ord, text)) % 7) for text in completions]
+
+    settings = SETTINGS | {"per_device_train_batch_size": 8, "num_generations": 4, "max_completion_length": 6}
+    config, rows = arguments(tmp_path, trl.GRPOConfig, **settings), datasets.Dataset.from_dict({"prompt": prompts(8)})
+    assert_same_training(
+        lambda model: trl.GRPOTrainer(model, reward, config, rows, processing_class=copy.deepcopy(small_tokenizer)),
+        decoder(small_tokenizer, name, **({"n_positions": 256} if name == "gpt2" else {})),
+        "shared",
+        0.8,  # Generation is counted too.
+    )
+
+
+@pytest.mark.parametrize("head", ["ForSequenceClassification", "ForTokenClassification"])
+def test_trainer_with_a_classifier(tmp_path, tokenizer, head):
+    by_token = head == "ForTokenClassification"
+    rows = [
+        {"input_ids": ids, "labels": [token % 2 for token in ids] if by_token else len(ids) % 2}
+        for ids in examples(range(2, 60, 3))
+    ]
+    collator = collatekit.DataCollatorForTokenClassification if by_token else collatekit.DataCollatorWithPadding
+    config = arguments(tmp_path, **SETTINGS, eval_strategy="steps", eval_steps=STEPS)
+    assert_same_training(
+        lambda model: transformers.Trainer(model, config, collator(tokenizer), rows, rows),
+        build("bert", head),
+        "packed",
+        0.8,
+    )
+
+
+def test_sentence_transformers(tmp_path, pretrained):
+    import sentence_transformers as st
+    from sentence_transformers.sentence_transformer.losses import MultipleNegativesRankingLoss
+
+    build("bert", "", vocab_size=len(pretrained(BERT)), max_position_embeddings=128).save_pretrained(tmp_path / "bert")
+    pretrained(BERT).save_pretrained(tmp_path / "bert")
+    rows = datasets.Dataset.from_dict({"anchor": texts(16), "positive": texts(16, 20)})
+    config = arguments(tmp_path, st.SentenceTransformerTrainingArguments, **SETTINGS)
+    assert_same_training(
+        lambda model: st.SentenceTransformerTrainer(model, config, rows, loss=MultipleNegativesRankingLoss(model)),
+        st.SentenceTransformer(str(tmp_path / "bert"), device="cpu"),
+        "packed",
+        0.8,
+    )
+
+
+def test_ranks_whose_batches_differ(tmp_path):
+    torchrun(2, "tests.integration.unpad_on_rank", tmp_path)
+    for rank in range(2):
+        results = json.loads((tmp_path / str(rank)).read_text())
+        assert {case: mode for case, (mode, _, _) in results.items()} == {
+            "ddp llama": "shared",
+            "ddp mamba": "grouped",
+            "ddp mamba reentrant": "grouped",
+            "fsdp2 llama": "shared",
+            "fsdp2 llama body": "shared",
+            "fsdp2 mixtral kept": "shared",
+            "fsdp2 bert": "packed",
+            "fsdp2 lfm2": "unchanged",
+        }
+        for case, (mode, error, saved) in results.items():
+            assert error < 5e-5 and (saved > 0) == (mode != "unchanged" and "reentrant" not in case), case
+
+
+def test_the_last_release_of_transformers_4():
+    tests = ["tests/models/unpadding", "-m", "not slow", "-q", "-p", "no:cacheprovider"]
+    run_python("-m", "pytest", *tests, env=environment(LAST_4X, overlay=False), cwd=ROOT)
