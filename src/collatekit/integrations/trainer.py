@@ -32,6 +32,9 @@ class EpochCallback:
     inside a `ConcatDataset`. Training gets a copy of the collator, which follows changes to the collator's settings.
     Evaluation uses the original, whose epoch does not change, so that evaluation losses can be compared.
 
+    When training begins, it also tries the collator's packing on the trainer's own model, with the adapters, dtype and
+    attention that it has by then. It raises if that model or the trainer's arguments cannot keep examples apart.
+
     Example:
         >>> import tempfile
         >>> import collatekit
@@ -54,7 +57,9 @@ class EpochCallback:
     def on_train_begin(self, args: Any, state: Any, control: Any, train_dataloader: Any = None, **kwargs: Any) -> None:
         """`Trainer` calls this. It finds the collator, the packed datasets, and the epoch to start or resume with."""
         collator = getattr(*collator_slot(train_dataloader), None)
-        datasets = find_datasets(getattr(train_dataloader, "dataset", None), PackedDataset)
+        dataset = getattr(train_dataloader, "dataset", None)
+        fit_to_trainer(collator, kwargs.get("model"), args, dataset)
+        datasets = find_datasets(dataset, PackedDataset)
         self._followers = [found.dataset for found in datasets if not found.in_subset]
         if any(found.in_subset for found in datasets):
             warnings.warn(_KEEPS_ITS_ROWS, stacklevel=2)
