@@ -10,10 +10,9 @@ from ..backends import NUMPY, Backend, collator_framework, get_backend
 from ..columns.errors import FOR_PACKED_ROWS, has_warned, warn_once
 from ..columns.packed_rows import refuse_planned_rows
 from ..columns.ragged import Rows
-from ..columns.stacking import row_lengths
 from ..columns.table import Features, Table
 from ..columns.unpacking import take_attention_mask, take_packing
-from ..columns.values import Column
+from ..columns.values import Column, row_lengths
 from ..tokenizer_protocol import CanPad
 from .options import HasAddedOptions
 from .overrides import is_stock, is_stock_class, stock

@@ -16,13 +16,11 @@ from ..columns.conventions import (
     usual_filler,
 )
 from ..columns.errors import bad_value, how_to_batch, uneven, unknown_filler, warn_once
-from ..columns.integer_lists import constant_bit
 from ..columns.layout import ExtraSize, Layout, column_bytes, fits_one_width
 from ..columns.media import has_position_axes, is_media, pad_later_axis
-from ..columns.reading import check_aligned, read_flat
-from ..columns.stacking import is_opaque, row_lengths
+from ..columns.reading import check_aligned, constant_bit, read_flat
 from ..columns.table import Table, all_none
-from ..columns.values import Column, depth, first_leaf, leaves, to_integers, to_python
+from ..columns.values import Column, depth, first_leaf, is_opaque, leaves, row_lengths, to_integers, to_python
 from ..tokenizer_protocol import Tokenizer
 from .dtypes import for_backend, is_literal, literal_integer
 from .overrides import is_stock

@@ -5,8 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ..backends import NUMPY, Array, Backend, Tensor, backend_of, to_numpy
-from ..columns.container import convert_arrays
+from ..backends import NUMPY, Array, Backend, Tensor, backend_of, convert_arrays, to_numpy
 from ..columns.conventions import NO_WORD
 from ..columns.errors import check_count
 from ..columns.ragged import Rows

@@ -13,8 +13,9 @@ from ..columns.conventions import holds_ids
 from ..columns.errors import nothing_to_pack
 from ..columns.layout import Layout
 from ..columns.reading import read_flat
-from ..columns.stacking import fitted, row_lengths
+from ..columns.stacking import fitted
 from ..columns.table import Table
+from ..columns.values import row_lengths
 from ..models.choice import Request, choose_form
 from .calls import Batched
 from .grid import Grid

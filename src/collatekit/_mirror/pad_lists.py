@@ -4,7 +4,8 @@ from collections.abc import MutableMapping, Sequence
 from typing import Any
 
 from ..columns.conventions import PadValues
-from ..columns.errors import check_size, not_a_sequence
+from ..columns.errors import not_a_sequence
+from ..columns.layout import check_size
 from ..columns.media import is_media
 from ..columns.table import Table
 from ..columns.values import PYTHON_NUMBERS, is_sequence, to_python

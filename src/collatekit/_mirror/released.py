@@ -134,8 +134,6 @@ class _Options:
 class ReleasedSteps(Steps):
     @staticmethod
     def options_of(collator: Collator) -> Collator:
-        if is_stock_class(type(collator)):
-            return collator
         released = cast(ReleasedCollator, collator)
         own = [name for name in _MAKES_SENSE if _is_its_own(released, name, getattr(collator, name))]
         if "transform" in own and getattr(collator.transform, "__code__", _is_hook.__code__).co_varnames[1:2] == (

@@ -5,15 +5,13 @@ from typing import Any, Protocol, cast
 
 import numpy as np
 
-from ..backends import NUMPY, Backend, backend_of, get_backend, to_numpy
-from ..columns.container import convert_arrays, deliver, new_batch
+from ..backends import NUMPY, Backend, backend_of, convert_arrays, get_backend, new_batch, to_numpy
 from ..columns.conventions import TOKENIZER_MASKS, PadValues, usual_filler
 from ..columns.errors import plain_number, unknown_filler
 from ..columns.layout import ExtraSize, Layout
 from ..columns.reading import read_flat
-from ..columns.stacking import is_opaque, row_lengths
-from ..columns.table import Features, Table, read_columns, read_features, sized, unwrap_single_texts
-from ..columns.values import Column, ListColumn, depth, is_sequence, to_python
+from ..columns.table import Features, Table, deliver, read_columns, read_features, sized, unwrap_single_texts
+from ..columns.values import Column, ListColumn, depth, is_opaque, is_sequence, row_lengths, to_python
 from ..tokenizer_protocol import CanPad, Tokenizer
 from .calls import Batched, check_for_packed_rows, main_input
 from .column_padding import Padder, check_ids, follows_ids, pad_to_arrays, take_masks_to_stack

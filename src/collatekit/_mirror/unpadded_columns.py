@@ -9,9 +9,9 @@ import numpy as np
 from ..backends import NUMPY, Array, Backend, Tensor, backend_of, to_numpy
 from ..columns.conventions import holds_ids
 from ..columns.errors import plain_number
-from ..columns.stacking import PAD_THEM, fitted, is_opaque, row_lengths, stack_numbers
+from ..columns.stacking import PAD_THEM, fitted, stack_numbers
 from ..columns.table import all_none
-from ..columns.values import PYTHON_NUMBERS, Column, first_leaf, to_numbers, to_python
+from ..columns.values import PYTHON_NUMBERS, Column, first_leaf, is_opaque, row_lengths, to_numbers, to_python
 from .dtypes import for_backend, narrows_listed_integers
 
 _PACKED_FIX = "Name the column in pad_values (one entry for each token) or concat_columns (images), or remove it."

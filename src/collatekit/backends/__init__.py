@@ -5,13 +5,16 @@ import functools
 import importlib
 import random
 import sys
-from collections.abc import Callable, Iterator
-from typing import Any, Literal, get_args
+from collections.abc import Callable, Iterator, MutableMapping
+from typing import TYPE_CHECKING, Any, Literal, TypeVar, get_args
 
 import numpy as np
 
 from .base import Array, ArrayOps, Backend, Ops, Stream, Tensor
 from .numpy import BACKEND as NUMPY
+
+if TYPE_CHECKING:
+    from collatekit import BatchEncoding
 
 __all__ = ["NUMPY", "Array", "ArrayOps", "Backend", "Ops", "Stream", "Tensor"]
 
@@ -23,6 +26,8 @@ _NAMES_BY_PACKAGE = {package: name for name, package in _FRAMEWORKS.items()} | {
 _COLLATED = get_args(Framework)
 _loaded: dict[str, Backend] = {"np": NUMPY}
 _containers: list[Callable[[dict[str, Any]], Any]] = []
+_batch_class: Callable[[dict[str, Any]], Any] = dict
+_Batch = TypeVar("_Batch", bound=MutableMapping[str, Any])
 
 
 def backend_name(return_tensors: object) -> str:
@@ -69,6 +74,26 @@ def imported_backend(name: str) -> Backend | None:
 def register_container(container: Callable[[dict[str, Any]], Any]) -> None:
     """Have each framework, on its first use, learn to look inside this mapping class."""
     _containers.append(container)
+
+
+def use_container(container: Callable[[dict[str, Any]], Any]) -> None:
+    """Name the class of all batches. The package does that as it is imported, so that the core need not import it."""
+    global _batch_class
+    _batch_class = container
+
+
+def new_batch(columns: dict[str, Any]) -> "BatchEncoding[Any]":
+    batch: BatchEncoding[Any] = _batch_class(columns)
+    return batch
+
+
+def convert_arrays(batch: _Batch, backend: Backend) -> _Batch:
+    """Hand the arrays of a batch to the backend, in place."""
+    columns, convert = getattr(batch, "data", batch), backend.from_numpy
+    for name, value in columns.items():
+        if isinstance(value, np.ndarray):
+            columns[name] = convert(value)
+    return batch
 
 
 @functools.lru_cache(maxsize=256)

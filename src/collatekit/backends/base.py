@@ -105,10 +105,8 @@ class Backend(ABC):
     stream: ClassVar[type[Stream]]
     ops: ClassVar[ArrayOps]
     holds_text: ClassVar[bool] = False
+    narrows_integers: ClassVar[bool] = False  # whether it may have `integer_limits`
     default_float: ClassVar[type] = np.float32
-
-    def __init__(self) -> None:
-        self.narrows_integers = type(self).integer_limits is not Backend.integer_limits
 
     def owns(self, value: object) -> bool:
         return isinstance(value, self.tensor_types)

@@ -85,6 +85,7 @@ class JaxOps(ArrayOps):
 
 class JaxBackend(Backend):
     name = "jax"
+    narrows_integers = True
     tensor_types = (jax.Array,)
     default_float = np.float64  # `from_numpy` narrows outside 64-bit mode
     stream = NumpyStream

@@ -16,8 +16,8 @@ from ..columns.errors import bad_length, how_to_batch, unknown_filler, warn_once
 from ..columns.layout import Layout, column_bytes
 from ..columns.media import pad_later_axis
 from ..columns.ragged import Ragged
-from ..columns.stacking import is_opaque, stack_numbers
-from ..columns.values import Column, is_sequence, to_integers
+from ..columns.stacking import stack_numbers
+from ..columns.values import Column, is_opaque, is_sequence, to_integers
 
 if TYPE_CHECKING:
     from collatekit import Collator

@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ..columns.batch import Batch
-from ..columns.container import fitted_default
 from ..columns.conventions import mask_name
 from ..columns.errors import FOR_PACKED_ROWS, bad_value
 from ..columns.layout import ExtraSize
@@ -17,7 +16,7 @@ from ..columns.unpacking import take_text
 from ..columns.values import Column, ListColumn, depth, is_sequence
 from .base import Collator
 from .returned import Columns, one_for_each_example, returned_ids, stacked
-from .steps import Layouts, Steps, length_limits
+from .steps import Layouts, Steps, in_our_dtype, length_limits
 from .truncation import truncated, truncates_left
 
 if TYPE_CHECKING:
@@ -78,7 +77,7 @@ class _SequenceSteps(Steps):
             arrays[name] = self.placed(name, text, layout, holds_tokens=True).reshape(shape)
             arrays[mask] = layout.attention_mask(np.int64, self.fillers, mask).reshape(shape)
         others = {name: stacked(name, value, self.fillers, None) for name, value in columns.per_example.items()}
-        converted = {name: fitted_default(name, value, self.backend) for name, value in (arrays | others).items()}
+        converted = {name: in_our_dtype(name, value, self.backend) for name, value in (arrays | others).items()}
         return self.delivered(converted, one_row=True)
 
 

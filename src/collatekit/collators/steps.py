@@ -7,15 +7,15 @@ import numpy as np
 
 from ..attention.forms import Form, facts_of, left_padding_inputs, needs_one_row
 from ..attention.limits import packed_inputs
-from ..backends import Array, Backend
+from ..backends import Array, Backend, convert_arrays, new_batch
 from ..columns.batch import Batch, Value
-from ..columns.container import convert_arrays, deliver, fitted_default, new_batch
-from ..columns.conventions import IGNORED_LABEL, pad_or_eos_id, required_pad_id, usual_filler
+from ..columns.conventions import IGNORED_LABEL, holds_ids, pad_or_eos_id, required_pad_id, usual_filler
 from ..columns.errors import check_count
 from ..columns.layout import ExtraSize, Layout, PackedLayout, pads_left, round_up
 from ..columns.media import joined_media
 from ..columns.ragged import Ragged, Rows
-from ..columns.table import Features, Table, read_table, warn_dropped
+from ..columns.stacking import fitted
+from ..columns.table import Features, Table, deliver, read_table, warn_dropped
 from ..randomness.named import Keys, Random
 from .returned import Columns, sort_columns, stacked, warn_of_rows_without_targets
 from .truncation import truncate_columns
@@ -57,7 +57,9 @@ class Steps:
 
     def __init__(self, collator: "Collator", backend: Backend) -> None:
         self.owner: object = collator  # Each warning is given once for it.
-        self.collator, self.options, self.backend = collator, self.options_of(collator), backend
+        self.collator, self.backend = collator, backend
+        is_ours = "_collatekit_steps" in vars(type(collator))
+        self.options = collator if is_ours else self.options_of(collator)
         self._keys: Keys | None = None
 
     @staticmethod
@@ -225,7 +227,7 @@ class Steps:
         )
 
     def converted(self, arrays: dict[str, Any], columns: Columns, layout: Layout) -> dict[str, Any]:
-        return {name: fitted_default(name, value, self.backend) for name, value in arrays.items()}
+        return {name: in_our_dtype(name, value, self.backend) for name, value in arrays.items()}
 
     def delivered(self, arrays: dict[str, Any], one_row: bool, copies: int = 1) -> "BatchEncoding[Any]":
         """The batch in the backend's tensors. Images come once for each of the `copies` that a row has become."""
@@ -240,3 +242,13 @@ def _present(columns: Columns, layout: Layout) -> Array:
     """The cells that hold neither our padding nor the rows' own."""
     given = columns.aligned.get("attention_mask")
     return layout.filled if given is None else layout.place(given.values != 0, False)
+
+
+def in_our_dtype(name: str, value: Any, backend: Backend) -> Any:
+    """An array in the dtype that our own collators give: the default float for float64, and int64 for ids."""
+    if not isinstance(value, np.ndarray) or (value.dtype == np.int64 and not backend.narrows_integers):
+        return value
+    if value.dtype.kind == "f" and value.itemsize == 8:
+        return backend.default_floats(value)
+    is_narrow = value.dtype.kind == "i" and value.itemsize < 8 and holds_ids(name)  # torch's losses take only int64.
+    return fitted(name, value.astype(np.int64) if is_narrow else value, backend)

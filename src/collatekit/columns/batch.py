@@ -8,15 +8,14 @@ import numpy as np
 from ..backends import Array
 from .conventions import LOSS_MASKS, TOKENIZER_MASKS, holds_ids, usual_filler
 from .errors import TRAINER_DROPS_IT, MissingColumnError, bad_value
-from .integer_lists import constant_bit
 from .layout import Layout
 from .packed_rows import SeqLengths
 from .ragged import Ragged, Rows
-from .reading import check_aligned, read_flat, read_integers
-from .stacking import is_opaque, row_lengths, stack_numbers
+from .reading import check_aligned, constant_bit, read_flat, read_integers
+from .stacking import stack_numbers
 from .table import Table, all_none
 from .unpacking import take_attention_mask, take_packing
-from .values import Column, depth, is_sequence, to_integers, to_numbers, to_python
+from .values import Column, depth, is_opaque, is_sequence, row_lengths, to_integers, to_numbers, to_python
 
 # A ragged column, an array of one number for each example, or a list of text.
 Value: TypeAlias = Ragged | Array | list[Any]

@@ -9,7 +9,6 @@ from typing import TypeVar
 from ..backends import to_numpy
 from ..hidden_state import hidden, is_rehearsal
 
-MAX_BATCH_BYTES = 16 * 2**30
 TRAINER_DROPS_IT = "If you use Trainer, pass remove_unused_columns=False, or it drops the column."
 FOR_PACKED_ROWS = (
     "Give packed rows to DataCollatorForCausalLM or DataCollatorForLanguageModeling, with model=model. "
@@ -44,15 +43,6 @@ def uneven(column: str, lengths: list[int], fix: str) -> ValueError:
 
 def not_a_sequence(column: str, row: int, value: object) -> ValueError:
     return bad_value(column, row, value, "is not a sequence", "Give every row a list, or filter such rows out.")
-
-
-def check_size(column: str, shape: tuple[int, ...], size: int) -> None:
-    """Refuse a batch of `size` bytes before it is allocated."""
-    if size > MAX_BATCH_BYTES:
-        raise ValueError(
-            f"Column {column!r} would have the shape {shape}. The batch would take {size:,} bytes, but the limit is "
-            f"{MAX_BATCH_BYTES:,} bytes. Lower max_length, pad_to_multiple_of or the batch size."
-        )
 
 
 def plain_number(value: _Setting) -> _Setting:

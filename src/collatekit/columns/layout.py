@@ -9,10 +9,20 @@ import numpy as np
 
 from ..backends import Array
 from .conventions import PadValues
-from .errors import bad_length, check_count, check_size, nothing_to_pack, uneven
+from .errors import bad_length, check_count, nothing_to_pack, uneven
 from .ragged import Rows
-from .stacking import is_opaque, row_lengths
-from .values import Column
+from .values import Column, is_opaque, row_lengths
+
+MAX_BATCH_BYTES = 16 * 2**30
+
+
+def check_size(column: str, shape: tuple[int, ...], size: int) -> None:
+    """Refuse a batch of `size` bytes before it is allocated."""
+    if size > MAX_BATCH_BYTES:
+        raise ValueError(
+            f"Column {column!r} would have the shape {shape}. The batch would take {size:,} bytes, but the limit is "
+            f"{MAX_BATCH_BYTES:,} bytes. Lower max_length, pad_to_multiple_of or the batch size."
+        )
 
 
 def round_up(width: int, multiple: int | None) -> int:

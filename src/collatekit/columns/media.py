@@ -6,13 +6,12 @@ from collections.abc import Mapping, Sequence, Sized
 
 import numpy as np
 
-from ..backends import Array, Backend, Tensor
-from .container import convert_arrays
+from ..backends import Array, Backend, Tensor, convert_arrays
 from .conventions import marks_tokens
-from .errors import bad_value, check_size
-from .layout import Layout
-from .stacking import fitted, row_lengths
-from .values import Column, depth, first_leaf, is_sequence, to_numbers
+from .errors import bad_value
+from .layout import Layout, check_size
+from .stacking import fitted
+from .values import Column, depth, first_leaf, is_sequence, row_lengths, to_numbers
 
 _MEDIA_NAMES = re.compile(r"pixel|aspect_ratio|grid_thw|image_sizes|input_features|input_values|^(image|video|mel)s?$")
 

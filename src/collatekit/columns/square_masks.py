@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 
 from ..backends import Array, Backend, Tensor
-from .errors import bad_value, check_size
-from .layout import Layout, PackedLayout
+from .errors import bad_value
+from .layout import Layout, PackedLayout, check_size
 from .stacking import fitted
 from .values import first_leaf, to_numbers
 

@@ -1,24 +1,18 @@
 """A column that needs no padding as one array."""
 
-from collections.abc import Sequence
-from typing import Any
-
 import numpy as np
 
-from ..backends import Array, Backend, backend_of
+from ..backends import Array, Backend
 from .conventions import TOKENIZER_MASKS, holds_ids
 from .errors import bad_value
-from .integer_lists import pack_integers
+from .reading import pack_integers
 from .values import (
     NUMERIC,
     Column,
     ListColumn,
-    first_leaf,
     in_native_order,
-    is_sequence,
     to_integers,
     to_numbers,
-    to_python,
 )
 
 PAD_THEM = "Pad the rows to one length: pass padding=True, or use a collator that pads."
@@ -39,32 +33,6 @@ def fitted(name: str, array: Array, backend: Backend) -> Array:
         fix = "Turn on jax_enable_x64, or remove the column."
         raise bad_value(name, row, array.flat[index].item(), "does not fit in 32 bits", fix)
     return array
-
-
-def row_lengths(rows: Column) -> list[int] | None:
-    """`None` unless every row is a sequence."""
-    if type(rows) is ListColumn:
-        return rows.lengths
-    if type(rows) is not list:
-        shape: Sequence[int] = getattr(rows, "shape", ())
-        return [shape[1]] * len(rows) if len(shape) > 1 else None
-    if set(map(type, rows)) == {list} or all(map(is_sequence, rows)):
-        return list(map(len, rows))
-    return None
-
-
-def is_opaque(rows: Column) -> bool:
-    """Whether the column holds text or records, such as chat messages, which are passed on as they are."""
-    leaf = first_leaf(rows)
-    if leaf is None and type(rows) is list:  # rows of mixed sources
-        leaf = first_leaf([row for row in rows if row is not None])
-    if backend_of(leaf) is not None and _may_hold_text(leaf):
-        leaf = first_leaf(to_python(leaf))
-    return isinstance(leaf, (str, bytes, dict))
-
-
-def _may_hold_text(tensor: Any) -> bool:
-    return getattr(tensor.dtype, "kind", "f") in "USO" or getattr(tensor.dtype, "name", "") == "string"
 
 
 def stack_numbers(name: str, rows: Column, fix: str = PAD_THEM) -> Array:

@@ -5,15 +5,18 @@ import dataclasses
 import inspect
 import reprlib
 import types
-from collections.abc import Collection, Container, Iterable, Mapping, Sequence, Sized
-from typing import Any, TypeAlias, cast
+from collections.abc import Collection, Container, Iterable, Mapping, MutableMapping, Sequence, Sized
+from typing import Any, TypeAlias, TypeVar, cast
 
-from ..backends import backend_of
+import numpy as np
+
+from ..backends import Backend, backend_of, convert_arrays
 from .arrow import read_arrow_column
 from .conventions import LABEL_COLUMNS, POSITIONAL_FILLERS, PadValues, marks_tokens, usual_filler
 from .errors import TRAINER_DROPS_IT, UnevenColumnsError, warn_once
 from .values import Column, ListColumn, depth, is_sequence
 
+_Batch = TypeVar("_Batch", bound=MutableMapping[str, Any])
 _EMPTY = "The batch is empty: it has no rows. Pass at least one, and check any filter that runs before the collator."
 
 
@@ -278,3 +281,14 @@ def _fill_missing_rows(table: Table, name: str, filler: object, ids: Column) -> 
     if given and all(depth(row) == 1 and is_sequence(own) and len(row) == len(own) for row, own in given):
         table.discard(name)
         table[name] = [[filler] * len(own) if row is None else row for row, own in zip(rows, ids, strict=True)]
+
+
+def deliver(batch: _Batch, backend: Backend, table: Table) -> _Batch:
+    """The batch in the backend's tensors. One example that came without a batch axis leaves without one."""
+    if table.single:
+        for name, value in batch.items():
+            if name == "position_ids" and np.ndim(value) == 3 and len(value) > 1:  # (axes, batch, width)
+                batch[name] = value[:, 0]
+            else:
+                batch[name] = value[0, ...] if isinstance(value, np.ndarray) else value[0]
+    return convert_arrays(batch, backend)

@@ -13,13 +13,11 @@ import numpy as np
 from ..backends import Array, to_numpy
 from .conventions import IGNORED_LABEL, mask_name
 from .errors import bad_value
-from .integer_lists import constant_bit
 from .packed_rows import SeqLengths
 from .ragged import Ragged, Rows
-from .reading import check_aligned, read_flat, read_integers
-from .stacking import row_lengths
+from .reading import check_aligned, constant_bit, read_flat, read_integers
 from .table import Table
-from .values import Column, ListColumn, depth
+from .values import Column, ListColumn, depth, row_lengths
 
 
 class Unpacked(NamedTuple):

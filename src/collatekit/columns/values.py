@@ -1,7 +1,7 @@
 """Single values as they are stored: Python's, NumPy's or a framework's."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, Protocol
 
 import numpy as np
@@ -148,3 +148,29 @@ def to_integers(column: str, array: Array, lengths: list[int] | None = None, oth
         fix = "Ids and class labels are whole numbers: round them first. " + (otherwise or "Or use another column.")
         raise bad_value(column, row, array.flat[index].item(), "is not a 64-bit integer", fix)
     return array.astype(np.int64, copy=False)
+
+
+def row_lengths(rows: Column) -> list[int] | None:
+    """`None` unless every row is a sequence."""
+    if type(rows) is ListColumn:
+        return rows.lengths
+    if type(rows) is not list:
+        shape: Sequence[int] = getattr(rows, "shape", ())
+        return [shape[1]] * len(rows) if len(shape) > 1 else None
+    if set(map(type, rows)) == {list} or all(map(is_sequence, rows)):
+        return list(map(len, rows))
+    return None
+
+
+def is_opaque(rows: Column) -> bool:
+    """Whether the column holds text or records, such as chat messages, which are passed on as they are."""
+    leaf = first_leaf(rows)
+    if leaf is None and type(rows) is list:  # rows of mixed sources
+        leaf = first_leaf([row for row in rows if row is not None])
+    if backend_of(leaf) is not None and _may_hold_text(leaf):
+        leaf = first_leaf(to_python(leaf))
+    return isinstance(leaf, (str, bytes, dict))
+
+
+def _may_hold_text(tensor: Any) -> bool:
+    return getattr(tensor.dtype, "kind", "f") in "USO" or getattr(tensor.dtype, "name", "") == "string"

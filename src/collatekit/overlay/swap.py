@@ -7,7 +7,7 @@ from typing import Any
 from _collatekit_loader import say
 
 from .._mirror.overrides import helper_modules
-from ..columns.container import use_container
+from ..backends import use_container
 from ..randomness.process import is_main_process
 from ..tokenization_utils_base import BatchEncoding
 from . import host

@@ -10,9 +10,8 @@ from ..columns.arrow import NOT_A_LIST, loaded
 from ..columns.conventions import LOSS_MASKS, NO_WORD, POSITIONAL_FILLERS
 from ..columns.ragged import Rows
 from ..columns.reading import read_flat
-from ..columns.stacking import is_opaque, row_lengths
 from ..columns.unpacking import unpack
-from ..columns.values import Column, depth, is_sequence, to_numbers
+from ..columns.values import Column, depth, is_opaque, is_sequence, row_lengths, to_numbers
 
 Example = Mapping[str, Any]
 

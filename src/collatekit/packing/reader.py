@@ -8,7 +8,7 @@ import numpy as np
 from ..backends import Array
 from ..columns.arrow import LazyList, loaded
 from ..columns.ragged import Rows
-from ..columns.stacking import row_lengths
+from ..columns.values import row_lengths
 from .examples import Example, has_several_examples, is_all_ones, measure_example, present_tokens, read_tokens
 
 

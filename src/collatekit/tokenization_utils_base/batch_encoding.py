@@ -6,8 +6,7 @@ from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar, cast, overload
 
 from .._mirror.unpadded_columns import to_tensor
 from ..attention.forms import mend_boundaries
-from ..backends import backend_of, get_backend, imported_backend, refuse_unregistered, register_container
-from ..columns.container import use_container
+from ..backends import backend_of, get_backend, imported_backend, refuse_unregistered, register_container, use_container
 from .alignment import Alignment
 from .enums import TensorType
 

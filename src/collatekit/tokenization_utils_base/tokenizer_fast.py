@@ -9,7 +9,7 @@ from typing import Any, Self, TypeAlias, cast, overload
 from tokenizers import Tokenizer
 
 from .._mirror.pad_request import PaddingStrategy
-from ..columns.errors import check_size
+from ..columns.layout import check_size
 from ..columns.values import to_python
 from .batch_encoding import BatchEncoding
 from .encoding import ATTRIBUTES, as_batch, configure

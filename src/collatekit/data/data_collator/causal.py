@@ -14,9 +14,8 @@ from ..._mirror.unpadded_columns import per_example_columns
 from ...backends import Backend
 from ...collators.causal import CausalLM
 from ...collators.returned import Columns, refuse_left_behind
-from ...collators.steps import length_limits
+from ...collators.steps import in_our_dtype, length_limits
 from ...columns.batch import Batch, Value
-from ...columns.container import fitted_default
 from ...columns.conventions import LABEL_COLUMNS, LOSS_MASKS, TOKENIZER_NOTES, holds_ids, pad_or_eos_id, usual_filler
 from ...columns.layout import Layout
 from ...columns.square_masks import padded_squares
@@ -54,7 +53,7 @@ class _CausalSteps(ReleasedSteps):
         table, backend = self.batch.table, self.backend
         for name, value in arrays.items():
             if name not in table or name in ("input_ids", "labels") or not isinstance(value, np.ndarray):
-                arrays[name] = fitted_default(name, value, backend)
+                arrays[name] = in_our_dtype(name, value, backend)
             elif self.is_packed:
                 arrays[name] = fitted(name, value.astype(np.int64) if holds_ids(name) else value, backend)
             else:

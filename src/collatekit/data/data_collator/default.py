@@ -15,12 +15,11 @@ from ..._mirror.unpadded_columns import (
     stack_natively,
 )
 from ...backends import NUMPY, Backend, backend_of, collator_framework, get_backend, to_numpy
-from ...columns.container import deliver
 from ...columns.conventions import LABEL_COLUMNS
 from ...columns.packed_rows import refuse_planned_rows
-from ...columns.stacking import fits, fitted, is_opaque, row_lengths, stack_numbers
-from ...columns.table import Features, all_none, read_features, warn_dropped
-from ...columns.values import PYTHON_NUMBERS, Column, first_fraction, first_leaf, is_sequence
+from ...columns.stacking import fits, fitted, stack_numbers
+from ...columns.table import Features, all_none, deliver, read_features, warn_dropped
+from ...columns.values import PYTHON_NUMBERS, Column, first_fraction, first_leaf, is_opaque, is_sequence, row_lengths
 
 _FIX = "This collator does not pad. Use DataCollatorWithPadding, or pad while tokenizing."
 

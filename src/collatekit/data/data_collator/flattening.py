@@ -9,8 +9,7 @@ from ..._mirror.calls import check_for_packed_rows
 from ..._mirror.dtypes import for_backend
 from ..._mirror.overrides import stock
 from ...attention.forms import boundaries
-from ...backends import Array, collator_framework, get_backend
-from ...columns.container import convert_arrays
+from ...backends import Array, collator_framework, convert_arrays, get_backend
 from ...columns.errors import nothing_to_pack, plain_number
 from ...columns.ragged import Rows
 from ...columns.reading import check_aligned, read_integers

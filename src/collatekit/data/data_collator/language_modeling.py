@@ -17,9 +17,8 @@ from ..._mirror.seeded import SeededCollator, StreamDraws
 from ..._mirror.tokenizer_padding import pads_on_left
 from ...attention.forms import Attention, checked_form, left_padding_inputs
 from ...backends import NUMPY, Backend, Tensor, get_backend
-from ...columns.container import deliver
 from ...columns.conventions import PadValues
-from ...columns.table import Features, read_table
+from ...columns.table import Features, deliver, read_table
 from ...hidden_state import hidden
 from ...objectives.masking import Rates, corrupt
 from ...objectives.vocabulary import Vocabulary, is_special, required_mask_token, special_runs

@@ -8,13 +8,12 @@ from ..._mirror.options import added, mirrored
 from ..._mirror.tokenizer_padding import pad_with, padding_settings, required_layout
 from ..._mirror.unpadded_columns import single_values_as_numbers, stack_column
 from ...backends import Backend, to_numpy
-from ...columns.container import deliver
 from ...columns.conventions import PadValues
 from ...columns.errors import bad_value
 from ...columns.layout import ExtraSize
-from ...columns.stacking import fitted, is_opaque, row_lengths, stack_numbers
-from ...columns.table import Features, Table, all_none, read_features
-from ...columns.values import Column, depth, is_sequence, to_integers
+from ...columns.stacking import fitted, stack_numbers
+from ...columns.table import Features, Table, all_none, deliver, read_features
+from ...columns.values import Column, depth, is_opaque, is_sequence, row_lengths, to_integers
 from ...tokenization_utils_base import PaddingStrategy
 from ...tokenizer_protocol import Tokenizer
 

@@ -12,15 +12,14 @@ from ..._mirror.tokenizer_padding import (
     padding_settings,
 )
 from ...backends import get_backend
-from ...columns.container import deliver
 from ...columns.conventions import IGNORED_LABEL, PadValues
 from ...columns.layout import ExtraSize, Layout
 from ...columns.media import joined_media
 from ...columns.ragged import Ragged
 from ...columns.reading import read_integers
-from ...columns.stacking import fitted, row_lengths
-from ...columns.table import Features, read_table
-from ...columns.values import Column, depth, is_sequence
+from ...columns.stacking import fitted
+from ...columns.table import Features, deliver, read_table
+from ...columns.values import Column, depth, is_sequence, row_lengths
 from ...tokenization_utils_base import PaddingStrategy
 from ...tokenization_utils_base.batch_encoding import BatchEncoding
 from ...tokenizer_protocol import CanPad

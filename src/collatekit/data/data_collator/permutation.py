@@ -11,12 +11,11 @@ from ..._mirror.masked_batch import ids_grid
 from ..._mirror.options import added, mirrored
 from ..._mirror.seeded import Drawing, SeededCollator, StreamDraws
 from ...backends import NUMPY, Array, Backend, Tensor, get_backend
-from ...columns.container import deliver
 from ...columns.conventions import IGNORED_LABEL
-from ...columns.errors import check_count, check_probability, check_size
-from ...columns.layout import round_up
-from ...columns.stacking import row_lengths
-from ...columns.table import Features, read_table
+from ...columns.errors import check_count, check_probability
+from ...columns.layout import check_size, round_up
+from ...columns.table import Features, deliver, read_table
+from ...columns.values import row_lengths
 from ...objectives.permutation import UNORDERED, draw_ranks, draw_spans, identity_mapping, permutation_mask
 from ...objectives.vocabulary import required_mask_id
 from ...randomness.draws import Draws

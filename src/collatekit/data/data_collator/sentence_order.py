@@ -11,11 +11,10 @@ from ..._mirror.masking import Masking
 from ..._mirror.options import settings_of
 from ..._mirror.overrides import is_stock, stock
 from ...backends import NUMPY, Array, Backend, Tensor, backend_of
-from ...columns.container import deliver
 from ...columns.conventions import IGNORED_LABEL
 from ...columns.reading import check_aligned, read_integers
 from ...columns.stacking import stack_numbers
-from ...columns.table import Features, read_table
+from ...columns.table import Features, deliver, read_table
 from ...columns.values import to_integers
 from ...tokenization_utils_base.batch_encoding import BatchEncoding
 from .language_modeling import DataCollatorForLanguageModeling

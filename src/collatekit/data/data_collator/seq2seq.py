@@ -9,14 +9,13 @@ from ..._mirror.options import HasAddedOptions, added, mirrored, settings_of
 from ..._mirror.pad_request import padding_strategy
 from ..._mirror.tokenizer_padding import label_filler, pad_by_options, pads_on_left
 from ...backends import Array, Backend, Tensor, get_backend, imported_backend, to_numpy
-from ...columns.container import deliver
 from ...columns.conventions import PadValues
 from ...columns.errors import check_count
 from ...columns.layout import ExtraSize, Layout, round_up
 from ...columns.reading import read_flat
-from ...columns.stacking import row_lengths, stack_numbers
-from ...columns.table import Features, Table, read_table
-from ...columns.values import Column, to_integers
+from ...columns.stacking import stack_numbers
+from ...columns.table import Features, Table, deliver, read_table
+from ...columns.values import Column, row_lengths, to_integers
 from ...tokenization_utils_base import PaddingStrategy
 from ...tokenization_utils_base.batch_encoding import BatchEncoding
 from ...tokenizer_protocol import Tokenizer

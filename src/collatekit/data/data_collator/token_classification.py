@@ -9,13 +9,12 @@ from ..._mirror.dtypes import for_backend
 from ..._mirror.options import added, mirrored, settings_of
 from ..._mirror.tokenizer_padding import label_filler, pad_with, padding_settings, required_layout
 from ...backends import Array, Backend
-from ...columns.container import deliver
 from ...columns.conventions import PadValues
 from ...columns.errors import bad_length, warn_once
 from ...columns.layout import ExtraSize, Layout
 from ...columns.ragged import Ragged
 from ...columns.reading import check_aligned, read_flat, read_integers
-from ...columns.table import Features, Table, read_table
+from ...columns.table import Features, Table, deliver, read_table
 from ...columns.values import to_integers
 from ...objectives.words import label_tokens
 from ...tokenization_utils_base import PaddingStrategy

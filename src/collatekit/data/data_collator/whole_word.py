@@ -11,11 +11,10 @@ from ..._mirror.options import settings_of
 from ..._mirror.overrides import is_stock, stock
 from ..._mirror.seeded import StreamDraws
 from ...backends import NUMPY, Array, Backend, Tensor, get_backend, to_numpy
-from ...columns.container import deliver
 from ...columns.errors import warn_once
 from ...columns.layout import Layout
 from ...columns.ragged import Ragged, Rows
-from ...columns.table import Features, read_table
+from ...columns.table import Features, deliver, read_table
 from ...objectives.masking import fill_budget, spread_over_words
 from ...objectives.spelling import spelling_of
 from ...objectives.vocabulary import Vocabulary
