@@ -1,51 +1,52 @@
-"""`make demo`: the drop-in, exact packing and an audit, on paragraphs of Python's manual."""
+"""`make demo`: from conversations to a few training steps, with and without `unpad`."""
 
+import tempfile
+import time
 from pydoc_data.topics import topics
 
-import torch
 import transformers
-from transformers import AutoModelForCausalLM, AutoTokenizer, DataCollatorForLanguageModeling
+from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainingArguments
 
 import collatekit
 
-PARAGRAPHS = (" ".join(block.split()) for text in topics.values() for block in text.split("\n\n"))
-TEXTS = [text for text in dict.fromkeys(PARAGRAPHS) if len(text) > 40 and text.endswith(".")]
+NAME, STEPS = "HuggingFaceTB/SmolLM2-135M-Instruct", 3
+SYSTEM = "You explain the Python language. Answer with a passage from its manual, and add nothing of your own."
 
 
-def drop_in():
-    print("1. A program written for transformers runs on collatekit.\n")
-    assert DataCollatorForLanguageModeling is collatekit.DataCollatorForLanguageModeling, "see python -m collatekit"
-    tokenizer = AutoTokenizer.from_pretrained("google-bert/bert-base-uncased")
-    rows = [tokenizer(text) for text in TEXTS if len(text) < 80][:3]
-    collatekit.show(DataCollatorForLanguageModeling(tokenizer, seed=0)(rows), tokenizer)
+def conversations():
+    """Each asks about a topic of Python's manual, and is answered with one of its paragraphs."""
+    for topic, text in topics.items():
+        paragraphs = [" ".join(block.split()) for block in text.split("\n\n")]
+        for answer in [paragraph for paragraph in paragraphs if paragraph.endswith(".") and len(paragraph) < 600][:1]:
+            turns = {"system": SYSTEM, "user": f"Tell me about {topic}.", "assistant": answer}
+            yield {"messages": [{"role": role, "content": content} for role, content in turns.items()]}
 
 
-def packing(tokenizer, model, dataset):
-    print("\n2. Packed examples get the loss that they get alone.\n")
-    packed = collatekit.PackedDataset(dataset, max_length=256, overflow="split")
-    collator = collatekit.DataCollatorForCausalLM(tokenizer, model=model)
-    print(f"{packed}, kept apart by {collator.attention!r}")
-
-    row = max(packed, key=lambda row: len(row["seq_lengths"]))
-    batch, examples = collator([row]), torch.tensor(row["input_ids"]).split(row["seq_lengths"])
-    total = sum(model(ids[None], labels=ids[None]).loss * (len(ids) - 1) for ids in examples)
-    alone, together = total / sum(len(ids) - 1 for ids in examples), model(**batch).loss
-    naive = model(batch["input_ids"], labels=batch["labels"]).loss
-    print(f"One row of {len(examples)} examples: {alone:.4f} alone, {together:.4f} packed, {naive:.4f} simply joined.")
-    assert torch.isclose(alone, together, rtol=1e-4)
-
-
-def audit(tokenizer, dataset):
-    print("\n3. An audit finds what raises no error: here, a max_length that is too small.\n")
-    print(collatekit.audit(dataset, collatekit.DataCollatorForCausalLM(tokenizer, max_length=192)))
+def train(tokenizer, rows, with_unpad):
+    model = AutoModelForCausalLM.from_pretrained(NAME, dtype="float32")
+    handle = collatekit.unpad(model) if with_unpad else None
+    with tempfile.TemporaryDirectory() as folder:
+        quiet = {"disable_tqdm": True, "save_strategy": "no", "dataloader_pin_memory": False}
+        args = TrainingArguments(folder, max_steps=STEPS, logging_steps=1, **quiet)
+        trainer = Trainer(model, args, collatekit.DataCollatorForCausalLM(tokenizer), rows)
+        trainer.remove_callback(transformers.PrinterCallback)
+        if not with_unpad:
+            print(f"\n2. The audit\n\n{collatekit.audit(trainer).raise_for_findings()}\n\n3. {STEPS} training steps\n")
+        start = time.perf_counter()
+        trainer.train()
+    losses = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
+    title = "With unpad:" if with_unpad else "Padded:"
+    print(f"{title:<12}losses {', '.join(f'{loss:.4f}' for loss in losses)} in {time.perf_counter() - start:.1f} s")
+    return losses, handle
 
 
 if __name__ == "__main__":
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    torch.set_grad_enabled(False)
-    drop_in()
-    gpt2 = AutoTokenizer.from_pretrained("distilbert/distilgpt2")
-    manual = [gpt2(text + gpt2.eos_token) for text in TEXTS]
-    packing(gpt2, AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2"), manual)
-    audit(gpt2, manual)
+    tokenizer = AutoTokenizer.from_pretrained(NAME)
+    rows = collatekit.tokenize_chats(list(conversations()), tokenizer)
+    print("1. What is scored\n")
+    collatekit.show(sorted(rows, key=lambda row: len(row["input_ids"]))[:1], tokenizer)
+    (padded, _), (unpadded, handle) = (train(tokenizer, rows, with_unpad) for with_unpad in (False, True))
+    print(handle)
+    assert all(abs(one - other) < 1e-2 for one, other in zip(padded, unpadded, strict=True))

@@ -1,24 +1,46 @@
 """The docs' examples run, their links lead somewhere, and the tests that they name exist."""
 
 import re
+import shutil
 
 import pytest
 
+import collatekit
 from tests.support import run_python
+from utils import reference
 from utils.releases import ROOT
 
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").rglob("*.md"))]
+TRAINS = pytest.mark.slow  # on a pretrained model
 
 
 def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name)
-def test_the_python_on_a_page_runs_without_a_warning_and_prints_what_the_page_shows(page, tmp_path):
-    quiet = {"PYTHONWARNINGS": "ignore:'set_vital' is deprecated"}  # of torchdata
-    result = run_python(code="".join(blocks(page, "python")), env=quiet, cwd=tmp_path)
-    assert result.stdout == "".join(blocks(page, "output")) and "UserWarning" not in result.stderr
+def with_code():
+    for page in PAGES:
+        if code := "".join(blocks(page, "python")):
+            yield pytest.param(page, code, id=page.name, marks=[TRAINS] * (".train()" in code))
+
+
+@pytest.mark.parametrize(("page", "code"), with_code())
+def test_the_python_on_a_page_runs_without_a_warning_and_prints_what_the_page_shows(page, code, tmp_path):
+    shutil.copytree(ROOT / "docs/jobs/data", tmp_path, dirs_exist_ok=True)
+    quiet = {"PYTHONWARNINGS": "ignore:'set_vital' is deprecated,ignore:'pin_memory' argument"}  # of torch
+    result = run_python(code=code, env=quiet | {"HF_DATASETS_CACHE": str(tmp_path / "cache")}, cwd=tmp_path)
+    printed = re.sub(r"^\{'(loss|train_runtime)'.*\n", "", result.stdout, flags=re.MULTILINE)  # by Trainer
+    assert printed == "".join(blocks(page, "output")) and "UserWarning" not in result.stderr
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if page.parent.name == "jobs"], ids=lambda page: page.name)
+def test_each_job_is_audited_and_trains(page):
+    assert re.search(r"audit\(trainer.*raise_for_findings\(\)\ntrainer.train\(\)", "".join(blocks(page, "python")))
+
+
+def test_the_reference_is_what_the_docstrings_say():
+    assert reference.PAGE.read_text() == reference.page(), "Run python -m utils.reference."
+    assert all(f"`{name}`" in reference.page() for name in collatekit.__all__)
 
 
 @pytest.mark.slow
@@ -30,7 +52,8 @@ def test_the_example_scripts_run_without_being_told_to_set_the_epoch(script):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links(page):
     for target, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text()):
-        headings = re.findall(r"^#+ (.*)", (page.parent / (target or page.name)).read_text(), re.MULTILINE)
+        text = (page.parent / (target or page.name)).read_text(errors="ignore")
+        headings = re.findall(r"^#+ (.*)", text, re.MULTILINE)
         assert not anchor or anchor in [re.sub(r"[^\w -]", "", text.lower()).replace(" ", "-") for text in headings]
 
 

@@ -30,6 +30,10 @@ def public_callables():
                 for member in dir(value):
                     method = getattr(value, member)
                     public = member in ("__init__", "__call__") or not member.startswith("_")
+                    public &= name != "Batch" and (name, member) != (
+                        "Report",
+                        "__init__",
+                    )  # Only collatekit calls these.
                     if public and inspect.isroutine(method) and "collatekit" in str(getattr(method, "__module__", "")):
                         yield f"{path}.{member}", method
 

@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from utils.releases import CURRENT, LAST_4X, environment
 from utils.remote import Remote
 
-from . import device, packing, plan, planning, relative, workloads
+from . import chats, device, packing, plan, planning, relative, workloads
 from .workloads import Work
 
 ROUNDS, SECONDS = 11, 0.05
@@ -92,6 +92,9 @@ class Benchmark:
 
     def packed(self) -> None:
         print("\n" + self.on(packing.report))
+
+    def chats(self) -> None:
+        print("\n" + self.on(chats.report))
 
     def tasks(self) -> None:
         print("\n" + self.on(relative.report))

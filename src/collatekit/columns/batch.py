@@ -26,7 +26,8 @@ class Batch(Mapping[str, Any]):
 
     A column of sequences is a `Ragged`, one of numbers is an array, and one of text is a list. Each has one entry for
     each example, and a row that came packed counts as several examples. Padding is gone from the ids, and from the
-    columns that line up with them. A column is read and checked when you first ask for it.
+    columns that line up with them. A column is read and checked when you first ask for it. Only the mapping is
+    public. The other members serve collatekit's own collators, and may change.
 
     Example:
         >>> import collatekit
