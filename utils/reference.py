@@ -12,8 +12,8 @@ from .releases import ROOT
 PAGE = ROOT / "docs/reference.md"
 _HEAD = """# Reference
 
-These are all public names of `collatekit`. `help(name)` also shows an example, and the arguments of the methods. This page is
-made from the docstrings by `python -m utils.reference`.
+These are all public names of `collatekit`. `help(name)` also shows an example, and the arguments of the methods.
+This page is made from the docstrings by `python -m utils.reference`.
 """
 _ALIASES = """
 ## Type aliases

@@ -18,9 +18,16 @@ from utils.sweep.tiny import tiny_model
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*model=")
 FILLER = -7
+PACKS = [kind for kind in KINDS if kind is not collatekit.DataCollatorForSequences]
+OPTIONS = [field.name for field in dataclasses.fields(collatekit.Collator)][1:]
+FOR_PACKING = ("attention", "position_ids_start", "return_seq_idx", "model")
 
 
-@pytest.fixture(params=KINDS, ids=lambda kind: kind.__name__)
+def name_of(value):
+    return getattr(value, "__name__", value)
+
+
+@pytest.fixture(params=KINDS, ids=name_of)
 def kind(request):
     return request.param
 
@@ -134,7 +141,7 @@ def check_pad_to_multiple_of(kind, rows):
 
 
 def check_padding_free(kind, rows):
-    if "input_ids" not in build(kind)(rows):
+    if kind not in PACKS:
         with pytest.raises(ValueError, match="padding_free"):
             build(kind, padding_free=True)(rows)
         return
@@ -182,28 +189,27 @@ def check_id_column(kind, rows):
 
 
 def flat_batch(kind, rows, **options):
-    """`None` for a collator that has no ids to pack."""
-    return build(kind, padding_free=True, **options)(rows) if "input_ids" in build(kind)(rows) else None
+    return build(kind, padding_free=True, **options)(rows)
 
 
 def check_attention(kind, rows):
-    if batch := flat_batch(kind, rows, attention="segments"):
-        assert "cu_seq_lens_q" not in batch and batch["segment_ids"].max() == len(build(kind)(rows)["input_ids"])
+    batch = flat_batch(kind, rows, attention="segments")
+    assert "cu_seq_lens_q" not in batch and batch["segment_ids"].max() == len(build(kind)(rows)["input_ids"])
 
 
 def check_position_ids_start(kind, rows):
-    if batch := flat_batch(kind, rows, position_ids_start=2):
-        assert lists(batch["position_ids"] - 2) == lists(flat_batch(kind, rows)["position_ids"])
+    shifted = flat_batch(kind, rows, position_ids_start=2)
+    assert lists(shifted["position_ids"] - 2) == lists(flat_batch(kind, rows)["position_ids"])
 
 
 def check_return_seq_idx(kind, rows):
-    if batch := flat_batch(kind, rows, return_seq_idx=True):
-        assert lists(batch["seq_idx"]) == lists((batch["position_ids"] == 0).cumsum(1) - 1)
+    batch = flat_batch(kind, rows, return_seq_idx=True)
+    assert lists(batch["seq_idx"]) == lists((batch["position_ids"] == 0).cumsum(1) - 1)
 
 
 def check_model(kind, rows):
-    if batch := flat_batch(kind, rows, model=tiny_model("causal", "gpt2")):
-        assert batch["use_cache"] is False and "cu_seq_lens_q" not in batch
+    batch = flat_batch(kind, rows, model=tiny_model("causal", "gpt2"))
+    assert batch["use_cache"] is False and "cu_seq_lens_q" not in batch
 
 
 def check_concat_columns(kind, rows):
@@ -217,9 +223,8 @@ def check_concat_columns(kind, rows):
 
 @pytest.mark.parametrize("by", ["seq_lengths", "position_ids"])
 @pytest.mark.parametrize("padding_free", [False, True])
+@pytest.mark.parametrize("kind", [kind for kind in PACKS if kind.main_column == "input_ids"], ids=name_of)
 def test_rows_that_come_packed_give_what_their_examples_give(kind, rows, by, padding_free):
-    if "input_ids" not in rows[0]:
-        return
     packed = [pack_by_hand(group, by) for group in (rows[:5], rows[5:])]
     options = {"rng": "example", "attention": "segments"}
     batch, flat = build(kind, padding_free=padding_free, **options)(packed), flat_batch(kind, rows, **options)
@@ -229,6 +234,10 @@ def test_rows_that_come_packed_give_what_their_examples_give(kind, rows, by, pad
         assert lists(batch[name][real]) == lists(flat[name][0])
 
 
-@pytest.mark.parametrize("option", [field.name for field in dataclasses.fields(collatekit.Collator)][1:])
+@pytest.mark.parametrize(
+    ("kind", "option"),
+    [(kind, name) for kind in KINDS for name in OPTIONS if kind in PACKS or name not in FOR_PACKING],
+    ids=name_of,
+)
 def test_each_option_has_its_effect(kind, rows, option):
     globals()[f"check_{option}"](kind, rows)

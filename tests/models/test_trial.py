@@ -14,7 +14,8 @@ import collatekit
 from collatekit import DataCollatorForCausalLM as Causal
 from collatekit import DataCollatorForLanguageModeling as Masking
 from tests.models.support import PACKED, ROWS, TOKENIZER, assert_trains_as_alone, collator_for
-from tests.support import lists, tiny_tokenizer
+from tests.support import lists, run_python, tiny_tokenizer
+from utils.releases import ROOT, environment
 from utils.sweep.tiny import tiny_model
 
 FORMS = {
@@ -211,3 +212,12 @@ def test_flash_attention():
     collator = Causal(TOKENIZER, padding_free=True, model=model)
     packed, padded = (model(**made(ROWS).to("cuda")).loss.item() for made in (collator, Causal(TOKENIZER)))
     assert collator.attention == "flash" and packed == pytest.approx(padded, rel=0.01)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("version", ["4.49.0", "4.57.6"])
+def test_windows_that_are_longer_than_the_probe_on_older_hosts(version):
+    names = ["gemma2", "cohere2", "moshi", "mistral", *["doge"] * (version == "4.57.6")]
+    report = run_python("-m", "utils.sweep", *names, env=environment(version, overlay=True), cwd=ROOT).stdout
+    outcomes = {line.split()[2]: line.split()[0] for line in report.splitlines()[: len(names)]}
+    assert outcomes == {name: "refused" if name in ("moshi", "doge") else "exact" for name in names}

@@ -33,7 +33,7 @@ def public_callables():
                     public &= name != "Batch" and (name, member) != (
                         "Report",
                         "__init__",
-                    )  # Only collatekit calls these.
+                    )
                     if public and inspect.isroutine(method) and "collatekit" in str(getattr(method, "__module__", "")):
                         yield f"{path}.{member}", method
 

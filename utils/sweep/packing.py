@@ -15,8 +15,6 @@ Rows = list[dict[str, list[int]]]
 def judge(kind: str, model: Any) -> tuple[str, str]:
     """The outcome, and the form or the reason."""
     torch, collatekit = importlib.import_module("torch"), importlib.import_module("collatekit")
-    draw = random.Random(0)
-    rows = [{"input_ids": (ids := [draw.randrange(10, 100) for _ in range(n)]), "labels": ids} for n in LENGTHS]
     tokenizer = types.SimpleNamespace(pad_token_id=0, all_special_ids=range(10))
     objective = type("Objective", (collatekit.Collator,), {"predicts_next": kind == "causal"})
 
@@ -29,10 +27,13 @@ def judge(kind: str, model: Any) -> tuple[str, str]:
         refusal = collator.attention.facts.refusal
         return "not built" if "cannot run" in refusal else "refused", refusal.partition(": ")[2][:90]
 
+    draw, longest = random.Random(0), collator.attention.facts.longest
+    lengths = [min(length, longest or length) for length in LENGTHS]
+    rows = [{"input_ids": (ids := [draw.randrange(10, 100) for _ in range(n)]), "labels": ids} for n in lengths]
     shift = int(bool(collator.attention.facts.shifts_labels))
     singles = [{name: torch.tensor([values]) for name, values in row.items()} for row in rows]
     try:
-        alone = _results(model, singles, [[length] for length in LENGTHS], shift)
+        alone = _results(model, singles, [[length] for length in lengths], shift)
     except Exception as error:
         return "not built", f"it does not train: {error!s:.100}"
     packed = [_joined(rows[:3]), _joined(rows[3:])]
@@ -42,18 +43,18 @@ def judge(kind: str, model: Any) -> tuple[str, str]:
             batch = collator(given)
         except ValueError as error:
             return "limited", f"{error!s:.110}"
-        real = [sum(LENGTHS)] if len(batch["input_ids"]) == 1 else [len(row["input_ids"]) for row in packed]
+        real = [sum(lengths)] if len(batch["input_ids"]) == 1 else [len(row["input_ids"]) for row in packed]
         try:
             found = _results(model, [batch], [real], shift)
         except Exception as error:
             return "raises", f"{collator.attention}: {error!s:.150}"
         for name, expected in alone.items():
             if not (distance := _distance(found[name], expected)) < TOLERANCE:
-                again = _results(model, singles, [[length] for length in LENGTHS], shift)[name]
+                again = _results(model, singles, [[length] for length in lengths], shift)[name]
                 if _distance(again, expected) > TOLERANCE / 10:
                     return "not built", "it draws random numbers in training mode"
                 return "wrong", f"{collator.attention}: {name} off by {distance:.1e}"
-    return "exact", str(collator.attention)
+    return "limited" if longest else "exact", str(collator.attention)
 
 
 def _joined(rows: Rows) -> dict[str, list[int]]:
