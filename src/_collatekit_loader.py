@@ -2,23 +2,17 @@
 
 import os
 import sys
-import warnings
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
+
+from _collatekit_notice import say
 
 WATCHED = ("transformers", "transformers.tokenization_utils_base", "transformers.data.data_collator")
 
 failure: str | None = None
 _asking: set[str] = set()
 _off = False
-
-
-def say(message: str) -> None:
-    try:
-        warnings.warn(f"collatekit: {message}", stacklevel=2)
-    except Warning as raised:  # under `-W error`, which must not break the import of transformers
-        print(raised, file=sys.stderr)
 
 
 def setting() -> str:

@@ -23,7 +23,7 @@ IDS = [[5, 6], [7]]
         ({"input_ids": []}, "batch is empty"),
         ([{"text": "a"}], "'input_ids' is missing.*Tokenize"),
         ([{"input_ids": [5]}, None], "Row 1 is None"),
-        ([{"input_ids": [5]}, {"ids": [6]}], r"'input_ids', row 1: \['ids'\].*same keys"),
+        ([{"input_ids": [5]}, {"ids": [6]}], r"Row 1 has no 'input_ids'.*\['ids'\].*same keys"),
         (rows_of(input_ids=[[5], None]), "'input_ids', row 1: None.*filter"),
         (rows_of(input_ids=[[5], [6, None]]), "'input_ids', row 1: None is not a number.*Fill in"),
         (rows_of(input_ids=[[5], [6, "x"]]), "'input_ids', row 1: 'x' is not a number"),
@@ -85,9 +85,7 @@ def test_uneven_numbers_of_choices(tokenizer, framework):
 
 
 def test_ragged_rows_over_max_length(tokenizer):
-    with pytest.raises(
-        ValueError, match=r"'input_ids', row 0: its length is 2, over the max_length of 1.*truncation=True"
-    ):
+    with pytest.raises(ValueError, match=r"'input_ids', row 0: its length is 2, but max_length is 1.*truncation=True"):
         collatekit.DataCollatorWithPadding(tokenizer, "max_length", 1)(rows_of(input_ids=IDS))
 
 
@@ -138,7 +136,7 @@ def test_bad_settings(tokenizer, kind, options, message):
 )
 def test_an_absurd_array_is_refused_before_it_is_allocated(tokenizer, call):
     tracemalloc.start()
-    with pytest.raises(ValueError, match="over the limit of 17,179,869,184 bytes"):
+    with pytest.raises(ValueError, match="the limit is 17,179,869,184 bytes"):
         call(tokenizer)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
@@ -177,7 +175,7 @@ def test_the_size_limit_counts_the_whole_output(monkeypatch, kind):
     collate(kind, rows)
     monkeypatch.setattr("collatekit.columns.layout.MAX_BATCH_BYTES", size - 1)
     tracemalloc.start()
-    with pytest.raises(ValueError, match="over the limit"):
+    with pytest.raises(ValueError, match="but the limit is"):
         collate(kind, rows)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()

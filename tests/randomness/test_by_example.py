@@ -81,7 +81,7 @@ def test_ids_in_any_container_and_their_errors(tokenizer):
     for name, forms in [(7, [np.uint8(7), tensor(7, "pt")]), ("é", [np.str_("é"), "é".encode(), tensor("é", "tf")])]:
         expected = lists(collator([ROWS[0] | {"id": name}]))
         assert "id" not in expected and all(lists(collator([ROWS[0] | {"id": form}])) == expected for form in forms)
-    with pytest.raises(ValueError, match=r"'id', row 0: 1\.5 is no id"):
+    with pytest.raises(ValueError, match=r"'id', row 0: 1\.5 cannot identify an example"):
         collator([ROWS[0] | {"id": 1.5}])
     with pytest.raises(ValueError, match="remove_unused_columns=False"):
         collator(ROWS)

@@ -4,7 +4,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from _collatekit_loader import say
+from _collatekit_notice import say
 
 from .._mirror.overrides import helper_modules
 from ..backends import use_container
