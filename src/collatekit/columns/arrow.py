@@ -104,14 +104,14 @@ class ArrowColumn:
 
     def rows(self, indices: list[int]) -> list[object]:
         """A list of numbers is a view or a `LazyList`, and any other value is Python's own."""
-        rows, firsts = [], self._firsts
+        rows, firsts, opened, is_numbers = [], self._firsts, self._opened, self.depth > 0
         for index in indices:
             number = bisect.bisect_right(firsts, index) - 1
             place = index - firsts[number]
-            if not self.depth:
+            if not is_numbers:
                 rows.append(self.chunks[number][place].as_py())
                 continue
-            values, offsets, has_nulls = self._opened.get(number) or self._open(number)
+            values, offsets, has_nulls = opened.get(number) or self._open(number)
             row = values[offsets[place] : offsets[place + 1]]
             if has_nulls and not self.chunks[number][place].is_valid:
                 row = None

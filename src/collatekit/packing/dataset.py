@@ -180,7 +180,7 @@ class PackedDataset(FollowsEpochs):
         columns = hidden(self, PieceReader).read(examples, pieces, self._token_names)
         names = dict.fromkeys(itertools.chain(self._names, *examples))
         has_others = not names.keys() <= {*columns, "attention_mask"}
-        refuse_rare_targets(pieces.numbers, examples, [name for name in self._absent_targets if name in names])
+        refuse_rare_targets(pieces.numbers, examples, names.keys() & self._absent_targets)
 
         rows, first, start = [], 0, 0
         for group in groups:

@@ -1,5 +1,6 @@
 """Reading the tokens of a batch's pieces. A piece costs its own length, however long its example is."""
 
+import itertools
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
@@ -8,7 +9,6 @@ import numpy as np
 from ..backends import Array
 from ..columns.arrow import LazyList, loaded
 from ..columns.ragged import Rows
-from ..columns.values import row_lengths
 from .examples import Example, has_several_examples, is_all_ones, measure_example, present_tokens, read_tokens
 
 
@@ -47,8 +47,8 @@ class PieceReader:
     def read(self, examples: list[Example], pieces: PiecesToRead, token_names: Collection[str]) -> dict[str, Array]:
         """The columns that have one entry for each token, with all pieces end to end and no padding."""
         names = [name for name in token_names if name != "attention_mask"]
-        for number, example in zip(pieces.numbers, examples, strict=True):
-            if "seq_lengths" in example or ("position_ids" in example and "position_ids" not in names):
+        if not {"seq_lengths", "position_ids"}.difference(names).isdisjoint(itertools.chain(*examples)):
+            for number, example in zip(pieces.numbers, examples, strict=True):
                 measure_example(number, example, names)  # It raises if the example is packed already.
         columns = self._stored_pieces(examples, pieces, names)
         flat = None if columns is None else _join(columns, pieces)
@@ -61,13 +61,13 @@ class PieceReader:
     ) -> dict[str, list[Any]] | None:
         """Each column's rows, cut to the pieces but still with padding. `None` if an example is faulty."""
         columns: dict[str, list[Any]] = {name: [example.get(name) for example in examples] for name in names}
-        if (sizes := row_lengths(columns["input_ids"])) is None:
+        if (sizes := _sizes(columns["input_ids"])) is None:
             return None
         masks = [example.get("attention_mask") for example in examples]
-        if any(mask is not None for mask in masks):
+        if set(map(type, masks)) != {type(None)}:
             pairs = zip(masks, sizes, strict=True)
             columns["attention_mask"] = [np.broadcast_to(1, size) if mask is None else mask for mask, size in pairs]
-        if any(row_lengths(rows) != sizes for name, rows in columns.items() if name != "input_ids"):
+        if any(_sizes(rows) != sizes for name, rows in columns.items() if name != "input_ids"):
             return None
         if pieces.lengths == pieces.totals:
             return {
@@ -91,6 +91,13 @@ class PieceReader:
         if (runs := self._runs[number]).total != total:
             return None
         return slice(runs.stored_index(start), runs.stored_index(start + length - 1) + 1)
+
+
+def _sizes(rows: list[Any]) -> list[int] | None:
+    try:
+        return list(map(len, rows))
+    except TypeError:  # A row is `None`, or a single value.
+        return None
 
 
 def _join(columns: dict[str, list[Any]], pieces: PiecesToRead) -> dict[str, Array] | None:
