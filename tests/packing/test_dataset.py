@@ -71,7 +71,7 @@ def test_indices_and_the_repr():
     with pytest.raises(IndexError, match="no row -3"):
         packed[-3]
     assert lists(packed[-2]) == lists(packed[0]) and packed.__getitems__([]) == []
-    assert list(PackedDataset([], 10)) == []
+    assert list(PackedDataset([], 10)) == [] and "0 rows of 10 tokens, 0.00% padding" in repr(PackedDataset([], 10))
 
 
 @pytest.mark.parametrize("context", ["fork", "spawn"])
@@ -128,7 +128,7 @@ class Framed(collatekit.Collator):
 
 def test_an_objective_that_adds_tokens_reserves_room():
     collator = Framed(TOKENIZER, attention="segments")
-    with pytest.raises(ValueError, match="over the width of 64.*reserve="):  # noqa: RUF043
+    with pytest.raises(ValueError, match="width of 64.*reserve="):  # noqa: RUF043
         collator(list(PackedDataset(ROWS, 64)))
     assert collator(list(PackedDataset(ROWS, 64, reserve=2)))["input_ids"].shape[1] == 64
 
@@ -156,7 +156,7 @@ def test_empty_examples_and_rows_stored_with_padding(wrap, side):
     rows = [*ROWS[:20], {"input_ids": [], "completion_mask": [], "id": 20, "text": ""}]
     columns = TOKENIZER.pad(rows, "max_length", 70, padding_side=side, pad_values={"completion_mask": 0})
     packed = PackedDataset(wrap([{name: columns[name][index] for name in columns} for index in range(21)]), 64)
-    assert by_id(packed) == rows and len(COLLATOR(list(packed))["id"]) == 21
+    assert by_id(packed) == rows[:20] and len(COLLATOR(list(packed))["id"]) == 20
 
 
 CHANGES = {
@@ -299,11 +299,14 @@ def test_one_warning_says_what_overflow_did(overflow, verb, effect, examples):
         assert PackedDataset([[5] * 4], 4, overflow=overflow)._too_long() is None
 
 
-def test_empty_examples_get_a_warning_unless_the_collator_adds_tokens():
-    with pytest.warns(UserWarning, match="1 of 3 examples have no tokens"):
-        PackedDataset([[5], [], [6]], 4)
+def test_empty_examples_are_left_out_unless_the_collator_adds_tokens():
+    with pytest.warns(UserWarning, match="dropped 1 of 3 examples for having no tokens"):
+        packed = PackedDataset({"input_ids": [[5], [], [6, 7]], "id": [0, 1, 2]}, 4)
+    assert lists(list(packed)) == [{"input_ids": [6, 7, 5], "id": [2, 0], "seq_lengths": [2, 1]}]
+    assert [piece.example for piece in packed._row_contents(0)] == [2, 0]
     with warnings.catch_warnings(action="error"):
-        PackedDataset([[5], [], [6]], 4, reserve=1)
+        assert PackedDataset([[5], [], [6, 7]], 6, reserve=1)[0]["seq_lengths"] == [2, 1, 0]
+        assert PackedDataset([[], []], 6)[0]["seq_lengths"] == [0, 0]
 
 
 @pytest.mark.parametrize("overflow", ["drop", "truncate", "split"])
@@ -347,6 +350,24 @@ def test_a_subclass_changes_each_row_once_however_it_is_asked_for(kind):
     for data in (packed, Subset(packed, range(len(packed)))):
         assert lists([row for batch in DataLoader(data, 3, collate_fn=list) for row in batch]) == expected
     assert lists(list(packed)) == expected
+
+
+def test_a_subclass_with_a_length_of_its_own_still_reaches_every_row():
+    class LastRow(PackedDataset):
+        def __len__(self):
+            return 1
+
+        def __getitem__(self, index):
+            return super().__getitem__(2)
+
+    assert lists(list(LastRow([[5], [6], [7]], 1))) == [lists(PackedDataset([[5], [6], [7]], 1)[2])]
+
+
+def test_a_column_of_the_second_half_is_in_every_row():
+    """As after joining two sources. `Trainer` and the collators need the same keys in all rows."""
+    rows = [{"input_ids": [5, 6]}] * 100 + [{"input_ids": [7, 8], "source": "b"}] * 100
+    found = collections.Counter(row["source"][0] for row in PackedDataset(rows, 2))
+    assert found == {None: 100, "b": 100}
 
 
 def test_an_epoch_is_arranged_once_and_freed_before_the_next(monkeypatch):
@@ -406,3 +427,8 @@ def test_a_second_accelerate_loader_does_not_change_the_epoch_under_the_first():
     unrelated.iteration = train.iteration = 1
     expected.set_epoch(1)
     assert [row for [row] in unrelated] == neighbours(expected) == [row for [row] in train]
+    at_its_last_batch = iter(train)
+    for _ in range(len(train)):
+        next(at_its_last_batch)
+    evaluation.iteration = 1
+    assert [row for [row] in evaluation] == neighbours(expected)

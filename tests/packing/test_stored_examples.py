@@ -23,8 +23,9 @@ CLEAN = random_rows(150, 2, 9)
 UNSAMPLED = 100  # The sample that decides what a column is does not have this row.
 
 
-def test_the_unsampled_row_is_not_in_the_sample():
-    assert "rare" not in PackedDataset(replaced(CLEAN, UNSAMPLED, CLEAN[0] | {"rare": 1}), 16)._names
+def test_a_column_that_the_sample_misses_is_in_the_row_of_its_example():
+    packed = PackedDataset(replaced(CLEAN, UNSAMPLED, CLEAN[0] | {"rare": 1}), 16)
+    assert "rare" not in packed._names and [1 in row["rare"] for row in packed if "rare" in row] == [True]
 
 
 def columns_of(rows):
@@ -263,6 +264,10 @@ def test_slices_of_other_list_types(kind):
     assert lists(list(PackedDataset(table, 7))) == lists(list(PackedDataset(datasets.Dataset(table), 7))) == expected
     rows = pickle.loads(pickle.dumps(TableRows(table)))
     assert [rows[number] for number in range(-1, len(rows) - 1)] == [table.to_pylist()[-1], *table.to_pylist()[:-1]]
+
+
+def test_the_audit_gets_an_example_of_a_table_as_lists():
+    assert PackedDataset(table_of(CLEAN), 16)._example(70) == CLEAN[70]
 
 
 def bytes_taken(work):

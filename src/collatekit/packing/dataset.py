@@ -49,7 +49,7 @@ class PackedDataset(FollowsEpochs):
 
     Args:
         dataset: The tokenized examples: anything with a length and an index, a dict of columns, a data frame or an
-            Arrow table. Padding that an `attention_mask` marks is left out.
+            Arrow table. Padding that an `attention_mask` marks is left out, and so are examples without tokens.
         max_length: The most tokens in a row, and the width of the batches that collators make of the rows.
         seed: Decides which examples share a row and the order of the rows, together with the epoch.
         overflow: What to do with an example that is longer than a row: raise an `"error"`, `"drop"` it, `"truncate"`
@@ -69,7 +69,9 @@ class PackedDataset(FollowsEpochs):
         {'input_ids': array([ 5,  6,  3, 11,  3]), 'seq_lengths': [3, 2]}
     """
 
-    _absent_targets: Sequence[str] = ()  # Pickles of release 0.2.0 do not have this.
+    # Pickles of release 0.2.0 do not have these.
+    _absent_targets: Sequence[str] = ()
+    _skips_empty = False
 
     def __init__(
         self,
@@ -111,11 +113,11 @@ class PackedDataset(FollowsEpochs):
 
         if what_happened := describe_overflow(self._pieces, self._lengths, self.max_length - reserve):
             warnings.warn(f"PackedDataset {what_happened}", PackingWarning, stacklevel=2)
-        if not reserve and (empty := count - np.count_nonzero(self._lengths)):
-            message = (
-                f"{empty:,} of {count:,} examples have no tokens, and each puts a 0 in 'seq_lengths'. collatekit's "
-                "collators allow for that, but trl's collator then joins two examples. Filter empty examples out."
-            )
+        # A 0 in `seq_lengths` makes trl join two examples. With `reserve`, the collator gives empty examples tokens.
+        empty = count - np.count_nonzero(self._lengths)
+        self._skips_empty = bool(empty and not reserve and self._pieces.lengths.any())
+        if self._skips_empty:
+            message = f"PackedDataset dropped {empty:,} of {count:,} examples for having no tokens."
             warnings.warn(message, PackingWarning, stacklevel=2)
 
     def set_epoch(self, epoch: int) -> None:
@@ -172,7 +174,7 @@ class PackedDataset(FollowsEpochs):
         for index in indices:
             if not -count <= operator.index(index) < count:
                 raise IndexError(f"There is no row {index}. The PackedDataset has {count} rows.")
-        groups = [arrangement.row(operator.index(index)) for index in indices]
+        groups = [self._pieces_in(arrangement, operator.index(index)) for index in indices]
         if not groups:
             return []
         pieces = self._pieces_to_read(np.concatenate(groups))
@@ -203,6 +205,11 @@ class PackedDataset(FollowsEpochs):
             arranged = self._arranged = key, self._plan.arrange(*key)
         return arranged[1]
 
+    def _pieces_in(self, arrangement: EpochRows, index: int) -> Array:
+        """Empty examples keep their places in the plan, which is a stored format, and are left out only here."""
+        pieces = arrangement.row(index)
+        return pieces[self._pieces.lengths[pieces] > 0] if self._skips_empty else pieces
+
     def _pieces_to_read(self, pieces: Array) -> PiecesToRead:
         numbers, starts, lengths = self._pieces.select(pieces)
         return PiecesToRead(numbers.tolist(), starts.tolist(), lengths.tolist(), self._lengths[numbers].tolist())
@@ -225,7 +232,7 @@ class PackedDataset(FollowsEpochs):
 
     def _row_contents(self, index: int) -> list[PieceOfExample]:
         """What a row holds in this epoch, in the order of its `seq_lengths`."""
-        pieces = zip(*self._pieces_to_read(self._arrangement().row(index)), strict=True)
+        pieces = zip(*self._pieces_to_read(self._pieces_in(self._arrangement(), index)), strict=True)
         return [PieceOfExample(number, start, start + length, total) for number, start, length, total in pieces]
 
     def _example(self, number: int) -> Example:
