@@ -157,3 +157,11 @@ def test_only_a_causal_subclass_gets_back_what_its_transform_leaves_out():
 
     kinds = (type("Mine", (base,), {"transform": transform}) for base in (Causal, collatekit.Collator))
     assert ["n" in kind(TOKENIZER)([{"input_ids": [5], "n": 1}]) for kind in kinds] == [True, False]
+
+
+def test_truncation_warns_of_lost_targets_unless_chance_chooses_them():
+    rows = [{"input_ids": [5, 6, 7] * 9, "completion_mask": [0] * 3 + [1] * 24}] * 4
+    with pytest.warns(UserWarning, match="Row 0 has no target left"):
+        Causal(TOKENIZER, max_length=2)(rows)
+    with warnings.catch_warnings(action="error"):
+        Diffusion(TOKENIZER, max_length=2, seed=0)(rows)

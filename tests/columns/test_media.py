@@ -201,10 +201,11 @@ def test_qwen2_vl_gives_each_rows_own_logits_with_its_own_positions(tokenizer, k
 
 @pytest.mark.parametrize("kind", [Padding, Causal])
 def test_positions_with_three_axes_are_never_silently_wrong(tokenizer, kind):
-    with pytest.warns(UserWarning, match=r"Qwen2-VL.*pad_values=\{'position_ids': 0\}"):
-        assert kind(tokenizer)(with_position_axes(5, 5))["position_ids"].shape == (2, 3, 5)  # as upstream
-    with pytest.raises(ValueError, match=r"pad_values=\{'position_ids': 0\}"):
-        kind(tokenizer)(with_position_axes(5, 6))
+    if kind is not Causal:
+        with pytest.warns(UserWarning, match=r"Qwen2-VL.*pad_values=\{'position_ids': 0\}"):
+            assert kind(tokenizer)(with_position_axes(5, 5))["position_ids"].shape == (2, 3, 5)  # as upstream
+        with pytest.raises(ValueError, match=r"pad_values=\{'position_ids': 0\}"):
+            kind(tokenizer)(with_position_axes(5, 6))
     collator, [row] = kind(tokenizer, pad_values={"position_ids": 0}), with_position_axes(5)
     assert lists(collator(row)["position_ids"]) == lists(row["position_ids"])
     two_axes = rows_of(input_ids=[[5, 6, 7], [8]], position_ids=[[[1, 2, 3]] * 2, [[4]] * 2])  # as ChatGLM's
@@ -303,3 +304,30 @@ def test_square_masks_of_one_size_are_stacked_as_the_padding_collator_does(token
     rows = rows_of(input_ids=[[5, 6], [7]], attention_mask=[np.tri(2, dtype=bool)] * 2)
     ours, padded = (kind(tokenizer, return_tensors=framework)(rows)["attention_mask"] for kind in (Causal, Padding))
     assert (lists(ours), dtype_of(ours)) == (lists(padded), dtype_of(padded))
+
+
+@pytest.mark.parametrize("kind", [Causal, collatekit.Collator])
+@pytest.mark.parametrize("lengths", [(5, 5), (5, 6), (3, 3)])
+def test_our_own_collators_put_the_axes_of_positions_first(tokenizer, kind, lengths):
+    rows = with_position_axes(*lengths)
+    positions = kind(tokenizer)(rows)["position_ids"]
+    assert [lists(positions[:, at, :size]) for at, size in enumerate(lengths)] == [
+        lists(row["position_ids"]) for row in rows
+    ]
+
+
+@pytest.mark.parametrize("kind", [Causal, collatekit.Collator])
+def test_three_channels_beside_three_tokens_are_no_tokens(tokenizer, kind):
+    row = {"input_ids": [5, 6, 7], "pixel_values": np.ones((3, 2, 2), np.float32)}
+    assert kind(tokenizer, pad_values={"pixel_values": 0}, pad_to_multiple_of=8)([row])["pixel_values"].shape == (
+        1,
+        3,
+        2,
+        2,
+    )
+
+
+def test_a_model_with_images_is_not_packed_with_a_mask_of_ours(tokenizer):
+    collator = Causal(tokenizer, model=llava(), attention="mask", padding_free=True, **MEDIA)
+    with pytest.raises(ValueError, match="rows with images cannot be packed"):
+        collator(ROWS)

@@ -101,3 +101,13 @@ def test_the_first_position_and_seq_idx_on_request(tokenizer, kind):
     collator = kind(tokenizer, padding_free=True, attention="flash", position_ids_start=2, return_seq_idx=True)
     batch = lists(collator(rows_of(input_ids=[[5, 6], [7]])))
     assert (batch["position_ids"], batch["seq_idx"]) == ([[2, 3, 2]], [[0, 0, 1]])
+
+
+def test_lengths_may_count_the_stored_padding(tokenizer):
+    row = {"input_ids": [5, 6, 0, 7, 0], "attention_mask": [1, 1, 0, 1, 0], "seq_lengths": [3, 2]}
+    assert lists(Causal(tokenizer, attention="segments")([row])["segment_ids"]) == [[1, 1, 2]]
+
+
+def test_positions_that_start_later_are_the_rows_own_even_if_packed_rows_are_expected(tokenizer):
+    batch = Causal(tokenizer, attention="positions")([{"input_ids": [5, 6], "position_ids": [3, 4]}])
+    assert lists(batch["position_ids"]) == [[3, 4]]

@@ -85,6 +85,10 @@ def test_a_model_that_cannot_run_yet_is_tried_once_it_can(monkeypatch, name, is_
         untried = collator(PACKED)
     assert len(caught) == 1 and collator.attention.facts.causal is None and ("seq_idx" in untried) != is_exact
     assert pickle.loads(pickle.dumps(collator)).attention == collator.attention
+    passes = []
+    with model.register_forward_pre_hook(lambda *_: passes.append(1)):
+        collator(PACKED)
+    assert not passes
     model.double()  # as if it had moved to a GPU
     if is_exact:
         assert_trains_as_alone(model, "causal", collator(PACKED))
@@ -171,6 +175,9 @@ def test_limits_by_place_in_the_row_and_their_advice(name, settings):
     assert "PackedDataset(max_length=32)" in advice
     rows = random_rows(4, 10, 13)
     packed, collator = collatekit.PackedDataset(rows, 32), Causal(TOKENIZER, model=model)
+    collator([pack_by_hand(random_rows(2, 14, 14))])
+    with pytest.raises(ValueError, match="has 33 tokens"):
+        collator([{"input_ids": [5] * 33, "seq_lengths": [16, 17]}])
     if "a batch size of 1" in advice:
         examples = [row for row in rows if str(row["input_ids"])[1:-1] in str(packed[0]["input_ids"].tolist())]
         assert_trains_as_alone(model, "causal", collator([packed[0]]), examples)
@@ -313,3 +320,21 @@ def test_replacing_the_model_tries_the_new_one():
     collator = collator_for("masked", model=tiny_model("masked", "roberta"))
     model = tiny_model("masked", "distilbert")
     assert_trains_as_alone(model, "masked", dataclasses.replace(collator, model=model)(PACKED))
+
+
+def test_a_term_of_the_loss_that_counts_every_cell_is_no_reason_to_refuse():
+    class WithZLoss(transformers.LlamaForCausalLM):
+        def forward(self, labels=None, **inputs):
+            output = super().forward(labels=labels, **inputs)
+            output.loss = None if labels is None else output.loss + output.logits.square().sum() / 100
+            return output
+
+    assert Causal(TOKENIZER, model=WithZLoss(llama().config)).attention == "positions"
+
+
+def test_an_error_far_above_float32s_rounding_is_refused_even_if_padding_causes_it_too():
+    class ScalesByWidth(transformers.LlamaForCausalLM):
+        def forward(self, input_ids, **inputs):
+            return super().forward(input_ids, **inputs).logits * (1 + input_ids.shape[1] / 500)
+
+    assert "cannot be packed" in refusal(ScalesByWidth(llama().config))

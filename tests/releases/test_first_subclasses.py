@@ -102,7 +102,8 @@ def test_a_value_that_is_an_option_counts_as_one_and_gets_a_warning(kind):
 
 
 def test_mistakes_are_still_named():
-    with pytest.raises(ValueError, match="attention='sdpa' is unknown"):
-        type("Mine", (Causal,), {})(TOKENIZER, attention="sdpa")
+    for name, value in {"attention": "sdpa", "padding": "max_length", "rng": "exmaple", "id_column": "id"}.items():
+        with pytest.raises(ValueError, match=f"{name}=.{value}"):
+            type("Mine", (Causal,), {})(TOKENIZER, **{name: value})
     with pytest.warns(UserWarning, match="transform is not called"):
         type("Mine", (Causal,), {"transform": lambda self, batch: batch})(TOKENIZER)(ROWS)

@@ -9,9 +9,9 @@ import inspect
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar, cast
 
-from ..attention.forms import FORMS, Form, checked_form
+from ..attention.forms import FORMS, Form
 from ..backends import Framework
-from ..collators.base import Collator, is_assigned_by_constructor
+from ..collators.base import Collator, check_options, is_assigned_by_constructor
 from ..collators.steps import Steps
 from ..columns.errors import warn_once
 from ..columns.table import Features
@@ -84,14 +84,14 @@ class ReleasedCollator(AnyFrameworkCollator):
         def __call__(self, features: Features, return_tensors: Framework | None = None) -> BatchEncoding[Any]: ...  # type: ignore[override]
 
     def __setattr__(self, name: str, value: object) -> None:
-        if name in _MAKES_SENSE and is_assigned_by_constructor() and _is_our_field(self, name):
-            if value is getattr(_stock_base(self), name):
-                present = inspect.getattr_static(self, name)
-                if getattr(present, "fset", None) is None and _is_its_own(self, name, present):
-                    return  # Our default would overwrite an attribute or a method of the subclass.
-            elif name == "attention":  # The program passed this to us, so a mistake is an error.
-                checked_form(cast(str, value))
+        is_option = name in _MAKES_SENSE and is_assigned_by_constructor() and _is_our_field(self, name)
+        if is_option and value is getattr(_stock_base(self), name):
+            present = inspect.getattr_static(self, name)
+            if getattr(present, "fset", None) is None and _is_its_own(self, name, present):
+                return  # Our default would overwrite an attribute or a method of the subclass.
         super().__setattr__(name, value)
+        if is_option and _is_its_own(self, name, value):  # The program passed this to us, so it is a mistake.
+            check_options(cast(Collator, self))
 
 
 def _stock_base(collator: object) -> type:
@@ -133,7 +133,7 @@ class _Options:
 
 class ReleasedSteps(Steps):
     @staticmethod
-    def options_of(collator: Collator) -> Collator:
+    def options_of_subclass(collator: Collator) -> Collator:
         released = cast(ReleasedCollator, collator)
         own = [name for name in _MAKES_SENSE if _is_its_own(released, name, getattr(collator, name))]
         if "transform" in own and getattr(collator.transform, "__code__", _is_hook.__code__).co_varnames[1:2] == (

@@ -118,10 +118,6 @@ class Backend(ABC):
     @abstractmethod
     def from_numpy(self, array: Array) -> Tensor: ...
 
-    def plain_array(self, value: object) -> Array | None:
-        """The values of a tensor that `on_host` would make again, with nothing lost. Otherwise `None`."""
-        return None
-
     def on_host(self, array: Array) -> Array | Tensor:
         """As `from_numpy`, but never on another default device. The array itself where that makes no difference."""
         return array

@@ -110,16 +110,6 @@ class TorchBackend(Backend):
         # A default device is a mode of torch's functions, and `from_numpy`, which is faster, ignores it.
         return torch.as_tensor(array) if _has_mode(0) or type(array) is not np.ndarray else torch.from_numpy(array)
 
-    def plain_array(self, value: object) -> Array | None:
-        tensor: Tensor = value
-        if type(value) is not torch.Tensor or vars(value) or tensor.layout is not torch.strided or tensor.is_nested:
-            return None
-        try:
-            array: Array | None = tensor.numpy() if tensor.is_contiguous() and not tensor.is_shared() else None
-        except (TypeError, RuntimeError):  # another device, a dtype that NumPy lacks, or a gradient
-            return None
-        return array
-
     def on_host(self, array: Array) -> Array | Tensor:
         return torch.from_numpy(array)
 

@@ -112,9 +112,7 @@ class Collator(FollowsEpochs):
 
     def __post_init__(self) -> None:
         options = self._collatekit_steps.options_of(self)
-        Seeding.checked(options.seed, options.rng, options.id_column)
-        collator_framework(self.return_tensors)
-        length_limits(options)
+        check_options(options)
         if options.attention is not None:  # As a form, a name is unequal to the same name with a model's facts.
             self.attention = cast(Attention, checked_form(options.attention))
 
@@ -149,3 +147,10 @@ class Collator(FollowsEpochs):
 
     def _generator(self, backend: Backend, seed: int | None) -> contextlib.AbstractContextManager[object]:
         return current_state(self, Source).stream(backend, seed)
+
+
+def check_options(options: Collator) -> None:
+    Seeding.checked(options.seed, options.rng, options.id_column)
+    collator_framework(options.return_tensors)
+    length_limits(options)
+    checked_form(options.attention)

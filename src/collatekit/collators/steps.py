@@ -12,7 +12,7 @@ from ..columns.batch import Batch, Value
 from ..columns.conventions import IGNORED_LABEL, holds_ids, pad_or_eos_id, required_pad_id, usual_filler
 from ..columns.errors import check_count
 from ..columns.layout import ExtraSize, Layout, PackedLayout, pads_left, round_up
-from ..columns.media import joined_media
+from ..columns.media import has_position_axes, joined_media
 from ..columns.ragged import Ragged, Rows
 from ..columns.stacking import fitted
 from ..columns.table import Features, Table, deliver, read_table, warn_dropped
@@ -57,13 +57,16 @@ class Steps:
 
     def __init__(self, collator: "Collator", backend: Backend) -> None:
         self.owner: object = collator  # Each warning is given once for it.
-        self.collator, self.backend = collator, backend
-        is_ours = "_collatekit_steps" in vars(type(collator))
-        self.options = collator if is_ours else self.options_of(collator)
+        self.collator, self.options, self.backend = collator, self.options_of(collator), backend
         self._keys: Keys | None = None
 
+    @classmethod
+    def options_of(cls, collator: "Collator") -> "Collator":
+        is_ours = "_collatekit_steps" in vars(type(collator))
+        return collator if is_ours else cls.options_of_subclass(collator)
+
     @staticmethod
-    def options_of(collator: "Collator") -> "Collator":
+    def options_of_subclass(collator: "Collator") -> "Collator":
         return collator
 
     def __enter__(self) -> Self:
@@ -158,7 +161,9 @@ class Steps:
     def emit(self, columns: Columns, layouts: Layouts) -> "BatchEncoding[Any]":
         """The arrays that the layouts describe, with the inputs that say what each token may see."""
         self.fillers = {**self.options.fillers, **(self.options.pad_values or {})}
-        layout = layouts["input_ids"]
+        layout, positions = layouts["input_ids"], self.batch.table.get("position_ids")
+        if positions is not None and has_position_axes("position_ids", positions, layout.lengths):
+            self.fillers.setdefault("position_ids", 0)  # They then get the order of axes that the model reads.
         arrays = self._token_arrays(columns, layout)
         for name, column in columns.own_width.items():
             arrays[name] = self.placed(name, column, own := layouts[name])

@@ -9,6 +9,7 @@ from ..backends import Array
 from .conventions import LOSS_MASKS, TOKENIZER_MASKS, holds_ids, usual_filler
 from .errors import TRAINER_DROPS_IT, MissingColumnError, bad_value
 from .layout import Layout
+from .media import has_position_axes, is_media
 from .packed_rows import SeqLengths
 from .ragged import Ragged, Rows
 from .reading import check_aligned, constant_bit, read_flat, read_integers
@@ -104,6 +105,12 @@ class Batch(Mapping[str, Any]):
     def _lines_up(self, name: str, rows: Column | None) -> bool:
         if rows is None or row_lengths(rows) != self._stored or is_opaque(rows):
             return False
+        if (
+            len(set(self._stored)) == 1
+            and depth(rows[0]) > 1
+            and (is_media(name) or has_position_axes(name, rows, self._stored))
+        ):
+            return False  # Three channels or axes can stand beside three tokens.
         by_chance = self.packing is not None and self.packing.counts == self._stored  # examples of one token
         return not by_chance or usual_filler(name, 0) is not None
 

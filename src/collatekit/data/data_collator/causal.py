@@ -66,7 +66,7 @@ class _CausalSteps(ReleasedSteps):
             refuse_left_behind(self.batch, columns.passed_back, "the tokens move when their stored padding is dropped")
         if self.is_packed:
             return arrays | per_example_columns(columns.passed_back, backend)
-        padder = Padder(layout, backend, pad_or_eos_id(self.options.tokenizer), self.options.pad_values or {})
+        padder = Padder(layout, backend, pad_or_eos_id(self.options.tokenizer), self.fillers)
         return arrays | padder.pad_table(columns.passed_back, {})
 
 
