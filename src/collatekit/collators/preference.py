@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ..columns.batch import Batch, Value
-from ..columns.ragged import Ragged
+from ..columns.ragged import Ragged, Rows
 from ..columns.unpacking import take_text
 from ..randomness.named import Random
 from .base import Collator
@@ -52,7 +52,8 @@ class DataCollatorForPreference(Collator):
         ids = _one_after_the_other(chosen, rejected)
         completion = ids.like(1)
         if (given := batch.optional_ids("prompt_ids")) is not None:
-            prompts = _one_after_the_other(*[take_text(batch.table, "prompt_ids", given)] * 2)
+            prompt = take_text(batch.table, "prompt_ids", given)
+            prompts = _one_after_the_other(prompt, prompt)
             ids = Ragged.join(prompts, ids)
             completion = ids.like((ids.positions() >= ids.spread(prompts.lengths)).astype(np.int64))
         if self.padding_free:  # A first token would be predicted from another answer.
@@ -61,5 +62,5 @@ class DataCollatorForPreference(Collator):
         return others | {"input_ids": ids, "completion_mask": completion}
 
 
-def _one_after_the_other(*parts: Ragged) -> Ragged:
-    return Ragged(np.concatenate([part.values for part in parts]), np.concatenate([part.lengths for part in parts]))
+def _one_after_the_other(first: Ragged, second: Ragged) -> Ragged:
+    return Ragged(np.concatenate([first.values, second.values]), Rows(first.rows.sizes + second.rows.sizes))

@@ -82,14 +82,14 @@ class Columns(NamedTuple):
 def sort_columns(options: "Collator", batch: Batch, returned: Mapping[str, Value], owner: object) -> Columns:
     method = f"{type(owner).__name__}.transform"
     ids, count = returned_ids(method, returned, "input_ids"), len(batch[batch.main])
-    if not len(ids) or (batch.packing is not None and len(ids) != count):
-        raise ValueError(f"{method} returned {len(ids)} rows of 'input_ids' for {count} examples. Return one for each.")
-    columns = Columns({"input_ids": ids}, {}, {}, len(ids) // count)
+    if not (made := len(ids)) or (batch.packing is not None and made != count):
+        raise ValueError(f"{method} returned {made} rows of 'input_ids' for {count} examples. Return one for each.")
+    columns = Columns({"input_ids": ids}, {}, {}, made // count)
     for name, column in returned.items():
         if name == "input_ids":
             continue
         if not isinstance(column, Ragged):
-            columns.per_example[name] = one_for_each_example(method, name, column, {count, len(ids)})
+            columns.per_example[name] = one_for_each_example(method, name, column, {count, made})
         elif name in options.own_width:
             if len(column) != len(ids):
                 raise _misfit(method, name, column, ids, "Return as many rows of each.")
@@ -105,7 +105,7 @@ def sort_columns(options: "Collator", batch: Batch, returned: Mapping[str, Value
 
 
 def returned_ids(method: str, returned: Mapping[str, Value], name: str) -> Ragged:
-    ids = returned.get(name) if isinstance(returned, Mapping) else None
+    ids = returned.get(name) if isinstance(returned, (dict, Mapping)) else None
     if not isinstance(ids, Ragged) or ids.values.ndim != 1:
         found = f"{ids!r:.60} for {name!r}" if isinstance(returned, Mapping) else f"{returned!r:.60}"
         raise ValueError(
@@ -162,7 +162,7 @@ def stacked(name: str, column: Value, pad_values: PadValues, ids: Layout | None)
 
 def warn_of_rows_without_targets(owner: object, batch: Batch, labels: Ragged | None) -> None:
     """A loss of 0.0 raises no error. `labels` are given only for an objective in which chance has no part."""
-    causes = [name for name in LOSS_MASKS if name in batch and batch.is_aligned(name)]
+    causes = [name for name in LOSS_MASKS if name in batch.table and batch.is_aligned(name)]
     if labels is not None and (causes or "labels" in batch):
         rows, targets = labels.rows, labels.values != IGNORED_LABEL
     elif causes:

@@ -36,6 +36,7 @@ def marks_tokens(name: str) -> bool:
     return str(name).endswith("token_type_ids") or not {"mask", "masks"}.isdisjoint(str(name).split("_"))
 
 
+@functools.lru_cache(maxsize=1024)
 def mask_name(column: str) -> str:
     """The attention mask that goes with a column of ids, as `query_attention_mask` goes with `query_ids`."""
     stem = re.sub("(^|_)(input_)?ids$", "", column)

@@ -147,7 +147,7 @@ class Ragged:
         return self._rows
 
     def __len__(self) -> int:
-        return len(self._rows)
+        return len(self._rows.sizes)
 
     def __repr__(self) -> str:
         return f"Ragged({reprlib.repr([row.tolist() for row in np.split(self._values, self._rows.ends)[:-1]])})"

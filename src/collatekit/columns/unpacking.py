@@ -150,7 +150,9 @@ def take_square_masks(table: Table) -> list[Any] | None:
 
 def take_text(table: Table, name: str, ids: Ragged | None = None) -> Ragged:
     """A column of ids without the padding that its own attention mask marks. That mask leaves the table."""
-    ids = Ragged(*read_integers(name, table.require(name))) if ids is None else ids
+    if ids is None:
+        values, lengths = read_integers(name, table.require(name))
+        ids = Ragged(values, Rows(lengths))
     masks = table.take_optional(mask_name(name), None)
     if masks is None:
         return ids

@@ -73,6 +73,8 @@ def first_leaf(value: object) -> Any:
 
 def depth(value: Any) -> int:
     """How many axes a value has, going by its first entries."""
+    if type(value) is list and value and type(value[0]) is int:
+        return 1
     if not is_sequence(value):
         return 0
     if backend_of(value) is not None and getattr(value.dtype, "kind", "") != "O":
