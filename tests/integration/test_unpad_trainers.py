@@ -126,7 +126,7 @@ def test_grpo(tmp_path, small_tokenizer, name):
     config, rows = arguments(tmp_path, trl.GRPOConfig, **settings), datasets.Dataset.from_dict({"prompt": prompts(8)})
     assert_same_training(
         lambda model: trl.GRPOTrainer(model, reward, config, rows, processing_class=copy.deepcopy(small_tokenizer)),
-        decoder(small_tokenizer, name, **({"n_positions": 256} if name == "gpt2" else {})),
+        decoder(small_tokenizer, name),
         "shared",
         0.8,  # Generation is counted too.
     )

@@ -21,10 +21,10 @@ Batch = Mapping[str, Any]
 def judge_unpadding(model: Any) -> tuple[str, str]:
     """The outcome and its details. The outcome is the model's mode, or else "wrong", "raises" or "does not run".
 
-    The model is tried in training mode, so this sets its dropout to zero.
+    The model is tried in training mode, so it must have no dropout.
     """
     collatekit = importlib.import_module("collatekit")
-    _switch_off_noise(model)
+    model.train()
     examples = _examples()
     pad_id = getattr(model.config.get_text_config(), "pad_token_id", None) or 0
     batches = {side: _padded(examples, pad_id, side) for side in ("right", "left")}
@@ -55,18 +55,6 @@ def judge_unpadding(model: Any) -> tuple[str, str]:
         reasons = (str(warning.message).partition("because ")[2] for warning in caught)
         return "unchanged", next(filter(None, reasons), "").partition(". To compute")[0]
     return str(handle.mode), "; ".join(notes)
-
-
-def _switch_off_noise(model: Any) -> None:
-    torch = importlib.import_module("torch")
-    model.train()
-    for module in model.modules():
-        if isinstance(module, torch.nn.Dropout):
-            module.p = 0.0
-        for owner in (module, getattr(module, "config", module)):
-            for name, value in list(vars(owner).items()):
-                if type(value) is float and any(word in name for word in ("drop", "jitter", "noise")):
-                    vars(owner)[name] = 0.0
 
 
 def _examples() -> list[list[int]]:

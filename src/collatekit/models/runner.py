@@ -97,7 +97,7 @@ class ModelRunner:
             for name, weight in module.named_parameters(recurse=False):
                 is_plain = type(weight) is torch.nn.Parameter and weight.requires_grad and not weight.is_meta
                 if is_plain and not weight.flatten()[:64].any() and not weight.any():
-                    noise = torch.arange(weight.numel(), device=weight.device).square().remainder(8191).sin() * 0.02
+                    noise = (torch.arange(weight.numel(), device=weight.device).square() % 8191 + 1).sin() * 0.02
                     module._parameters[name] = torch.nn.Parameter(noise.view(weight.shape).to(weight.dtype))
 
     def shorten_windows(self, size: int) -> int | None:

@@ -26,7 +26,7 @@ _SETTINGS = {
     "fnet": {"hidden_dropout_prob": 0.0},
     "gemma2": _ATTENTION | _LAYERS | {"attn_implementation": "eager"},
     "gemma3_text": _ATTENTION | _LAYERS,
-    "gpt2": {"n_head": 4, "n_positions": 64, "resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0},
+    "gpt2": {"n_head": 4, "resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0},
     "lfm2": _ATTENTION | {"layer_types": ["conv", "full_attention"], "block_multiple_of": 8},
     "mamba": {"state_size": 4},
     "mistral": _ATTENTION | {"sliding_window": 6},

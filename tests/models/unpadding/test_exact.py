@@ -58,6 +58,23 @@ def test_packed_rows(name):
     assert_like_each_example_alone(build(name), rows, batch)
 
 
+@pytest.mark.skipif(IS_4X, reason="The stand-in is written for transformers 5.")
+@pytest.mark.parametrize("name", ["mistral", "modernbert"])
+def test_flash_attention_gets_one_call_of_its_own_kernel_in_a_layer(name, monkeypatch):
+    from tests.flash_stand_in import use_flash
+
+    queries, rows = [], examples((30, 9, 1, 17, 23))
+    model = use_flash(build(name), monkeypatch, runs=lambda query: queries.append(query.shape) or True)
+    for side in ("right", "left"):
+        handle = assert_like_the_plain_call(model, padded(rows, side))
+        assert (handle.mode, handle.tokens_computed) == ("packed", 80)
+    batch = {key: value.view(2, -1) for key, value in packed(rows).items()}
+    assert_like_each_example_alone(model, rows, batch)
+    queries.clear()
+    model(**batch)
+    assert queries == [(80, 4, 8)] * 2
+
+
 def test_a_packed_row_with_a_mask_of_ones_and_the_edges_of_flash_attention():
     rows = examples()
     collator = transformers.DataCollatorWithFlattening(return_flash_attn_kwargs=True, return_seq_idx=True)

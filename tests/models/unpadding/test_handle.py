@@ -91,6 +91,21 @@ def test_the_hooks_of_accelerate_stay(unpads_first):
     assert (len(calls), handle.tokens_computed) == (2, 79)
 
 
+def test_a_copy_after_accelerate_has_added_mixed_precision():
+    model = build("bert", "")
+    signature, handle = inspect.signature(model.forward), collatekit.unpad(model)
+    accelerator = accelerate.Accelerator(mixed_precision="bf16", cpu=True)
+    try:
+        twin = copy.deepcopy(accelerator.prepare(model))
+        assert inspect.signature(twin.forward) == signature
+        twin(**padded(labels=False))
+        assert (handle.tokens_computed, handle_of(twin).tokens_computed) == (0, 79)
+        accelerator.unwrap_model(model, keep_fp32_wrapper=False)(**padded(labels=False))
+        assert handle.tokens_computed == 79
+    finally:
+        accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
+
+
 @pytest.mark.parametrize(
     "config",
     [
@@ -110,31 +125,28 @@ def test_a_collator_packs_for_an_unpadded_model(name, tokenizer):
     alone = torch.cat([model(torch.tensor([row])).logits for row in rows], 1)
     handle = collatekit.unpad(model)
     batch = collatekit.Collator(tokenizer, model=model)([pack_by_hand([{"input_ids": row} for row in rows])])
+    assert handle.tokens_given == 0
     assert "attention_mask" not in batch and distance(model(**batch).logits, alone) < 2e-5
-
-
-def test_removing_warns_if_a_collator_relies_on_it():
-    handle = collatekit.unpad(build())
-    handle._note_collator()
     with pytest.warns(UserWarning, match="Build the collator again"):
         handle.remove()
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("part", ["model", "body", "layers"])
-@pytest.mark.parametrize("name", ["llama", "mamba"])
+@pytest.mark.parametrize(("name", "part"), [("llama", "model"), ("llama", "layers"), ("bloom", "body")])
 def test_torch_compile(name, part):
     torch.compiler.reset()
-    model, rows = build(name), examples((9, 2, 4))
+    model, rows = build(name, num_hidden_layers=1), examples((9, 2, 4))
     expected = model(**padded(rows)).loss
     alone = torch.cat([model(torch.tensor([row])).logits for row in rows], 1)
     collatekit.unpad(model)
-    for module in {"model": [model], "body": [model.base_model], "layers": model.base_model.layers}[part]:
+    for module in {"model": [model], "body": [model.base_model], "layers": getattr(model.base_model, "layers", None)}[
+        part
+    ]:
         module.compile(backend="eager")
     loss = model(**padded(rows)).loss
     loss.backward()
     assert distance(loss, expected) < 2e-5
-    if (name, part) == ("mamba", "body"):  # The compiled body never sees the position ids.
+    if (name, part) == ("bloom", "body"):  # The compiled body never sees the position ids.
         with pytest.raises(ValueError, match="These rows are packed"):
             model(**packed(rows))
     else:

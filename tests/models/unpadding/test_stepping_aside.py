@@ -165,6 +165,13 @@ def test_any_other_loss_that_reads_padding_raises_in_the_backward_pass(name):
     assert distance(found, (model(**batch).last_hidden_state * mask).square().mean()) < 2e-5
 
 
+def test_a_head_on_a_frozen_body_is_watched_too():
+    model = build()
+    model.model.requires_grad_(False)
+    with collatekit.unpad(model), pytest.raises(RuntimeError, match="depends on the hidden states at padding"):
+        model(**padded()).logits.sum().backward()
+
+
 def test_an_overflow_is_left_to_the_gradient_scaler():
     model, batch = build("bert", ""), padded(labels=False)
     with collatekit.unpad(model):

@@ -12,6 +12,7 @@ outputs.py   puts the hidden states back into the batch's cells
 
 from ...backends import imported_backend
 from .handle import ATTRIBUTE, UnpadHandle
+from .patch import find_model
 
 
 def unpad(model: object, *, share_prefixes: bool = True) -> UnpadHandle:
@@ -44,7 +45,8 @@ def unpad(model: object, *, share_prefixes: bool = True) -> UnpadHandle:
         raise TypeError(f"unpad takes a torch model of transformers, but it got a {type(model).__name__}.")
     from .dispatch import Dispatcher
 
-    handle = handle_of(model) or Dispatcher(model).handle
+    found = find_model(model)
+    handle = handle_of(found) or Dispatcher(found).handle
     handle._share_prefixes = share_prefixes
     return handle
 

@@ -19,7 +19,7 @@ from .handle import ATTRIBUTE, UnpadHandle
 from .neftune import NoiseOfBatch, noisy_embeddings
 from .outputs import MissingCache, with_missing_cache
 from .padding_readers import check_padding_is_unread
-from .patch import Module, Patch, find_body, find_model
+from .patch import Module, Patch, find_body
 from .probe import Inputs
 from .trial import Verdict, try_modes
 
@@ -45,9 +45,8 @@ _head_call: contextvars.ContextVar[_HeadCall | None] = contextvars.ContextVar("h
 class Dispatcher:
     """Patches a model, and takes the calls of its head and of its body."""
 
-    def __init__(self, wrapper: Module) -> None:
-        self._model = find_model(wrapper)
-        self._body = find_body(self._model)
+    def __init__(self, model: Module) -> None:
+        self._model, self._body = model, find_body(model)
         self._name = type(self._model).__name__
         self._verdicts: dict[Hashable, Verdict] = {}
         self._body_was_called = False
@@ -93,7 +92,10 @@ class Dispatcher:
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _unpadded_output(self, patch: Patch, arguments: Mapping[str, Any]) -> Any:
         """The output of the body, or `None` if the call has to run as it is."""
-        head_call = _head_call.get() or _HeadCall({})
+        head_call = _head_call.get() or _HeadCall(arguments)
+        if arguments.get("use_cache") and "use_cache" not in head_call.arguments:
+            # Some heads fill in `config.use_cache`. Their caller has not asked for a cache.
+            arguments = {name: value for name, value in arguments.items() if name != "use_cache"}
         call, modules = Call(arguments, head_call.arguments.get("position_ids")), list(self._body.modules())
         embeddings = noisy_embeddings(modules) if "input_ids" in arguments else None
         try:
@@ -108,7 +110,9 @@ class Dispatcher:
             self._note_stepping_aside(call, step_aside)
             return None
 
-        output = modes.run(patch, call, plan, None if embeddings is None else NoiseOfBatch(embeddings, call))
+        noise = None if embeddings is None else NoiseOfBatch(embeddings, call)
+        is_trained = torch.is_grad_enabled() and any(weight.requires_grad for weight in self._model.parameters())
+        output = modes.run(patch, call, plan, noise, is_trained)
         head_call.was_unpadded = True
         self.handle._count(call.size, sum(part.cells.numel() for part in plan.parts))
         if self._has_default_cache(call, verdict):

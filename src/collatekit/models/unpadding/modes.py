@@ -1,7 +1,6 @@
 """Running the body on the examples of a call: in one row, or in groups of similar length."""
 
 import contextlib
-from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -108,11 +107,11 @@ def run_body(patch: Patch, inputs: dict[str, Any]) -> Any:
     return patch.plain(**inputs, **({"use_cache": False} if takes_cache else {}), return_dict=True)
 
 
-def run(patch: Patch, call: Call, plan: Plan, noise: NoiseOfBatch | None = None) -> Any:
+def run(patch: Patch, call: Call, plan: Plan, noise: NoiseOfBatch | None = None, is_trained: bool = False) -> Any:
     """The output of the body, in the cells of the batch."""
     outputs = []
     for part in plan.parts:
         with contextlib.nullcontext() if noise is None else noise.picking(part.cells):
             outputs.append(run_body(patch, part.inputs | call.options))
-    shapes: Sequence[tuple[int, ...]] = [tuple(part.cells.shape) for part in plan.parts]
-    return Restorer(call, plan.places, shapes).restore(patch.module, outputs)
+    shapes = [tuple(part.cells.shape) for part in plan.parts]
+    return Restorer(call, plan.places, shapes, is_trained).restore(patch.module, outputs)

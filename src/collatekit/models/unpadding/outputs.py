@@ -28,10 +28,11 @@ class Restorer:
         call: The plain call.
         places: For each token of its examples, where it is among the cells of the calls that were made.
         shapes: The rows and the width of each of those calls.
+        is_trained: Whether a backward pass may follow, even if only through the head.
     """
 
-    def __init__(self, call: Call, places: Array, shapes: Sequence[tuple[int, ...]]) -> None:
-        self._call, self._shapes = call, shapes
+    def __init__(self, call: Call, places: Array, shapes: Sequence[tuple[int, ...]], is_trained: bool) -> None:
+        self._call, self._shapes, self._is_trained = call, shapes, is_trained
         # Padding shows the states of real tokens. Zeros could hide a loss that reads them, since x² has no slope at 0.
         sources = np.resize(places, call.size)
         sources[call.cells.values] = places
@@ -53,7 +54,10 @@ class Restorer:
             return type(values[0])(self._field(name, layer) for layer in zip(*values, strict=True))
         pairs = list(zip(values, self._shapes, strict=True))
         if all(torch.is_tensor(value) and value.ndim > 2 and value.shape[:2] == shape for value, shape in pairs):
-            return self._gather([value.flatten(0, 1) for value in values]).unflatten(0, self._call.shape)
+            parts = [value.flatten(0, 1) for value in values]
+            if name == "last_hidden_state" and self._is_trained and not parts[0].requires_grad and len(self._padding):
+                parts[0] = parts[0].detach().requires_grad_()  # The body is frozen, but the head may read padding.
+            return self._gather(parts).unflatten(0, self._call.shape)
         # Routers give their logits for the flattened batch.
         if "router" in name and all(value.ndim == 2 and len(value) == np.prod(shape) for value, shape in pairs):
             return self._gather(values)

@@ -52,7 +52,8 @@ class Patch:
         # accelerate and trl also replace `forward` on the instance.
         self._replaced = None if is_replica else vars(module).get("forward")
         self.parameters = list(self.__signature__.parameters)
-        module.forward = self
+        self._key = f"_collatekit_patch_{id(self)}"
+        module.forward = module.__dict__[self._key] = self
         module._replicate_for_data_parallel = functools.partial(Patch._replicate, self)
 
     @property
@@ -64,6 +65,18 @@ class Patch:
     def __signature__(self) -> inspect.Signature:
         """`Trainer` and `generate` read the signature to learn which inputs a model takes."""
         return inspect.signature(self.plain)
+
+    @property
+    def __func__(self) -> Callable[..., Any]:
+        """accelerate wraps this for mixed precision and binds it again, so that a later copy runs its own module."""
+        key, signature = self._key, self.__signature__
+
+        def forward(module: Module, /, *args: object, **kwargs: object) -> Any:
+            return vars(module)[key](*args, **kwargs)
+
+        first = inspect.Parameter("self", inspect.Parameter.POSITIONAL_ONLY)
+        vars(forward)["__signature__"] = signature.replace(parameters=[first, *signature.parameters.values()])
+        return forward
 
     def __call__(self, *args: object, **kwargs: object) -> Any:
         return self.plain(*args, **kwargs) if self._handler is None else self._handler(self, args, kwargs)
@@ -79,7 +92,7 @@ class Patch:
         attributes = self.module.__dict__
         attributes.pop("_replicate_for_data_parallel", None)
         if attributes.get("forward") is self:
-            del attributes["forward"]
+            del attributes["forward"], attributes[self._key]
             if self._replaced is not None:
                 attributes["forward"] = self._replaced
 

@@ -8,6 +8,7 @@ import torch
 
 from ...backends import Array
 from ..block_mask import BlockMask
+from ..config import text_config
 from ..runner import ModelRunner
 from .call import Call
 from .modes import run_body
@@ -30,6 +31,12 @@ class BodyRunner(ModelRunner):
         self.is_sharded |= sharded
         # FSDP2 has gathered the body's own weights for the call that is in progress, so they must stay.
         self._fsdp2_modules = [module for module in self._fsdp2_modules if module is not patch.module]
+
+    def shorten_scaling_period(self, size: int) -> None:
+        """Ministral 3 scales its queries once in each long period. Some releases count that by the place in the row."""
+        rope = getattr(text_config(self.config), "rope_parameters", None) or {}
+        if rope.get("llama_4_scaling_beta"):
+            rope["original_max_position_embeddings"] = size
 
     def call_with(self, batch: Mapping[str, object]) -> Call:
         arguments = self._moved(batch)

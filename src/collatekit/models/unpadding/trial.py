@@ -21,7 +21,7 @@ from ...columns.length_groups import GroupedLayout
 from ...columns.ragged import Rows
 from ...columns.shared_layout import SharedLayout
 from ..config import read_config, text_config, uses_flash_attention
-from ..runner import FLOAT32_ROUNDING, RoundingWatch
+from ..runner import FLOAT32_ROUNDING
 from ..trial import ordinary_tokens, reaches
 from . import modes
 from .handle import Mode
@@ -59,6 +59,7 @@ def try_modes(patch: Patch, inputs: Inputs, options: Mapping[str, object], shard
         with runner.borrowed(), torch.no_grad():
             runner.replace_zero_weights()
             runner.shorten_windows(_WINDOW)
+            runner.shorten_scaling_period(_WINDOW)
             return _Trial(patch, runner, inputs).verdict()
     except Exception as error:  # A model may raise anything.
         return Verdict("unchanged", f"its trial failed ({type(error).__name__}: {error!s:.200})")
@@ -74,13 +75,14 @@ class _Trial:
         self._tokens = ordinary_tokens(runner, types.SimpleNamespace())
         self._right, self._left = self._padded(np.zeros(len(_LENGTHS), int)), self._padded(np.array(_LEFT_PADDING))
 
-        with RoundingWatch() as watch:
-            self._expected_right = runner.plain(self._right)
-        self._is_precise = watch.rounding <= FLOAT32_ROUNDING
+        if not np.isfinite(runner.outputs(self._right)[self._right["attention_mask"] == 1]).all():
+            raise ValueError("its outputs are not finite")
+        self._is_precise = not runner.has_low_precision
+        self._expected_right = runner.plain(self._right)
         self._padding_error = self._error_against_alone()
         # Rounding grows with the depth of a model. The distance between a padded batch and its examples measures it.
         most = 10 * FLOAT32_ROUNDING if self._is_precise else _MOST_ROUNDING
-        least = FLOAT32_ROUNDING if self._is_precise else watch.rounding / 3
+        least = FLOAT32_ROUNDING if self._is_precise else runner.rounding / 3
         self._tolerance = min(max(least, 3 * self._padding_error), most)
 
     def verdict(self) -> Verdict:
