@@ -184,5 +184,9 @@ def test_ranks_whose_batches_differ(tmp_path):
 
 
 def test_the_last_release_of_transformers_4():
-    tests = ["tests/models/unpadding", "-m", "not slow", "-q", "-p", "no:cacheprovider"]
-    run_python("-m", "pytest", *tests, env=environment(LAST_4X, overlay=False), cwd=ROOT)
+    code = """
+        import sys, pytest
+        sys.modules["kernels"] = None  # Mamba would import it, and it does not work with the hub of that release.
+        sys.exit(pytest.main(["tests/models/unpadding", "-q", "-m", "not slow", "-p", "no:cacheprovider"]))
+    """
+    run_python(code=code, env=environment(LAST_4X, overlay=False) | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}, cwd=ROOT)

@@ -1,6 +1,7 @@
 """`python -m utils.sweep.unpadding [MODEL_TYPE ...]` fails if `unpad` changes a loss or a gradient of some model."""
 
 import collections
+import contextlib
 import importlib
 import random
 import sys
@@ -35,7 +36,7 @@ def judge_unpadding(model: Any) -> tuple[str, str]:
         expected["packed"] = _results(model, [_padded([example], pad_id, "right") for example in examples])
     except Exception as error:
         return "does not run", f"{type(error).__name__}: {' '.join(str(error).split()):.150}"
-    batches["packed"] = _packed(examples, collatekit.models.runner_for(model).reserved_positions)
+    batches["packed"] = _packed(examples, _first_position(model, examples[-1]))
 
     notes = []
     with collatekit.unpad(model) as handle, warnings.catch_warnings(record=True, action="always") as caught:
@@ -71,6 +72,18 @@ def _padded(examples: Sequence[list[int]], pad_id: int, side: str) -> Batch:
         "input_ids": pad(ids, True, pad_id, side),
         "attention_mask": pad([torch.ones_like(row) for row in ids], True, 0, side),
     }
+
+
+def _first_position(model: Any, example: list[int]) -> int:
+    """Where the model starts to count when it is given no positions."""
+    torch = importlib.import_module("torch")
+    ids = torch.tensor([example])
+    for start in range(4):
+        with contextlib.suppress(Exception), torch.no_grad():
+            found = model(input_ids=ids, position_ids=torch.arange(len(example))[None] + start).logits
+            if torch.equal(found, model(input_ids=ids).logits):
+                return start
+    return 0
 
 
 def _packed(examples: Sequence[list[int]], first_position: int) -> Batch:

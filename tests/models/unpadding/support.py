@@ -90,7 +90,8 @@ def distance(found, expected):
 def gradient(model, loss):
     model.zero_grad()
     loss.backward()
-    return torch.cat([weight.grad.flatten() for weight in model.parameters() if weight.grad is not None])
+    # An expert that only padding was sent to has a gradient of zeros in the plain call, and none under unpad.
+    return torch.cat([(0 * weight if weight.grad is None else weight.grad).flatten() for weight in model.parameters()])
 
 
 def real_logits(output, batch):

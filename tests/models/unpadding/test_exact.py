@@ -41,7 +41,8 @@ if IS_4X:  # Its encoders take no mask of four axes.
 @pytest.mark.parametrize("name", MODES)
 def test_padded_batches(name):
     model = build(name)
-    for side in ("right", "left", "both"):
+    # In transformers 4, the convolutions of LFM2 see padding on the left.
+    for side in ("right",) if IS_4X and name == "lfm2" else ("right", "left", "both"):
         batch = padded(side=side, pad_id=model.config.pad_token_id)
         handle = assert_like_the_plain_call(model, batch)
         assert (handle.mode, handle.tokens_given) == (MODES[name], batch["input_ids"].numel())

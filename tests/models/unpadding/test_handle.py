@@ -92,7 +92,7 @@ def test_the_hooks_of_accelerate_stay(unpads_first):
 
 
 def test_a_copy_after_accelerate_has_added_mixed_precision():
-    model = build("bert", "")
+    model = build("llama", "")
     signature, handle = inspect.signature(model.forward), collatekit.unpad(model)
     accelerator = accelerate.Accelerator(mixed_precision="bf16", cpu=True)
     try:
@@ -168,7 +168,7 @@ def test_a_long_packed_row_holds_no_square():
     class Watch(torch.utils._python_dispatch.TorchDispatchMode):
         def __torch_dispatch__(self, function, types, args=(), kwargs=None):
             result = function(*args, **(kwargs or {}))
-            largest[0] = max(largest[0], result.numel() if type(result) is torch.Tensor else 0)
+            largest[0] = max(largest[0], result.numel() if type(result) is torch.Tensor and not result.is_meta else 0)
             return result
 
     assert_like_each_example_alone(model, rows, packed(rows))

@@ -49,7 +49,10 @@ def test_a_limit_that_goes_by_the_place_in_the_row():
 
 def test_a_model_that_sees_its_padding_is_unchanged_with_one_warning():
     model = build("fnet")
-    with pytest.warns(UserWarning, match="padding changes its outputs") as caught, collatekit.unpad(model) as handle:
+    with (
+        pytest.warns(UserWarning, match="unpad lets FNetForMaskedLM compute all padding") as caught,
+        collatekit.unpad(model) as handle,
+    ):
         for _ in range(2):
             model(padded()["input_ids"])
         with pytest.raises(ValueError, match="These rows are packed"):

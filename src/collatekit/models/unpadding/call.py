@@ -16,9 +16,10 @@ CACHES = ("cache", "past_key_values", "cache_params", "mems", "state", "past_buc
 _TOKEN_COLUMNS = ("input_ids", "inputs_embeds", "token_type_ids", "position_ids")
 # These describe the layout of the batch, so the new layout replaces them.
 _LAYOUT = ("attention_mask", "cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx")
+_LAYOUT_OF_MODERNBERT = ("batch_size", "seq_len")  # In transformers 4.
 # Heads hand all their keywords to the body, which does not read these.
 _FOR_THE_HEAD = ("labels", "shift_labels", "num_items_in_batch", "logits_to_keep")
-_KNOWN = {*_TOKEN_COLUMNS, *_LAYOUT, *_FOR_THE_HEAD, "use_cache", "return_dict"}
+_KNOWN = {*_TOKEN_COLUMNS, *_LAYOUT, *_LAYOUT_OF_MODERNBERT, *_FOR_THE_HEAD, "use_cache", "return_dict"}
 
 
 class StepAside(Exception):
@@ -89,7 +90,7 @@ class Call:
             return torch.is_tensor(value) and value.shape == self.shape and not value.requires_grad
         if name in ("token_type_ids", "position_ids", "seq_idx"):
             return torch.is_tensor(value) and value.shape in (self.shape, (1, self.shape[1]))
-        return True
+        return name not in _LAYOUT_OF_MODERNBERT or value == self.shape[_LAYOUT_OF_MODERNBERT.index(name)]
 
     def _stated_edges(self) -> list[int]:
         edges: list[int] = torch.as_tensor(self.arguments.get("cu_seq_lens_q", [])).flatten().tolist()
