@@ -1,6 +1,7 @@
 """`python -m utils.sweep.unpadding [MODEL_TYPE ...]` fails if `unpad` changes a loss or a gradient of some model."""
 
 import collections
+import contextlib
 import importlib
 import random
 import sys
@@ -21,10 +22,10 @@ Batch = Mapping[str, Any]
 def judge_unpadding(model: Any) -> tuple[str, str]:
     """The outcome and its details. The outcome is the model's mode, or else "wrong", "raises" or "does not run".
 
-    The model is tried in training mode, so this sets its dropout to zero.
+    The model is tried in training mode, so it must have no dropout.
     """
     collatekit = importlib.import_module("collatekit")
-    _switch_off_noise(model)
+    model.train()
     examples = _examples()
     pad_id = getattr(model.config.get_text_config(), "pad_token_id", None) or 0
     batches = {side: _padded(examples, pad_id, side) for side in ("right", "left")}
@@ -35,7 +36,7 @@ def judge_unpadding(model: Any) -> tuple[str, str]:
         expected["packed"] = _results(model, [_padded([example], pad_id, "right") for example in examples])
     except Exception as error:
         return "does not run", f"{type(error).__name__}: {' '.join(str(error).split()):.150}"
-    batches["packed"] = _packed(examples, collatekit.models.runner_for(model).reserved_positions)
+    batches["packed"] = _packed(examples, _first_position(model, examples[-1]))
 
     notes = []
     with collatekit.unpad(model) as handle, warnings.catch_warnings(record=True, action="always") as caught:
@@ -57,18 +58,6 @@ def judge_unpadding(model: Any) -> tuple[str, str]:
     return str(handle.mode), "; ".join(notes)
 
 
-def _switch_off_noise(model: Any) -> None:
-    torch = importlib.import_module("torch")
-    model.train()
-    for module in model.modules():
-        if isinstance(module, torch.nn.Dropout):
-            module.p = 0.0
-        for owner in (module, getattr(module, "config", module)):
-            for name, value in list(vars(owner).items()):
-                if type(value) is float and any(word in name for word in ("drop", "jitter", "noise")):
-                    vars(owner)[name] = 0.0
-
-
 def _examples() -> list[list[int]]:
     draw = random.Random(0)
     examples = [[draw.randrange(10, 100) for _ in range(length)] for length in _LENGTHS]
@@ -83,6 +72,18 @@ def _padded(examples: Sequence[list[int]], pad_id: int, side: str) -> Batch:
         "input_ids": pad(ids, True, pad_id, side),
         "attention_mask": pad([torch.ones_like(row) for row in ids], True, 0, side),
     }
+
+
+def _first_position(model: Any, example: list[int]) -> int:
+    """Where the model starts to count when it is given no positions."""
+    torch = importlib.import_module("torch")
+    ids = torch.tensor([example])
+    for start in range(4):
+        with contextlib.suppress(Exception), torch.no_grad():
+            found = model(input_ids=ids, position_ids=torch.arange(len(example))[None] + start).logits
+            if torch.equal(found, model(input_ids=ids).logits):
+                return start
+    return 0
 
 
 def _packed(examples: Sequence[list[int]], first_position: int) -> Batch:

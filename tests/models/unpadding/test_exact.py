@@ -41,7 +41,8 @@ if IS_4X:  # Its encoders take no mask of four axes.
 @pytest.mark.parametrize("name", MODES)
 def test_padded_batches(name):
     model = build(name)
-    for side in ("right", "left", "both"):
+    # In transformers 4, the convolutions of LFM2 see padding on the left.
+    for side in ("right",) if IS_4X and name == "lfm2" else ("right", "left", "both"):
         batch = padded(side=side, pad_id=model.config.pad_token_id)
         handle = assert_like_the_plain_call(model, batch)
         assert (handle.mode, handle.tokens_given) == (MODES[name], batch["input_ids"].numel())
@@ -56,6 +57,23 @@ def test_packed_rows(name):
     rows = examples((30, 9, 1, 17, 23))
     batch = {key: value.view(2, -1) for key, value in packed(rows, start=2 * (name == "roberta")).items()}
     assert_like_each_example_alone(build(name), rows, batch)
+
+
+@pytest.mark.skipif(IS_4X, reason="The stand-in is written for transformers 5.")
+@pytest.mark.parametrize("name", ["mistral", "modernbert"])
+def test_flash_attention_gets_one_call_of_its_own_kernel_in_a_layer(name, monkeypatch):
+    from tests.flash_stand_in import use_flash
+
+    queries, rows = [], examples((30, 9, 1, 17, 23))
+    model = use_flash(build(name), monkeypatch, runs=lambda query: queries.append(query.shape) or True)
+    for side in ("right", "left"):
+        handle = assert_like_the_plain_call(model, padded(rows, side))
+        assert (handle.mode, handle.tokens_computed) == ("packed", 80)
+    batch = {key: value.view(2, -1) for key, value in packed(rows).items()}
+    assert_like_each_example_alone(model, rows, batch)
+    queries.clear()
+    model(**batch)
+    assert queries == [(80, 4, 8)] * 2
 
 
 def test_a_packed_row_with_a_mask_of_ones_and_the_edges_of_flash_attention():
