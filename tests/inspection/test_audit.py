@@ -46,7 +46,7 @@ def plain(rows):
 HEALTHY = {
     "masked": (ROWS, Masking(T)),
     "masked by a function": (ROWS, lambda rows: Masking(T)(rows)),
-    "bare rows": ([row["input_ids"] for row in ROWS], Masking(T, return_tensors="np")),
+    "bare rows": ([row["input_ids"] for row in ROWS], Masking(T, mlm=False, return_tensors="np")),
     "causal": (ROWS, Causal(T, return_tensors="jax")),
     "left padding": (CHAT, Causal(marked_tokenizer(padding_side="left"))),
     "stored with padding": (pandas.DataFrame(dict(T.pad(ROWS))), Causal(T, max_length=22)),
@@ -65,7 +65,7 @@ HEALTHY = {
         kit.DataCollatorForMultipleChoice(T),
     ),
     "pairs": (
-        [{"chosen_ids": row["input_ids"], "rejected_ids": [5]} for row in ROWS],
+        [{"chosen_ids": row["input_ids"], "rejected_ids": [CLS, 5, SEP]} for row in ROWS],
         kit.DataCollatorForPreference(T),
     ),
     "texts": ([{"query": [row["input_ids"]] * 2} for row in ROWS], kit.DataCollatorForSequences(T, ["query"])),
@@ -197,7 +197,6 @@ def test_a_leak(by):
     assert audit(ROWS[:20], kit.DataCollatorWithFlattening(), tokenizer=T, model=model).rows == {
         "leak": list(range(20))
     }
-    assert "Leaks were not checked" in str(audit(rows, Causal(T), model=model.to("meta")))
 
 
 def test_an_encoder_and_decoder_leak_whenever_rows_are_packed():

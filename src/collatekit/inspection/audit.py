@@ -1,23 +1,33 @@
 """`audit`: what is wrong with a dataset's batches, before a model is trained on them."""
 
-import collections
-import math
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
+
+import numpy as np
 
 from ..backends import preserving_generators
 from ..columns.errors import check_count
 from ..columns.progress import with_progress
 from ..hidden_state import rehearsal
-from .block import Block, Collated, Objective, columns_of, objective_of
-from .checks import check, count_targets
-from .probes import DroppedColumns, collate_or_find, fresh, leaks, shares_rows
-from .report import KINDS, Report
+from .block import Block
+from .checks import CHECKS, Check
+from .checks.base import Detail
+from .checks.loading import DroppedColumns, collate_what_works
+from .collated import Collated
+from .copies import deep_copy
+from .feed import Feed
+from .figures import Figures
+from .objective import Objective, objective_of
+from .probes import CannotCheck, Probes
+from .report import Findings, Report
 from .subject import Subject
 from .text import decoded
+from .trainer import TrainerCopy
 
-_BLOCK_ROWS, _BLOCK_CELLS = 512, 2**17  # enough to make the calls cheap, and few enough to stay in the cache
+# A block has enough rows to make the calls cheap, and few enough cells to stay in the cache.
+_BLOCK_ROWS, _BLOCK_CELLS = 512, 2**17
+_FIRST_BLOCK_CELLS = 2**19  # The first block tells what kind of data it is, so it is larger.
 _SHOWN_TOKENS = 24
 
 
@@ -29,18 +39,21 @@ def audit(
     limit: int | None = None,
     tokenizer: object = None,
     model: object = None,
+    ignore: Iterable[str] = (),
 ) -> Report:
-    """Run the rows through the collator, and report what would go wrong in training without raising an error.
+    """Run the rows through the collator, and report what would go wrong in training.
 
-    The audit changes nothing: not the collator, the model, the trainer or the global random generators.
+    `audit(trainer)` uses the trainer's own loaders for training and evaluation, its model and its loss. The audit
+    changes nothing: not the collator, the model, the trainer or the global random generators.
 
     Args:
-        dataset: The rows, as a list, a dataset, a stream or a table. Or a `Trainer`, which gives all other arguments.
+        dataset: The rows, as a list, a dataset, a stream or a table. Or a `Trainer`, which gives the other arguments.
         collator: Any function that makes a batch from a list of rows.
         batch_size: The number of rows in a batch. The default is the trainer's, or 8.
-        limit: The largest number of rows to look at. The default is all rows.
+        limit: The largest number of rows to look at, in each dataset. The default is all rows.
         tokenizer: The tokenizer that made the ids. The default is the collator's or the trainer's.
-        model: The torch model that will be trained. Some checks need it.
+        model: The torch model that will be trained. Some checks need it, and run it on a few short rows.
+        ignore: The codes of findings that you accept. The report still shows them, but they do not count for `ok`.
 
     Example:
         >>> import collatekit
@@ -49,103 +62,121 @@ def audit(
         >>> collatekit.audit(rows, collatekit.DataCollatorForCausalLM(tokenizer)).rows
         {'eos_not_learned': [1]}
     """
-    if collator is None and hasattr(dataset, "data_collator"):
-        subject = Subject.of_trainer(dataset, tokenizer, batch_size)
-    elif not callable(collator):
-        raise ValueError(f"The collator is {collator!r:.60}. Call audit(dataset, collator), or audit(trainer).")
-    else:
-        tokenizer = getattr(collator, "tokenizer", None) if tokenizer is None else tokenizer
-        model = getattr(collator, "model", None) if model is None else model
-        subject = Subject(dataset, collator, tokenizer, model, 8 if batch_size is None else batch_size)
+    ignored = [ignore] if isinstance(ignore, str) else list(ignore)
+    if unknown := [code for code in ignored if code not in CHECKS]:
+        raise ValueError(f"ignore has the unknown code {unknown[0]!r}. The codes are: {', '.join(sorted(CHECKS))}.")
     limit = None if limit is None else check_count("limit", limit)
+    batch_size = None if batch_size is None else check_count("batch_size", batch_size)
     with rehearsal(), preserving_generators(), warnings.catch_warnings(action="ignore"):
-        return _Audit(subject).run(limit)
-
-
-class _Audit:
-    def __init__(self, subject: Subject) -> None:
-        self._subject, self._collate = subject, subject.stand_in()
-        self._dropped = DroppedColumns(subject)
-        self._objective: Objective | None = None
-        self._leaks: bool | None = None
-        self._found: dict[str, set[int]] = collections.defaultdict(set)
-        self._examples: dict[str, tuple[int, str]] = {}
-        self._notes: list[str] = []
-        self._lengths: collections.Counter[int] = collections.Counter()
-        self._cells = self._targets = 0
-
-    def run(self, limit: int | None) -> Report:
-        subject, count = self._subject, 0
-        waiting: list[Collated] = []
-        cells, total = 0, subject.count(limit)
-        for rows in with_progress(subject.batches(limit), "Auditing", total and -(-total // subject.batch_size)):
-            for one in self._collated(rows, count):
-                waiting.append(one)
-                cells += math.prod(getattr(one.batch.get("input_ids"), "shape", ()))
-            count += len(rows)
-            # The first block tells the objective, for which it needs rows.
-            if len(waiting) * subject.batch_size >= _BLOCK_ROWS or (cells >= _BLOCK_CELLS and self._objective):
-                self._check(waiting)
-                waiting, cells = [], 0
-        self._check(waiting)
-        if not count:
+        if collator is None and hasattr(dataset, "data_collator"):
+            trainer = TrainerCopy(dataset)
+            tokenizers = [tokenizer, *_tokenizers_of(dataset.data_collator), trainer.processor]
+            subject = Subject(tokenizers, trainer.model, trainer)
+            feeds = list(trainer.feeds(subject.tokenizer, batch_size, in_order=limit is not None))
+        elif callable(collator):
+            model = getattr(collator, "model", None) if model is None else model
+            subject = Subject([tokenizer, *_tokenizers_of(collator)], model)
+            shared = (subject.tokenizer, model)
+            feeds = [Feed(dataset, deep_copy(collator, shared), batch_size or 8, shared)]
+        else:
+            raise ValueError(f"The collator is {collator!r:.60}. Call audit(dataset, collator), or audit(trainer).")
+        training, *evaluations = audits = [_DatasetAudit(subject, feed) for feed in feeds]
+        for one in audits:
+            one.run(limit)
+        if not training.figures.row_count:
             raise ValueError("The dataset has no rows, so there is nothing to audit. Check its filters.")
-        rows_found = {kind: sorted(self._found[kind]) for kind in KINDS if self._found[kind]}
-        return Report(rows_found, self._examples, count, self._lengths, self._cells, self._targets, self._notes)
+        evaluated = {str(one.feed.evaluation_name): one.findings for one in evaluations}
+        return Report(training.findings, evaluated, training.figures, ignored)
 
-    def _collated(self, rows: list[Any], first: int) -> list[Collated]:
-        passed = self._subject.as_trainer_passes(rows)
-        for name, places in self._dropped.places(rows, passed) if passed is not rows else ():
-            self._note("dropped_column", [first + place for place in places], f"Trainer removes {name!r}")
+
+def _tokenizers_of(collator: object) -> list[object]:
+    return [getattr(collator, name, None) for name in ("tokenizer", "processor")]
+
+
+class _DatasetAudit:
+    """Collates one dataset, and runs the checks on one block of batches at a time."""
+
+    def __init__(self, subject: Subject, feed: Feed) -> None:
+        self._subject, self.feed = subject, feed
+        self._probes, self._dropped = Probes(subject, feed), DroppedColumns(feed)
+        self._objective: Objective | None = None
+        self.findings, self.figures = Findings(), Figures(subject, feed)
+
+    def run(self, limit: int | None) -> None:
+        feed, waiting, rows, cells = self.feed, list[Collated](), 0, 0
+        total = feed.count(limit) if feed.batch_sampler is None or hasattr(feed.batch_sampler, "batch_size") else None
+        for numbers, stored in with_progress(feed.batches(limit), "Auditing", total and -(-total // feed.batch_size)):
+            self.figures.row_count += len(stored)
+            if (collated := self._collate(numbers, stored)) is not None:
+                waiting.append(collated)
+                rows, cells = rows + len(stored), cells + collated.size
+            if rows >= _BLOCK_ROWS or cells >= (_BLOCK_CELLS if self._objective else _FIRST_BLOCK_CELLS):
+                self._check(waiting)
+                waiting, rows, cells = [], 0, 0
+        if waiting:
+            self._check(waiting)
+
+    def _collate(self, numbers: Sequence[int], stored: list[Any]) -> Collated | None:
+        feed, findings = self.feed, self.findings
+        if feed.table_format is not None and self._subject.trainer is not None:
+            advice = f"A DataLoader cannot read the format {feed.table_format!r}. Call dataset.with_format(None)."
+            findings.add("refused", numbers, advice)
+        rows = feed.as_passed(stored)
+        for name, indices in self._dropped.find(stored, rows) if rows is not stored else ():
+            findings.add("dropped_column", [numbers[index] for index in indices], f"Trainer removes {name!r}")
         try:
-            batches = [Collated(range(first, first + len(rows)), passed, self._collate(fresh(passed)))]
-        except Exception:  # whatever a collator raises
-            parts, errors = collate_or_find(self._collate, passed)
-            for place, error in sorted(errors.items()):
-                self._note("refused", [first + place], error)
-            batches = [
-                Collated([first + at for at in places], [passed[at] for at in places], batch) for places, batch in parts
-            ]
-        for one in batches:
-            if not isinstance(one.batch, Mapping):
-                raise ValueError(f"The collator returned {one.batch!r:.60}. An audit needs a mapping with input_ids.")
-            if self._subject.runner is not None and self._leaks is not False and (places := shares_rows(one)):
-                self._note("leak", [one.numbers[place] for place in places] * self._has_leak(one, places[0]), "")
-        return batches
-
-    def _has_leak(self, one: Collated, place: int) -> bool:
-        if self._leaks is None and (runner := self._subject.runner) is not None:
-            try:
-                self._leaks = leaks(self._subject, runner, columns_of(one.rows[place]))
-            except Exception as error:  # whatever a model raises
-                self._leaks = False
-                self._notes.append(f"Leaks were not checked: {type(error).__name__}: {error!s:.200}")
-        return bool(self._leaks)
+            batch, errors = collate_what_works(feed, rows)
+        except Exception as error:  # There is no memory for the batch, which is not the fault of its rows.
+            findings.add_crash("refused", error)
+            return None
+        for index, message in errors.items():
+            findings.add("refused", [numbers[index]], message)
+        if errors:
+            rest = [index for index in range(len(rows)) if index not in errors]
+            numbers, stored, rows = ([values[index] for index in rest] for values in (numbers, stored, rows))
+        return Collated(numbers, stored, rows, batch, self._subject.tokenizer) if rows else None
 
     def _check(self, batches: list[Collated]) -> None:
-        if not batches:
-            return
-        self._objective = objective = self._objective or objective_of(self._subject, batches)
-        block = Block(self._subject, objective, batches)
-        for kind, places in check(self._subject, objective, block):
-            if len(places):
-                is_new = kind not in self._examples
-                self._note(kind, block.numbers[places].tolist(), self._text(block, int(places.min())) if is_new else "")
-        self._lengths.update(block.ids.lengths[block.ids.lengths > 0].tolist())
-        self._cells += block.cells
-        self._targets += count_targets(objective, block)
-        if objective == "none":  # as with pairs of answers, whose trainer makes the labels
-            masks = (one.array("completion_mask") for one in batches)
-            self._targets += sum(int(mask.sum()) for mask in masks if mask is not None)
+        self._objective = self._objective or objective_of(self._subject, self.feed.collator, batches)
+        block = Block(batches, self._objective, self._probes)
+        if not block.parts and block.objective != "seq2seq":
+            reason = f"The batch has no token ids. Its keys are {list(block.keys)}. Name the ids 'input_ids'."
+            self.findings.unchecked.setdefault("bad_id", reason)
+        found = {check.code: self._find(check, block) for check in CHECKS.values()}
+        for code, details in found.items():
+            for other in CHECKS[code].unless if details else ():
+                earlier = self.findings.rows.get(other, ())
+                explained = [at for at in details if at in found[other] or block.numbers[at] in earlier]
+                details = {place: details[place] for place in details.keys() - explained}
+            if details:
+                first = min(details, key=block.numbers.__getitem__)
+                text = ". ".join(filter(None, [details[first].rstrip("."), _both_ends(block, first)]))
+                self.findings.add(code, block.numbers[list(details)].tolist(), text)
+        self.figures.add(block)
 
-    def _note(self, kind: str, rows: list[int], example: str) -> None:
-        if rows:
-            self._found[kind].update(rows)
-            self._examples.setdefault(kind, (min(rows), example))
+    def _find(self, check: Check, block: Block) -> dict[int, str]:
+        """The places of the rows that have this fault, each with what the check says about it."""
+        details: dict[int, str] = {}
+        applies = block.objective in check.objectives and (self.feed.is_training or not check.training_only)
+        if check.find is None or not applies or check.code in self.findings.crashed:
+            return details
+        try:
+            for found in check.find(block):
+                places, text = found if isinstance(found, Detail) else (found, "")
+                for place in np.asarray(places).tolist():
+                    details.setdefault(place, text)
+        except CannotCheck as reason:
+            self.findings.unchecked.setdefault(check.code, str(reason))
+        except Exception as error:  # It may come from the user's model or tokenizer. The other checks go on.
+            self.findings.add_crash(check.code, error)
+        return details
 
-    def _text(self, block: Block, place: int) -> str:
-        """Both ends of the row, as the model gets it."""
-        ids = block.ids.values[block.ids.spread(block.owners == place)]
-        ends = [ids] if len(ids) <= _SHOWN_TOKENS else [ids[: _SHOWN_TOKENS // 2], ids[-_SHOWN_TOKENS // 2 :]]
-        text = " ... ".join(decoded(self._subject.tokenizer, part) for part in ends)
-        return f"{len(ids):,} tokens: {text}"
+
+def _both_ends(block: Block, place: int) -> str:
+    """The start and the end of a row, as the model gets it."""
+    column, owners = (block.ids, block.owners) if block.parts else (block.decoder_targets, block.own_labels.owners)
+    ids = column.values[column.spread(owners == place)]
+    if not block.parts and block.objective != "seq2seq":
+        return ""
+    ends = [ids] if len(ids) <= _SHOWN_TOKENS else [ids[: _SHOWN_TOKENS // 2], ids[-_SHOWN_TOKENS // 2 :]]
+    return f"{len(ids):,} tokens: {' ... '.join(decoded(block.subject.tokenizer, part) for part in ends)}"

@@ -1,158 +1,338 @@
-"""Many collated batches as flat arrays, so that each check is a few calls however small the batches are."""
+"""Many batches as flat arrays, so that each check takes a few calls however small the batches are.
 
-import collections
-from collections.abc import Mapping, Sequence
-from typing import Any, Literal, NamedTuple
+A "place" is a row's index in the block. `Block.numbers` has its number in the dataset.
+"""
+
+import functools
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from ..backends import Array, to_numpy
-from ..columns.conventions import IGNORED_LABEL, mask_name
-from ..columns.datasets import read_example
-from ..columns.ragged import Ragged
-from ..columns.stacking import stack_numbers
-from ..columns.unpacking import Unpacked, unpack_batch
-from ..data.data_collator.token_classification import DataCollatorForTokenClassification
-from .examples import padding_id, unpack_labels
-from .subject import Subject
+from ..backends import Array
+from ..chat.turns import Turn
+from ..columns.conventions import IGNORED_LABEL
+from ..columns.ragged import Ragged, Rows
+from ..columns.unpacking import Unpacked
+from .collated import Collated, Text
+from .objective import Objective
+from .probes import Probes
+from .stored import Pair, columns_of, example_lengths, is_packed, length_of, pair_of
 
-Objective = Literal["none", "classes", "tokens", "masked", "causal", "seq2seq"]
-_ALIGNED = ("tokens", "masked", "causal")
-
-
-class Collated(NamedTuple):
-    numbers: Sequence[int]  # of the rows
-    rows: list[Any]
-    batch: Mapping[str, Any]
-
-    def array(self, name: str) -> Array | None:
-        """`None` unless the batch holds numbers under that name."""
-        value = self.batch.get(name)
-        if value is None or isinstance(value, Mapping):
-            return None
-        array = stack_numbers(name, value) if type(value) is list else to_numpy(value)
-        return array if array.dtype.kind in "biuf" else None
+_ALIGNED = ("tokens", "masked", "causal", "pairs")
+_SHORTEST_BLOCK = 16  # tokens
 
 
-def objective_of(subject: Subject, sample: list[Collated]) -> Objective:
-    """By what the collator and the model say of themselves, or else by what most labels look like."""
-    collator, first = subject.collator, sample[0].batch
-    pairs = [(one.array("input_ids"), labels) for one in sample if (labels := one.array("labels")) is not None]
-    if not pairs or pairs[0][1].ndim < 2:
-        return "classes" if pairs else "none"
-    if isinstance(collator, DataCollatorForTokenClassification) or "TokenClassification" in type(collator).__name__:
-        return "tokens"
-    has_decoder = getattr(subject.config, "is_encoder_decoder", False) or "decoder_input_ids" in first
-    if has_decoder or "labels" in getattr(collator, "own_width", ()) or pairs[0][0] is None:
-        return "seq2seq"
-    stated = getattr(collator, "predicts_next", None) if not hasattr(collator, "mlm") else not collator.mlm
-    if stated is not None or "perm_mask" in first:
-        return "causal" if stated else "masked"
-    alike = [
-        (ids, labels, labels != IGNORED_LABEL) for ids, labels in pairs if ids is not None and ids.shape == labels.shape
-    ]
-    targets = sum(int(scored.sum()) for _, _, scored in alike)
-    if sum(int((ids[scored] == subject.token("mask")).sum()) for ids, _, scored in alike) > targets / 3:
-        return "masked"
-    repeated = sum(max((ids == labels).sum(), (ids[..., 1:] == labels[..., :-1]).sum()) for ids, labels, _ in alike)
-    if 2 * len(alike) > len(pairs) and (repeated > targets / 2 or not targets):
-        return "causal"
-    are_text = pairs[0][1].dtype.kind != "f" and max(labels.max(initial=0) for _, labels in pairs) >= min(
-        128, subject.id_limit / 2
-    )
-    rows = [row[row != IGNORED_LABEL] for _, labels in pairs[:8] for row in labels]
-    end_in_eos = sum(row[-1:].tolist() == [subject.token("eos")] for row in rows) > 0.8 * len(rows)
-    if are_text or end_in_eos or "Seq2Seq" in type(collator).__name__:
-        return "seq2seq"
-    return "classes" if len({labels.shape[1] for _, labels in pairs}) == 1 and len(alike) < len(pairs) else "tokens"
+class Part(NamedTuple):
+    """One column of ids in one batch."""
+
+    batch: Collated
+    text: Text
+    places: Array  # of the batch's rows
+    owners: Array  # the place of each example's row
+    is_traced: bool  # whether the owners are certain
 
 
 class Block:
-    """The examples of some batches, without padding. `owners` says which of the `rows` each example came from."""
+    """The examples of some batches, without padding. Unless it says otherwise, an array has one entry an example."""
 
-    def __init__(self, subject: Subject, objective: Objective, batches: list[Collated]) -> None:
+    def __init__(self, batches: list[Collated], objective: Objective, probes: Probes) -> None:
+        self.batches, self.objective, self.probes = batches, objective, probes
+        self.subject, self.feed, self.keys = probes.subject, probes.feed, batches[0].keys
         self.numbers = np.array([number for one in batches for number in one.numbers])
-        self.rows = [columns_of(row) for one in batches for row in one.rows]
-        self._subject, self._objective = subject, objective
-        self._parts: dict[str, list[Array]] = collections.defaultdict(list)
-        self.cells = first = 0
-        for one in batches:
-            self._add(one, np.arange(first, first + len(one.rows)))
-            first += len(one.rows)
+        self.passed = [row for one in batches for row in one.rows]  # as the collator got them
+        self.rows = list(map(columns_of, self.passed))
+        is_whole = all(one.stored is one.rows for one in batches)
+        self.stored = self.rows if is_whole else [columns_of(row) for one in batches for row in one.stored]
+        self.places = np.arange(len(self.rows))
+        self.batch_places = np.split(self.places, np.cumsum([len(one.rows) for one in batches])[:-1])
 
-        self.ids = Ragged(self._joined("ids"), self._joined("lengths"))
-        self.labels, self.owners = self.ids.like(self._joined("labels")), self._joined("owners")
-        self.packed, self.has_labels = self._joined("packed") != 0, self._joined("has labels") != 0
-        self.rows_with_scored_padding = self._joined("scored padding")
-        # These labels do not line up with the ids: they are a decoder's, or classes.
-        self.own_labels = Ragged(self._joined("own labels"), self._joined("own lengths"))
-        self.own_owners, self.decoder_starts = self._joined("own owners"), self._joined("decoder starts")
+        self.parts = [
+            Part(one, text, places, *self._trace(text.found, text.ids, places))
+            for one, places in zip(batches, self.batch_places, strict=True)
+            for text in one.texts
+        ]
+        self.owners = _joined(part.owners for part in self.parts)
+        self._examples = Rows(_joined(part.text.found.examples.lengths for part in self.parts))
+        self.ids = self.tokens((part.text.ids for part in self.parts), 0)
+        self.cells = sum(part.text.ids.size for part in self.parts)
 
-    def _joined(self, name: str) -> Array:
-        return np.concatenate(self._parts[name] or [np.zeros(0, np.int64)], axis=None)
+    def tokens(self, columns: Iterable[Array | None], default: int) -> Ragged:
+        """Each example's entries in a column of each part, or `default` if that does not line up with the ids."""
+        values = []
+        for part, column in zip(self.parts, columns, strict=True):
+            found = part.text.found
+            if column is None or column.shape != part.text.ids.shape:
+                values.append(np.full(found.examples.total, default))
+            else:
+                values.append(column.ravel() if found.present is None else column.ravel()[found.present])
+        return Ragged(_joined(values), self._examples)
 
-    def _append(self, parts: Mapping[str, Array]) -> None:
-        for name, values in parts.items():
-            self._parts[name].append(values)
+    def column(self, name: str, default: int) -> Ragged:
+        return self.tokens((part.batch.arrays.get(name) for part in self.parts), default)
 
-    def _add(self, one: Collated, places: Array) -> None:
-        labels = one.array("labels")
-        for name in getattr(self._subject.collator, "columns", None) or ["input_ids"]:
-            if (ids := one.array(name)) is not None and ids.ndim > 1:
-                columns = {**one.batch, "input_ids": ids, "attention_mask": one.batch.get(mask_name(name))}
-                found = unpack_batch(columns | {"seq_lengths": None}, padding_id(self._subject.tokenizer, columns))
-                self._add_examples(found, ids, labels if self._objective in _ALIGNED else None, places)
-        if labels is not None and self._objective in ("classes", "seq2seq") and labels.ndim:
-            labels = labels.reshape(len(labels), -1)
-            found, decoder = unpack_labels(one.batch, labels), one.array("decoder_input_ids")
-            start = -1 if self._subject.decoder_start is None else self._subject.decoder_start
-            self._append({
-                "own labels": found.tokens(labels.reshape(-1)).values,
-                "own lengths": found.examples.lengths,
-                "own owners": self._owners(found, places, labels.ndim),
-                "decoder starts": np.full(len(found.examples), start) if decoder is None else decoder[:, 0],
-            })  # fmt: skip
+    def for_examples(self, per_part: Sequence[object]) -> Array:
+        return np.array(per_part, bool).repeat([len(part.owners) for part in self.parts])
 
-    def _add_examples(self, found: Unpacked, ids: Array, labels: Array | None, places: Array) -> None:
-        has_labels, count = labels is not None and labels.shape == ids.shape, len(found.examples)
-        labels = labels.reshape(-1) if labels is not None and has_labels else np.full(ids.size, IGNORED_LABEL)
-        owners = self._owners(found, places, ids.ndim)
-        self.cells += ids.size
-        self._append({
-            "ids": found.tokens(ids.reshape(-1)).values,
-            "labels": found.tokens(labels).values,
-            "lengths": found.examples.lengths,
-            "owners": owners,
-            "packed": np.full(count, count > len(found.counts)),
-            "has labels": np.full(count, has_labels),
-        })  # fmt: skip
-        if found.present is not None and (scored := (labels != IGNORED_LABEL) & ~found.present).any():
-            self._append({"scored padding": owners[scored.reshape(len(found.counts), -1).any(1)[found.row_numbers()]]})
+    def for_rows(self, per_example: Array) -> Array:
+        """The sum over each row's examples."""
+        return np.bincount(self.owners, per_example, len(self.rows)).astype(np.int64)
 
-    def _owners(self, found: Unpacked, places: Array, axes: int) -> Array:
-        """The row that each example came from."""
-        count = len(found.examples)
-        if len(found.counts) == len(places):
-            return places.repeat(found.counts)
-        if axes > 2:  # The choices of a row stand together.
-            return places.repeat(len(found.counts) // len(places))[found.row_numbers()]
-        stored = places.repeat([examples_in(self.rows[place]) for place in places])
-        # Pairs go through the rows twice. Some collators take a packed row for one example.
-        return np.resize(stored if 0 < len(stored) <= count else places, count)
+    def example(self, column: Ragged, index: int) -> Array:
+        return column.values[column.rows.starts[index] : column.rows.ends[index]]
+
+    # Which row an example came from.
+
+    @functools.cached_property
+    def stored_examples(self) -> dict[int, list[int]]:
+        """The lengths of the examples in each row that is stored packed."""
+        return {place: example_lengths(row) for place, row in enumerate(self.rows) if is_packed(row)}
+
+    def _trace(self, found: Unpacked, ids: Array, places: Array) -> tuple[Array, bool]:
+        """The place of each example's row, and whether that is certain."""
+        count, batch_rows = len(found.examples), len(found.counts)
+        if batch_rows == len(places):
+            return places if count == batch_rows and min(found.counts) else places.repeat(found.counts), True
+        if ids.ndim > 2 and not batch_rows % len(places):  # The choices of a row stand together.
+            return places.repeat(batch_rows // len(places))[found.row_numbers()], True
+        if self.objective == "pairs" and count == 2 * len(places):
+            return places.repeat(2) if self._is_interleaved(found.tokens(ids.ravel()), places) else np.tile(
+                places, 2
+            ), True
+        sizes = [len(self.stored_examples.get(at, [1] * (length_of(self.rows[at], "input_ids") != 0))) for at in places]
+        if sum(sizes) == count:
+            return places.repeat(sizes), batch_rows == 1
+        return np.resize(places, count), batch_rows == 1 and count == len(places)
+
+    def _is_interleaved(self, ids: Ragged, places: Array) -> bool:
+        """Whether each rejected answer follows its chosen one. Usually all chosen answers come first."""
+        pairs = [pair for place in places if (pair := self.pairs[place]) is not None]
+        lengths = [len(pair.prompt) + len(pair[side]) for side in (1, 2) for pair in pairs]
+        if len(pairs) < len(places) or lengths == ids.rows.sizes:
+            return False
+
+        def matches(order: list[tuple[Pair, Array]]) -> int:
+            """Truncation keeps the start or the end, so count the examples that have one of them."""
+            count = 0
+            for index, (pair, answer) in enumerate(order):
+                whole, own = np.concatenate([pair.prompt, answer]), self.example(ids, index)
+                count += np.array_equal(own, whole[: len(own)]) or np.array_equal(own, whole[len(whole) - len(own) :])
+            return count
+
+        stacked = [(pair, pair[side]) for side in (1, 2) for pair in pairs]
+        return matches([(pair, answer) for pair in pairs for answer in pair[1:]]) > matches(stacked)
+
+    @functools.cached_property
+    def is_traced(self) -> Array:
+        """For each row, whether it is certain which examples it became."""
+        traced = np.ones(len(self.rows), bool)
+        traced[_joined(part.places for part in self.parts if not part.is_traced)] = False
+        return traced
+
+    @functools.cached_property
+    def shares_its_row(self) -> Array:
+        """Whether the example stands beside another one in a row of the batch."""
+        counts = np.array([count for part in self.parts for count in part.text.found.counts], np.int64)
+        return (counts > 1).repeat(counts)
+
+    @functools.cached_property
+    def pairs(self) -> list[Pair | None]:
+        return list(map(pair_of, self.stored))
+
+    @functools.cached_property
+    def sides(self) -> dict[int, tuple[int, int]]:
+        """The chosen and the rejected example of each row that became exactly those two."""
+        order, counts = self.owners.argsort(kind="stable"), np.bincount(self.owners, minlength=len(self.rows))
+        firsts = counts.cumsum() - counts
+        places = np.flatnonzero((counts == 2) & self.is_traced).tolist()
+        return {place: (int(order[firsts[place]]), int(order[firsts[place] + 1])) for place in places}
+
+    # Labels that line up with the ids.
+
+    def _labels_of(self, part: Part) -> Array | None:
+        labels, mask = part.batch.labels, part.batch.arrays.get("completion_mask")
+        if self.objective == "pairs" and mask is not None and mask.shape == part.text.ids.shape:
+            labels = np.where(mask != 0, part.text.ids, IGNORED_LABEL)
+        is_aligned = self.objective in _ALIGNED and labels is not None and labels.shape == part.text.ids.shape
+        return labels if is_aligned else None
+
+    @functools.cached_property
+    def label_arrays(self) -> list[Array | None]:
+        """For each part, its labels with their padding, if they line up with its ids."""
+        return list(map(self._labels_of, self.parts))
+
+    @functools.cached_property
+    def has_labels(self) -> Array:
+        return self.for_examples([labels is not None for labels in self.label_arrays])
+
+    @functools.cached_property
+    def given_labels(self) -> Ragged:
+        return self.tokens(self.label_arrays, IGNORED_LABEL)
+
+    @functools.cached_property
+    def loss_shift(self) -> int:
+        """How many cells the loss shifts the labels. A causal model's own loss shifts them by one."""
+        if self.objective != "causal":
+            return 1
+        return 0 if "shift_labels" in self.keys else self.probes.loss_shift(self)
+
+    @functools.cached_property
+    def labels(self) -> Ragged:
+        """What each token is trained to be. If the loss does not shift the labels, they are moved to their tokens."""
+        if self.loss_shift:
+            return self.given_labels
+        moved = np.roll(self.given_labels.values, 1)
+        moved[self._examples.firsts()] = IGNORED_LABEL
+        return self.ids.like(moved)
+
+    @functools.cached_property
+    def scored(self) -> Array:
+        """For each token, whether it is a target. Nothing predicts an example's first token."""
+        scored: Array = self.labels.values != IGNORED_LABEL
+        if self.objective in ("causal", "pairs"):
+            scored[self._examples.firsts()] = False
+        return scored
+
+    @functools.cached_property
+    def target_counts(self) -> Array:
+        return self._examples.sum(self.scored)
+
+    @functools.cached_property
+    def original_ids(self) -> Ragged:
+        """The ids as they were before any masking."""
+        if self.objective != "masked":
+            return self.ids
+        return self.ids.like(np.where(self.scored, self.labels.values, self.ids.values))
+
+    @functools.cached_property
+    def is_end(self) -> Array:
+        """For each token, whether it ends a text or a turn."""
+        return among(self.ids.values, self.subject.end_ids)
+
+    @functools.cached_property
+    def has_prompt(self) -> Array:
+        """Whether the labels spare some of the example's text."""
+        spared = ~self.scored
+        spared[self._examples.firsts()] = False
+        if spared.any():
+            spared &= ~self.is_end & ~among(self.ids.values, self.subject.placeholder_ids)
+        return any_of(self.ids, spared)
+
+    # Labels that stand by themselves: a decoder's, or classes.
+
+    @functools.cached_property
+    def own_labels(self) -> "OwnLabels":
+        values, lengths, owners = [], [], []
+        for one, places in zip(self.batches, self.batch_places, strict=True):
+            if self.objective in ("classes", "seq2seq") and (own := one.own_labels()) is not None:
+                labels, found = own
+                values.append(found.tokens(labels).values)
+                lengths.append(found.examples.lengths)
+                owners.append(self._trace(found, labels, places)[0])
+        return OwnLabels(Ragged(_joined(values), _joined(lengths)), _joined(owners))
+
+    @functools.cached_property
+    def decoder_targets(self) -> Ragged:
+        labels = self.own_labels.labels
+        return labels.keep(labels.values != IGNORED_LABEL)
+
+    # Padding.
+
+    @functools.cached_property
+    def pad_runs(self) -> tuple[Array, Array]:
+        """How many pad tokens stand at the start and at the end of each example, where no mask hides them."""
+        return runs_at_ends(self.ids, self.original_ids.values == self.subject.token("pad"))
+
+    @functools.cached_property
+    def left_padding(self) -> Array:
+        """How many cells of padding come before the example in its row."""
+        counts = []
+        for part in self.parts:
+            found = part.text.found
+            if found.present is None or len(found.examples) != len(found.counts):
+                counts.append(np.zeros(len(found.examples), np.int64))
+            else:
+                counts.append(found.present.reshape(len(found.counts), -1).argmax(1))
+        return _joined(counts)
+
+    @functools.cached_property
+    def right_padding(self) -> Array:
+        widths = np.repeat([part.text.ids.shape[-1] for part in self.parts], [len(part.owners) for part in self.parts])
+        return np.where(self.shares_its_row, 0, widths - self.ids.lengths - self.left_padding)
+
+    # What kind of text it is.
+
+    @functools.cached_property
+    def is_cut_into_blocks(self) -> bool:
+        """Whether the rows are equal cuts of joined documents, as `run_clm` makes them. The first block decides."""
+        return self.probes.once("blocks", self._looks_like_blocks)
+
+    def _looks_like_blocks(self) -> bool:
+        lengths = self.ids.lengths
+        if self.objective != "causal" or len(lengths) < 2 or self.stored_examples or lengths.max() < _SHORTEST_BLOCK:
+            return False
+        full = np.flatnonzero((lengths == lengths.max()) & (self.pad_runs[1] < 3))
+        # Texts that were truncated to one length often begin alike, as all chats do.
+        _, counts = np.unique(
+            self.ids.values[self.ids.rows.starts[full, None] + np.arange(3)], axis=0, return_counts=True
+        )
+        return len(full) >= max(0.9 * len(lengths) - 1, 2) and 2 * counts.max() <= len(full)
+
+    @functools.cached_property
+    def chats(self) -> dict[int, list[Turn]]:
+        """The turns of each example that is a conversation with labels."""
+        reader = self.subject.turn_reader
+        if reader is None or self.objective not in ("causal", "pairs"):
+            return {}
+        examples = np.flatnonzero(self.has_labels).tolist()
+        return {index: turns for index in examples if (turns := reader.turns(self.example(self.ids, index)))}
+
+    def answers(self) -> Iterator[tuple[int, Turn, Array, Array]]:
+        """Each assistant's turn with a target: its example, the turn, the example's ids, and which are scored."""
+        scored = self.ids.like(self.scored)
+        for index, turns in self.chats.items():
+            ids, own = self.example(self.ids, index), self.example(scored, index)
+            for turn in turns:
+                if turn.role == "assistant" and own[turn.words : turn.end].any():
+                    yield index, turn, ids, own
 
 
-def columns_of(row: object) -> Mapping[str, Any]:
-    """The columns of a row. It has none if only its collator understands it, as with a text."""
-    try:
-        return read_example(0, row)
-    except ValueError:
-        return {}
+class OwnLabels(NamedTuple):
+    labels: Ragged
+    owners: Array
 
 
-def examples_in(row: Mapping[str, Any]) -> int:
-    """How many examples with tokens a stored row holds."""
-    if row.get("input_ids") is None:
-        return 1
-    if row.get("seq_lengths") is None and row.get("position_ids") is None:
-        return int(len(row["input_ids"]) > 0)
-    return int(np.count_nonzero(unpack_batch(row).examples.lengths))
+def _joined(arrays: Iterable[Array]) -> Array:
+    return np.concatenate(list(arrays) or [np.zeros(0, np.int64)])
+
+
+def among(values: Array, ids: Sequence[int]) -> Array:
+    """As `np.isin`, which is slower for a few ids."""
+    found = np.zeros(values.shape, bool)
+    for index in ids:
+        found |= values == index
+    return found
+
+
+def any_of(column: Ragged, marks: Array) -> Array:
+    """For each example, whether one of its tokens is marked."""
+    return column.rows.sum(marks) > 0 if marks.any() else np.zeros(len(column), bool)
+
+
+def token_at(column: Ragged, place: int) -> Array:
+    """Each example's token at that place, or -1. A negative place counts from the end."""
+    rows = column.rows
+    present = rows.lengths > place if place >= 0 else rows.lengths >= -place
+    tokens = np.full(len(rows), -1, np.int64)
+    tokens[present] = column.values[(rows.starts if place >= 0 else rows.ends)[present] + place]
+    return tokens
+
+
+def runs_at_ends(column: Ragged, marks: Array) -> tuple[Array, Array]:
+    """How many marked tokens follow each other at the start, and at the end, of each example."""
+    rows = column.rows
+    if not marks.any():
+        return np.zeros(len(rows), np.int64), np.zeros(len(rows), np.int64)
+    others = np.concatenate([[-1], np.flatnonzero(~marks), [rows.total]])
+    first, last = others[others.searchsorted(rows.starts)], others[others.searchsorted(rows.ends) - 1]
+    return np.minimum(first - rows.starts, rows.lengths), np.minimum(rows.ends - 1 - last, rows.lengths)

@@ -1,137 +1,284 @@
-"""The faults that show only by trying: a row that is refused, a column that is missed, and a leak."""
+"""Questions that only the model can answer. Each one runs it on a few short rows, and leaves no trace on it."""
 
-import collections
-import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+import contextlib
+import functools
+import math
+import operator
+from collections.abc import Callable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from ..backends import preserving_generators, to_numpy
-from ..columns.conventions import LOSS_MASKS
-from ..columns.unpacking import unpack_batch
-from ..columns.values import is_sequence
-from ..hidden_state import rehearsal
+from ..backends import Array, Tensor, to_numpy
+from ..columns.conventions import IGNORED_LABEL
+from ..integrations.trainer_check import _autocast_dtype
+from ..models import runner_for
 from ..models.trial import ordinary_tokens, reaches
-from .block import Collated, examples_in
+from .copies import fresh
+from .feed import Feed
+from .ranges import out_of_range
+from .stored import columns_of, length_of, shortened
 from .subject import Subject
 
 if TYPE_CHECKING:
     from ..models.runner import ModelRunner
+    from ..models.steps import Step
+    from .block import Block
 
-_TRIES = 3
-_COMPARED = ("labels", "position_ids")
-_SHORT = (5, 7)
+_Answer = TypeVar("_Answer")
+_PROBE = 8  # tokens
+# The model runs on no batch with more cells or logits than this, so that the audit needs little memory and time.
+_MOST_CELLS, _MOST_LOGITS = 2048, 2**25
+_MOST_CELLS_WITH_MEDIA = 4096
+_SHORT_WIDTH = 64
+_TRIES = 8  # small batches that have to fail before all rows are blamed
 
 
-def collate_or_find(collate: Callable[..., Any], rows: list[Any]) -> tuple[list[tuple[list[int], Any]], dict[int, str]]:
-    """For rows that were refused together: batches of the others, by their places, and the error of each culprit."""
+class CannotCheck(Exception):
+    """A check lacks something that it needs. The message says what, and what would let it run."""
 
-    def attempt(places: Sequence[int]) -> Any:
+
+class Crash(Exception):
+    """An error that a probe raised earlier. The message has its type and its text."""
+
+
+def described(error: Exception) -> str:
+    return str(error) if isinstance(error, Crash) else f"{type(error).__name__}: {error!s:.300}".rstrip(":. ")
+
+
+class Attempt(NamedTuple):
+    """A training step on some rows."""
+
+    rows: list[Any]
+    batch: Mapping[str, Any]
+    step: "Step | None"
+    error: str | None  # what the model or the loss raised, or that the loss is not finite
+
+
+class Probes:
+    def __init__(self, subject: Subject, feed: Feed) -> None:
+        self.subject, self.feed = subject, feed
+        self._answers: dict[object, Any] = {}
+        self._failures: dict[object, tuple[type[Exception], str]] = {}
+
+    def once(self, question: object, answer: Callable[[], _Answer]) -> _Answer:
+        """The first answer serves for the whole dataset. So does an error."""
+        # Only the text of an error is kept, because its traceback would keep a whole block in memory.
+        if question not in self._answers and question not in self._failures:
+            try:
+                self._answers[question] = answer()
+            except CannotCheck as reason:
+                self._failures[question] = CannotCheck, str(reason)
+            except Exception as error:  # A model may raise anything.
+                self._failures[question] = Crash, described(error)
+        if question in self._failures:
+            kind, text = self._failures[question]
+            raise kind(text)
+        known: _Answer = self._answers[question]
+        return known
+
+    @property
+    def runner(self) -> "ModelRunner":
+        runner = self.subject.runner
+        if runner is None and self.subject.model is not None:
+            raise CannotCheck("The audit can only run torch models. Try the model on one batch yourself.")
+        if runner is None:
+            was_given = hasattr(getattr(self.feed.collator, "attention", None), "facts")
+            reason = "The collator does not keep the model that it was given" if was_given else "There is no model"
+            raise CannotCheck(f"{reason}. Pass model=model to audit, or call audit(trainer).")
+        if runner.is_sharded:
+            raise CannotCheck("The model is sharded between the ranks. Run the audit before it is sharded.")
+        return runner
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator["ModelRunner"]:
+        runner, trainer = self.runner, self.subject.trainer
+        with runner.borrowed(), runner.autocast(None if trainer is None else _autocast_dtype(trainer.args)):
+            yield runner
+
+    # Questions about the model alone.
+
+    @functools.cached_property
+    def tokens(self) -> Array:
+        return ordinary_tokens(self.runner, self.subject.tokenizer)
+
+    def _plain_inputs(self) -> dict[str, Array]:
+        ids = self.tokens[None, :_PROBE]
+        return {"input_ids": ids} | ({"decoder_input_ids": ids[:, :2]} if self.subject.is_encoder_decoder else {})
+
+    def require_a_model_that_runs(self) -> None:
+        """Raise the model's own error if it fails on plain input too, as on `meta`. Then the data is not the cause."""
+        with self.running() as runner:
+            if getattr(runner.model, "main_input_name", None) == "input_ids":
+                runner.outputs(self._plain_inputs())
+            else:
+                to_numpy(next(runner.model.parameters()).flatten()[:1])
+
+    def is_causal(self) -> bool:
+        """Whether no token of the input affects an earlier one."""
+
+        def answer() -> bool:
+            with self.running() as runner:
+                model = getattr(runner.model, "get_base_model", lambda: runner.model)()
+                # A classifier has no output for each token, but its body has.
+                pools = self.subject.has_head("Classification", "MultipleChoice", "QuestionAnswering")
+                body = (runner_for(getattr(model, "base_model", None)) if pools else None) or runner
+                inputs, is_later = self._plain_inputs(), np.arange(_PROBE)[None] >= _PROBE // 2
+                outputs = body.outputs(inputs)
+                if outputs.shape[:2] != (1, _PROBE) and not (self.subject.generates and outputs.ndim == 3):
+                    raise CannotCheck("The model gives no output for each token. Try it on a padded batch yourself.")
+                virtual = outputs.shape[1] - _PROBE  # Prompt tuning puts tokens before the input.
+                if virtual:
+                    return self.subject.generates
+                return not reaches(body, self.tokens, inputs, outputs, is_later, ~is_later)
+
+        return not self.subject.is_encoder_decoder and self.once("causal", answer)
+
+    def left_padding_matters(self) -> bool:
+        """Whether masked padding on the left changes an example's outputs, when there are no position ids."""
+
+        def change(inputs: dict[str, Array]) -> dict[str, Array]:
+            pad_id = self.subject.token("pad") or 0
+            ids = np.pad(inputs["input_ids"], ((0, 0), (_PROBE, 0)), constant_values=pad_id)
+            return {"input_ids": ids, "attention_mask": (np.arange(2 * _PROBE)[None] >= _PROBE).astype(np.int64)}
+
+        return self.once("left padding", lambda: self._changes_outputs(change))
+
+    def start_matters(self, start: int) -> bool:
+        """Whether positions that count from `start` give other outputs than the model's own positions."""
+        positions = {"position_ids": np.arange(start, start + _PROBE)[None]}
+        return self.once(("start", start), lambda: self._changes_outputs(lambda inputs: positions))
+
+    def _changes_outputs(self, change: Callable[[dict[str, Array]], dict[str, Array]]) -> bool:
+        with self.running() as runner:
+            inputs = self._plain_inputs() | {"attention_mask": np.ones((1, _PROBE), np.int64)}
+            expected = runner.outputs(inputs)
+            found = runner.outputs(inputs | change(inputs))
+        if expected.ndim == 3 or expected.shape != found.shape:  # There is one output for each token.
+            found, expected = found[:, -_PROBE:], expected[:, -_PROBE:]
+        return bool(np.linalg.norm(found - expected) > 2 * runner.rounding * np.linalg.norm(expected))
+
+    # Questions about a training step.
+
+    def loss(self, batch: Mapping[str, Any]) -> Tensor | None:
+        from ..models.steps import model_loss
+
+        trainer = self.subject.trainer
+        return model_loss(self.runner, batch) if trainer is None else trainer.loss(batch, self.feed.is_training)
+
+    def small_batch(self, rows: list[Any], always_shorten: bool = False) -> tuple[list[Any], Mapping[str, Any]] | None:
+        """The rows and their batch, shortened if it is too large to run. `None` if they cannot be made small enough."""
+        logits = self.subject.label_limit if self.subject.has_head("LM", "Generation") else 1
+        most_cells = min(_MOST_CELLS, max(_MOST_LOGITS / logits, 2 * _SHORT_WIDTH))
+        # A row with an image cannot be shortened, so in the end a larger batch will do.
+        plans = [(False, most_cells), (True, most_cells)][:: -1 if always_shorten else 1]
+        for shorten, limit in [*plans, (True, _MOST_CELLS_WITH_MEDIA)]:
+            collator: Any = self.feed.spare_collator()
+            if shorten and collator is not self.feed.collator and getattr(collator, "padding", None) == "max_length":
+                collator.max_length = min(collator.max_length or _SHORT_WIDTH, _SHORT_WIDTH)
+            with contextlib.suppress(Exception):  # The collator may refuse these rows together, or shortened.
+                given = list(map(shortened, rows)) if shorten else rows
+                if sum(length_of(columns_of(row), "input_ids") or 0 for row in given) > 2 * _MOST_CELLS_WITH_MEDIA:
+                    continue
+                batch = collator(fresh(given))
+                names = [name for name in batch if str(name).endswith(("input_ids", "labels"))]
+                if max((math.prod(np.shape(batch[name])) for name in names), default=0) <= limit:
+                    return given, batch
+        return None
+
+    def attempt(
+        self, rows: list[Any], changes: Mapping[str, Callable[[Any], Array]] | None = None, trace_targets: bool = False
+    ) -> Attempt | None:
+        """Compute the loss of these rows. `changes` has a function for each column of the batch to change first."""
+        if (small := self.small_batch(rows)) is None:
+            return None
+        given, batch = small
+        ids = to_numpy(batch.get("input_ids", 0))
+        if np.setdiff1d(ids[ids >= self.subject.id_limit], self.subject.placeholder_ids).size:
+            return None  # Random masking has drawn a token that the model lacks, which `bad_id` reports.
+        batch = {**batch, **{name: change(batch[name]) for name, change in (changes or {}).items()}}
+        with self.running() as runner:
+            from ..models.steps import run_step
+
+            try:
+                step = run_step(runner, self.loss, _for_torch(batch), trace_targets)
+            except Exception as error:  # A model or a loss may raise anything.
+                if is_out_of_memory(error):
+                    raise
+                return Attempt(rows, batch, None, described(error))
+        # Random masking and shortening can leave a batch without targets, and its loss is then NaN.
+        is_whole = all(map(operator.is_, given, rows))
+        has_targets = is_whole and bool((to_numpy(batch.get("labels", 0)) != IGNORED_LABEL).any())
+        is_bad = step.loss is not None and not math.isfinite(step.loss) and has_targets
+        return Attempt(rows, batch, step, f"The loss is {step.loss}." if is_bad else None)
+
+    def usual_step(self, block: "Block") -> Attempt:
+        """A step on ordinary rows of the first block. It has an error only if other rows fail too."""
+
+        def answer() -> Attempt:
+            runner, size = self.runner, min(len(block.batches[0].rows), 2)
+            is_safe = ~np.isin(block.places, out_of_range(block))  # On a GPU, a bad id ends the process.
+            by_length = [at for at in block.for_rows(block.ids.lengths).argsort(kind="stable") if is_safe[at]]
+            first_batch = [at for at in block.batch_places[0] if is_safe[at]]
+            failed = None
+            groups = [by_length[start : start + size] for start in range(0, _TRIES * size, size)]
+            for places in filter(None, [*groups, first_batch]):
+                attempt = self.attempt([block.passed[at] for at in places], trace_targets=block.objective == "causal")
+                if attempt is not None and attempt.error is None:
+                    return attempt
+                failed = failed or attempt
+            if failed is None:
+                raise CannotCheck(f"No row is short and valid enough to try on {runner.name}. Audit a few short rows.")
+            self.require_a_model_that_runs()
+            if self.subject.trainer is not None and self.subject.trainer.may_need_training(str(failed.error)):
+                raise CannotCheck(f"The trainer's loss does not run outside training ({failed.error}). Train one step.")
+            return failed
+
+        return self.once("usual step", answer)
+
+    def loss_shift(self, block: "Block") -> int:
+        """How far each label stands behind the logits that the loss compares it with. It is 1 if that is not known."""
         try:
-            return collate(fresh([rows[place] for place in places]))
-        except Exception as error:  # whatever a collator raises
-            return error
-
-    errors = {place: error for place in range(len(rows)) if isinstance(error := attempt([place]), Exception)}
-    rest = [place for place in range(len(rows)) if place not in errors]
-    # A row that is fine alone may not go with the others, as one that lacks a key does not.
-    while rest and isinstance(batch := attempt(rest), Exception):
-        others = {place: [other for other in rest if other != place] for place in reversed(rest)}
-        odd = next((place for place, left in others.items() if not isinstance(attempt(left), Exception)), rest[-1])
-        errors[odd], rest = batch, others[odd]
-    return [(rest, batch)] if rest else [], {place: _described(error) for place, error in errors.items()}
-
-
-def _described(error: Exception) -> str:
-    """Without the row's number in its batch, which the report would contradict."""
-    return f"{type(error).__name__}: {error}".replace("', row 0: ", "': ", 1)
-
-
-def fresh(rows: list[Any]) -> list[Any]:
-    """Collators written by hand often pop keys from their rows."""
-    return [row.copy() if type(row) is dict else row for row in rows]
-
-
-class DroppedColumns:
-    """Whether a column matters is tried on the first few batches in which it says anything."""
-
-    def __init__(self, subject: Subject) -> None:
-        self._subject = subject
-        self._tries: collections.Counter[str] = collections.Counter()
-        self.missed: set[str] = set()
-
-    def places(self, rows: list[Any], passed: list[Any]) -> Iterator[tuple[str, list[int]]]:
-        names = {name for row in rows if isinstance(row, dict) for name in row}.difference(
-            self._subject.kept_columns or ()
-        )
-        for name in sorted(names, key=str):
-            if name in self.missed or self._tries[name] < _TRIES:
-                places = [
-                    place for place, row in enumerate(rows) if isinstance(row, dict) and _says_something(name, row)
-                ]
-                if places and name not in self.missed:
-                    self._tries[name] += 1
-                    self.missed.update([name] * self._matters(name, rows, passed))
-                if places and name in self.missed:
-                    yield name, places
-
-    def _matters(self, name: str, rows: list[Any], passed: list[Any]) -> bool:
-        with_it = [kept | ({name: row[name]} if name in row else {}) for row, kept in zip(rows, passed, strict=True)]
-        results = []
-        for given in (passed, with_it):
-            with rehearsal(), preserving_generators():  # so that both get the same draws
-                try:
-                    batch = Collated((), given, self._subject.stand_in()(fresh(given)))
-                except Exception:  # then the column is refused, or its absence is: another finding
-                    return False
-            results.append([None if (values := batch.array(key)) is None else values.tolist() for key in _COMPARED])
-        return results[0] != results[1]
-
-
-def _says_something(name: str, row: Mapping[str, Any]) -> bool:
-    value = row.get(name)
-    if value is None or not is_sequence(value):
-        return value is not None
-    if name in LOSS_MASKS:
-        return 0 in value if type(value) is list else not to_numpy(value).all()
-    return len(value) > 1 if name == "seq_lengths" else True
-
-
-def shares_rows(one: Collated) -> list[int]:
-    """The places of the rows whose examples stand beside others in a row of the batch."""
-    ids = one.batch.get("input_ids")
-    if ids is not None and len(ids) == 1 < len(one.rows):
-        return list(range(len(one.rows)))
-    packed = (isinstance(row, Mapping) and ("seq_lengths" in row or "position_ids" in row) for row in one.rows)
-    return [place for place, maybe in enumerate(packed) if maybe and examples_in(one.rows[place]) > 1]
-
-
-def leaks(subject: Subject, runner: "ModelRunner", like: Mapping[str, Any]) -> bool:
-    """Whether two short examples, stored as the row `like` is and collated, attend to each other."""
-    if getattr(subject.config, "is_encoder_decoder", False):  # its decoder attends to the whole row
-        return True
-    tokens = ordinary_tokens(runner, subject.tokenizer)
-    examples = [part.tolist() for part in np.split(tokens[: sum(_SHORT)], _SHORT[:1])]
-    rows = []
-    for group in [examples] if examples_in(like) > 1 else [[example] for example in examples]:
-        ids = list(itertools.chain(*group))
-        columns = {"input_ids": ids, "labels": ids, "seq_lengths": list(map(len, group))}
-        columns |= {"position_ids": [place for example in group for place in range(len(example))]}
-        columns |= {name: [1] * len(ids) for name in ("attention_mask", *LOSS_MASKS)}
-        named = {
-            name: [0] * len(group) if len(group) > 1 else 0
-            for name in like
-            if name == getattr(subject.collator, "id_column", None)
+            attempt = self.usual_step(block)
+        except Exception:  # The check of the step reports this.
+            return 1
+        trained, labels = attempt.step and attempt.step.trained_ids, to_numpy(attempt.batch["labels"])
+        if trained is None or trained.shape != labels.shape:
+            return 1
+        is_trained, width = trained != IGNORED_LABEL, labels.shape[-1]
+        matches = {
+            n: (is_trained[..., : width - n] & (trained[..., : width - n] == labels[..., n:])).sum() for n in (1, 0, 2)
         }
-        rows.append({name: columns[name] for name in like if name in columns} | named)
-    with runner.borrowed():
-        batch = subject.stand_in()(rows)
-        inputs = {name: value for name, value in batch.items() if name not in ("labels", "p_mask")}
-        inputs["input_ids"] = to_numpy(inputs["input_ids"])
-        places = np.arange(inputs["input_ids"].size).reshape(inputs["input_ids"].shape)
-        # An objective may add tokens, so the boundary is where the batch says, if it does.
-        starts = unpack_batch(inputs).examples.starts
-        second = starts[1] if len(starts) > 1 else _SHORT[0]
-        watched = (places >= second) & (places < second + _SHORT[0])
-        return reaches(runner, tokens, inputs, runner.outputs(inputs), places < second, watched)
+        best = max(matches, key=matches.__getitem__)
+        return best if matches[best] > 0.8 * is_trained.sum() else 1
+
+    def model_inputs(self, batch: Mapping[str, Any]) -> dict[str, Any]:
+        """What the model gets for this batch in training, without the labels. Call it inside `running`."""
+        from ..models.steps import model_inputs
+
+        inputs = model_inputs(self.runner, self.loss, _for_torch(batch))
+        kept = {
+            name: value
+            for name, value in inputs.items()
+            if name == "use_cache" or ((name in batch or hasattr(value, "shape")) and not _is_for_the_loss(name))
+        }
+        # With gradient checkpointing, a model in training mode makes no cache.
+        checkpoints = self.subject.setting("gradient_checkpointing") or getattr(
+            self.runner.model, "is_gradient_checkpointing", False
+        )
+        return kept | ({"use_cache": False} if checkpoints and self.feed.is_training else {})
+
+
+def _is_for_the_loss(name: str) -> bool:
+    return "label" in name or name in ("num_items_in_batch", "p_mask", "logits_to_keep")
+
+
+def _for_torch(batch: Mapping[str, Any]) -> dict[str, Any]:
+    """Tensors of other frameworks as arrays, which the runner converts."""
+    is_foreign = {name: hasattr(value, "shape") and not hasattr(value, "detach") for name, value in batch.items()}
+    return {name: np.array(to_numpy(value)) if is_foreign[name] else value for name, value in batch.items()}
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    text = str(error).lower()
+    return isinstance(error, MemoryError) or "out of memory" in text or "can't allocate memory" in text

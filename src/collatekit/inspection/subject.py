@@ -1,93 +1,50 @@
-"""What is audited: the rows, the collator, and what is known of the tokenizer and the model."""
+"""What the audit knows of the tokenizer, the model and the trainer."""
 
-import copy
 import functools
-import itertools
 import math
 import re
-from collections.abc import Callable, Iterator, Mapping, Sized
-from typing import Any
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Any
 
-from ..columns.datasets import TableRows
-from ..columns.errors import check_count
+from ..chat.turns import TurnReader, stop_token_ids, turn_reader
 from ..models import runner_for
 from ..models.config import text_config
 from ..objectives.spelling import added_tokens
 from ..objectives.vocabulary import vocabulary_size
 
-_END_OF_TURN = re.compile("end|eot|eom|return", re.IGNORECASE)
-_ANSWER = "collatekit"
+if TYPE_CHECKING:
+    from .trainer import TrainerCopy
+
+_END_OF_TURN = re.compile(r"end|eot|eom|return|\|call\|", re.IGNORECASE)
+_PLACEHOLDERS = [f"{kind}_token_{suffix}" for kind in ("image", "video", "audio") for suffix in ("id", "index")]
 
 
 class Subject:
-    def __init__(
-        self, dataset: Any, collator: Callable[..., Any], tokenizer: Any, model: object, batch_size: int
-    ) -> None:
-        self.dataset: Any = TableRows(dataset) if TableRows.suits(dataset) else dataset
-        self.collator, self.batch_size = collator, check_count("batch_size", batch_size)
-        self.kept_columns: set[str] | None = None  # what `Trainer` leaves of a dict
-        self.tokenizer = getattr(tokenizer, "tokenizer", tokenizer)  # a processor has one
-        if self.tokenizer is None:
-            raise ValueError(f"{collator!r:.60} has no tokenizer. Pass one, as in audit(..., tokenizer=tokenizer).")
-        self.runner = runner_for(model)
+    def __init__(self, tokenizers: Iterable[object], model: object, trainer: "TrainerCopy | None" = None) -> None:
+        """It takes the first of the `tokenizers` that has a vocabulary, which a feature extractor lacks."""
+        given = [one for one in tokenizers if one is not None]
+        if not given:
+            raise ValueError("The collator has no tokenizer. Pass one, as in audit(..., tokenizer=tokenizer).")
+        self._processor = next((one for one in given if hasattr(one, "decode")), given[0])
+        self.tokenizer: Any = getattr(self._processor, "tokenizer", self._processor)
+        self.model, self.trainer, self.runner = model, trainer, runner_for(model)
         self.config = getattr(model, "config", None) if self.runner is None else self.runner.config
+        self.is_encoder_decoder = bool(getattr(self.config, "is_encoder_decoder", False))
 
-    @classmethod
-    def of_trainer(cls, trainer: Any, tokenizer: object, batch_size: int | None) -> "Subject":
-        collator, dataset = trainer.data_collator, trainer.train_dataset
-        if dataset is None:
-            raise ValueError("The trainer has no train_dataset. Pass audit(dataset, trainer.data_collator).")
-        found = (tokenizer, getattr(collator, "tokenizer", None), getattr(trainer, "processing_class", None))
-        tokenizer = next((one for one in (*found, vars(trainer).get("tokenizer")) if one is not None), None)
-        subject = cls(dataset, collator, tokenizer, trainer.model, batch_size or trainer.args.train_batch_size)
-        if trainer.args.remove_unused_columns:
-            twin = copy.copy(trainer)  # which remembers the columns
-            twin._set_signature_columns_if_needed()
-            subject.kept_columns = set(twin._signature_columns)
-            if getattr(dataset, "format", {}).get("type") == "custom":  # its transform sees only what is left
-                subject.dataset = twin._remove_unused_columns(dataset)
-        return subject
+    def setting(self, name: str) -> Any:
+        """One of the trainer's arguments, or `None`."""
+        return None if self.trainer is None else getattr(self.trainer.args, name, None)
 
-    def batches(self, limit: int | None) -> Iterator[list[Any]]:
-        data, size = self.dataset, self.batch_size
-        if (count := self.count(limit)) is not None and hasattr(data, "__getitem__"):
-            fetch = getattr(data, "__getitems__", None) or (lambda indices: [data[index] for index in indices])
-            for start in range(0, count, size):
-                yield fetch(list(range(start, min(start + size, count))))
-        else:
-            rows = itertools.islice(data, limit)
-            while batch := list(itertools.islice(rows, size)):
-                yield batch
+    def has_head(self, *names: str) -> bool:
+        """Whether the model's class, or a class that it inherits from, has one of these in its name."""
+        model = None if self.runner is None else self.runner.model
+        kinds = type(getattr(model, "get_base_model", lambda: model)()).__mro__
+        return any(name in kind.__name__ for kind in kinds for name in names)
 
-    def count(self, limit: int | None) -> int | None:
-        """The rows that will be audited, if the data can be counted and indexed."""
-        is_stream = any(base.__name__ == "IterableDataset" for base in type(self.dataset).__mro__)
-        if is_stream or not isinstance(self.dataset, Sized):
-            return None
-        return len(self.dataset) if limit is None else min(len(self.dataset), limit)
-
-    def as_trainer_passes(self, rows: list[Any]) -> list[Any]:
-        kept = self.kept_columns
-        if (
-            kept is None
-            or not isinstance(rows[0], dict)
-            or all(row.keys() <= kept for row in rows if isinstance(row, dict))
-        ):
-            return rows
-        return [{name: row[name] for name in row if name in kept} if isinstance(row, dict) else row for row in rows]
-
-    def stand_in(self) -> Callable[..., Any]:
-        """A copy of the collator that shares its tokenizer and model, and none of its generators and counters."""
-        attributes = getattr(self.collator, "__dict__", {}).values()
-        heavy = [
-            self.tokenizer,
-            *(value for value in attributes if hasattr(value, "pad") or hasattr(value, "parameters")),
-        ]
-        try:
-            twin = copy.deepcopy(self.collator, {id(value): value for value in heavy})
-        except Exception:  # it holds something that cannot be copied
-            return self.collator
-        return twin
+    @functools.cached_property
+    def generates(self) -> bool:
+        """Whether the model is a decoder with a head for the next token."""
+        return not self.is_encoder_decoder and self.has_head("CausalLM", "LMHeadModel", "ForConditionalGeneration")
 
     def token(self, role: str) -> int | None:
         index = getattr(self.tokenizer, f"{role}_token_id", None)
@@ -98,36 +55,63 @@ class Subject:
         return list(getattr(self.tokenizer, "all_special_ids", ()))
 
     @functools.cached_property
+    def added_tokens(self) -> Mapping[str, int]:
+        return added_tokens(self.tokenizer)
+
+    @functools.cached_property
     def start_ids(self) -> list[int]:
         return [index for index in map(self.token, ("bos", "cls")) if index is not None]
+
+    @functools.cached_property
+    def pad_is_also_a_token(self) -> bool:
+        return self.token("pad") in (*self.end_ids, *self.start_ids, self.token("unk"))
+
+    @functools.cached_property
+    def placeholder_ids(self) -> list[int]:
+        """The tokens that stand for the features of an image, a video or a sound."""
+        owners = (self.config, self._processor, self.tokenizer)
+        named = {getattr(owner, name, None) for owner in owners for name in _PLACEHOLDERS}
+        return [index for index in named if isinstance(index, int)]
 
     @functools.cached_property
     def decoder_start(self) -> int | None:
         """The token that the model puts before the labels by itself."""
         stated = getattr(self.config, "decoder_start_token_id", None)
-        return self._added.get("<|startoftranscript|>") if stated is None else int(stated)
+        return self.added_tokens.get("<|startoftranscript|>") if stated is None else int(stated)
+
+    @functools.cached_property
+    def generation_stops(self) -> list[int] | None:
+        """The tokens at which `generate` will stop after training. `None` if there is no generation config."""
+        config = getattr(self.model if self.runner is None else self.runner.model, "generation_config", None)
+        if config is None:
+            return None
+        stated = list(config.eos_token_id) if isinstance(config.eos_token_id, Iterable) else [config.eos_token_id]
+        added = self.token("eos") if self.trainer is not None and self.trainer.aligns_special_tokens else None
+        return [index for index in (*stated, added) if index is not None]
+
+    @functools.cached_property
+    def model_pad_id(self) -> int | None:
+        """The pad id that the model will have in training."""
+        if self.trainer is not None and self.trainer.aligns_special_tokens and self.token("pad") is not None:
+            return self.token("pad")
+        return getattr(text_config(self.config), "pad_token_id", None)
 
     @functools.cached_property
     def end_ids(self) -> list[int]:
-        """EOS, and what the chat template ends an answer with."""
-        ends = [] if (eos := self.token("eos")) is None else [eos]
-        if not (template := getattr(self.tokenizer, "chat_template", None)):
-            return ends
-        try:
-            turns = [{"role": "user", "content": "a"}, {"role": "assistant", "content": _ANSWER}]
-            after = self.tokenizer.apply_chat_template(turns, tokenize=False).partition(_ANSWER)[2]
-            marks = sorted(
-                (after.index(token), index) for token, index in self._added.items() if token.strip() and token in after
-            )
-            return ends + [index for _, index in marks[:1]]
-        except Exception:  # our thin tokenizer renders no template, and some templates refuse these turns
-            return ends + [
-                index for token, index in self._added.items() if _END_OF_TURN.search(token) and token in str(template)
-            ]
+        """EOS, the tokens that end a turn in the chat template, and the special tokens at which `generate` stops."""
+        template = getattr(self.tokenizer, "chat_template", None)
+        ends = stop_token_ids(self.tokenizer) if template else frozenset()
+        if ends is None:  # Our own tokenizer renders no template, so the tokens' names have to tell.
+            in_template = ((token, index) for token, index in self.added_tokens.items() if token in str(template))
+            ends = frozenset(index for token, index in in_template if _END_OF_TURN.search(token))
+        # A config that was never filled in names an ordinary token, such as 2.
+        special = {*self.special_ids, *self.added_tokens.values()}
+        stops = [index for index in self.generation_stops or () if index in special or not special]
+        return [index for index in dict.fromkeys([self.token("eos"), *ends, *stops]) if index is not None]
 
     @functools.cached_property
-    def _added(self) -> Mapping[str, int]:
-        return added_tokens(self.tokenizer)
+    def turn_reader(self) -> TurnReader | None:
+        return turn_reader(self.tokenizer) if getattr(self.tokenizer, "chat_template", None) else None
 
     @functools.cached_property
     def id_limit(self) -> float:
@@ -135,8 +119,24 @@ class Subject:
         return min((size for size in sizes if size), default=math.inf)
 
     @functools.cached_property
+    def label_limit(self) -> float:
+        """A decoder may have a vocabulary of its own."""
+        head = self.runner and getattr(self.runner.model, "get_output_embeddings", lambda: None)()
+        size: int | None = getattr(head, "out_features", None)
+        if self.runner is None or size in (None, self.runner.vocabulary_size):
+            return self.id_limit
+        return size or math.inf
+
+    @functools.cached_property
+    def class_limit(self) -> float:
+        """With one output, the labels are 0 and 1 at most."""
+        return max(getattr(self.config, "num_labels", math.inf), 2) if self.has_head("Classification") else math.inf
+
+    def limit(self, *names: str) -> float:
+        """The first of these sizes that the model's config states."""
+        sizes = (getattr(text_config(self.config), name, None) for name in names)
+        return next((size for size in sizes if isinstance(size, int) and size > 0), math.inf)
+
+    @functools.cached_property
     def position_limit(self) -> float:
-        limit = getattr(text_config(self.config), "max_position_embeddings", None)
-        if not isinstance(limit, int) or limit <= 0:
-            return math.inf
-        return limit if self.runner is None else limit - self.runner.reserved_positions
+        return self.limit("max_position_embeddings") - (0 if self.runner is None else self.runner.reserved_positions)

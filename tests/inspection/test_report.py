@@ -1,0 +1,215 @@
+"""What the report says beside its findings: the gate, what was not checked, the notes, and what the audit costs."""
+
+import pickle
+import re
+import tracemalloc
+
+import datasets
+import numpy as np
+import pytest
+import torch
+
+import collatekit as kit
+from collatekit import audit
+from collatekit.inspection.checks import CHECKS
+from tests.inspection import setups as s
+from tests.inspection.test_audit import CHAT, PACKED, POSITIONS, ROWS, Causal, Padding, T, ids
+from tests.support import SEP, tiny_tokenizer
+from tests.training import tiny_model
+from utils.releases import ROOT
+
+ENDLESS = {"input_ids": [5, 6]}
+
+
+def test_the_gate_raises_the_reports_text_unless_the_finding_is_accepted():
+    rows = [ENDLESS, ids(2, 5), ids(5)]
+    for ignore in ([], ["eos_not_learned"]):
+        report = audit(rows, Causal(T), ignore=ignore)
+        with pytest.raises(ValueError) as raised:
+            report.raise_for_findings()
+        assert str(raised.value) == str(report) and not report.ok
+    report = audit(rows, Causal(T), ignore=iter(["eos_not_learned", "doubled_start"]))
+    assert report.ok and report.raise_for_findings() is report
+    assert report.rows == {"eos_not_learned": [0], "doubled_start": [1]}
+    assert "eos_not_learned: 1 row (ignored)." in str(report)
+    assert audit([ENDLESS], Causal(T), ignore="eos_not_learned").ok
+    with pytest.raises(ValueError, match=r"unknown code 'eos'.*attended_padding, bad_id.*wrong_positions"):
+        audit(rows, Causal(T), ignore=["eos"])
+
+
+def test_a_check_that_crashes_closes_the_gate_and_is_no_finding():
+    model = tiny_model("causal").to("meta")
+    report = audit(PACKED[:3], Causal(T, **POSITIONS), model=model)
+    assert report.ok and set(report.unchecked) == {"leak", "wrong_objective", "failed_step"}
+    assert "meta" in report.unchecked["leak"] and "3 checks crashed" in report._repr_html_()
+    with pytest.raises(ValueError, match=r"Not checked: leak.*crashed"):
+        report.raise_for_findings()
+    audit(PACKED[:3], Causal(T, **POSITIONS), model=model, ignore=report.unchecked).raise_for_findings()
+
+
+def test_a_check_that_lacks_a_model_says_so_and_leaves_the_gate_open():
+    model = tiny_model("causal")
+    report = audit(PACKED[:3], Causal(T, model=model)).raise_for_findings()
+    assert "does not keep the model" in report.unchecked["leak"] and re.search("Not checked: .*leak", str(report))
+    assert audit(PACKED[:3], Causal(T, model=model), model=model).unchecked == {}
+    assert audit(ROWS[:3], Causal(T)).unchecked["failed_step"].startswith("There is no model. Pass model=")
+    assert "only run torch" in audit(ROWS[:3], Causal(T), model=object()).unchecked["failed_step"]
+    next(model.parameters()).ds_id = 0  # as DeepSpeed marks a sharded weight
+    assert "sharded" in audit(ROWS[:3], Causal(T), model=model).raise_for_findings().unchecked["failed_step"]
+
+
+def test_other_reasons_why_a_check_cannot_run():
+    assert "no_labels" in audit(ROWS[:3], Padding(T)).raise_for_findings().unchecked
+    assert "wrong_positions" in audit(ROWS[:3], Causal(tiny_tokenizer(kit, padding_side="left"))).unchecked
+    unnamed = audit(ROWS[:3], lambda rows: {"tokens": Padding(T)(rows)["input_ids"]}, tokenizer=T)
+    assert "Its keys are ['tokens']" in unnamed.unchecked["bad_id"]
+    thin = tiny_tokenizer(kit, eos_token="[SEP]", chat_template="{{ messages }}")
+    assert "transformers' own" in audit(CHAT[:3], Causal(thin)).unchecked["scored_prompt"]
+    assert "scored_prompt" not in audit(ROWS[:3], Causal(thin)).unchecked
+    assert "generation_config" in audit(s.chat_rows(), Causal(s.load(s.SMOL))).unchecked["unknown_stop_token"]
+    texts = [{"query_ids": [5], "document_ids": [6]}]
+    collator = kit.DataCollatorForSequences(T, ["query_ids", "document_ids"])
+    assert "audit(trainer)" in audit(texts, collator, model=tiny_model("masked")).unchecked["failed_step"]
+
+
+@pytest.mark.parametrize("error", [MemoryError(), RuntimeError("DefaultCPUAllocator: can't allocate memory")])
+def test_a_lack_of_memory_is_not_the_fault_of_the_rows(error):
+    def collate(rows):
+        if len(rows) > 1:
+            raise error
+        return Causal(T)(rows)
+
+    def forward(input_ids, labels=None):
+        if labels is not None:
+            raise error
+        return torch.zeros(*input_ids.shape, 3)
+
+    model = tiny_model("causal")
+    model.forward = forward
+    for report, code in [
+        (audit(ROWS[:9], collate, tokenizer=T), "refused"),
+        (audit(ROWS[:9], Causal(T), model=model), "failed_step"),
+    ]:
+        assert report.rows == {} and "crashed" in report.unchecked[code]
+
+
+@pytest.mark.parametrize(
+    ("width", "attention", "count"), [(1024, "mask", 96), pytest.param(2**17, "positions", 64, marks=pytest.mark.slow)]
+)
+def test_memory_stays_near_that_of_one_batch(width, attention, count):
+    example = {"input_ids": np.array([*[5] * (width // 4 - 1), SEP])}
+    rows, collator = (
+        kit.PackedDataset([example] * 4 * count, width),
+        Causal(T, attention=attention, return_tensors="np"),
+    )
+
+    def peak(work):
+        tracemalloc.start()
+        work()
+        most = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        return most
+
+    audit(rows, collator, limit=1)
+    one_batch = peak(lambda: collator(rows.__getitems__(range(8))))
+    assert peak(lambda: audit(rows, collator).raise_for_findings()) < 3 * one_batch
+
+
+def test_the_model_runs_on_short_batches_only():
+    model, sizes = tiny_model("causal"), []
+    model.transformer.wte.register_forward_hook(lambda module, inputs, output: sizes.append(inputs[0].numel()))
+    rows = kit.PackedDataset(CHAT * 2, 4096)
+    for options in ({}, {"max_length": 4096, "padding": "max_length"}):
+        report = audit(rows, Causal(T, **POSITIONS, **options), model=model, limit=4)
+        assert report.ok and not report.unchecked
+    assert audit(rows, Causal(T, attention="flash"), model=model, limit=4).rows == {"leak": [0, 1, 2, 3]}
+    assert max(sizes) <= 128
+
+
+def speed(report):
+    return next((note for note in report.notes if note.startswith("Speed")), None)
+
+
+def test_the_note_on_speed_and_its_advice():
+    prompt, model = list(range(5, 45)), tiny_model("causal")
+    rows = [{"input_ids": [*prompt, *[50 + length] * length, SEP]} for length in (1, 1, 9, 39)]
+    rows[1] = {"input_ids": [7, SEP]}
+    report = audit(rows, Causal(T), model=model)  # Of 320 cells, 174 hold tokens, and 80 of those are repeated.
+    assert "46% of the cells are padding, and 25% of the cells repeat a prefix" in speed(report) and report.ok
+    assert "collatekit.unpad(model)" in speed(report)
+    handle = kit.unpad(model)
+    assert speed(audit(rows, Causal(T), model=model)) is None and handle.tokens_given == 0
+    model(**Causal(T)(rows))
+    assert handle.tokens_computed == 174 - 80
+    assert speed(audit([ids(*[5] * 7), ids(*[6] * 8)], Causal(T))) is None
+    assert "TokenBudgetSampler" in speed(
+        audit([ids(5, labels=[7, SEP]), ids(*[6] * 8, labels=[SEP])], kit.DataCollatorForSeq2Seq(T))
+    )
+
+
+def test_the_note_on_a_dense_mask():
+    rows, model = kit.PackedDataset([ids(*[5] * 6)] * 8, 32), tiny_model("causal")
+    assert "costs 4.0 times the attention" in speed(audit(rows, Causal(T, **POSITIONS)))
+    assert speed(audit(rows, Causal(T, attention="flash"))) is None
+    assert "costs 8.0 times" in speed(audit(rows, Causal(T, attention="flash"), model=model))
+    model.config._attn_implementation_internal = "flash_attention_2"
+    assert speed(audit(rows, Causal(T, attention="flash"), model=model)) is None
+
+
+def test_the_other_notes():
+    tokenizer = s.load(s.SMOL)
+    whole = [dict(tokenizer.apply_chat_template(s.conversation(number))) for number in range(3)]
+    report = audit(whole, Causal(tokenizer))
+    assert report.ok and report.notes[0].startswith("Every turn is scored in 3 conversations")
+    assert not any("Every turn" in note for note in audit(s.chat_rows(), Causal(tokenizer)).notes)
+
+    rows = [{"negative": [8], "query": [5 + n], "positive": [9, n % 3]} for n in range(4)]
+    collator = kit.DataCollatorForSequences(T, ["query", "negative", "positive"])
+    assert audit(rows, collator).notes == [audit(rows, collator, batch_size=4).notes[0]]
+    assert audit(rows, collator).notes[0].startswith("2 rows have the same positive")
+    assert audit(rows, collator, batch_size=3).notes == []
+
+    dropping = kit.PackedDataset([ids(5), ids(*[5] * 9)], 3, overflow="drop")
+    assert audit(dropping, Causal(T, **POSITIONS)).notes == ["PackedDataset leaves out 1 example for being too long."]
+
+
+def test_the_figures_of_labels_that_stand_by_themselves():
+    recipe = s.speech()
+    report = audit(recipe.train_dataset, recipe.data_collator)
+    labels = sum(len(row["labels"]) - 1 for row in recipe.train_dataset)
+    assert (report.tokens, report.target_share) == (labels, 1) and "tokenizer=" in report.unchecked["eos_not_learned"]
+    assert "3 tokens, and 4 targets." in str(audit([ids(5, labels=[5, 6, 7, SEP])], kit.DataCollatorForSeq2Seq(T)))
+
+
+def test_a_collators_own_attribute_named_columns():
+    class Own:
+        tokenizer, columns = T, ["text", "source"]
+
+        def __call__(self, rows):
+            return Causal(T)(rows)
+
+    report = audit([ids(5), ENDLESS], Own())
+    assert report.tokens == 5 and report.rows == {"eos_not_learned": [1]}
+
+
+@pytest.mark.parametrize("form", ["arrow", "pandas", "numpy", "torch"])
+def test_a_dataset_in_any_format(form):
+    data = datasets.Dataset.from_list([ids(5), ENDLESS])
+    for given in (data, data.to_iterable_dataset()):
+        assert audit(given.with_format(form), Causal(T)).rows == {"eos_not_learned": [1]}
+
+
+def test_a_report_pickles_and_one_of_the_last_release_still_prints():
+    report = audit([ENDLESS], Causal(T))
+    assert str(pickle.loads(pickle.dumps(report))) == str(report)
+    for name in ("eval_rows", "unchecked", "_eval_examples", "_ignored", "_crashed", "_has_separate_targets"):
+        del vars(report)[name]
+    with pytest.raises(ValueError, match="eos_not_learned: 1 row"):
+        pickle.loads(pickle.dumps(report)).raise_for_findings()
+
+
+def test_the_table_in_the_docs_is_that_of_the_checks():
+    rows = re.findall(r"^\| `(\w+)` \| (.*) \| (.*) \|$", (ROOT / "docs/audit.md").read_text(), re.MULTILINE)
+    shown = {code: (meaning.replace("`", ""), fix.replace("`", "")) for code, meaning, fix in rows}
+    assert shown == {check.code: (check.meaning, check.fix) for check in CHECKS.values()}
+    assert {code for check in CHECKS.values() for code in check.unless} <= set(CHECKS)
