@@ -49,8 +49,8 @@ def test_ids_and_lengths_at_the_limits():
     assert found([row(*[5] * 16), row(*[5] * 17)], kit.DataCollatorForLanguageModeling(T), model=roberta) == {
         "bad_id": [1]
     }
-    own = [row(5, SEP, position_ids=[start, start + 1], labels=[5, SEP]) for start in (0, 15)]
-    assert found(own, kit.default_data_collator, tokenizer=T, model=model) == {"bad_id": [1]}
+    own = [row(5, SEP, position_ids=[start, start + 1], labels=[5, SEP]) for start in (0, 15, 14)]
+    assert found(own, kit.default_data_collator, tokenizer=T, model=model) == {"bad_id": [1], "wrong_positions": [2]}
 
 
 @pytest.mark.parametrize(("classes", "largest"), [(1, 1), (3, 2)])
@@ -377,6 +377,10 @@ def chat():
         (["U:Why", "?$\nA:So it is.$"], []),
         (["U:Wh", "y?$\nA:So it is.$"], ["scored_prompt"]),
         (["U:Why?$\nA:So", " it is.$"], ["unscored_answer_start"]),
+        (["U:Why?$\nA:Hm.</think>", "It is.$"], []),
+        (["U:Why?$\nA:", "So it is.</s>"], []),
+        (["U:Why?$\nA:", "So it is.$", "\nU:Why?$\nA:", "W"], ["eos_not_learned"]),
+        (["U:Why?$\nA:", "So.$", "\nU:", "Why is it so?$", "\nA:", "So.$"], ["scored_prompt"]),
         (["U:Why?$\nA: ", "It is.$"], []),
         (["U:Why?$\nA:<think>Hm.</think>", "It is.$"], []),
         (["U:Why?$\nA:", "So it is.", "$\nU:Why?$\nA:", "Well.$"], ["eos_not_learned"]),
@@ -417,3 +421,160 @@ def test_the_masks_that_trls_templates_give(name):
     tokenizer = tokenizer_for(f"{name}_training")
     rows = [tokenizer.apply_chat_template(one, return_assistant_tokens_mask=True) for one in (PLAIN, REASONED)]
     assert found([{key: np.array(one[key]) for key in one} for one in rows], Causal(tokenizer)) == {}
+
+
+def test_a_scored_user_is_a_finding_among_whole_chats_too(chat):
+    tokenizer, chat_row = chat
+    whole, odd = chat_row("", "U:Why?$\nA:So.$\n"), chat_row("U:Why?$\nA:No.$\n", "U:Why?$\nA:So.$\n")
+    assert found([whole, whole, odd], Causal(tokenizer)) == {"scored_prompt": [2]}
+
+
+def test_words_that_both_answers_begin_with_may_go_into_the_prompt(chat):
+    tokenizer, chat_row = chat
+    one = pair(*(chat_row(piece)["input_ids"] for piece in ("U:Why?$\nA:It is", " so.$", " not.$")))
+    assert found([one], Preference(tokenizer)) == {"unscored_answer_start": [0]}
+    assert found([one | {"chosen": "It is so."}], without("chosen", Preference(tokenizer))) == {}
+
+
+def test_a_reward_model_needs_no_end_token_and_generates_nothing(chat):
+    tokenizer, chat_row = chat
+    rows = [pair(*(chat_row(piece)["input_ids"] for piece in ("U:Why?$\nA:", "So.$", "No.")))]
+    model = build("LlamaForSequenceClassification", tokenizer, pad_token_id=tokenizer.eos_token_id)
+    report = audit(rows, Preference(tokenizer), model=model)
+    assert report.ok and not report.unchecked
+    assert found(rows, Preference(tokenizer)) == {"eos_not_learned": [0]}
+    assert "wrong_pad_token" in audit(rows, without("completion_mask", Preference(tokenizer))).unchecked
+    assert "wrong_pad_token" not in audit(rows, Preference(tokenizer)).unchecked
+
+
+@pytest.mark.parametrize(("text", "is_merged"), [("w6 w7 w8", True), ("w7 w8", False), ("w9 w8", False)])
+def test_an_answers_text_shows_that_its_first_token_is_in_the_prompt(text, is_merged):
+    rows = [answer([5, 6], 7, 8, SEP) | {"answer": text}]
+    assert found(rows, without("answer", Causal(T))) == ({"unscored_answer_start": [0]} if is_merged else {})
+
+
+@pytest.mark.parametrize(("prompt", "chosen", "rejected"), [([5], [], [7, SEP]), ([5], [7, SEP], [])])
+def test_an_empty_answer_for_a_reward_model(prompt, chosen, rejected):
+    collator = without("completion_mask", Preference(T))
+    assert found([pair(prompt, chosen, rejected)], collator) == {"no_targets": [0]}
+
+
+def test_pairs_that_only_their_collator_tokenizes():
+    def collate(rows):
+        return Padding(T)([T(one["prompt"] + one[side]) for side in ("chosen", "rejected") for one in rows])
+
+    rows = [{"prompt": "w5 w6 ", "chosen": "w7", "rejected": other} for other in ("w8 w9", "w7")]
+    assert found(rows, collate, tokenizer=T) == {"equal_answers": [1]}
+
+
+def test_a_collator_may_shorten_the_middle_of_a_prompt():
+    def collate(rows):
+        return Preference(T)(
+            [one | {"prompt_ids": one["prompt_ids"][::2][: 9 - len(one["chosen_ids"])]} for one in rows]
+        )
+
+    assert found([pair([5, 6, 7, 8], [9, 9, SEP], [10, SEP])], collate, tokenizer=T) == {}
+
+
+@pytest.mark.parametrize(("with_eos", "expected"), [(0, {}), (2, {}), (3, {"eos_not_learned": [3]})])
+def test_transcripts_need_eos_only_if_most_have_it(with_eos, expected):
+    rows = [{"input_values": [0.5], "labels": [7, SEP if number < with_eos else 8]} for number in range(4)]
+    assert found(rows, kit.default_data_collator, tokenizer=T) == expected
+
+
+def test_a_decoder_needs_eos_only_if_the_tokenizer_has_one():
+    rows = [row(5, labels=[70, 80]), row(5, labels=[])]
+    assert found(rows, Seq2Seq(T)) == {"eos_not_learned": [0], "no_targets": [1]}
+    assert found(rows[:1], Seq2Seq(tiny_tokenizer(kit))) == {}
+
+
+def test_a_collator_may_take_off_a_decoders_start_token_and_no_more():
+    def dropping(count):
+        return lambda rows: Seq2Seq(T)([one | {"labels": one["labels"][count:]} for one in rows])
+
+    rows = [row(5, labels=[CLS, 70, 80, SEP])]
+    assert found(rows, dropping(1), tokenizer=T) == {}
+    assert found(rows, dropping(2), tokenizer=T) == {"truncated_targets": [0]}
+
+
+def test_a_decoders_start_token_is_doubled_only_if_it_is_no_padding_and_text_follows():
+    for start, labels, expected in [
+        (SEP, [SEP], []),
+        (7, [7, SEP], ["doubled_start"]),
+        (PAD, [PAD, SEP], ["scored_padding"]),
+    ]:
+        rows = [row(5, labels=labels, decoder_input_ids=[start, *labels[:-1]])]
+        assert list(found(rows, kit.default_data_collator, tokenizer=T)) == expected
+
+
+def test_bos_may_stand_in_a_prompt_or_between_whole_documents():
+    assert found([answer([5, CLS, 6], 7, SEP), row(5, CLS, 6, SEP, completion_mask=[1] * 4)]) == {}
+
+
+def test_a_packed_row_may_lose_the_tokens_of_a_prompt():
+    collator = Causal(CUTS_LEFT, max_length=3, attention="positions")
+    rows = [pack_by_hand([answer(prompt, 7, 8, SEP)] * 2) for prompt in ([5, 6], [])]
+    assert found(rows, collator) == {}
+    assert found([pack_by_hand([answer([], 6, 7, 8, SEP)] * 2)], collator) == {"truncated_targets": [0]}
+
+
+def test_which_stored_rows_may_be_pieces_of_a_split_text():
+    full, several = row(5, 6, 7, 8), [row(5, SEP), row(6, SEP)]
+    by_positions = [pack_by_hand(group, "position_ids") for group in ([full], several)]
+    assert found(by_positions, POSITIONS) == {}
+    assert found(by_positions[:1], POSITIONS) == {"eos_not_learned": [0]}
+    assert found([pack_by_hand([answer([5, 6], 7, 8)])], POSITIONS) == {"eos_not_learned": [0]}
+    assert found([pack_by_hand([one]) for one in [*cuts(16), row(5, 6)]], POSITIONS) == {"eos_not_learned": [10]}
+
+
+def test_rows_of_one_length_are_joined_only_if_one_begins_inside_an_answer():
+    def rows(mask):
+        return [one | {"completion_mask": mask} for one in cuts(16, tail=[SEP])]
+
+    assert found(rows([0] * 8 + [1] * 8)) == {}
+    assert found(rows([1] * 4 + [0] * 4 + [1] * 8)) == {"joined_examples": list(range(10))}
+    assert found([*rows([0] * 8 + [1] * 8)[:9], rows([1] * 16)[9]]) == {}
+
+
+def test_a_label_across_a_boundary():
+    rows = [row(5, SEP, 6, SEP, position_ids=[0, 1, 0, 1], labels=[5, SEP, first, SEP]) for first in (-100, 6)]
+    assert found(rows, kit.default_data_collator, tokenizer=T) == {"scored_boundary": [1]}
+
+
+def test_a_class_may_have_the_number_of_the_pad_token():
+    assert found([row(5, 6, labels=[PAD, PAD])], kit.DataCollatorForTokenClassification(T)) == {}
+    assert found([row(5, 6)], kit.DataCollatorForLanguageModeling(T, mlm_probability=0)) == {"no_targets": [0]}
+
+
+def test_a_span_may_begin_at_the_first_token_after_the_padding():
+    rows = [row(5, 6, start_positions=1, end_positions=2), row(5, 6, 7, start_positions=0, end_positions=2)]
+    assert found(rows, Padding(LEFT)) == {}
+
+
+def test_a_decoders_labels_at_the_limit_of_its_positions():
+    sizes = {
+        f"{side}_{name}": 1 for side in ("encoder", "decoder") for name in ("layers", "attention_heads", "ffn_dim")
+    }
+    config = transformers.BartConfig(vocab_size=100, d_model=8, max_position_embeddings=16, **sizes)
+    config.decoder_start_token_id, config.pad_token_id, config.eos_token_id = CLS, PAD, SEP
+    rows = [row(5, labels=[*[70] * count, SEP]) for count in (15, 16)]
+    assert found(rows, Seq2Seq(T), model=transformers.BartForConditionalGeneration(config)) == {"bad_id": [1]}
+
+
+def test_the_model_is_not_run_on_every_row_that_fails():
+    class Picky(transformers.GPT2LMHeadModel):
+        def forward(self, input_ids, language=torch.zeros(1), **others):  # noqa: B008
+            if language.any():
+                raise ValueError("no such language")
+            return super().forward(input_ids, **others)
+
+    rows = [row(5, SEP, language=0)] * 2 + [row(5, 6, SEP, language=1)] * 70
+    assert len(found(rows, model=Picky(tiny_model("causal").config))["failed_step"]) == 64
+
+
+def test_other_inputs_may_mark_the_boundaries():
+    def collate(rows):
+        return {**without("position_ids", POSITIONS)(rows), "document_ids": torch.ones(1, 5)}
+
+    report = audit([pack_by_hand([row(5, 6, SEP), row(7, SEP)])], collate, tokenizer=T)
+    assert report.ok and "leak" in report.unchecked

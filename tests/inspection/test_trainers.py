@@ -17,6 +17,7 @@ import collatekit as kit
 from collatekit import audit
 from tests.inspection import setups as s
 from tests.inspection.test_audit import CHAT, PACKED, ROWS, Causal, Masking, Padding, T, ids
+from tests.support import tiny_tokenizer
 from tests.training import tiny_model
 
 ENDLESS = {"input_ids": [5, 6]}
@@ -257,3 +258,41 @@ def test_sentence_transformers_and_a_repeated_positive(tmp_path):
     settings = s.arguments(tmp_path, library.SentenceTransformerTrainingArguments)
     report = audit(library.SentenceTransformerTrainer(model, settings, data, loss=MultipleNegativesRankingLoss(model)))
     assert report.ok and not report.unchecked and report.notes[0].startswith("2 rows have the same positive")
+
+
+@pytest.mark.parametrize("has_tokenizer", [False, True])
+def test_train_gives_the_model_the_special_tokens_of_the_trainers_tokenizer(has_tokenizer):
+    tokenizer = tiny_tokenizer(transformers, eos_token="[SEP]")
+    model = s.build("GPT2ForSequenceClassification", tokenizer, pad_token_id=7)
+    extras = {"processing_class": tokenizer if has_tokenizer else None}
+    trainer = s.trainer(model, Padding(tokenizer), [ids(5, label=0), ids(label=1)], extras=extras, max_steps=1)
+    assert audit(trainer).rows == ({} if has_tokenizer else {"wrong_pad_token": [1]})
+    trainer.train()
+    assert model.config.pad_token_id == (0 if has_tokenizer else 7)
+
+
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [
+        ({"packing": True}, ([0], {"joined_examples": [0]})),
+        ({"packing": True, "eval_packing": False}, ([0], {})),
+        ({"packing": False}, (None, {})),
+    ],
+)
+def test_which_sets_trl_wraps(settings, expected):
+    trainer = trainer_of(ROWS[:1], extras={"eval_dataset": ROWS[:1]})
+    vars(trainer.args).update(settings, packing_strategy="wrapped")
+    report = audit(trainer)
+    assert (report.rows.get("joined_examples"), report.eval_rows["eval"]) == expected
+
+
+@pytest.mark.parametrize("collator", [Masking(T, min_masked=1, mask_replace_prob=1, random_replace_prob=0), Causal(T)])
+def test_a_loss_of_its_own_may_train_a_causal_model_on_masks(collator):
+    class Own(transformers.Trainer):
+        def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+            return model(**inputs).loss
+
+    masks = isinstance(collator, Masking)
+    for kind in (transformers.Trainer, Own):
+        trainer = trainer_of(ROWS[:2], collator, tiny_model("causal" if masks else "masked"), kind=kind)
+        assert audit(trainer).rows == ({} if masks and kind is Own else {"wrong_objective": [0, 1]})

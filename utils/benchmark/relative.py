@@ -46,19 +46,26 @@ def objectives() -> list[str]:
 
 
 def audits() -> list[str]:
-    lines = []
+    cases: dict[str, tuple[Callable[[Rows], object], Rows]] = {}
     kinds = {"causal": collatekit.DataCollatorForCausalLM, "masked": collatekit.DataCollatorForLanguageModeling}
     for lengths in ((32, 128), (128, 512)):
         rows = make_rows(Work("", MLM, rows=4000, lengths=lengths))
-        for name, kind in kinds.items():
-            collator = kind(tokenizer())
-            batches = [rows[start : start + 8] for start in range(0, len(rows), 8)]
-            work = f"`audit`, {name}, 4,000 rows of up to {lengths[1]}, against collating them"
-            audit, collate = (
-                functools.partial(collatekit.audit, rows, collator),
-                functools.partial(_all, collator, batches),
-            )
-            lines.append(_line(work, audit, collate, 1))
+        cases |= {
+            f"{name}, 4,000 rows of up to {lengths[1]}": (kind(tokenizer()), rows) for name, kind in kinds.items()
+        }
+    thirds = [(row["input_ids"][:64], row["input_ids"][64:], row["input_ids"][96:]) for row in rows]
+    pairs = [{"prompt_ids": prompt, "chosen_ids": chosen, "rejected_ids": other} for prompt, chosen, other in thirds]
+    cases["4,000 pairs of up to 512"] = collatekit.DataCollatorForPreference(tokenizer()), pairs
+    chat = importlib.import_module("transformers").AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
+    turns = [{"role": role, "content": "Some words of a turn. " * 10} for role in ("user", "assistant")]
+    chats: Any = collatekit.tokenize_chats([{"messages": turns * 2}], chat)
+    cases["4,000 conversations of four turns"] = collatekit.DataCollatorForCausalLM(chat), chats * 4000
+
+    lines = []
+    for work, (collator, rows) in cases.items():
+        batches = [rows[start : start + 8] for start in range(0, len(rows), 8)]
+        audit, collate = functools.partial(collatekit.audit, rows, collator), functools.partial(_all, collator, batches)
+        lines.append(_line(f"`audit`, {work}, against collating them", audit, collate, 1))
     return lines
 
 

@@ -269,14 +269,14 @@ class Block:
 
     def _looks_like_blocks(self) -> bool:
         lengths = self.ids.lengths
-        if self.objective != "causal" or len(lengths) < 2 or self.stored_examples or lengths.max() < _SHORTEST_BLOCK:
+        if self.objective != "causal" or self.stored_examples or lengths.max(initial=0) < _SHORTEST_BLOCK:
             return False
         full = np.flatnonzero((lengths == lengths.max()) & (self.pad_runs[1] < 3))
         # Texts that were truncated to one length often begin alike, as all chats do.
         _, counts = np.unique(
             self.ids.values[self.ids.rows.starts[full, None] + np.arange(3)], axis=0, return_counts=True
         )
-        return len(full) >= max(0.9 * len(lengths) - 1, 2) and 2 * counts.max() <= len(full)
+        return len(full) >= max(0.9 * len(lengths) - 1, 2) and 2 * counts.max(initial=0) <= len(full)
 
     @functools.cached_property
     def chats(self) -> dict[int, list[Turn]]:

@@ -21,7 +21,7 @@ def out_of_range(block: "Block") -> Array:
         is_bad |= _outside(block.given_labels, limit, IGNORED_LABEL, *subject.placeholder_ids)
     if "token_type_ids" in block.keys:
         is_bad |= _outside(block.column("token_type_ids", 0), subject.limit("type_vocab_size"))
-    if "position_ids" in block.keys and subject.runner is not None and subject.runner.has_position_table:
+    if "position_ids" in block.keys:
         is_bad |= _outside(block.column("position_ids", 0), subject.limit("max_position_embeddings"))
     own_is_bad = _outside(own.labels, limit, IGNORED_LABEL)
     if block.objective == "seq2seq":

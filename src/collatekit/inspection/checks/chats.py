@@ -72,7 +72,7 @@ def unscored_answer_start(block: Block) -> Found:
             skipped = ids[turn.words : turn.words + int(scored[turn.words :].argmax())]
             text = decoded(tokenizer, skipped).strip()
             # A mask may leave out reasoning, or a tag that the prompt opens.
-            if text and not text.startswith("<") and set(skipped.tolist()).isdisjoint(added):
+            if text and "<" not in text and set(skipped.tolist()).isdisjoint(added):
                 yield Detail([block.owners[index]], f"{text[:40]!r} is not scored")
     yield _merged_with_the_prompt(block)
     _require_turns(block)

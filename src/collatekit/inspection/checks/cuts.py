@@ -61,14 +61,14 @@ def _truncated_by_the_collator(block: Block) -> list[int]:
 def _truncated_decoder_labels(block: Block) -> list[int]:
     targets, owners = block.decoder_targets, block.own_labels.owners
     kept, pad_id = np.bincount(owners, targets.lengths, len(block.rows)), block.subject.token("pad")
-    last_tokens, places = dict(zip(owners.tolist(), token_at(targets, -1).tolist(), strict=True)), []
+    first_tokens, places = dict(zip(owners.tolist(), token_at(targets, 0).tolist(), strict=True)), []
     for place, row in enumerate(block.rows):
         if (length_of(row, "labels") or 0) > kept[place] and "seq_lengths" not in row:
             stored = to_numpy(row["labels"])
             stored = stored[stored != IGNORED_LABEL]
             # A collator may turn stored padding into -100, and take off the start token that the model adds.
             lost = np.count_nonzero(stored != pad_id) - kept[place]
-            places += [place] if lost > 1 or (lost == 1 and last_tokens.get(place) != stored[-1]) else []
+            places += [place] if lost > 1 or (lost == 1 and first_tokens.get(place) == stored[0]) else []
     return places
 
 

@@ -62,7 +62,7 @@ def attended_padding(block: Block) -> Found:
     if not all(part.text.hides_padding for part in block.parts):
         is_open = block.for_examples([not part.text.hides_padding for part in block.parts])
         left, right = left + is_open * block.left_padding, right + is_open * block.right_padding
-    yield block.owners[_is_padding(block, left) & (left < block.ids.lengths + block.left_padding)]
+    yield block.owners[_is_padding(block, left)]
     # No token of a causal model sees the padding on its right.
     if (on_the_right := _is_padding(block, right)).any() and not _is_causal(block):
         yield block.owners[on_the_right]
