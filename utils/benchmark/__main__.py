@@ -11,24 +11,30 @@ from collections.abc import Callable, Sequence
 from utils.releases import CURRENT, LAST_4X, environment
 from utils.remote import Remote
 
-from . import chats, device, packing, plan, planning, relative, workloads
+from . import chats, device, packing, plan, planning, pretrained, relative, unpadding, workloads
 from .workloads import Work
 
 ROUNDS, SECONDS = 11, 0.05
-ONE_THREAD = dict.fromkeys(
+ONE_CPU_THREAD = dict.fromkeys(
     ["OMP_NUM_THREADS", "RAYON_NUM_THREADS", "TF_NUM_INTRAOP_THREADS", "TF_NUM_INTEROP_THREADS"], "1"
-) | {"TOKENIZERS_PARALLELISM": "false"}
+) | {"TOKENIZERS_PARALLELISM": "false", "CUDA_VISIBLE_DEVICES": ""}
 
 
 class Benchmark:
     def __init__(self, stack: contextlib.ExitStack) -> None:
         def start(version: str, overlay: bool) -> Remote:
-            return stack.enter_context(Remote(environment(version, overlay, tensorflow=True) | ONE_THREAD))
+            return stack.enter_context(Remote(environment(version, overlay, tensorflow=True) | ONE_CPU_THREAD))
 
         self.upstream = {CURRENT: start(CURRENT, False), LAST_4X: start(LAST_4X, False)}
         self.on, self.off = start(CURRENT, True), start(CURRENT, False)
 
-    def targets(self) -> None:
+    def unpad(self) -> None:
+        print("\n" + self.on(unpadding.report))
+
+    def pretrained(self) -> None:
+        print("\n" + self.on(pretrained.report))
+
+    def collators(self) -> None:
         self._compare(plan.MAIN)
 
     def floors(self) -> None:
@@ -108,7 +114,8 @@ class Benchmark:
         print(f"\nStart-up hook: {statistics.median(microseconds() for _ in range(21)) / 1000:.2f} ms")
 
     def gpu(self) -> None:
-        print("\n" + self.on(device.report))
+        with Remote(environment(CURRENT, overlay=True)) as process:
+            print("\n" + process(device.report))
 
 
 def _medians(processes: Sequence[Remote]) -> list[float]:

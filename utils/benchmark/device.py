@@ -6,14 +6,14 @@ import timeit
 from collections.abc import Callable
 from typing import Any
 
-from .packing import training
+from . import pretrained, unpadding
 from .workloads import MLM, Work, make_rows, tokenizer
 
 
 def report() -> str:
     torch, collatekit = importlib.import_module("torch"), importlib.import_module("collatekit")
     if not torch.cuda.is_available():
-        return "No CUDA device, so `.to` from pinned memory, `mask` and training were not timed on one."
+        return "No CUDA device, so `unpad`, `.to` from pinned memory and `mask` were not timed on one."
 
     def milliseconds(call: Callable[[], Any]) -> float:
         return 1000 * statistics.median(timeit.repeat(lambda: (call(), torch.cuda.synchronize()), number=1, repeat=50))
@@ -28,4 +28,4 @@ def report() -> str:
     moving = milliseconds(lambda: collatekit.BatchEncoding(pinned).to("cuda", non_blocking=True))
     masking = milliseconds(lambda: collator.mask(*on_gpu))
     times = f".to {moving:.3f} ms; mask {masking:.3f} ms, with the CPU's bits"
-    return f"{torch.cuda.get_device_name()}: {times}\n\n{training('cuda')}"
+    return "\n\n".join([f"{torch.cuda.get_device_name()}: {times}", unpadding.report(), pretrained.report()])

@@ -1,4 +1,4 @@
-"""The speed of packed data: `pack`, batches from a `datasets.Dataset`, and training."""
+"""The speed of packed data: `pack`, and batches from a `datasets.Dataset`."""
 
 import collections
 import functools
@@ -11,19 +11,19 @@ import numpy as np
 import collatekit
 from collatekit.backends import Array
 
-from .planning import CAPACITY, best_seconds, chat_lengths, seconds_in_turns, table, with_range
+from .planning import CAPACITY, chat_lengths, seconds_in_turns, table, with_range
 from .workloads import tokenizer
 
 _HEADER = ["Work", "Ours", "Against", "Times as fast, with the range"]
 
 
-def _dataset(lengths: Array, vocabulary: int = 30_000) -> Any:
+def _dataset(lengths: Array) -> Any:
     """In chunks of 1,000 rows, as `datasets.map` writes them."""
     arrow, datasets = importlib.import_module("pyarrow"), importlib.import_module("datasets")
     datasets.disable_progress_bars()
     offsets, draw = np.append(0, lengths.cumsum()), np.random.default_rng(0)
     columns = {
-        "input_ids": draw.integers(5, vocabulary, offsets[-1], np.int32),
+        "input_ids": draw.integers(5, 30_000, offsets[-1], np.int32),
         "attention_mask": np.ones(offsets[-1], np.int8),
     }
     table = arrow.table({name: arrow.ListArray.from_arrays(offsets, values) for name, values in columns.items()})
@@ -58,42 +58,5 @@ def _reading() -> list[str]:
     return _cells("Batches of 32,000 tokens from a `datasets.Dataset`", seconds, "its Python rows", lengths.sum())
 
 
-def _training(device: str) -> list[list[str]]:
-    """One pass over the same examples, in batches of about as many real tokens."""
-    torch, transformers = importlib.import_module("torch"), importlib.import_module("transformers")
-    lengths = chat_lengths(64 if device == "cpu" else 2048)
-    dataset = _dataset(lengths, 1000)
-    sizes = {"hidden_size": 128, "intermediate_size": 512, "num_hidden_layers": 2, "num_attention_heads": 4}
-    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=1000, **sizes)).to(device)
-    optimizer = torch.optim.AdamW(model.parameters())
-    collator = collatekit.DataCollatorForCausalLM(tokenizer(), model=model)
-
-    def one_pass(loader: Iterable[Any]) -> None:
-        for batch in loader:
-            loss = model(**batch.to(device)).loss
-            loss.backward()
-            optimizer.step()
-            optimizer.zero_grad()
-            loss.item()  # This waits for the device.
-
-    loader = functools.partial(torch.utils.data.DataLoader, collate_fn=collator)
-    by_length = collatekit.TokenBudgetSampler(lengths, 5 * CAPACITY)
-    loaders = [
-        loader(collatekit.PackedDataset(dataset, CAPACITY), 5),
-        loader(dataset, 16),
-        loader(dataset, batch_sampler=by_length),
-    ]
-    seconds = np.array([[best_seconds(functools.partial(one_pass, one), 1) for one in loaders] for _ in range(3)])
-    work = f"Training a Llama of two layers on the {'CPU' if device == 'cpu' else 'GPU'}"
-    return [
-        _cells(work, seconds[:, [0, 1]], "random padded batches of 16", lengths.sum()),
-        _cells("The same", seconds[:, [0, 2]], "batches grouped by length", lengths.sum()),
-    ]
-
-
-def training(device: str) -> str:
-    return table(_HEADER, _training(device))
-
-
 def report() -> str:
-    return table(_HEADER, [_packing_a_table(), _reading(), *_training("cpu")])
+    return table(_HEADER, [_packing_a_table(), _reading()])
