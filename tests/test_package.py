@@ -7,7 +7,7 @@ import pytest
 import collatekit
 from tests.support import run_python
 
-OUTER = [["__init__", "__main__"], ["overlay", "integrations", "inspection"]]
+OUTER = [["__init__", "__main__"], ["inspection"], ["overlay", "integrations"]]
 MIRROR = [["data"], ["tokenization_utils_base"], ["_mirror"]]
 CORE = [
     ["chat", "collators", "packing"],

@@ -11,7 +11,7 @@ import numpy as np
 
 from ..backends import Array, Tensor, to_numpy
 from ..columns.conventions import IGNORED_LABEL
-from ..integrations.trainer_check import _autocast_dtype
+from ..integrations.trainer_check import autocast_dtype
 from ..models import runner_for
 from ..models.trial import ordinary_tokens, reaches
 from .copies import fresh
@@ -93,7 +93,7 @@ class Probes:
     @contextlib.contextmanager
     def running(self) -> Iterator["ModelRunner"]:
         runner, trainer = self.runner, self.subject.trainer
-        with runner.borrowed(), runner.autocast(None if trainer is None else _autocast_dtype(trainer.args)):
+        with runner.borrowed(), runner.autocast(None if trainer is None else autocast_dtype(trainer.args)):
             yield runner
 
     # Questions about the model alone.

@@ -34,7 +34,7 @@ def fit_to_trainer(collator: object, model: object, args: Any, dataset: object) 
         return
     request, fitted = Request.of(options, predicts_next), None
     try:
-        with runner.autocast(_autocast_dtype(args)):
+        with runner.autocast(autocast_dtype(args)):
             form = fitted = tried_form(runner, request)
     except CannotRunError as error:
         if packs:
@@ -63,7 +63,7 @@ def _has_packed_rows(dataset: Any) -> bool:
     return "seq_lengths" in names or bool(find_datasets(dataset, PackedDataset))
 
 
-def _autocast_dtype(args: Any) -> str | None:
+def autocast_dtype(args: Any) -> str | None:
     if getattr(args, "deepspeed", None):  # It casts the weights instead.
         return None
     return "bfloat16" if args.bf16 else "float16" if args.fp16 else None

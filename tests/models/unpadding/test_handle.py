@@ -91,19 +91,23 @@ def test_the_hooks_of_accelerate_stay(unpads_first):
     assert (len(calls), handle.tokens_computed) == (2, 79)
 
 
-def test_a_copy_after_accelerate_has_added_mixed_precision():
+@pytest.fixture
+def accelerator():
+    """accelerate keeps one state for the process, which other tests set without mixed precision."""
+    accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
+    yield accelerate.Accelerator(mixed_precision="bf16", cpu=True)
+    accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
+
+
+def test_a_copy_after_accelerate_has_added_mixed_precision(accelerator):
     model = build("llama", "")
     signature, handle = inspect.signature(model.forward), collatekit.unpad(model)
-    accelerator = accelerate.Accelerator(mixed_precision="bf16", cpu=True)
-    try:
-        twin = copy.deepcopy(accelerator.prepare(model))
-        assert inspect.signature(twin.forward) == signature
-        twin(**padded(labels=False))
-        assert (handle.tokens_computed, handle_of(twin).tokens_computed) == (0, 79)
-        accelerator.unwrap_model(model, keep_fp32_wrapper=False)(**padded(labels=False))
-        assert handle.tokens_computed == 79
-    finally:
-        accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
+    twin = copy.deepcopy(accelerator.prepare(model))
+    assert inspect.signature(twin.forward) == signature
+    twin(**padded(labels=False))
+    assert (handle.tokens_computed, handle_of(twin).tokens_computed) == (0, 79)
+    accelerator.unwrap_model(model, keep_fp32_wrapper=False)(**padded(labels=False))
+    assert handle.tokens_computed == 79
 
 
 @pytest.mark.parametrize(
