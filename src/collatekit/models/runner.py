@@ -151,18 +151,25 @@ class ModelRunner:
         """Whether the outputs in the `watched` cells have a gradient in the `sources`. True if that cannot be found."""
         if self.is_sharded:  # A backward pass would reduce gradients between the ranks.
             return False
-        embedded = []
+        calls: list[tuple[Sequence[Tensor], Tensor]] = []
 
-        def watch(module: object, arguments: object, output: Tensor) -> Tensor:
-            embedded.append(output.detach().requires_grad_())
-            return embedded[-1].clone()
+        def watch(module: object, arguments: Sequence[Tensor], output: Tensor) -> Tensor:
+            calls.append((arguments, output.detach().requires_grad_()))
+            return calls[-1][1].clone()
 
         try:
             with self.embeddings.register_forward_hook(watch), torch.inference_mode(False), torch.enable_grad():
                 outputs = _first_output(self._call(inputs))[self._moved(watched)]
-                [gradient] = torch.autograd.grad(outputs.float().square().sum(), embedded[0])
-            reached = (gradient != 0).any(-1).numpy(force=True)
-            return bool(reached[sources].any() or not reached[watched].any())
+                embedded = [output for _, output in calls]
+                gradients = torch.autograd.grad(outputs.float().square().sum(), embedded, materialize_grads=True)
+            reached = [(gradient != 0).any(-1).numpy(force=True) for gradient in gradients]
+            if reached[0].shape == sources.shape:
+                return bool(reached[0][sources].any() or not reached[0][watched].any())
+            # `unpad` has moved the tokens to other cells, so only their ids tell them apart.
+            ids = self._moved(inputs["input_ids"]).numpy(force=True)
+            moved_ids = (arguments[0].numpy(force=True) for arguments, _ in calls)
+            reached_ids = np.concatenate([part[cells] for part, cells in zip(moved_ids, reached, strict=True)])
+            return not reached_ids.size or not np.isin(reached_ids, ids[~sources]).all()
         except Exception:  # A model without a backward pass may raise anything.
             return True
 

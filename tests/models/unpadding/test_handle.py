@@ -135,6 +135,31 @@ def test_a_collator_packs_for_an_unpadded_model(name, tokenizer):
         handle.remove()
 
 
+def round_by_the_other_tokens(model):
+    """Experts do this on some machines: a token's last bits depend on how many other tokens its expert gets."""
+    model.get_input_embeddings().register_forward_hook(lambda _, ids, output: output * (1 + ids[0].sum() % 97 * 1e-7))
+
+
+@pytest.mark.parametrize("name", ["llama", "mamba"])
+def test_rounding_is_not_taken_for_a_leak_after_unpad_has_moved_the_tokens(name, tokenizer):
+    model, rows = build(name), [pack_by_hand([{"input_ids": row} for row in examples(seed=seed)]) for seed in (0, 1)]
+    collatekit.unpad(model)
+    model(**padded())
+    round_by_the_other_tokens(model)
+    collator = collatekit.DataCollatorForCausalLM(tokenizer, model=model)
+    assert collator.attention == "positions"
+    report = collatekit.audit(rows, collator, model=model)
+    assert "leak" not in report.rows and "leak" not in report.unchecked
+
+
+def test_a_small_leak_in_the_head_shows_after_unpad_has_moved_the_tokens(tokenizer):
+    model = build()
+    collatekit.unpad(model)
+    model.lm_head.register_forward_pre_hook(lambda _, states: states[0] + 1e-5 * states[0].cumsum(1) / 8)
+    with pytest.raises(ValueError, match="its examples affected each other"):
+        collatekit.DataCollatorForCausalLM(tokenizer, model=model, padding_free=True)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(("name", "part"), [("llama", "model"), ("llama", "layers"), ("bloom", "body")])
 def test_torch_compile(name, part):
