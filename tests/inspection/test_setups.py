@@ -181,7 +181,28 @@ def packed_by_hand(is_causal=True, first_label=-100):
     return s.causal(collator=lambda *_: collate, extras={"processing_class": gpt2()})
 
 
+def masked_by_ids(tokenizer, model):
+    """Alpaca's collator, which many scripts have copied."""
+
+    def collate(rows):
+        batch = Causal(tokenizer)(rows)
+        return {**batch, "attention_mask": batch["input_ids"].ne(tokenizer.pad_token_id)}
+
+    collate.tokenizer = tokenizer
+    return collate
+
+
+def whole_chats(add_generation_prompt=False):
+    def encode(number):
+        is_open = add_generation_prompt and number == PLANTED
+        return dict(load(SMOL).apply_chat_template(s.conversation(number), add_generation_prompt=is_open))
+
+    return s.causal(list(map(encode, ALL)), tokenizer=load(SMOL))
+
+
 CORRECT = {
+    "whole chats": whole_chats,
+    "a mask that hides only the last EOS": lambda: s.causal(collator=masked_by_ids),
     "packed by hand": packed_by_hand,
     "causal": s.causal,
     "causal, with a prompt": lambda: s.causal(s.instructions(), **KEEP),
@@ -273,6 +294,8 @@ def wordy(row):
 
 # For each fault: its code, its rows (`None` for packed rows), the set-up, and the set-up after following the fix.
 FAULTS = {
+    "a generation prompt at the end": ("missing_answer", ONE, lambda: whole_chats(True), whole_chats),
+    "a mask that hides the ends of turns": ("hidden_end_token", ALL, lambda: s.chat(collator=masked_by_ids), s.chat),
     "a mask that is not causal": ("wrong_objective", ALL, lambda: packed_by_hand(is_causal=False), packed_by_hand),
     "a label across a boundary": ("scored_boundary", None, lambda: packed_by_hand(first_label=None), packed_by_hand),
     "placeholders without an image": (

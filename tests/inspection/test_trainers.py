@@ -296,3 +296,15 @@ def test_a_loss_of_its_own_may_train_a_causal_model_on_masks(collator):
     for kind in (transformers.Trainer, Own):
         trainer = trainer_of(ROWS[:2], collator, tiny_model("causal" if masks else "masked"), kind=kind)
         assert audit(trainer).rows == ({} if masks and kind is Own else {"wrong_objective": [0, 1]})
+
+
+@pytest.mark.slow
+def test_a_trainer_that_generates_its_batches_is_reported_as_unchecked(tmp_path):
+    import trl
+
+    tokenizer, prompts = copy.deepcopy(s.gpt2()), datasets.Dataset.from_list(s.completions())
+    config = s.arguments(tmp_path, trl.GRPOConfig, bf16=False)
+    model = s.build("LlamaForCausalLM", tokenizer)
+    report = audit(trl.GRPOTrainer(model, lambda **_: 1 / 0, config, prompts, processing_class=tokenizer))
+    assert report.raise_for_findings().ok and {"leak", "no_labels"} < set(report.unchecked)
+    assert "Not checked: everything. The trainer makes its batches while it trains" in str(report)

@@ -29,6 +29,9 @@ from .trainer import TrainerCopy
 _BLOCK_ROWS, _BLOCK_CELLS = 512, 2**17
 _FIRST_BLOCK_CELLS = 2**19  # The first block tells what kind of data it is, so it is larger.
 _SHOWN_TOKENS = 24
+_MADE_WHILE_TRAINING = (
+    "The trainer makes its batches while it trains, as GRPO does. To see one, call show in its compute_loss."
+)
 
 
 def audit(
@@ -128,6 +131,9 @@ class _DatasetAudit:
             batch, errors = collate_what_works(feed, rows)
         except Exception as error:  # There is no memory for the batch, which is not the fault of its rows.
             findings.add_crash("refused", error)
+            return None
+        if isinstance(batch, list) and self._subject.trainer is not None and self._subject.trainer.prepares_batches:
+            findings.unchecked |= dict.fromkeys(CHECKS, _MADE_WHILE_TRAINING)
             return None
         for index, message in errors.items():
             findings.add("refused", [numbers[index]], message)

@@ -6,8 +6,10 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from ..backends import Array, to_numpy
-from ..columns.conventions import mask_name
+from ..columns.conventions import IGNORED_LABEL, mask_name
 from ..columns.stacking import stack_numbers
 from ..columns.unpacking import Unpacked, unpack_batch
 from .examples import padding_id, unpack_labels
@@ -23,6 +25,7 @@ class Text(NamedTuple):
     ids: Array
     found: Unpacked
     hides_padding: bool  # by a mask, or because its padding is a segment of its own
+    hidden_ends: Array | None  # the cells of end tokens that the mask hides, although they are no padding
 
 
 class Collated:
@@ -42,10 +45,12 @@ class Collated:
             if (ids := _numbers(name, batch[name])) is not None and ids.ndim > 1:
                 # No model reads `seq_lengths`, so it does not say what the model will see.
                 columns = {**batch, "labels": self.labels, "seq_lengths": None} if name == "input_ids" else {}
-                columns |= {"input_ids": ids, "attention_mask": batch.get(mask)}
+                ends = _hidden_ends(ids, batch.get(mask), columns.get("labels"), tokenizer)
+                real = batch.get(mask) if ends is None else ends | (to_numpy(batch[mask]) != 0)
+                columns |= {"input_ids": ids, "attention_mask": real}
                 found = unpack_batch(columns, padding_id(tokenizer, columns))
                 hidden = not {mask, "position_ids", "cu_seq_lens_q", "seq_idx", "perm_mask"}.isdisjoint(self.keys)
-                self.texts.append(Text(name, ids, found, hidden))
+                self.texts.append(Text(name, ids, found, hidden, ends))
         # A row with sound or an image takes more memory than its ids.
         media = (math.prod(batch[name].shape) for name in self.keys if _is_media(name, batch[name]))
         self.size = sum(text.ids.size for text in self.texts) + sum(media) // 4
@@ -72,6 +77,23 @@ def _sorted_names(keys: tuple[object, ...]) -> tuple[dict[str, str], list[str]]:
     masks = {name: name.replace("input_ids", "attention_mask") for name in names if "input_ids" in name}
     masks |= {name: mask_name(name) for name in names if mask_name(name) in names}
     return {name: masks[name] for name in names if name in masks and not name.startswith(("decoder_", "label"))}, kept
+
+
+def _hidden_ends(ids: Array, mask: Any, labels: Array | None, tokenizer: object) -> Array | None:
+    """Where EOS pads, a mask that is made as `ids != pad_id` also hides each real EOS. Those are still tokens."""
+    eos = getattr(tokenizer, "eos_token_id", None)
+    if eos is None or ids.ndim != 2 or getattr(mask, "shape", None) != ids.shape:
+        return None
+    is_eos = ids == eos
+    if not is_eos.any() or not np.array_equal(is_eos, to_numpy(mask) == 0):
+        return None
+    after_a_token = is_eos & np.pad(~is_eos[:, :-1], ((0, 0), (1, 0)))
+    ends: Array = after_a_token & np.pad(~is_eos[:, 1:], ((0, 0), (0, 1)))
+    if labels is not None and labels.shape == ids.shape and (labels[is_eos & ~after_a_token] == IGNORED_LABEL).all():
+        ends |= after_a_token & (labels == eos)
+    # Padding in the middle of rows, as between a prompt and its answer, has runs of any length.
+    is_inside = np.maximum.accumulate(~is_eos, 1) & np.maximum.accumulate(~is_eos[:, ::-1], 1)[:, ::-1]
+    return None if (is_eos & is_inside & ~ends).any() else ends
 
 
 def _numbers(name: str, value: object) -> Array | None:

@@ -192,7 +192,10 @@ class Report:
         codes_by_reason: dict[str, list[str]] = {}
         for code, reason in self.unchecked.items():
             codes_by_reason.setdefault(reason, []).append(code)
-        return [f"Not checked: {', '.join(codes)}. {reason}" for reason, codes in codes_by_reason.items()]
+        return [
+            f"Not checked: {'everything' if len(codes) == len(CHECKS) else ', '.join(codes)}. {reason}"
+            for reason, codes in codes_by_reason.items()
+        ]
 
     def _histogram(self) -> str:
         step = -(-(self.percentiles[100] + 1) // _BARS)

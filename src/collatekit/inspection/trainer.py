@@ -45,6 +45,11 @@ class TrainerCopy:
         self.processor = getattr(trainer, "processing_class", None) or vars(trainer).get("tokenizer")
         self.has_own_loss = self._overrides("compute_loss") or getattr(trainer, "compute_loss_func", None) is not None
 
+    @property
+    def prepares_batches(self) -> bool:
+        """Whether it may make the model's inputs from raw rows by itself, after the loader."""
+        return package_of(self._original._prepare_inputs.__func__) != "transformers"
+
     def _overrides(self, method: str) -> bool:
         return package_of(getattr(getattr(self._original, method), "__func__", None)) not in ("transformers", "trl")
 

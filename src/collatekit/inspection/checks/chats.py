@@ -8,6 +8,7 @@ from ..block import Block
 from ..probes import CannotCheck
 from ..text import decoded
 from .base import Detail, Found, check
+from .cuts import continues_elsewhere
 
 _ANSWER_COLUMNS = ("completion", "response", "answer", "output")
 _STRAY_TOKENS = 2  # A mask may take in a line break or a header's first token without harm.
@@ -101,6 +102,24 @@ def _merged_with_the_prompt(block: Block) -> list[int]:
         if not answer.startswith(spelled(ids[first:last])) and answer.startswith(spelled(ids[first - 1 : last])):
             places.append(place)
     return places
+
+
+@check(
+    "missing_answer",
+    "These rows end with the header of an answer, and it is scored. The model learns to start a turn that never comes.",
+    "Pass add_generation_prompt=False to apply_chat_template, or make the rows with tokenize_chats. If the answer was "
+    "cut off, raise max_length.",
+    objectives=["causal"],
+    unless=["truncated_targets", "misaligned_labels", "joined_examples", "split_answer"],
+)
+def missing_answer(block: Block) -> Found:
+    if not block.chats or block.is_cut_into_blocks:
+        return
+    all_scored, goes_on = block.ids.like(block.scored), continues_elsewhere(block)
+    for index, (*_, last) in block.chats.items():
+        scored = block.example(all_scored, index)
+        if last.role == "assistant" and last.words >= len(scored) and scored[-1] and not goes_on[index]:
+            yield [block.owners[index]]
 
 
 @check(

@@ -48,8 +48,10 @@ def _truncated_by_the_collator(block: Block) -> list[int]:
         if type(mask) is list and len(mask) - mask.count(0) <= count:
             continue
         ids, targets = without_padding(row, "input_ids", to_numpy(row["input_ids"])), targets_of(row)
-        if examples[place] > 1:  # Each example of a packed row loses its first label anyway.
-            is_lost = count < len(targets) and targets.sum() > scored[place] + examples[place]
+        # A piece that is only an EOS looks like padding in the batch, so the stored examples count too.
+        if (packed := max(examples[place], len(block.stored_examples.get(place, ())))) > 1:
+            # Each example of a packed row loses its first label anyway.
+            is_lost = count < len(targets) and targets.sum() > scored[place] + packed
         else:
             start = block.example(block.ids, int((block.owners == place).argmax()))[:_COMPARED_TOKENS]
             kept_its_start = np.array_equal(start, ids[: len(start)])

@@ -68,6 +68,21 @@ def attended_padding(block: Block) -> Found:
         yield block.owners[on_the_right]
 
 
+@check(
+    "hidden_end_token",
+    "The attention mask hides an end token in the middle of these rows, because it is also the pad token. The model "
+    "will see that token at inference.",
+    "Make the attention_mask from the rows' lengths, as DataCollatorForCausalLM does, and not by comparing the ids "
+    "with the pad id.",
+    objectives=["causal", "pairs"],
+)
+def hidden_end_token(block: Block) -> Found:
+    if any(part.text.hidden_ends is not None for part in block.parts):
+        hidden = block.tokens((part.text.hidden_ends for part in block.parts), 0)
+        # An example's last token predicts nothing, so it does not matter what it sees.
+        yield block.owners[hidden.rows.sum(hidden.values) > token_at(hidden, -1)]
+
+
 def _is_causal(block: Block) -> bool:
     if block.subject.runner is not None and block.objective != "causal":
         return block.probes.is_causal()
