@@ -44,7 +44,7 @@ def _model(kind: str = "llama", head: str = "CausalLM", **settings: object) -> A
 def _examples(count: int, median: int, longest: int = 2048, seed: int = 0) -> Examples:
     """Their lengths are log-normal, with a sigma of 0.9."""
     draw = np.random.default_rng(seed)
-    lengths = draw.lognormal(np.log(median), 0.9, count).astype(np.int64).clip(2, longest)
+    lengths: list[int] = draw.lognormal(np.log(median), 0.9, count).astype(np.int64).clip(2, longest).tolist()
     return [draw.integers(2, VOCABULARY, length).tolist() for length in lengths]
 
 
@@ -95,7 +95,7 @@ def _padded_cases() -> Iterator[_Case]:
     name = "A BERT classifier on batches of 32, of median 100 and at most 512"
     yield _Case(name, bert, _examples(128 * more, 100, 512), 32)
 
-    small = _model(**_SMOLLM2)
+    small = _model("llama", "CausalLM", **_SMOLLM2)
     small.gradient_checkpointing_enable()
     name = "SmolLM2-135M with gradient checkpointing, on batches of 8, of median 100 and at most 400"
     yield _Case(name, small, _examples(24 * more, 100, 400), 8)

@@ -3,11 +3,14 @@
 import collections
 import contextlib
 import importlib
+import inspect
 import random
 import sys
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
+
+from utils.releases import CURRENT
 
 from .tiny import architectures, tiny_model
 
@@ -36,7 +39,9 @@ def judge_unpadding(model: Any) -> tuple[str, str]:
         expected["packed"] = _results(model, [_padded([example], pad_id, "right") for example in examples])
     except Exception as error:
         return "does not run", f"{type(error).__name__}: {' '.join(str(error).split()):.150}"
-    batches["packed"] = _packed(examples, _first_position(model, examples[-1]))
+    parameters = inspect.signature(model.forward).parameters.values()
+    if any(one.name == "position_ids" or one.kind is one.VAR_KEYWORD for one in parameters):
+        batches["packed"] = _packed(examples, _first_position(model, examples[-1]))
 
     notes = []
     with collatekit.unpad(model) as handle, warnings.catch_warnings(record=True, action="always") as caught:
@@ -114,18 +119,10 @@ def _distance(found: Sequence[Any], expected: Sequence[Any]) -> float:
     return max(float(((ours - theirs).norm() / theirs.norm()).nan_to_num(1.0)) for ours, theirs in pairs)
 
 
-def summary(outcomes: Sequence[str]) -> tuple[str, bool]:
-    """A line that counts the outcomes, and whether they meet the target."""
-    counts = collections.Counter(outcomes)
-    tried = len(outcomes) - counts["does not run"]
-    share = sum(counts[mode] for mode in ("shared", "packed", "grouped")) / max(tried, 1)
-    line = f"unpad: {dict(counts)}. {share:.0%} of {tried} architectures are in a mode other than 'unchanged'."
-    return line, not counts["wrong"] and not counts["raises"] and share >= LEAST_SHARE
-
-
 def main(names: Sequence[str]) -> None:
     warnings.simplefilter("ignore")
-    importlib.import_module("transformers").logging.set_verbosity(50)
+    transformers = importlib.import_module("transformers")
+    transformers.logging.set_verbosity(50)
     outcomes = []
     for kind, name in architectures():
         if names and name not in names:
@@ -138,10 +135,14 @@ def main(names: Sequence[str]) -> None:
             outcome, detail = judge_unpadding(model)
         outcomes.append(outcome)
         print(f"{outcome:<14}{kind:<8}{name:<32}{detail}", flush=True)
-    line, is_met = summary(outcomes)
-    print(line)
-    if {"wrong", "raises"} & set(outcomes) or not (names or is_met):
-        raise SystemExit(f"No architecture may be wrong, and at least {LEAST_SHARE:.0%} have to be unpadded.")
+    counts = collections.Counter(outcomes)
+    tried = len(outcomes) - counts["does not run"]
+    share = sum(counts[mode] for mode in ("shared", "packed", "grouped")) / max(tried, 1)
+    print(f"unpad: {dict(counts)}. {share:.0%} of {tried} architectures are in a mode other than 'unchanged'.")
+    if {"wrong", "raises"} & set(outcomes):
+        raise SystemExit("Some architectures are wrong or raise under unpad.")
+    if share < LEAST_SHARE and not names and transformers.__version__ == CURRENT:
+        raise SystemExit(f"At least {LEAST_SHARE:.0%} of this release's architectures have to be unpadded.")
 
 
 if __name__ == "__main__":

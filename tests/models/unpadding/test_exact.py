@@ -213,3 +213,17 @@ def test_longrope_keeps_its_factors():
     assert assert_like_the_plain_call(model, wide).tokens_computed == 160
     assert assert_like_the_plain_call(model, padded(examples((30, 4)))).tokens_computed == 34
     assert_like_each_example_alone(model, examples(), packed(examples()))
+
+
+def test_a_body_that_takes_no_use_cache_although_its_config_has_one():
+    model = build("bert")
+    plain = model.bert.forward
+
+    def forward(input_ids, attention_mask=None, token_type_ids=None, position_ids=None, return_dict=None):
+        return plain(input_ids, attention_mask, token_type_ids, position_ids)
+
+    model.bert.forward, batch = forward, padded(labels=False)
+    expected = model.bert(**batch).last_hidden_state
+    handle = collatekit.unpad(model.bert)
+    found, is_real = model.bert(**batch).last_hidden_state, batch["attention_mask"] == 1
+    assert handle.mode == "packed" and distance(found[is_real], expected[is_real]) < 2e-5

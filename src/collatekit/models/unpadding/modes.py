@@ -103,7 +103,8 @@ def _part(call: Call, cells: Array, positions: Array | None) -> Part:
 
 def run_body(patch: Patch, inputs: dict[str, Any]) -> Any:
     """One call of the plain body, without a cache."""
-    takes_cache = "use_cache" in patch.parameters or hasattr(text_config(patch.module.config), "use_cache")
+    has_setting = hasattr(text_config(patch.module.config), "use_cache")
+    takes_cache = "use_cache" in patch.parameters or (has_setting and patch.takes_any_keyword)
     return patch.plain(**inputs, **({"use_cache": False} if takes_cache else {}), return_dict=True)
 
 

@@ -51,7 +51,9 @@ class Patch:
         self._handler: Callable[..., Any] | None = handler
         # accelerate and trl also replace `forward` on the instance.
         self._replaced = None if is_replica else vars(module).get("forward")
-        self.parameters = list(self.__signature__.parameters)
+        parameters = self.__signature__.parameters
+        self.parameters = list(parameters)
+        self.takes_any_keyword = any(one.kind is one.VAR_KEYWORD for one in parameters.values())
         self._key = f"_collatekit_patch_{id(self)}"
         module.forward = module.__dict__[self._key] = self
         module._replicate_for_data_parallel = functools.partial(Patch._replicate, self)
