@@ -53,7 +53,7 @@ from .tokenization_utils_base import (
     TruncationStrategy,
 )
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 moved.restore_old_paths()
 

@@ -8,9 +8,12 @@ import pickle
 from pathlib import Path
 
 import numpy as np
+import transformers
 
 import collatekit
+from tests.chat.support import SMOL
 from tests.collators.kinds import OwnMasking
+from tests.models.unpadding.support import build
 from tests.support import FRAMEWORKS, described, lists, random_rows, rows_of, tiny_tokenizer
 from tests.training import tiny_model
 
@@ -88,6 +91,7 @@ FIRST_ROWS = list(ROWS)
 ROWS |= {
     "packed": rows_of(input_ids=[IDS[0] + IDS[1], IDS[2]], seq_lengths=[[7, 3], [5]]),
     "pairs": rows_of(prompt_ids=[[20], [21], [22]], chosen_ids=IDS, rejected_ids=IDS[::-1], margin=[0.5, 1.0, 2.0]),
+    "restarting": rows_of(input_ids=[IDS[1] + IDS[2], IDS[1]], position_ids=[[0, 1, 2, 0, 1, 2, 3, 4], [0, 1, 2]]),
 }
 
 
@@ -128,6 +132,7 @@ def calls():
     for options in ({}, {"rng": "example"}, {"rng": "example", "id_column": "id"}):
         yield Call(spans, "others", {"seed": 1, "noise_density": 0.5, "mean_span_length": 1.5} | options, epoch=3)
     yield from _calls_since_0_2()
+    yield from _calls_since_0_3()
 
 
 def _calls_since_0_2():
@@ -147,11 +152,40 @@ def _calls_since_0_2():
             yield Call("DataCollatorForMaskedDiffusion", "masks", on | drawing, epoch=2)
 
 
+def _calls_since_0_3():
+    for options in ({"attention": form} for form in ("positions", "flash", "mask", "segments")):
+        yield Call("DataCollatorForCausalLM", "restarting", options)
+        yield Call("DataCollatorForLanguageModeling", "restarting", options | {"seed": 1, "rng": "example"})
+    yield Call("DataCollatorForCausalLM", "ids", {}, {"padding_side": "left"})
+
+
+def chat_calls():
+    """The records and the keywords of calls of `tokenize_chats`, with SmolLM2's tokenizer."""
+    turns = [("system", "Be brief."), ("user", "A colour?"), ("assistant", "Teal."), ("user", "More?")]
+    messages = [{"role": role, "content": text} for role, text in [*turns, ("assistant", " No.\n")]]
+    yield [{"messages": messages}], {}
+    yield [{"messages": messages, "id": 7}], {"turns": "last", "keep_columns": ["id"]}
+    yield [{"messages": [*messages[:2], messages[2] | {"weight": 0}, *messages[3:]]}], {}
+    yield [{"conversations": [{"from": "human", "value": "A bird?"}, {"from": "gpt", "value": "The wren."}]}], {}
+    yield [{"instruction": "Add them.", "input": "2, 3", "output": "5", "history": [["Hi.", "Hello."]]}], {}
+    yield [{"prompt": "The sky is", "completion": " blue."}], {}
+    yield [{"prompt": messages[:2], "chosen": messages[2:3], "rejected": messages[4:]}], {}
+
+
+def chat_rows(records, options):
+    return lists(collatekit.tokenize_chats(records, transformers.AutoTokenizer.from_pretrained(SMOL), **options))
+
+
 def pickles():
     """Objects that have been used, each with what it gave next."""
     tokenizer = tiny_tokenizer(collatekit, eos_token="[SEP]", extra_special_tokens=SENTINELS)
     masked, seeded = tiny_model("masked"), {"seed": 1, "rng": "example"}
+    unpadded = build("mamba")
+    collatekit.unpad(unpadded)
+    windowed = build("mistral", sliding_window=3)
     collators = [
+        (collatekit.DataCollatorForCausalLM(tokenizer, model=unpadded), "packed"),
+        (collatekit.DataCollatorForCausalLM(tokenizer, model=windowed, attention="mask"), "packed"),
         (collatekit.DataCollatorWithPadding(tokenizer, concat_columns=["pixels"]), "arrays"),
         (collatekit.DataCollatorForLanguageModeling(tokenizer, mlm_probability=0.5, seed=1), "ids"),
         (collatekit.DataCollatorForLanguageModeling(tokenizer, model=masked, **seeded), "packed"),
@@ -174,7 +208,11 @@ def pickles():
     stored["batches"].append((pickle.dumps(batch), lists(batch), batch.word_ids()))
     rows = random_rows(20, 1, 20)
     lengths = [len(row["input_ids"]) for row in rows]
-    for iterable in (collatekit.PackedDataset(rows, 16, overflow="split"), collatekit.TokenBudgetSampler(lengths, 40)):
+    for iterable in (
+        collatekit.PackedDataset(rows, 16, overflow="split"),
+        collatekit.PackedDataset(rows, 16, overflow="drop", plan="mixed"),
+        collatekit.TokenBudgetSampler(lengths, 40),
+    ):
         iterable.set_epoch(3)
         stored["iterables"].append((pickle.dumps(iterable), lists(list(iterable))))
     return stored
@@ -194,5 +232,7 @@ if __name__ == "__main__":
     write("signatures", ([path, function and parameters(function)] for path, function in public_callables()))
     known = [call for call, _ in read("outputs")]
     write("outputs", [[dataclasses.asdict(call), call()] for call in calls() if dataclasses.asdict(call) not in known])
+    known = [call for *call, _ in read("chats")]
+    write("chats", [[*call, chat_rows(*call)] for call in chat_calls() if list(call) not in known])
     with open(STORED / f"pickles-{collatekit.__version__}.pickle", "xb") as file:
         pickle.dump(pickles(), file)

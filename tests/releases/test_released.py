@@ -7,12 +7,12 @@ import pytest
 
 from tests.releases import record
 
-SIGNATURES, OUTPUTS = record.read("signatures"), record.read("outputs")
+SIGNATURES, OUTPUTS, CHATS = map(record.read, ["signatures", "outputs", "chats"])
 pytestmark = pytest.mark.filterwarnings("ignore:.*model=")
 
 
 def test_there_is_something_stored():
-    assert len(SIGNATURES) > 100 and len(OUTPUTS) > 100
+    assert len(SIGNATURES) > 100 and len(OUTPUTS) > 100 and CHATS
 
 
 @pytest.mark.parametrize(("path", "stored"), SIGNATURES, ids=[path for path, _ in SIGNATURES])
@@ -42,3 +42,8 @@ def test_our_own_collators_give_what_they_gave(call, expected):
             if isinstance(mask, list) and 1 in mask and mask.index(1):
                 row[mask.index(1)] = -100
     assert record.Call(**call)() == expected
+
+
+@pytest.mark.parametrize(("records", "options", "expected"), CHATS)
+def test_conversations_give_the_rows_that_they_gave(records, options, expected):
+    assert record.chat_rows(records, options) == expected
