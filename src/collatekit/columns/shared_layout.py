@@ -1,6 +1,7 @@
 """Examples in one row, where a prefix that several of them have is stored once."""
 
 import itertools
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -33,7 +34,7 @@ class SharedLayout:
         shared = np.zeros(len(examples), np.int64)
         for example, _, length in prefixes:
             shared[example] = length
-        self.examples = examples
+        self.examples, self._keys, self._shortest_prefix = examples, keys, shortest_prefix
         # How many tokens each example adds to the row.
         self.added = Rows(examples.lengths - shared)
         # For each place in the row, its token. Tokens are counted through all examples.
@@ -51,6 +52,16 @@ class SharedLayout:
     @property
     def shares(self) -> bool:
         return self.width < self.examples.total
+
+    def split(self, width: int) -> Iterator[tuple[Array, "SharedLayout"]]:
+        """Rows of about this width, each with the tokens of its examples. Those that share a prefix stay together."""
+        _, families = np.unique(self.places[self.examples.starts], return_inverse=True)
+        sizes = np.bincount(families, self.added.lengths)
+        rows = ((sizes.cumsum() - sizes) // width)[families]
+        for row in np.unique(rows):
+            tokens = np.flatnonzero(self.examples.spread(rows == row))
+            keys = None if self._keys is None else self._keys[tokens]
+            yield tokens, SharedLayout(Rows(self.examples.lengths[rows == row]), keys, self._shortest_prefix)
 
 
 def _shared_prefixes(keys: Ragged, shortest: int) -> list[tuple[int, int, int]]:

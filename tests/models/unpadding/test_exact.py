@@ -227,3 +227,16 @@ def test_a_body_that_takes_no_use_cache_although_its_config_has_one():
     handle = collatekit.unpad(model.bert)
     found, is_real = model.bert(**batch).last_hidden_state, batch["attention_mask"] == 1
     assert handle.mode == "packed" and distance(found[is_real], expected[is_real]) < 2e-5
+
+
+@pytest.mark.parametrize("name", ["llama", "mixtral", "bert"])
+def test_a_wide_row_runs_in_several_calls_on_a_cpu_and_still_shares(name, monkeypatch):
+    rows = [*examples((9, 2), prefix=20), *examples((30, 1, 25), seed=1), *examples((9, 2, 4), prefix=20)[2:]]
+    model, widths = build(name, **{"output_router_logits": True} if name == "mixtral" else {}), []
+    in_one_row = assert_like_the_plain_call(model, padded(rows)).tokens_computed
+    monkeypatch.setattr("collatekit.models.unpadding.dispatch._ROW_ON_CPU", 30)
+    assert assert_like_the_plain_call(model, padded(rows)).tokens_computed == in_one_row
+    assert_like_each_example_alone(model, rows, packed(rows))
+    model.get_input_embeddings().register_forward_hook(lambda _, ids, output: widths.append(ids[0].shape[1]))
+    model(**packed(rows))
+    assert len(widths) > 1 and sum(widths) == in_one_row

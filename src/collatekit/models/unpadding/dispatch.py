@@ -27,6 +27,8 @@ from .trial import Verdict, try_modes
 _WORTHWHILE = 0.95
 # A further call of the body costs as much as this many tokens.
 _GROUP_COST_ON_CPU, _GROUP_COST_ON_ACCELERATOR = 16, 2048
+# On a CPU, each tensor of a wider row gets fresh memory from the system. That took a third of a small model's time.
+_ROW_ON_CPU = 4096
 
 _BATCH_BY_LENGTH = "To compute less padding, batch examples of similar length with TokenBudgetSampler."
 
@@ -167,13 +169,15 @@ class Dispatcher:
         examples, positions = call.cells.rows, modes.positions_of(call, verdict.positions)
         if self._rescales_positions(call):
             reason = "the positions are so large that the model rescales them for the whole batch"
-            if not call.is_packed or setting.is_sharded(modules) or setting.allows_one_call_only(modules):
+            if not call.is_packed or not _may_call_again(modules):
                 raise StepAside(reason)
             groups = [np.flatnonzero(examples.lengths == length) for length in np.unique(examples.lengths)]
         elif verdict.form is not None and positions is not None:
             shares = may_share and self.handle.mode == "shared"
             layout = modes.shared_layout(call, positions) if shares else SharedLayout(examples)
             _check_gain(call, layout.width)
+            if layout.width > _ROW_ON_CPU and not is_accelerator(call.device) and _may_call_again(modules):
+                return modes.in_rows(self._body, call, layout, positions, verdict.form, verdict.causal, _ROW_ON_CPU)
             return modes.in_one_row(self._body, call, layout, positions, verdict.form, verdict.causal)
         elif setting.allows_one_call_only(modules):
             groups = [np.arange(len(examples))]
@@ -215,6 +219,10 @@ class Dispatcher:
 def _may_be_packed(arguments: Mapping[str, object]) -> bool:
     """A new layout depends on the data, so it cannot be compiled. Only calls that may need one leave the graph."""
     return "position_ids" in arguments and not any(name in arguments for name in CACHES)
+
+
+def _may_call_again(modules: list[Module]) -> bool:
+    return not setting.is_sharded(modules) and not setting.allows_one_call_only(modules)
 
 
 def _check_gain(call: Call, computed: int) -> None:

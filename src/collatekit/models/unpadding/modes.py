@@ -53,7 +53,25 @@ def shared_layout(call: Call, positions: Array, shortest_prefix: int = SHORTEST_
 
 
 def in_one_row(body: Module, call: Call, layout: SharedLayout, positions: Array, form: RowForm, causal: bool) -> Plan:
-    part = _part(call, call.cells.values[layout.tokens][None], positions)
+    return Plan([_row(body, call, call.cells.values, layout, positions, form, causal)], layout.places)
+
+
+def in_rows(
+    body: Module, call: Call, layout: SharedLayout, positions: Array, form: RowForm, causal: bool, width: int
+) -> Plan:
+    """As `in_one_row`, but the body is called once for each row of about this width."""
+    parts, places, offset = [], np.empty_like(layout.places), 0
+    for tokens, row in layout.split(width):
+        parts.append(_row(body, call, call.cells.values[tokens], row, positions, form, causal))
+        places[tokens] = offset + row.places
+        offset += row.width
+    return Plan(parts, places)
+
+
+def _row(
+    body: Module, call: Call, cells: Array, layout: SharedLayout, positions: Array, form: RowForm, causal: bool
+) -> Part:
+    part = _part(call, cells[layout.tokens][None], positions)
     if "token_type_ids" not in part.inputs and hasattr(getattr(body, "embeddings", None), "token_type_ids"):
         # BERT would cut its default token types from a buffer that is shorter than this row.
         part.inputs["token_type_ids"] = torch.zeros_like(part.cells)
@@ -69,7 +87,7 @@ def in_one_row(body: Module, call: Call, layout: SharedLayout, positions: Array,
             kind: BlockMask(BlockAttention(layout, causal, facts.window if kind == SLIDING else None), call.device)
             for kind in facts.layer_types
         }
-    return Plan([part], layout.places)
+    return part
 
 
 def in_groups(body: Module, call: Call, layout: GroupedLayout, default: DefaultPositions | None) -> Plan:
