@@ -176,14 +176,14 @@ def draw(figures: Sequence[dict[str, Any]], title: str, path: Path) -> None:
     for layout, marker in zip(dict.fromkeys(entry["layout"] for entry in figures), ".os^x", strict=True):
         entries = [entry for entry in figures if entry["layout"] == layout]
         widths = [entry["width"] for entry in entries]
-        time_axes.plot(widths, [entry["seconds"] for entry in entries], marker=marker, label=layout)
-        memory_axes.plot(widths, [entry["peak_bytes"] / 2**30 for entry in entries], marker=marker)
+        time_axes.plot(widths, [entry["seconds"] for entry in entries], marker=marker)
+        memory_axes.plot(widths, [entry["peak_bytes"] / 2**30 for entry in entries], marker=marker, label=layout)
     for axes, label in ((time_axes, "Seconds for the same examples"), (memory_axes, "Peak memory of a step, in GiB")):
         axes.set_xscale("log", base=2)
         axes.set_xticks(WIDTHS, [f"{width:,}" for width in WIDTHS])
         axes.set(xlabel="Tokens in a step", ylabel=label, ylim=(0, None))
         axes.grid(alpha=0.3)
-    time_axes.legend()
+    memory_axes.legend(loc="upper left")
     figure.suptitle(title)
     figure.savefig(path, dpi=100)
 

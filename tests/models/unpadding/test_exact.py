@@ -226,10 +226,10 @@ def test_a_body_that_takes_no_use_cache_although_its_config_has_one():
     expected = model.bert(**batch).last_hidden_state
     handle = collatekit.unpad(model.bert)
     found, is_real = model.bert(**batch).last_hidden_state, batch["attention_mask"] == 1
-    assert handle.mode == "packed" and distance(found[is_real], expected[is_real]) < 2e-5
+    assert handle.mode == MODES["bert"] and distance(found[is_real], expected[is_real]) < 2e-5
 
 
-@pytest.mark.parametrize("name", ["llama", "mixtral", "bert"])
+@pytest.mark.parametrize("name", ["llama", "mixtral", "gemma3_text", *["bert"] * (not IS_4X)])
 def test_a_wide_row_runs_in_several_calls_on_a_cpu_and_still_shares(name, monkeypatch):
     rows = [*examples((9, 2), prefix=20), *examples((30, 1, 25), seed=1), *examples((9, 2, 4), prefix=20)[2:]]
     model, widths = build(name, **{"output_router_logits": True} if name == "mixtral" else {}), []
