@@ -3,7 +3,6 @@
 import collections
 import contextlib
 import importlib
-import inspect
 import random
 import sys
 import warnings
@@ -39,8 +38,7 @@ def judge_unpadding(model: Any) -> tuple[str, str]:
         expected["packed"] = _results(model, [_padded([example], pad_id, "right") for example in examples])
     except Exception as error:
         return "does not run", f"{type(error).__name__}: {' '.join(str(error).split()):.150}"
-    parameters = inspect.signature(model.forward).parameters.values()
-    if any(one.name == "position_ids" or one.kind is one.VAR_KEYWORD for one in parameters):
+    if importlib.import_module("collatekit.models").runner_for(model).takes("position_ids"):
         batches["packed"] = _packed(examples, _first_position(model, examples[-1]))
 
     notes = []
