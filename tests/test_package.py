@@ -7,15 +7,17 @@ import pytest
 import collatekit
 from tests.support import run_python
 
-OUTER = [["__init__", "__main__"], ["inspection"], ["overlay", "integrations"]]
+OUTER = [["__init__", "__main__"], ["inspection"], ["overlay", "trainer"]]
 MIRROR = [["data"], ["tokenization_utils_base"], ["_mirror"]]
 CORE = [
     ["chat", "collators", "packing"],
+    ["unpadding"],
     ["models"],
-    ["attention"],
+    ["layout"],
     ["objectives"],
     ["randomness"],
-    ["columns"],
+    ["rows"],
+    ["errors"],
     ["backends", "hidden_state", "tokenizer_protocol"],
 ]
 ROOT = Path(collatekit.__file__).parent
@@ -72,7 +74,7 @@ def test_imports_point_down_and_frameworks_stay_in_backends():
             if isinstance(node, ast.Import) or (isinstance(node, ast.ImportFrom) and not node.level):
                 names = [node.module] if isinstance(node, ast.ImportFrom) else [alias.name for alias in node.names]
                 forbidden = {"transformers", "collatekit"} | (
-                    set() if parts[0] in ("backends", "models") else FRAMEWORKS
+                    set() if parts[0] in ("backends", "models", "unpadding") else FRAMEWORKS
                 )
                 assert not forbidden & {name.partition(".")[0] for name in names}, parts
 

@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 
 from collatekit import PreTrainedTokenizerFast
-from collatekit.columns.ragged import Rows
 from collatekit.objectives.spelling import spelling_of
 from collatekit.objectives.words import joined_by_word_ids, word_starts
+from collatekit.rows.ragged import Rows
 
 MODELS = ["google-bert/bert-base-uncased", "FacebookAI/roberta-base", "FacebookAI/xlm-roberta-base"]
 

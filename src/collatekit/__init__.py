@@ -5,12 +5,11 @@ import _collatekit_startup
 from . import moved
 from .chat.tokenize_chats import tokenize_chats
 from .collators.base import Collator
+from .collators.batch import Batch
 from .collators.fill_in_the_middle import DataCollatorForFillInTheMiddle
 from .collators.masked_diffusion import DataCollatorForMaskedDiffusion
 from .collators.preference import DataCollatorForPreference
 from .collators.sequences import DataCollatorForSequences
-from .columns.batch import Batch
-from .columns.ragged import Ragged
 from .data.data_collator import (
     DataCollator,
     DataCollatorForCausalLM,
@@ -36,12 +35,11 @@ from .data.data_collator import (
 from .inspection.audit import audit
 from .inspection.report import Report
 from .inspection.show import show
-from .integrations.trainer import EpochCallback
-from .models.unpadding import unpad
 from .packing.blocks import pack
 from .packing.dataset import PackedDataset
 from .packing.sampler import TokenBudgetSampler
 from .randomness.named import Random
+from .rows.ragged import Ragged
 from .tokenization_utils_base import (
     BatchEncoding,
     CharSpan,
@@ -52,6 +50,8 @@ from .tokenization_utils_base import (
     TokenSpan,
     TruncationStrategy,
 )
+from .trainer.callback import EpochCallback
+from .unpadding import unpad
 
 __version__ = "0.3.0"
 

@@ -171,9 +171,9 @@ def test_the_size_limit_counts_the_whole_output(monkeypatch, kind):
     ids = [[5] * (40 if kind == "permutation" else 2000), *[[6]] * 999]
     rows = rows_of(input_ids=ids, labels=ids, loss_mask=ids)
     size = sum(value.numel() * value.element_size() for value in collate(kind, rows).values())
-    monkeypatch.setattr("collatekit.columns.layout.MAX_BATCH_BYTES", size)
+    monkeypatch.setattr("collatekit.layout.padded.MAX_BATCH_BYTES", size)
     collate(kind, rows)
-    monkeypatch.setattr("collatekit.columns.layout.MAX_BATCH_BYTES", size - 1)
+    monkeypatch.setattr("collatekit.layout.padded.MAX_BATCH_BYTES", size - 1)
     tracemalloc.start()
     with pytest.raises(ValueError, match="but the limit is"):
         collate(kind, rows)

@@ -17,7 +17,7 @@ import collatekit
 from collatekit import DataCollatorForLanguageModeling as Masking
 from collatekit import DataCollatorForPermutationLanguageModeling as Permutation
 from collatekit import DataCollatorWithPadding as Padding
-from collatekit._mirror.overrides import is_stock
+from collatekit._mirror.subclassing.overrides import is_stock
 from tests.data_collator.test_stored_rows import ROWS as LABELLED
 from tests.data_collator.test_stored_rows import collate, every_collator
 from tests.parity.odd_programs import torch_defaults
@@ -230,7 +230,7 @@ def test_stock_methods_take_the_fast_path(library):
 def test_upstreams_own_pad_takes_the_fast_path_unless_it_is_wrapped():
     code = """
         import functools, transformers
-        from collatekit._mirror.overrides import is_stock
+        from collatekit._mirror.subclassing.overrides import is_stock
         from tests.support import tiny_tokenizer
         tokenizer, base = tiny_tokenizer(transformers), transformers.PreTrainedTokenizerBase
         base._pad = functools.wraps(base._pad)(lambda *args: None)

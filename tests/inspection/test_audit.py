@@ -300,7 +300,7 @@ def test_users_text_stays_text(pretrained):
 
 
 def test_progress_and_mistakes(monkeypatch, capsys):
-    monkeypatch.setattr("collatekit.columns.progress._SECONDS_BEFORE_SHOWING", 0)
+    monkeypatch.setattr("collatekit.rows.progress._SECONDS_BEFORE_SHOWING", 0)
     audit(ROWS, Causal(T))
     assert "Auditing" in capsys.readouterr().err
     for call, message in [

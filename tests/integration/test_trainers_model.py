@@ -12,7 +12,7 @@ import trl
 
 import collatekit
 from collatekit import DataCollatorForCausalLM as Causal
-from collatekit.integrations.trainer_check import fit_to_trainer
+from collatekit.trainer.fitting import fit_to_trainer
 from tests.flash_stand_in import use_flash
 from tests.models.support import PACKED, ROWS, TOKENIZER, assert_trains_as_alone, collator_for
 from tests.support import pack_by_hand, tiny_tokenizer

@@ -10,9 +10,9 @@ import pytest
 import transformers
 
 import collatekit
-from tests.models.unpadding.support import build, examples
 from tests.support import BERT, GPT2, paragraphs, run_python, torchrun
 from tests.training import arguments
+from tests.unpadding.support import build, examples
 from utils.releases import LAST_4X, ROOT, environment
 
 pytestmark = pytest.mark.slow
@@ -187,6 +187,6 @@ def test_the_last_release_of_transformers_4():
     code = """
         import sys, pytest
         sys.modules["kernels"] = None  # Mamba would import it, and it does not work with the hub of that release.
-        sys.exit(pytest.main(["tests/models/unpadding", "-q", "-m", "not slow", "-p", "no:cacheprovider"]))
+        sys.exit(pytest.main(["tests/unpadding", "-q", "-m", "not slow", "-p", "no:cacheprovider"]))
     """
     run_python(code=code, env=environment(LAST_4X, overlay=False) | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}, cwd=ROOT)

@@ -10,7 +10,7 @@ from torch import distributed
 from torch.distributed.fsdp import fully_shard
 
 import collatekit
-from tests.models.unpadding.support import build, distance, examples, padded
+from tests.unpadding.support import build, distance, examples, padded
 
 
 def batches(model):

@@ -8,7 +8,7 @@ import pyarrow
 import pytest
 
 import collatekit
-from collatekit.columns.values import ListColumn
+from collatekit.rows.values import ListColumn
 from tests.data_collator.test_stored_rows import collate, every_collator
 from tests.packing.test_dataset import COLLATOR, ROWS, by_id
 from tests.support import described, lists, rows_of

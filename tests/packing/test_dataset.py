@@ -213,7 +213,7 @@ def test_given_lengths_skip_the_scan_and_are_checked():
 def test_a_long_scan_shows_progress(monkeypatch, capsys):
     PackedDataset(ROWS, 64)
     assert not capsys.readouterr().err
-    monkeypatch.setattr("collatekit.columns.progress._SECONDS_BEFORE_SHOWING", 0)
+    monkeypatch.setattr("collatekit.rows.progress._SECONDS_BEFORE_SHOWING", 0)
     PackedDataset(ROWS, 64)
     assert "Measuring examples" in capsys.readouterr().err
 

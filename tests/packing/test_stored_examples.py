@@ -13,7 +13,7 @@ import torch
 
 import collatekit
 from collatekit import PackedDataset
-from collatekit.columns.datasets import TableRows
+from collatekit.rows.datasets import TableRows
 from tests.packing.test_dataset import COLLATOR
 from tests.support import lists, random_rows, rows_of
 

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from scipy import stats
 
 import collatekit
-from collatekit.columns.ragged import Rows
+from collatekit.rows.ragged import Rows
 from tests.collators.kinds import TOKENIZER
 from tests.randomness.test_mask_format import hashed
 from tests.releases.record import STORED

@@ -13,9 +13,9 @@ import transformers
 import collatekit
 from tests.chat.support import SMOL
 from tests.collators.kinds import OwnMasking
-from tests.models.unpadding.support import build
 from tests.support import FRAMEWORKS, described, lists, random_rows, rows_of, tiny_tokenizer
 from tests.training import tiny_model
+from tests.unpadding.support import build
 
 STORED = Path(__file__).parent.parent / "stored"
 MODULES = ["collatekit", "collatekit.data.data_collator", "collatekit.tokenization_utils_base"]

@@ -118,7 +118,7 @@ def padding_shares(work: Work, rounds: int = 21) -> list[list[float]]:
 
     The calls take turns, because the machine's speed drifts. As in the collator, a list of ones is only counted.
     """
-    from collatekit.columns.reading import constant_bit, read_flat
+    from collatekit.rows.reading import constant_bit, read_flat
 
     torch, rows = importlib.import_module("torch"), make_rows(work)
     columns = {name: [row[name] for row in rows] for name in rows[0]}

@@ -7,16 +7,16 @@ from typing import Any, TypeVar
 import numpy as np
 
 from ..backends import NUMPY, Backend, collator_framework, get_backend
-from ..columns.errors import FOR_PACKED_ROWS, has_warned, warn_once
-from ..columns.packed_rows import refuse_planned_rows
-from ..columns.ragged import Rows
-from ..columns.table import Features, Table
-from ..columns.unpacking import take_attention_mask, take_packing
-from ..columns.values import Column, row_lengths
+from ..errors import FOR_PACKED_ROWS, has_warned, warn_once
+from ..layout.unpacking import take_attention_mask, take_packing
+from ..rows.packed_rows import refuse_planned_rows
+from ..rows.ragged import Rows
+from ..rows.table import Features, Table
+from ..rows.values import Column, row_lengths
 from ..tokenizer_protocol import CanPad
-from .options import HasAddedOptions
-from .overrides import is_stock, is_stock_class, stock
-from .unpadded_columns import to_tensor
+from .padding.unpadded_columns import to_tensor
+from .subclassing.options import HasAddedOptions
+from .subclassing.overrides import is_stock, is_stock_class, stock
 
 InputDataClass = Any
 DataCollator = Callable[[list[InputDataClass]], dict[str, Any]]

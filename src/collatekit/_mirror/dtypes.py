@@ -3,8 +3,8 @@
 import numpy as np
 
 from ..backends import Array, Backend, Tensor
-from ..columns.stacking import fits, fitted
-from ..columns.values import PYTHON_NUMBERS, first_leaf, to_integers
+from ..rows.stacking import fits, fitted
+from ..rows.values import PYTHON_NUMBERS, first_leaf, to_integers
 
 
 def literal_integer(backend: Backend) -> type:

@@ -9,14 +9,14 @@ import inspect
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar, cast
 
-from ..attention.forms import FORMS, Form
 from ..backends import Framework
 from ..collators.base import Collator, check_options, is_assigned_by_constructor
 from ..collators.steps import Steps
-from ..columns.errors import warn_once
-from ..columns.table import Features
+from ..errors import warn_once
+from ..layout.forms import FORMS, Form
+from ..rows.table import Features
 from .calls import AnyFrameworkCollator
-from .overrides import is_stock_class, stock
+from .subclassing.overrides import is_stock_class, stock
 
 if TYPE_CHECKING:
     from collatekit import BatchEncoding

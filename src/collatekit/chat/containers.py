@@ -9,9 +9,9 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from ..columns.datasets import TableRows
-from ..columns.progress import with_progress
-from ..columns.table import as_dict, read_columns
+from ..rows.datasets import TableRows
+from ..rows.progress import with_progress
+from ..rows.table import as_dict, read_columns
 from .notes import Note, Notes
 from .options import Options
 from .records import CONVERSATION_COLUMNS, SIDES

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
-from ..columns.conventions import IGNORED_LABEL
+from ..rows.conventions import IGNORED_LABEL
 from .drafts import Draft, DraftWriter
 from .encoder import Encoder
 from .notes import CONTROL_TOKEN, DROPPED_NULL, Note, Notes

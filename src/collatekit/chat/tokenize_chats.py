@@ -4,7 +4,7 @@ import datetime
 from collections.abc import Iterable, Mapping
 from typing import Any, Literal
 
-from ..columns.errors import check_count
+from ..errors import check_count
 from .containers import is_dataset, tokenize_dataset, tokenize_in_memory
 from .options import read_options
 from .template import ChatTokenizer

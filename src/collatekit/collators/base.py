@@ -6,16 +6,16 @@ from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, cast, overload
 
-from ..attention.forms import Attention, checked_form
 from ..backends import Array, Backend, Framework, collator_framework, get_backend
-from ..columns.batch import Batch, Value
-from ..columns.conventions import PadValues
-from ..columns.table import Features
 from ..hidden_state import current_state
-from ..models.choice import Request, choose_form
+from ..layout.forms import Attention, checked_form
 from ..randomness.named import Random
 from ..randomness.source import FollowsEpochs, Rng, Seeding, Source
+from ..rows.conventions import PadValues
+from ..rows.table import Features
 from ..tokenizer_protocol import Tokenizer
+from .batch import Batch, Value
+from .choice import Request, choose_form
 from .steps import Steps, length_limits
 
 if TYPE_CHECKING:

@@ -8,12 +8,12 @@ from dataclasses import KW_ONLY, dataclass
 
 import numpy as np
 
-from ..columns.batch import Batch, Value
-from ..columns.conventions import IGNORED_LABEL, LOSS_MASKS, TOKENIZER_NOTES
-from ..columns.errors import warn_once
-from ..columns.values import to_integers
+from ..errors import warn_once
 from ..randomness.named import Random
+from ..rows.conventions import IGNORED_LABEL, LOSS_MASKS, TOKENIZER_NOTES
+from ..rows.values import to_integers
 from .base import Collator
+from .batch import Batch, Value
 from .returned import goes_with_ids
 
 

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from ..backends import Array
-from ..columns.batch import Batch, Value
-from ..columns.conventions import TOKENIZER_NOTES
-from ..columns.errors import check_count, check_probability
-from ..columns.ragged import Ragged, Rows
+from ..errors import check_count, check_probability
 from ..randomness.named import Random
+from ..rows.conventions import TOKENIZER_NOTES
+from ..rows.ragged import Ragged, Rows
 from ..tokenizer_protocol import Tokenizer
+from .batch import Batch, Value
 from .causal import CausalLM
 from .returned import goes_with_ids, refuse_left_behind
 

@@ -5,11 +5,11 @@ from typing import ClassVar
 
 import numpy as np
 
-from ..columns.batch import Batch, Value
-from ..columns.conventions import IGNORED_LABEL, LOSS_MASKS, TOKENIZER_NOTES, PadValues
 from ..objectives.vocabulary import required_mask_id
 from ..randomness.named import Random
+from ..rows.conventions import IGNORED_LABEL, LOSS_MASKS, TOKENIZER_NOTES, PadValues
 from .base import Collator
+from .batch import Batch, Value
 
 _LEAST_SHARE = 0.001
 

@@ -4,11 +4,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..columns.batch import Batch, Value
-from ..columns.ragged import Ragged, Rows
-from ..columns.unpacking import take_text
+from ..layout.unpacking import take_text
 from ..randomness.named import Random
+from ..rows.ragged import Ragged, Rows
 from .base import Collator
+from .batch import Batch, Value
 from .steps import Steps
 
 _SEQUENCES = ("prompt_ids", "chosen_ids", "rejected_ids")

@@ -10,14 +10,14 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from ..backends import Array
-from ..columns.batch import Batch, Value
-from ..columns.conventions import IGNORED_LABEL, LOSS_MASKS, PadValues, usual_filler
-from ..columns.errors import bad_length, how_to_batch, unknown_filler, warn_once
-from ..columns.layout import Layout, column_bytes
-from ..columns.media import pad_later_axis
-from ..columns.ragged import Ragged
-from ..columns.stacking import stack_numbers
-from ..columns.values import Column, is_opaque, is_sequence, to_integers
+from ..errors import bad_length, how_to_batch, unknown_filler, warn_once
+from ..layout.media import pad_later_axis
+from ..layout.padded import Layout, column_bytes
+from ..rows.conventions import IGNORED_LABEL, LOSS_MASKS, PadValues, usual_filler
+from ..rows.ragged import Ragged
+from ..rows.stacking import stack_numbers
+from ..rows.values import Column, is_opaque, is_sequence, to_integers
+from .batch import Batch, Value
 
 if TYPE_CHECKING:
     from collatekit import Collator

@@ -6,15 +6,15 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ..columns.batch import Batch
-from ..columns.conventions import mask_name
-from ..columns.errors import FOR_PACKED_ROWS, bad_value
-from ..columns.layout import ExtraSize
-from ..columns.ragged import Ragged
-from ..columns.table import Features, Table
-from ..columns.unpacking import take_text
-from ..columns.values import Column, ListColumn, depth, is_sequence
+from ..errors import FOR_PACKED_ROWS, bad_value
+from ..layout.padded import ExtraSize
+from ..layout.unpacking import take_text
+from ..rows.conventions import mask_name
+from ..rows.ragged import Ragged
+from ..rows.table import Features, Table
+from ..rows.values import Column, ListColumn, depth, is_sequence
 from .base import Collator
+from .batch import Batch
 from .returned import Columns, one_for_each_example, returned_ids, stacked
 from .steps import Layouts, Steps, in_our_dtype, length_limits
 from .truncation import truncated, truncates_left

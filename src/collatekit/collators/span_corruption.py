@@ -7,12 +7,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from ..backends import Array
-from ..columns.batch import Batch, Value
-from ..columns.errors import bad_length, check_count, check_probability
-from ..columns.ragged import Ragged
+from ..errors import bad_length, check_count, check_probability
 from ..objectives.spans import corrupt_spans, noise_counts
 from ..randomness.named import Random, format_1_priorities
+from ..rows.ragged import Ragged
 from .base import Collator
+from .batch import Batch, Value
 from .truncation import truncates_left
 
 

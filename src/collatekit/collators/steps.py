@@ -5,18 +5,18 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from ..attention.forms import Form, facts_of, left_padding_inputs, needs_one_row
-from ..attention.limits import packed_inputs
 from ..backends import Array, Backend, convert_arrays, new_batch
-from ..columns.batch import Batch, Value
-from ..columns.conventions import IGNORED_LABEL, holds_ids, pad_or_eos_id, required_pad_id, usual_filler
-from ..columns.errors import check_count
-from ..columns.layout import ExtraSize, Layout, PackedLayout, pads_left, round_up
-from ..columns.media import has_position_axes, joined_media
-from ..columns.ragged import Ragged, Rows
-from ..columns.stacking import fitted
-from ..columns.table import Features, Table, deliver, read_table, warn_dropped
+from ..errors import check_count
+from ..layout.forms import Form, facts_of, left_padding_inputs, needs_one_row
+from ..layout.limits import packed_inputs
+from ..layout.media import has_position_axes, joined_media
+from ..layout.padded import ExtraSize, Layout, PackedLayout, pads_left, round_up
 from ..randomness.named import Keys, Random
+from ..rows.conventions import IGNORED_LABEL, holds_ids, pad_or_eos_id, required_pad_id, usual_filler
+from ..rows.ragged import Ragged, Rows
+from ..rows.stacking import fitted
+from ..rows.table import Features, Table, deliver, read_table, warn_dropped
+from .batch import Batch, Value
 from .returned import Columns, sort_columns, stacked, warn_of_rows_without_targets
 from .truncation import truncate_columns
 

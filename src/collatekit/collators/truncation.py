@@ -4,12 +4,12 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ..columns.batch import Batch
-from ..columns.conventions import IGNORED_LABEL
-from ..columns.errors import has_warned, warn_once
-from ..columns.media import has_media
-from ..columns.ragged import Ragged, Rows
+from ..errors import has_warned, warn_once
+from ..layout.media import has_media
+from ..rows.conventions import IGNORED_LABEL
+from ..rows.ragged import Ragged, Rows
 from ..tokenizer_protocol import Tokenizer
+from .batch import Batch
 from .returned import FIND_ALL, Columns, refuse_left_behind
 
 if TYPE_CHECKING:

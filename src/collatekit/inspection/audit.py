@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from ..backends import preserving_generators
-from ..columns.errors import check_count
-from ..columns.progress import with_progress
+from ..errors import check_count
 from ..hidden_state import rehearsal
+from ..rows.progress import with_progress
 from .block import Block
 from .checks import CHECKS, Check
 from .checks.base import Detail

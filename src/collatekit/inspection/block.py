@@ -11,9 +11,9 @@ import numpy as np
 
 from ..backends import Array
 from ..chat.turns import Turn
-from ..columns.conventions import IGNORED_LABEL
-from ..columns.ragged import Ragged, Rows
-from ..columns.unpacking import Unpacked
+from ..layout.unpacking import Unpacked
+from ..rows.conventions import IGNORED_LABEL
+from ..rows.ragged import Ragged, Rows
 from .collated import Collated, Text
 from .objective import Objective
 from .probes import Probes

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..backends import Array, to_numpy
-from ..columns.conventions import IGNORED_LABEL, mask_name
-from ..columns.stacking import stack_numbers
-from ..columns.unpacking import Unpacked, unpack_batch
+from ..layout.unpacking import Unpacked, unpack_batch
+from ..rows.conventions import IGNORED_LABEL, mask_name
+from ..rows.stacking import stack_numbers
 from .examples import padding_id, unpack_labels
 
 TARGET_NAMES = re.compile("label|^(start|end)_positions$|^margin$|^scores?$")

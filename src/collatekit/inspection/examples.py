@@ -6,11 +6,11 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from ..backends import Array, to_numpy
-from ..columns.conventions import IGNORED_LABEL, LOSS_MASKS, pad_or_eos_id
-from ..columns.datasets import read_example
-from ..columns.unpacking import Unpacked, unpack_batch
-from ..columns.values import depth, is_sequence, to_integers
+from ..layout.unpacking import Unpacked, unpack_batch
 from ..objectives.vocabulary import vocabulary_size
+from ..rows.conventions import IGNORED_LABEL, LOSS_MASKS, pad_or_eos_id
+from ..rows.datasets import read_example
+from ..rows.values import depth, is_sequence, to_integers
 from ..tokenizer_protocol import Tokenizer
 
 # Labels are the ids to predict, a class for each token, or values that do not line up with the tokens.

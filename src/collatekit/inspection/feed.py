@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 from dataclasses import dataclass
 from typing import Any
 
-from ..columns.datasets import TableRows
 from ..packing.dataset import PackedDataset
+from ..rows.datasets import TableRows
 from .copies import deep_copy, fresh, with_own_state
 
 # A `datasets.Dataset` in one of these formats gives tables, and not rows.

@@ -4,12 +4,12 @@ import collections
 
 import numpy as np
 
-from ..columns.conventions import IGNORED_LABEL
-from ..columns.shared_layout import SHORTEST_PREFIX, SharedLayout
+from ..layout.shared import SHORTEST_PREFIX, SharedLayout
 from ..models.config import uses_flash_attention
-from ..models.unpadding import handle_of
 from ..packing.dataset import PackedDataset
 from ..packing.wrappers import find_datasets
+from ..rows.conventions import IGNORED_LABEL
+from ..unpadding import handle_of
 from .block import Block
 from .checks.chats import scores_whole_chats
 from .feed import Feed

@@ -3,8 +3,8 @@
 from typing import Literal
 
 from ..backends import Array
-from ..columns.conventions import IGNORED_LABEL
 from ..data.data_collator.token_classification import DataCollatorForTokenClassification
+from ..rows.conventions import IGNORED_LABEL
 from .collated import Collated
 from .stored import columns_of, is_pair
 from .subject import Subject

@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 import numpy as np
 
 from ..backends import Array, Tensor, to_numpy
-from ..columns.conventions import IGNORED_LABEL
-from ..integrations.trainer_check import autocast_dtype
 from ..models import runner_for
 from ..models.trial import ordinary_tokens, reaches
+from ..rows.conventions import IGNORED_LABEL
+from ..trainer.fitting import autocast_dtype
 from .copies import fresh
 from .feed import Feed
 from .ranges import out_of_range

@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from ..backends import Array
-from ..columns.conventions import IGNORED_LABEL
-from ..columns.ragged import Ragged
+from ..rows.conventions import IGNORED_LABEL
+from ..rows.ragged import Ragged
 
 if TYPE_CHECKING:
     from .block import Block

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TextIO
 import numpy as np
 
 from ..backends import Array
-from ..columns.conventions import IGNORED_LABEL
+from ..rows.conventions import IGNORED_LABEL
 from ..tokenizer_protocol import Tokenizer
 from .examples import LabelKind, Shown, examples_to_show, label_kind
 from .text import counted, decoded, visible

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..backends import Array, to_numpy
-from ..columns.conventions import IGNORED_LABEL, LOSS_MASKS, mask_name
-from ..columns.datasets import read_example
-from ..columns.unpacking import unpack_batch
-from ..columns.values import depth, is_sequence
+from ..layout.unpacking import unpack_batch
+from ..rows.conventions import IGNORED_LABEL, LOSS_MASKS, mask_name
+from ..rows.datasets import read_example
+from ..rows.values import depth, is_sequence
 from .feed import ReadyBatch
 
 Row = Mapping[str, Any]

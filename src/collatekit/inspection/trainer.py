@@ -7,12 +7,12 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from ..attention.forms import FORMS, facts_of
 from ..backends import Tensor
-from ..columns.conventions import IGNORED_LABEL
-from ..integrations.trainer import EpochCallback, collator_slot
-from ..integrations.trainer_check import fit_to_trainer
+from ..layout.forms import FORMS, facts_of
 from ..models import runner_for
+from ..rows.conventions import IGNORED_LABEL
+from ..trainer.callback import EpochCallback, collator_slot
+from ..trainer.fitting import fit_to_trainer
 from .copies import copied_state, deep_copy, package_of, with_own_state
 from .feed import Feed, format_of
 

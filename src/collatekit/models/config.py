@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ..attention.forms import SLIDING, ModelFacts
+from ..layout.forms import SLIDING, ModelFacts
 
 # These settings count tokens by their place in the row, so they matter only in rows that are wider than their value.
 _BY_PLACE = ("attention_chunk_size", "index_topk", "keep_window_size")

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ..backends import Array, Tensor
-from ..columns.conventions import IGNORED_LABEL
+from ..rows.conventions import IGNORED_LABEL
 from .runner import ModelRunner
 
 Loss = Callable[[Mapping[str, Any]], Tensor | None]  # calls the model on a batch

@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ..attention.forms import Form, form_inputs, needs_one_row
 from ..backends import Array, get_backend
-from ..columns.conventions import IGNORED_LABEL
-from ..columns.layout import PackedLayout
-from ..columns.ragged import Rows
+from ..layout.forms import Form, form_inputs, needs_one_row
+from ..layout.padded import PackedLayout
 from ..objectives.vocabulary import vocabulary_size
+from ..rows.conventions import IGNORED_LABEL
+from ..rows.ragged import Rows
 from ..tokenizer_protocol import Tokenizer
 from .config import has_router_loss, reserved_ids, text_config
 

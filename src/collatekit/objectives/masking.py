@@ -5,10 +5,10 @@ from typing import NamedTuple
 import numpy as np
 
 from ..backends import Array, ArrayOps, Tensor
-from ..columns.conventions import IGNORED_LABEL
-from ..columns.errors import check_probability
-from ..columns.ragged import Rows
+from ..errors import check_probability
 from ..randomness.draws import Draws, TokenDraws
+from ..rows.conventions import IGNORED_LABEL
+from ..rows.ragged import Rows
 from .vocabulary import Vocabulary
 
 _ROUNDING = 1e-9

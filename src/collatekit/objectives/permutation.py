@@ -3,8 +3,8 @@
 import numpy as np
 
 from ..backends import Array
-from ..columns.ragged import Rows
 from ..randomness.draws import Draws
+from ..rows.ragged import Rows
 
 UNORDERED = -1
 

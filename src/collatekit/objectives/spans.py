@@ -3,7 +3,7 @@
 import numpy as np
 
 from ..backends import Array
-from ..columns.ragged import Ragged, Rows
+from ..rows.ragged import Ragged, Rows
 
 
 def noise_counts(lengths: Array, density: float, mean_span: float) -> tuple[Array, Array]:

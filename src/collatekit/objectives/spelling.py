@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..backends import Array
-from ..columns.ragged import Rows
+from ..rows.ragged import Rows
 from ..tokenizer_protocol import Tokenizer
 from .vocabulary import vocabulary_size
 from .words import previous

@@ -3,8 +3,8 @@
 import numpy as np
 
 from ..backends import Array
-from ..columns.errors import bad_length
-from ..columns.ragged import Ragged, Rows
+from ..errors import bad_length
+from ..rows.ragged import Ragged, Rows
 
 
 def previous(values: Array) -> Array:

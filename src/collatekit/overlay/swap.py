@@ -6,7 +6,7 @@ from typing import Any
 
 from _collatekit_notice import say
 
-from .._mirror.overrides import helper_modules
+from .._mirror.subclassing.overrides import helper_modules
 from ..backends import use_container
 from ..randomness.process import is_main_process
 from ..tokenization_utils_base import BatchEncoding

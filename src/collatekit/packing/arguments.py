@@ -7,7 +7,7 @@ import reprlib
 import numpy as np
 
 from ..backends import Array, to_numpy
-from ..columns.values import first_fraction
+from ..rows.values import first_fraction
 
 
 def check_seed(seed: object) -> int:

@@ -8,12 +8,12 @@ from typing import Any, TypeVar, overload
 import numpy as np
 
 from ..backends import Array
-from ..columns.arrow import ArrowColumn
-from ..columns.datasets import is_arrow_table, is_data_frame
-from ..columns.errors import check_count
-from ..columns.ragged import Rows
-from ..columns.table import all_wrapped, read_columns, sized, unwrap_single_texts
-from ..columns.values import is_sequence, to_python
+from ..errors import check_count
+from ..rows.arrow import ArrowColumn
+from ..rows.datasets import is_arrow_table, is_data_frame
+from ..rows.ragged import Rows
+from ..rows.table import all_wrapped, read_columns, sized, unwrap_single_texts
+from ..rows.values import is_sequence, to_python
 from .examples import measure_example, no_input_ids, read_tokens, token_columns, token_columns_by_lengths
 from .pieces import Overflow, PackingWarning, Pieces, check_overflow, cut_into_pieces, describe_overflow
 from .plan import EpochRows, Plan, PlanKind, check_plan

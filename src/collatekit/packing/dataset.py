@@ -10,11 +10,11 @@ from typing import Any, NamedTuple, SupportsIndex
 import numpy as np
 
 from ..backends import Array
-from ..columns.arrow import loaded
-from ..columns.errors import check_count
-from ..columns.packed_rows import SeqLengths
+from ..errors import check_count
 from ..hidden_state import hidden
 from ..randomness.source import FollowsEpochs, Source
+from ..rows.arrow import loaded
+from ..rows.packed_rows import SeqLengths
 from .arguments import check_seed, read_lengths
 from .examples import Example, absent_targets, refuse_rare_targets, token_columns
 from .pieces import Overflow, PackingWarning, TooLong, check_overflow, cut_into_pieces, describe_overflow

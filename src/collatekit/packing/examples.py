@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 
 from ..backends import Array
-from ..columns.arrow import NOT_A_LIST, loaded
-from ..columns.conventions import LOSS_MASKS, NO_WORD, POSITIONAL_FILLERS
-from ..columns.ragged import Rows
-from ..columns.reading import read_flat
-from ..columns.unpacking import unpack
-from ..columns.values import Column, depth, is_opaque, is_sequence, row_lengths, to_numbers
+from ..layout.unpacking import unpack
+from ..rows.arrow import NOT_A_LIST, loaded
+from ..rows.conventions import LOSS_MASKS, NO_WORD, POSITIONAL_FILLERS
+from ..rows.ragged import Rows
+from ..rows.reading import read_flat
+from ..rows.values import Column, depth, is_opaque, is_sequence, row_lengths, to_numbers
 
 Example = Mapping[str, Any]
 

@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple, get_args
 import numpy as np
 
 from ..backends import Array
-from ..columns.ragged import Rows
+from ..rows.ragged import Rows
 
 Overflow = Literal["error", "drop", "truncate", "split"]
 

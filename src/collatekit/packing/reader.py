@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..backends import Array
-from ..columns.arrow import LazyList, loaded
-from ..columns.ragged import Rows
+from ..rows.arrow import LazyList, loaded
+from ..rows.ragged import Rows
 from .examples import Example, has_several_examples, is_all_ones, measure_example, present_tokens, read_tokens
 
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ..backends import Array
-from ..columns.errors import check_count
+from ..errors import check_count
 from ..randomness.epoch import check_epoch
 from .arguments import check_seed, read_lengths
 from .histogram import Histogram, histogram_of, narrowed

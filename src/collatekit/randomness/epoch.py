@@ -8,7 +8,7 @@ from multiprocessing import context, heap
 
 import numpy as np
 
-from ..columns.errors import check_count, warn_once
+from ..errors import check_count, warn_once
 from .process import process_rank
 from .repeats import SLOTS, RepeatWatch
 

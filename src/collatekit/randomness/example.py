@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from ..backends import NUMPY, Array, ArrayOps, Tensor
-from ..columns.ragged import Ragged, Rows
+from ..rows.ragged import Ragged, Rows
 from .draws import Runs, TokenDraws
 from .murmur import INTEGERS, Pair, derive_key, murmur, scramble
 

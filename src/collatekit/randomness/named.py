@@ -8,8 +8,8 @@ from typing import Protocol
 import numpy as np
 
 from ..backends import NUMPY, Array, Backend
-from ..columns.ragged import Ragged
 from ..hidden_state import current_state
+from ..rows.ragged import Ragged
 from ..tokenizer_protocol import Tokenizer
 from .example import Names, RowDraws, example_keys, scrambled_names, scrambled_places
 from .murmur import murmur, scramble

@@ -3,7 +3,7 @@
 import numpy as np
 
 from ..backends import Array
-from ..columns.ragged import Ragged
+from ..rows.ragged import Ragged
 
 _NEW_BATCHES, _REPEATED_BATCHES, _COUNTERS = range(3)
 _SAMPLE = 8192

@@ -11,9 +11,9 @@ from typing import Any, Literal, NamedTuple, Self, SupportsIndex
 import numpy as np
 
 from ..backends import Array, Backend, get_backend
-from ..columns.errors import plain_number
-from ..columns.ragged import Ragged, Rows
+from ..errors import plain_number
 from ..hidden_state import CarriesHiddenState, hidden, is_rehearsal
+from ..rows.ragged import Ragged, Rows
 from ..tokenizer_protocol import Tokenizer
 from .epoch import Saved, SharedEpoch
 from .process import MAIN_PROCESS, loader_pass, stream_seed, worker_id

@@ -4,9 +4,9 @@ from collections import UserDict
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar, cast, overload
 
-from .._mirror.unpadded_columns import to_tensor
-from ..attention.forms import mend_boundaries
+from .._mirror.padding.unpadded_columns import to_tensor
 from ..backends import backend_of, get_backend, imported_backend, refuse_unregistered, register_container, use_container
+from ..layout.forms import mend_boundaries
 from .alignment import Alignment
 from .enums import TensorType
 

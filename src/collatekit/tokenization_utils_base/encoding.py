@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from .._mirror.pad_request import NO_LIMIT, PaddingStrategy, pad_request
+from .._mirror.padding.request import NO_LIMIT, PaddingStrategy, pad_request
 from .enums import TruncationStrategy
 
 # Each output column, by the attribute of an `Encoding` that holds it.

@@ -1,6 +1,6 @@
 """String enums, so that their members equal those of transformers' own."""
 
-from .._mirror.pad_request import PaddingStrategy, StringEnum
+from .._mirror.padding.request import PaddingStrategy, StringEnum
 
 __all__ = ["PaddingStrategy", "TensorType", "TruncationStrategy"]
 

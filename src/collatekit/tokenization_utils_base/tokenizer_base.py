@@ -4,13 +4,13 @@ from typing import TYPE_CHECKING, Any, Generic, TypeAlias, TypeVar, cast
 
 from tokenizers import AddedToken
 
-from .._mirror.overrides import stock
-from .._mirror.pad_lists import pad_example
-from .._mirror.pad_request import PaddingStrategy, PadRequest, pad_request
-from .._mirror.pad_request import padding_strategy as as_strategy
-from .._mirror.tokenizer_padding import pad
-from ..columns.conventions import PadValues
-from ..columns.table import Features
+from .._mirror.padding.lists import pad_example
+from .._mirror.padding.request import PaddingStrategy, PadRequest, pad_request
+from .._mirror.padding.request import padding_strategy as as_strategy
+from .._mirror.padding.routes import pad
+from .._mirror.subclassing.overrides import stock
+from ..rows.conventions import PadValues
+from ..rows.table import Features
 from ..tokenizer_protocol import Tokenizer
 from .batch_encoding import BatchEncoding
 from .enums import TensorType

@@ -8,9 +8,9 @@ from typing import Any, Self, TypeAlias, cast, overload
 
 from tokenizers import Tokenizer
 
-from .._mirror.pad_request import PaddingStrategy
-from ..columns.layout import check_size
-from ..columns.values import to_python
+from .._mirror.padding.request import PaddingStrategy
+from ..layout.padded import check_size
+from ..rows.values import to_python
 from .batch_encoding import BatchEncoding
 from .encoding import ATTRIBUTES, as_batch, configure
 from .enums import TensorType, TruncationStrategy

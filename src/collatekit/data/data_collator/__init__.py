@@ -2,10 +2,10 @@
 
 import sys
 
-from ..._mirror.bare_rows import _numpy_collate_batch, _tf_collate_batch, _torch_collate_batch
 from ..._mirror.calls import DataCollator, DataCollatorMixin, InputDataClass
-from ..._mirror.overrides import helper_modules
-from ..._mirror.tokenizer_padding import pad_without_fast_tokenizer_warning
+from ..._mirror.padding.bare_rows import _numpy_collate_batch, _tf_collate_batch, _torch_collate_batch
+from ..._mirror.padding.routes import pad_without_fast_tokenizer_warning
+from ..._mirror.subclassing.overrides import helper_modules
 from .causal import DataCollatorForCausalLM
 from .default import (
     DefaultDataCollator,

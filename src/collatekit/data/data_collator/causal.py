@@ -6,23 +6,23 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ..._mirror.column_padding import Padder
 from ..._mirror.dtypes import for_backend, is_literal
-from ..._mirror.overrides import stock
+from ..._mirror.padding.columns import Padder
+from ..._mirror.padding.unpadded_columns import per_example_columns
 from ..._mirror.released import ReleasedCollator, ReleasedSteps
-from ..._mirror.unpadded_columns import per_example_columns
+from ..._mirror.subclassing.overrides import stock
 from ...backends import Backend
+from ...collators.batch import Batch, Value
 from ...collators.causal import CausalLM
 from ...collators.returned import Columns, refuse_left_behind
 from ...collators.steps import in_our_dtype, length_limits
-from ...columns.batch import Batch, Value
-from ...columns.conventions import LABEL_COLUMNS, LOSS_MASKS, TOKENIZER_NOTES, holds_ids, pad_or_eos_id, usual_filler
-from ...columns.layout import Layout
-from ...columns.square_masks import padded_squares
-from ...columns.stacking import fitted
-from ...columns.table import Features, all_none
-from ...columns.unpacking import take_square_masks
-from ...columns.values import Column
+from ...layout.padded import Layout
+from ...layout.square_masks import padded_squares
+from ...layout.unpacking import take_square_masks
+from ...rows.conventions import LABEL_COLUMNS, LOSS_MASKS, TOKENIZER_NOTES, holds_ids, pad_or_eos_id, usual_filler
+from ...rows.stacking import fitted
+from ...rows.table import Features, all_none
+from ...rows.values import Column
 
 if TYPE_CHECKING:
     from collatekit import BatchEncoding

@@ -6,20 +6,20 @@ from typing import Any
 import numpy as np
 
 from ..._mirror.calls import DataCollatorMixin
-from ..._mirror.overrides import replacement, stock
-from ..._mirror.unpadded_columns import (
+from ..._mirror.padding.unpadded_columns import (
     single_values_as_numbers,
     stack_column,
     stack_like_torch,
     stack_loosely,
     stack_natively,
 )
+from ..._mirror.subclassing.overrides import replacement, stock
 from ...backends import NUMPY, Backend, backend_of, collator_framework, get_backend, to_numpy
-from ...columns.conventions import LABEL_COLUMNS
-from ...columns.packed_rows import refuse_planned_rows
-from ...columns.stacking import fits, fitted, stack_numbers
-from ...columns.table import Features, all_none, deliver, read_features, warn_dropped
-from ...columns.values import PYTHON_NUMBERS, Column, first_fraction, first_leaf, is_opaque, is_sequence, row_lengths
+from ...rows.conventions import LABEL_COLUMNS
+from ...rows.packed_rows import refuse_planned_rows
+from ...rows.stacking import fits, fitted, stack_numbers
+from ...rows.table import Features, all_none, deliver, read_features, warn_dropped
+from ...rows.values import PYTHON_NUMBERS, Column, first_fraction, first_leaf, is_opaque, is_sequence, row_lengths
 
 _FIX = "This collator does not pad. Use DataCollatorWithPadding, or pad while tokenizing."
 

@@ -7,15 +7,15 @@ import numpy as np
 
 from ..._mirror.calls import check_for_packed_rows
 from ..._mirror.dtypes import for_backend
-from ..._mirror.overrides import stock
-from ...attention.forms import boundaries
+from ..._mirror.subclassing.overrides import stock
 from ...backends import Array, collator_framework, convert_arrays, get_backend
-from ...columns.errors import nothing_to_pack, plain_number
-from ...columns.ragged import Rows
-from ...columns.reading import check_aligned, read_integers
-from ...columns.stacking import stack_numbers
-from ...columns.table import Features, read_table
-from ...columns.values import Column, is_sequence
+from ...errors import nothing_to_pack, plain_number
+from ...layout.forms import boundaries
+from ...rows.ragged import Rows
+from ...rows.reading import check_aligned, read_integers
+from ...rows.stacking import stack_numbers
+from ...rows.table import Features, read_table
+from ...rows.values import Column, is_sequence
 from .default import DefaultDataCollator
 
 

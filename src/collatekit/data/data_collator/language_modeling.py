@@ -7,22 +7,22 @@ from typing import TYPE_CHECKING, Any, ClassVar, cast
 import numpy as np
 
 from ..._mirror.calls import Batched, on_device_of_rows
-from ..._mirror.grid import Grid, write_back
-from ..._mirror.masked_batch import WORD_GUIDES, apply_label_filler, labels_by_pad_id, padded_batch
-from ..._mirror.masking import Masking, needs_mlm, widen_to_words, words_from_offsets
-from ..._mirror.options import added, mirrored, settings_of
-from ..._mirror.overrides import is_stock_class
-from ..._mirror.packed_masking import PackedBatch, ask_model, comes_packed
-from ..._mirror.seeded import SeededCollator, StreamDraws
-from ..._mirror.tokenizer_padding import pads_on_left
-from ...attention.forms import Attention, checked_form, left_padding_inputs
+from ..._mirror.masking.by_settings import Masking, needs_mlm, widen_to_words, words_from_offsets
+from ..._mirror.masking.grid import Grid, write_back
+from ..._mirror.masking.packed import PackedBatch, ask_model, comes_packed
+from ..._mirror.masking.reading import WORD_GUIDES, apply_label_filler, labels_by_pad_id, padded_batch
+from ..._mirror.masking.seeded import SeededCollator, StreamDraws
+from ..._mirror.padding.routes import pads_on_left
+from ..._mirror.subclassing.options import added, mirrored, settings_of
+from ..._mirror.subclassing.overrides import is_stock_class
 from ...backends import NUMPY, Backend, Tensor, get_backend
-from ...columns.conventions import PadValues
-from ...columns.table import Features, deliver, read_table
 from ...hidden_state import hidden
+from ...layout.forms import Attention, checked_form, left_padding_inputs
 from ...objectives.masking import Rates, corrupt
 from ...objectives.vocabulary import Vocabulary, is_special, required_mask_token, special_runs
 from ...randomness.source import Rng, Source
+from ...rows.conventions import PadValues
+from ...rows.table import Features, deliver, read_table
 from ...tokenization_utils_base.batch_encoding import BatchEncoding
 from ...tokenizer_protocol import Tokenizer
 

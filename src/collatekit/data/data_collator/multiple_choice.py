@@ -4,16 +4,16 @@ from itertools import chain
 from typing import TYPE_CHECKING, Any
 
 from ..._mirror.calls import AnyFrameworkCollator, Batched
-from ..._mirror.options import added, mirrored
-from ..._mirror.tokenizer_padding import pad_with, padding_settings, required_layout
-from ..._mirror.unpadded_columns import single_values_as_numbers, stack_column
+from ..._mirror.padding.routes import pad_with, padding_settings, required_layout
+from ..._mirror.padding.unpadded_columns import single_values_as_numbers, stack_column
+from ..._mirror.subclassing.options import added, mirrored
 from ...backends import Backend, to_numpy
-from ...columns.conventions import PadValues
-from ...columns.errors import bad_value
-from ...columns.layout import ExtraSize
-from ...columns.stacking import fitted, stack_numbers
-from ...columns.table import Features, Table, all_none, deliver, read_features
-from ...columns.values import Column, depth, is_opaque, is_sequence, row_lengths, to_integers
+from ...errors import bad_value
+from ...layout.padded import ExtraSize
+from ...rows.conventions import PadValues
+from ...rows.stacking import fitted, stack_numbers
+from ...rows.table import Features, Table, all_none, deliver, read_features
+from ...rows.values import Column, depth, is_opaque, is_sequence, row_lengths, to_integers
 from ...tokenization_utils_base import PaddingStrategy
 from ...tokenizer_protocol import Tokenizer
 

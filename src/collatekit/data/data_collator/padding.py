@@ -3,23 +3,23 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any, cast
 
 from ..._mirror.calls import Batched, main_input
-from ..._mirror.options import HasAddedOptions, added, mirrored, settings_of
-from ..._mirror.tokenizer_padding import (
+from ..._mirror.padding.routes import (
     call_own_pad,
     has_stock_pad,
     label_filler,
     pad_by_options,
     padding_settings,
 )
+from ..._mirror.subclassing.options import HasAddedOptions, added, mirrored, settings_of
 from ...backends import get_backend
-from ...columns.conventions import IGNORED_LABEL, PadValues
-from ...columns.layout import ExtraSize, Layout
-from ...columns.media import joined_media
-from ...columns.ragged import Ragged
-from ...columns.reading import read_integers
-from ...columns.stacking import fitted
-from ...columns.table import Features, deliver, read_table
-from ...columns.values import Column, depth, is_sequence, row_lengths
+from ...layout.media import joined_media
+from ...layout.padded import ExtraSize, Layout
+from ...rows.conventions import IGNORED_LABEL, PadValues
+from ...rows.ragged import Ragged
+from ...rows.reading import read_integers
+from ...rows.stacking import fitted
+from ...rows.table import Features, deliver, read_table
+from ...rows.values import Column, depth, is_sequence, row_lengths
 from ...tokenization_utils_base import PaddingStrategy
 from ...tokenization_utils_base.batch_encoding import BatchEncoding
 from ...tokenizer_protocol import CanPad

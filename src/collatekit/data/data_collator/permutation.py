@@ -6,20 +6,20 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ..._mirror.calls import Batched, on_device_of_rows
-from ..._mirror.grid import Grid, write_back
-from ..._mirror.masked_batch import ids_grid
-from ..._mirror.options import added, mirrored
-from ..._mirror.seeded import Drawing, SeededCollator, StreamDraws
+from ..._mirror.masking.grid import Grid, write_back
+from ..._mirror.masking.reading import ids_grid
+from ..._mirror.masking.seeded import Drawing, SeededCollator, StreamDraws
+from ..._mirror.subclassing.options import added, mirrored
 from ...backends import NUMPY, Array, Backend, Tensor, get_backend
-from ...columns.conventions import IGNORED_LABEL
-from ...columns.errors import check_count, check_probability
-from ...columns.layout import check_size, round_up
-from ...columns.table import Features, deliver, read_table
-from ...columns.values import row_lengths
+from ...errors import check_count, check_probability
+from ...layout.padded import check_size, round_up
 from ...objectives.permutation import UNORDERED, draw_ranks, draw_spans, identity_mapping, permutation_mask
 from ...objectives.vocabulary import required_mask_id
 from ...randomness.draws import Draws
 from ...randomness.source import Rng
+from ...rows.conventions import IGNORED_LABEL
+from ...rows.table import Features, deliver, read_table
+from ...rows.values import row_lengths
 from ...tokenizer_protocol import Tokenizer
 
 _OUTPUTS = ("input_ids", "perm_mask", "target_mapping", "labels")

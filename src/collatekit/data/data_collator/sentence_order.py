@@ -5,17 +5,17 @@ import numpy as np
 
 from ..._mirror.calls import Batched
 from ..._mirror.dtypes import for_backend
-from ..._mirror.grid import Examples, Grid, write_back
-from ..._mirror.masked_batch import ids_grid
-from ..._mirror.masking import Masking
-from ..._mirror.options import settings_of
-from ..._mirror.overrides import is_stock, stock
+from ..._mirror.masking.by_settings import Masking
+from ..._mirror.masking.grid import Examples, Grid, write_back
+from ..._mirror.masking.reading import ids_grid
+from ..._mirror.subclassing.options import settings_of
+from ..._mirror.subclassing.overrides import is_stock, stock
 from ...backends import NUMPY, Array, Backend, Tensor, backend_of
-from ...columns.conventions import IGNORED_LABEL
-from ...columns.reading import check_aligned, read_integers
-from ...columns.stacking import stack_numbers
-from ...columns.table import Features, deliver, read_table
-from ...columns.values import to_integers
+from ...rows.conventions import IGNORED_LABEL
+from ...rows.reading import check_aligned, read_integers
+from ...rows.stacking import stack_numbers
+from ...rows.table import Features, deliver, read_table
+from ...rows.values import to_integers
 from ...tokenization_utils_base.batch_encoding import BatchEncoding
 from .language_modeling import DataCollatorForLanguageModeling
 

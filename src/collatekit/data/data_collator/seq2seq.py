@@ -3,19 +3,19 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any, cast
 
 from ..._mirror.calls import main_input
-from ..._mirror.column_padding import Padder
 from ..._mirror.dtypes import for_backend
-from ..._mirror.options import HasAddedOptions, added, mirrored, settings_of
-from ..._mirror.pad_request import padding_strategy
-from ..._mirror.tokenizer_padding import label_filler, pad_by_options, pads_on_left
+from ..._mirror.padding.columns import Padder
+from ..._mirror.padding.request import padding_strategy
+from ..._mirror.padding.routes import label_filler, pad_by_options, pads_on_left
+from ..._mirror.subclassing.options import HasAddedOptions, added, mirrored, settings_of
 from ...backends import Array, Backend, Tensor, get_backend, imported_backend, to_numpy
-from ...columns.conventions import PadValues
-from ...columns.errors import check_count
-from ...columns.layout import ExtraSize, Layout, round_up
-from ...columns.reading import read_flat
-from ...columns.stacking import stack_numbers
-from ...columns.table import Features, Table, deliver, read_table
-from ...columns.values import Column, row_lengths, to_integers
+from ...errors import check_count
+from ...layout.padded import ExtraSize, Layout, round_up
+from ...rows.conventions import PadValues
+from ...rows.reading import read_flat
+from ...rows.stacking import stack_numbers
+from ...rows.table import Features, Table, deliver, read_table
+from ...rows.values import Column, row_lengths, to_integers
 from ...tokenization_utils_base import PaddingStrategy
 from ...tokenization_utils_base.batch_encoding import BatchEncoding
 from ...tokenizer_protocol import Tokenizer

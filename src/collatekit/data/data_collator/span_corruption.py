@@ -4,12 +4,12 @@ import contextlib
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from ..._mirror.overrides import stock
+from ..._mirror.masking.seeded import Drawing, SeededCollator
 from ..._mirror.released import ReleasedCollator, ReleasedSteps
-from ..._mirror.seeded import Drawing, SeededCollator
+from ..._mirror.subclassing.overrides import stock
 from ...backends import Backend
 from ...collators.span_corruption import SpanCorruption
-from ...columns.table import Features
+from ...rows.table import Features
 
 if TYPE_CHECKING:
     from collatekit import BatchEncoding

@@ -6,17 +6,17 @@ import numpy as np
 
 from ..._mirror.calls import AnyFrameworkCollator, Batched
 from ..._mirror.dtypes import for_backend
-from ..._mirror.options import added, mirrored, settings_of
-from ..._mirror.tokenizer_padding import label_filler, pad_with, padding_settings, required_layout
+from ..._mirror.padding.routes import label_filler, pad_with, padding_settings, required_layout
+from ..._mirror.subclassing.options import added, mirrored, settings_of
 from ...backends import Array, Backend
-from ...columns.conventions import PadValues
-from ...columns.errors import bad_length, warn_once
-from ...columns.layout import ExtraSize, Layout
-from ...columns.ragged import Ragged
-from ...columns.reading import check_aligned, read_flat, read_integers
-from ...columns.table import Features, Table, deliver, read_table
-from ...columns.values import to_integers
+from ...errors import bad_length, warn_once
+from ...layout.padded import ExtraSize, Layout
 from ...objectives.words import label_tokens
+from ...rows.conventions import PadValues
+from ...rows.ragged import Ragged
+from ...rows.reading import check_aligned, read_flat, read_integers
+from ...rows.table import Features, Table, deliver, read_table
+from ...rows.values import to_integers
 from ...tokenization_utils_base import PaddingStrategy
 from ...tokenization_utils_base.batch_encoding import BatchEncoding
 from ...tokenizer_protocol import Tokenizer

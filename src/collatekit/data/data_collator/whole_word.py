@@ -4,21 +4,21 @@ import warnings
 import numpy as np
 
 from ..._mirror.calls import Batched, on_device_of_rows
-from ..._mirror.grid import Grid, write_back
-from ..._mirror.masked_batch import WORD_GUIDES, ids_grid
-from ..._mirror.masking import Masking
-from ..._mirror.options import settings_of
-from ..._mirror.overrides import is_stock, stock
-from ..._mirror.seeded import StreamDraws
+from ..._mirror.masking.by_settings import Masking
+from ..._mirror.masking.grid import Grid, write_back
+from ..._mirror.masking.reading import WORD_GUIDES, ids_grid
+from ..._mirror.masking.seeded import StreamDraws
+from ..._mirror.subclassing.options import settings_of
+from ..._mirror.subclassing.overrides import is_stock, stock
 from ...backends import NUMPY, Array, Backend, Tensor, get_backend, to_numpy
-from ...columns.errors import warn_once
-from ...columns.layout import Layout
-from ...columns.ragged import Ragged, Rows
-from ...columns.table import Features, deliver, read_table
+from ...errors import warn_once
+from ...layout.padded import Layout
 from ...objectives.masking import fill_budget, spread_over_words
 from ...objectives.spelling import spelling_of
 from ...objectives.vocabulary import Vocabulary
 from ...randomness.draws import Draws, Runs
+from ...rows.ragged import Ragged, Rows
+from ...rows.table import Features, deliver, read_table
 from .language_modeling import DataCollatorForLanguageModeling
 
 MAX_TARGETS = 512

@@ -6,10 +6,10 @@ from collections.abc import Iterator
 import numpy as np
 
 from ...backends import Array, to_numpy
-from ...columns.conventions import IGNORED_LABEL
-from ...columns.ragged import Rows
 from ...packing.dataset import PackedDataset, PieceOfExample
 from ...packing.wrappers import SPLIT_BEFORE_PACKING, find_datasets
+from ...rows.conventions import IGNORED_LABEL
+from ...rows.ragged import Rows
 from ..block import Block, any_of, token_at
 from ..stored import length_of, targets_of, without_padding
 from .base import Detail, Found, check

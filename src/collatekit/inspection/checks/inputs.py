@@ -3,8 +3,8 @@
 import numpy as np
 
 from ...backends import Array
-from ...columns.conventions import LOSS_MASKS
-from ...columns.ragged import Ragged
+from ...rows.conventions import LOSS_MASKS
+from ...rows.ragged import Ragged
 from ..block import Block, among, any_of, token_at
 from ..ranges import out_of_range
 from ..text import decoded

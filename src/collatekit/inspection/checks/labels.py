@@ -4,7 +4,7 @@ import numpy as np
 
 from ...backends import Array, to_numpy
 from ...collators.base import Collator
-from ...columns.conventions import IGNORED_LABEL, LOSS_MASKS
+from ...rows.conventions import IGNORED_LABEL, LOSS_MASKS
 from ..block import Block, among, any_of, token_at
 from ..collated import TARGET_NAMES
 from ..probes import CannotCheck

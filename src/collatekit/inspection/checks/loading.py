@@ -5,9 +5,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from ...backends import preserving_generators, to_numpy
-from ...columns.conventions import LOSS_MASKS
-from ...columns.values import is_sequence, to_python
 from ...hidden_state import rehearsal
+from ...rows.conventions import LOSS_MASKS
+from ...rows.values import is_sequence, to_python
 from ..copies import fresh
 from ..feed import Feed
 from ..probes import is_out_of_memory

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from ...backends import Array, to_numpy
-from ...columns.conventions import IGNORED_LABEL
-from ...columns.unpacking import unpack_batch
-from ...columns.values import first_leaf, is_sequence
+from ...layout.unpacking import unpack_batch
 from ...models.config import text_config, uses_flash_attention
 from ...models.trial import reaches
+from ...rows.conventions import IGNORED_LABEL
+from ...rows.values import first_leaf, is_sequence
 from ..block import Block, among
 from ..examples import padding_id
 from ..objective import predicts_next

@@ -3,7 +3,7 @@
 import numpy as np
 
 from ...backends import Array
-from ...columns.conventions import IGNORED_LABEL
+from ...rows.conventions import IGNORED_LABEL
 from ..block import Block, any_of, runs_at_ends, token_at
 from ..probes import CannotCheck
 from .base import Detail, Found, check

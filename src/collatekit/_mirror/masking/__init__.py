@@ -1,0 +1,1 @@
+"""Masking as upstream does it, with its order of random draws."""

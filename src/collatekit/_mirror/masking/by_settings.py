@@ -1,0 +1,145 @@
+"""Masking a grid by the settings of a language-modeling collator."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from ...backends import NUMPY, Array, Backend, Tensor, backend_of, convert_arrays, to_numpy
+from ...errors import check_count
+from ...objectives.masking import Rates, corrupt, select_words
+from ...objectives.spelling import spelling_of
+from ...objectives.vocabulary import Vocabulary, is_special
+from ...objectives.words import joined_by_offsets, joined_by_word_ids, word_starts
+from ...randomness.draws import Draws
+from ...randomness.epoch import check_epoch
+from ...randomness.example import ExampleDraws
+from ...rows.conventions import NO_WORD
+from ...rows.ragged import Rows
+from ...rows.values import to_numbers, to_python
+from ..subclassing.overrides import accepted, is_stock
+from .grid import Examples, Grid, write_back
+from .seeded import Drawing, Override
+
+if TYPE_CHECKING:
+    from collatekit import DataCollatorForLanguageModeling
+
+_WORD_HELPERS = ("_calc_word_ids_and_prob_mask", "_whole_word_mask")  # A subclass may override these.
+
+
+class Masking(Drawing["DataCollatorForLanguageModeling"]):
+    """One call of a masking collator: its checked settings, and the steps that use them."""
+
+    def __init__(self, collator: "DataCollatorForLanguageModeling") -> None:
+        super().__init__(collator)
+        self.min_masked = check_count("min_masked", self.settings.min_masked, least=0)
+        for name in () if collator.mlm else ("min_masked", "padding_free"):
+            if getattr(self.settings, name):
+                raise needs_mlm(name)
+
+    def rates(self) -> Rates:
+        collator = self.collator
+        # Programs set mask_replace_prob to 1 after construction, and leave random_replace_prob as it was.
+        swap = 0 if collator.mask_replace_prob == 1 else collator.random_replace_prob
+        return Rates.checked(collator.mlm_probability, collator.mask_replace_prob, swap)
+
+    def mask(
+        self, grid: Grid, backend: Backend, special: Tensor | None, vocabulary: Vocabulary | None = None
+    ) -> tuple[Array, Array]:
+        rates, vocabulary = self.rates(), vocabulary or Vocabulary.of(self.tokenizer)
+        if vocabulary.size >= 2 ** (8 * grid.ids.itemsize - 1):  # The dtype cannot hold every token id.
+            grid = grid._replace(ids=grid.ids.astype(np.int64))
+        examples = self.examples(grid)
+        ordinary = ~examples.special(special, vocabulary.special)
+        if "input_ids" in (self.settings.pad_values or ()) and grid.filled is not None:
+            ordinary &= examples.gather(grid.filled)  # That filler need not be a special token.
+        words = self.collator.whole_word_mask
+        with_helpers = words and grid.offset_mapping is not None and not self.by_example
+        with_helpers = with_helpers and not all(is_stock(self.collator, name) for name in _WORD_HELPERS)
+        starts = self.word_starts(examples, ordinary) if words and not with_helpers else None
+        with self.draws(backend, examples) as draws:
+            if with_helpers:
+                selected = self._select_with_helpers(draws, grid, ordinary, rates.select, backend)
+            else:
+                selected = select_words(draws, examples.rows, ordinary, starts, rates.select, self.min_masked)
+            return examples.masked(draws, selected, rates, vocabulary)
+
+    def mask_for_call(
+        self, grid: Grid, backend: Backend, special: Tensor | None, override: Override | None
+    ) -> tuple[Tensor, Tensor]:
+        # Upstream's TensorFlow path masks in int64, and torch's losses need int64.
+        if grid.ids.dtype != np.int64 and backend.name in ("pt", "tf"):
+            grid = grid._replace(ids=grid.ids.astype(np.int64))
+        return self.mask(grid, backend, special) if override is None else self.mask_with(*override, grid, special)
+
+    def word_starts(self, examples: Examples, ordinary: Array) -> Array:
+        grid = examples.grid
+        if grid.offset_mapping is not None and not examples.tokens_only:
+            return word_starts(joined_by_offsets(examples.gather(grid.offset_mapping)), ordinary, examples.rows)
+        if grid.word_ids is not None:
+            joined = joined_by_word_ids(examples.gather(grid.word_ids))
+        else:
+            joined = spelling_of(self.tokenizer).joined(examples.ids, examples.rows, ordinary)
+        if grid.chinese_ref is not None:
+            joined |= examples.gather(grid.chinese_ref)
+        return word_starts(joined, ordinary, examples.rows)
+
+    def _select_with_helpers(self, draws: Draws, grid: Grid, ordinary: Array, chance: float, backend: Backend) -> Array:
+        special = (~ordinary).reshape(grid.ids.shape).astype(np.int64)
+        words, barred = self.collator._calc_word_ids_and_prob_mask(np.asarray(grid.offset_mapping), special)
+        chosen = draws.select(np.asarray(barred) == 0, chance)
+        return np.asarray(self.collator._whole_word_mask(words, backend.on_host(chosen)), bool).reshape(-1)
+
+    def mask_with(self, method: Callable[..., Any], backend: Backend, grid: Grid, special: Tensor | None) -> Any:
+        """Call a subclass's own `*_mask_tokens` as upstream does."""
+        keywords = {"special_tokens_mask": special, "offset_mapping": grid.offset_mapping}
+        if backend.name == "tf":
+            marks = Examples(grid, self.tokenizer, tokens_only=False).special(special).reshape(grid.ids.shape)
+            size, mask_id, _ = Vocabulary.of(self.tokenizer)
+            keywords = {"special_tokens_mask": marks, "vocab_size": size, "mask_token_id": mask_id}
+        with grid.in_progress(), self.generator(backend):
+            return method(backend.from_numpy(grid.ids), **convert_arrays(accepted(method, **keywords), backend))
+
+    def mask_tensor(
+        self, backend: Backend, inputs: Tensor, special: Tensor | None, offsets: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        grid = Grid.of(inputs)
+        if offsets is not None and self.collator.whole_word_mask:
+            grid = grid._replace(offset_mapping=to_numpy(offsets).reshape(*grid.ids.shape, 2))
+        return write_back(backend, inputs, *self.mask(grid, backend, special))
+
+    def mask_padded(self, input_ids: Tensor, attention_mask: Tensor, epoch: Any) -> tuple[Tensor, Tensor]:
+        """The work of `collator.mask`. It stays in the arrays' framework, so that a graph can trace it."""
+        backend = backend_of(input_ids)
+        if backend is None:
+            backend, input_ids = NUMPY, to_numbers("input_ids", 0, input_ids)
+        if "int" not in str(input_ids.dtype):
+            raise ValueError(f"Column 'input_ids' has the dtype {input_ids.dtype}. Pass integer token ids.")
+        if backend is NUMPY or backend_of(epoch) is not backend:  # A traced tensor has no value to check yet.
+            epoch = check_epoch(to_python(epoch))
+        ops, vocabulary, pad_id = backend.ops, Vocabulary.of(self.tokenizer), self.tokenizer.pad_token_id
+        ids, rates = ops.token_ids(input_ids), self.rates()
+        real = ids == ids if pad_id is None else ids != pad_id
+        if attention_mask is not None:
+            real = real & (ops.cast_like(attention_mask, ids) != 0)
+        draws = ExampleDraws.for_padded(ops, self.seed or 0, epoch, ids, real)
+        selected = draws.select(real & ~is_special(ids, vocabulary.special), rates.select)
+        return corrupt(ops, draws, ids, selected, rates, vocabulary)
+
+
+def needs_mlm(option: str) -> ValueError:
+    return ValueError(f"{option} needs mlm=True. For a causal model, use DataCollatorForCausalLM.")
+
+
+def words_from_offsets(offsets: Array, special_tokens_mask: Array) -> tuple[Array, Array]:
+    """Each token's word, counted from 1 in each row, and the tokens that start none."""
+    ordinary = special_tokens_mask == 0
+    rows = Rows([ordinary.shape[1]] * len(ordinary))
+    starts = word_starts(joined_by_offsets(offsets.reshape(-1, 2)), ordinary.ravel(), rows).reshape(ordinary.shape)
+    return np.where(ordinary, starts.cumsum(1), NO_WORD), ~starts
+
+
+def widen_to_words(word_ids: Array, mask: Any) -> Array:
+    """Every token of a word that has a token in `mask`."""
+    rows = zip(word_ids, to_numpy(mask).astype(bool), strict=True)
+    return np.array([np.isin(words, words[chosen]) & (words != NO_WORD) for words, chosen in rows])

@@ -1,0 +1,175 @@
+"""Upstream's `generator`, `get_generator` and `create_rng`, and upstream's order of random draws."""
+
+import contextlib
+import os
+from collections.abc import Callable, Iterator
+from typing import Any, Generic, SupportsIndex, TypeVar
+
+import numpy as np
+
+from ...backends import NUMPY, Array, Backend, Stream, Tensor, collator_framework, get_backend
+from ...errors import plain_number
+from ...hidden_state import current_state, hidden, is_rehearsal
+from ...randomness.draws import Draws, Runs, TokenDraws
+from ...randomness.epoch import SharedEpoch
+from ...randomness.example import RowDraws
+from ...randomness.source import FollowsEpochs, Rng, Seeding, Source
+from ...rows.ragged import Ragged
+from ...tokenizer_protocol import Tokenizer
+from ..calls import METHOD_PREFIXES, AnyFrameworkCollator
+from ..subclassing.options import settings_of
+from ..subclassing.overrides import accepted, is_stock
+from .grid import Examples, Grid
+
+
+class SeededCollator(AnyFrameworkCollator, FollowsEpochs):
+    tokenizer: Tokenizer
+    seed: int | None = None
+    rng: Rng = "stream"
+    id_column: str | None = None
+    generator: Any = None  # It may belong to any framework.
+    _generator_pid: int | None = None  # Subclasses that copy upstream's `torch_call` read this.
+
+    def get_generator(self, seed: int, return_tensors: str | None = None) -> Any:
+        """Return a new generator with this `seed`, for the framework `return_tensors`. JAX uses NumPy's generator."""
+        stream = get_backend(collator_framework(return_tensors or self.return_tensors)).stream
+        return stream.new_generator(plain_number(seed))
+
+    def create_rng(self, return_tensors: str | None = None) -> None:
+        """Start the random stream of this epoch, worker and rank in `generator`, for the framework `return_tensors`."""
+        seed, source = settings_of(self).seed, hidden(self, Source)
+        if seed is not None:
+            backend = get_backend(collator_framework(return_tensors or self.return_tensors))
+            keywords = accepted(self.get_generator, return_tensors=backend.name)
+            self.generator = self.get_generator(source.stream_seed(plain_number(seed)), **keywords)
+            self._generator_pid = os.getpid()
+            source.start(backend, self.generator)
+
+    def __getstate__(self) -> dict[str, object]:
+        """Without the seed's generator, which the random source stores in a form that is the same in every run."""
+        state = vars(self).copy()
+        if self._generator_pid is not None and settings_of(self).seed is not None:
+            state.update(generator=None, _generator_pid=None)
+        return state
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[Any, ...]:
+        hidden(self, Source).generator = getattr(self, "generator", None)  # The program may have replaced it.
+        return super().__reduce_ex__(protocol)
+
+    def __setstate__(self, state: Any) -> None:
+        source = hidden(self, Source)
+        if isinstance(state, dict) and isinstance(state.get("_epoch"), SharedEpoch):  # A pickle of 0.1.0.
+            state = dict(state)
+            source.epoch = state.pop("_epoch")
+            if "_stream" in state:
+                source.resume(state.pop("_stream"))
+        super().__setstate__(state)
+        if source.generator is not None:
+            self.generator, self._generator_pid = source.generator, os.getpid()
+
+
+Override = tuple[Callable[..., Any], Backend]
+_Collator = TypeVar("_Collator", bound=SeededCollator)
+
+
+class Drawing(Generic[_Collator]):
+    """The random draws of one call. It is a separate object because a collator's private names belong to subclasses."""
+
+    def __init__(self, collator: _Collator) -> None:
+        self.collator, self.settings = collator, settings_of(collator)
+        self.tokenizer: Tokenizer = collator.tokenizer
+        self.seed, self.by_example, self.id_column = Seeding.checked(
+            self.settings.seed, self.settings.rng, self.settings.id_column
+        )
+
+    @contextlib.contextmanager
+    def generator(self, backend: Backend) -> Iterator[object]:
+        """The generator to draw from, or `None` for the global one."""
+        collator = self.collator
+        if self.by_example:
+            yield None
+        elif is_rehearsal():
+            with current_state(collator, Source).stream(backend, self.seed) as generator:
+                yield generator
+        elif self.seed is None:
+            yield self.settings.generator
+        else:
+            source = hidden(collator, Source)
+            with Source.lock:
+                source.generator = collator.generator
+                if source.needs_start(backend):
+                    collator.create_rng(**accepted(collator.create_rng, return_tensors=backend.name))
+                    source.start(backend, collator.generator)
+                yield collator.generator
+
+    @contextlib.contextmanager
+    def draws(self, backend: Backend, examples: Examples, watch: bool = True) -> Iterator[Draws]:
+        """The draws for these examples. Pass `watch=False` for a batch's second use, which would look like a repeat."""
+        ids = Ragged(examples.ids, examples.rows)
+        if self.by_example:
+            source = current_state(self.collator, Source)
+            draws = RowDraws(self.seed or 0, source.epoch.value, ids, examples.grid.names)
+            if watch:
+                source.watch_examples(draws.keys, ids.rows)
+            yield draws
+        else:
+            if watch and self.seed is not None:
+                current_state(self.collator, Source).watch_stream(ids, self.tokenizer)
+            with self.generator(backend) as generator:
+                yield self.stream_draws(backend, generator)
+
+    def stream_draws(self, backend: Backend, generator: object) -> Draws:
+        return StreamDraws(backend.stream(generator))
+
+    def examples(self, grid: Grid) -> Examples:
+        return Examples(grid, self.tokenizer, tokens_only=self.by_example)
+
+    def override(self, backend: Backend) -> Override | None:
+        """A subclass's own `*_mask_tokens` for this framework, and the backend whose tensors it takes."""
+        method_backend = NUMPY if backend.name == "jax" else backend
+        name = METHOD_PREFIXES[method_backend.name] + "_mask_tokens"
+        return None if is_stock(self.collator, name) else (getattr(self.collator, name), method_backend)
+
+
+class StreamDraws:
+    """The draws of `rng="stream"`. They come from a framework's generator, in upstream's order."""
+
+    def __init__(self, stream: Stream, narrowed_to: tuple[Array, Array] | None = None) -> None:
+        self.stream = stream
+        self._narrowed_to = narrowed_to
+
+    def narrowed(self, like: Array, indices: Array) -> TokenDraws:
+        return type(self)(self.stream, (like, indices))
+
+    def _for_every_token(self, draw: Callable[[Tensor, Any], Tensor], like: Tensor, parameter: Any) -> Tensor:
+        """The stream has to move as upstream's does, also past the tokens that are not asked for."""
+        if self._narrowed_to is None:
+            return draw(like, parameter)
+        return draw(self._narrowed_to[0], parameter)[self._narrowed_to[1]]
+
+    def select(self, candidates: Tensor, probability: float) -> Tensor:
+        return self.stream.bernoulli_among(candidates, probability)
+
+    def actions(self, like: Tensor, hide: float, swap: float) -> tuple[Tensor, Tensor | None]:
+        hidden = self._for_every_token(self.stream.bernoulli, like, hide)
+        if hide == 1 or swap == 0:
+            return hidden, None
+        # Rounding puts this just above 0.5 for the defaults, which changes NumPy's draws, and above 1 for 0.8 and 0.2.
+        of_the_rest = min(swap / (1 - hide), 1.0)
+        return hidden, self._for_every_token(self.stream.bernoulli, like, of_the_rest) & ~hidden
+
+    def random_ids(self, ids: Tensor, chosen: Tensor, size: int, special: Runs) -> Tensor:
+        if not isinstance(self.stream, NUMPY.stream):  # With NumPy, upstream draws only for replaced cells.
+            return self._for_every_token(self.stream.integers, ids, size)
+        drawn = ids.copy()
+        drawn[chosen] = self.stream.integers(ids[chosen], size)
+        return drawn
+
+    def priorities(self, like: Array) -> Array:
+        return np.asarray(self.stream.integers(like, 2**32))
+
+    def permutation(self, row: int, size: int) -> Array:
+        return self.stream.permutation(size)
+
+    def row_integers(self, row: int) -> Callable[[int], int]:
+        return self.stream.below

@@ -1,0 +1,1 @@
+"""The routes of `pad`, with the dtypes that upstream gives."""

@@ -1,0 +1,225 @@
+"""Pads a whole table into arrays: the ids, the columns that go with them, and whatever else the rows hold."""
+
+from collections.abc import Collection, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ...backends import NUMPY, Array, Backend, backend_of
+from ...errors import bad_value, how_to_batch, uneven, unknown_filler, warn_once
+from ...layout.media import has_position_axes, is_media, pad_later_axis
+from ...layout.padded import ExtraSize, Layout, column_bytes, fits_one_width
+from ...rows.conventions import (
+    LABEL_COLUMNS,
+    POSITIONAL_FILLERS,
+    TOKENIZER_MASKS,
+    PadValues,
+    belongs_to_other_ids,
+    marks_tokens,
+    usual_filler,
+)
+from ...rows.reading import check_aligned, constant_bit, read_flat
+from ...rows.table import Table, all_none
+from ...rows.values import Column, depth, first_leaf, is_opaque, leaves, row_lengths, to_integers, to_python
+from ...tokenizer_protocol import Tokenizer
+from ..dtypes import for_backend, is_literal, literal_integer
+from ..subclassing.overrides import is_stock
+from .lists import apply_pad_values, pad_rows
+from .request import PadRequest
+from .unpadded_columns import are_numbers, stack_column, stack_like_torch, stack_loosely
+
+_TEXT_LABELS = (
+    "Column {name!r} holds text, so it stays a list, and a model cannot compute a loss from it. Turn the labels into "
+    "class numbers, for example with dataset.class_encode_column({name!r}), or rename the column."
+)
+_POSITION_AXES = (
+    "Column 'position_ids' is stacked as (batch, axes, tokens), but models such as Qwen2-VL read it as "
+    "(axes, batch, tokens). Pass pad_values={'position_ids': 0} to get that order."
+)
+
+
+class Padder(NamedTuple):
+    """Pads the columns of one batch, once the layout of its ids is known."""
+
+    layout: Layout
+    backend: Backend
+    pad_id: int | None
+    pad_values: PadValues
+    via_lists: bool = False  # See `stack_column`.
+    owner: object = None  # The collator, which gives each warning once.
+
+    def pad_table(
+        self, table: Mapping[str, Column], token_fillers: Mapping[str, object], read: Mapping[str, Array] | None = None
+    ) -> dict[str, Any]:
+        """Pad the columns in `token_fillers` as far as the ids, and the others as their names suggest.
+
+        `read` has the values of the ids, if they were read already.
+        """
+        batch = {}
+        for name, rows in table.items():
+            if name in token_fillers:
+                if not all_none(rows):
+                    filler = self.pad_values.get(name, token_fillers[name])
+                    batch[name] = self.token_column(name, rows, filler, (read or {}).get(name))
+            elif (column := self.other_column(name, rows, table)) is not None:
+                batch[name] = column
+        return batch
+
+    def token_column(self, name: str, rows: Column, filler: object, values: Array | None) -> Array:
+        layout = self.layout
+        bit = constant_bit(rows) if filler == 0 and name in TOKENIZER_MASKS else None
+        if bit is not None and list(map(len, rows)) == layout.lengths:
+            dtype = literal_integer(self.backend)
+            return layout.filled.astype(dtype) if bit else np.zeros(layout.shape, dtype)
+        values, lengths = read_flat(name, rows) if values is None else (values, layout.lengths)
+        if lengths != layout.lengths:
+            # A mask may cover a prefix too, as in prompt tuning. It is then longer by the same amount in every row.
+            surplus = lengths[0] - layout.lengths[0]
+            if any(own - ids != surplus for own, ids in zip(lengths, layout.lengths, strict=True)):
+                check_aligned(name, lengths, layout.lengths)
+            layout = Layout(name, lengths, layout.width + surplus, layout.left)
+        if not layout.is_full:
+            if values.ndim > 1:
+                fix = "Give each row one flat sequence or, for multiple choice, use DataCollatorForMultipleChoice."
+                raise bad_value(name, 0, (lengths[0], *values.shape[1:]), "is its shape, but it needs one axis", fix)
+            if values.dtype.kind == "b":
+                values = values.astype(np.int64)  # Upstream appends the integer 0.
+        return for_backend(name, layout.place(values, filler), self.backend, literal=True)
+
+    def other_column(self, name: str, rows: Column, names: Collection[str] = ()) -> Any:
+        """Pad or stack a column as its name suggests, or return `None` to leave it out. `names` are all columns."""
+        requested = name in self.pad_values
+        # With NumPy, upstream makes an object array of a column that is ragged or holds no numbers.
+        loose = self.backend is NUMPY and not requested
+        if all_none(rows):
+            return stack_loosely(name, rows) if loose else None
+        lengths = row_lengths(rows)
+        if is_opaque(rows):
+            if name in LABEL_COLUMNS and isinstance(first_leaf(rows), (str, bytes)) and not self.backend.holds_text:
+                warn_once(self.owner, _TEXT_LABELS.format(name=name))
+        elif lengths is not None:
+            is_ragged, filler = len(set(lengths)) > 1, self._filler(name)
+            if requested or (is_ragged and not loose and marks_tokens(name)):
+                if (padded := pad_later_axis(name, rows, filler, self.layout)) is not None:
+                    return for_backend(name, padded, self.backend, self.via_lists or is_literal(rows))
+            elif has_position_axes(name, rows, self.layout.lengths) and len({len(row[0]) for row in rows}) == 1:
+                warn_once(self.owner, _POSITION_AXES)
+            if not is_ragged:
+                if lengths == self.layout.lengths and (requested or self._follows_ids(name, rows, names)):
+                    return self.padded(name, rows)
+            elif name in LABEL_COLUMNS and not requested:
+                labels = self.padded(name, rows)
+                if lengths == self.layout.lengths or "int" in str(labels.dtype):
+                    return labels
+                if not loose:  # A multi-label loss would silently take the filler -100 for a target.
+                    fix = "Give every row one float for each class: 1.0 where it has that class, and 0.0 elsewhere."
+                    raise uneven(name, lengths, fix)
+            elif not loose:
+                if name in POSITIONAL_FILLERS:
+                    check_aligned(name, lengths, self.layout.lengths)
+                # Mllama's cross-attention mask pads its axis of images on the right, so its images have to match.
+                return self.padded(name, rows, on_right=is_media(name) and "aspect_ratio_ids" in names)
+        if loose and (name not in LABEL_COLUMNS or len(set(lengths or ())) > 1):
+            return stack_loosely(name, rows, via_lists=self.via_lists)
+        # A tensor with one element is read as a number, unless it may belong to the only token of its row.
+        as_numbers = (name == "label" or lengths != self.layout.lengths) and not (
+            self.via_lists and any(map(backend_of, rows))
+        )
+        if as_numbers and (stacked := stack_like_torch(rows, self.backend)) is not None:
+            return stacked
+        return stack_column(name, rows, self.backend, via_lists=self.via_lists, fix=how_to_batch(name))
+
+    def _follows_ids(self, name: str, rows: Column, names: Collection[str]) -> bool:
+        if name == "word_ids" and None in leaves(to_python(rows)):
+            return self.backend is not NUMPY
+        return not self.layout.is_full and follows_ids(name, rows[0], names)
+
+    def _filler(self, name: str) -> object:
+        return self.pad_values.get(name, usual_filler(name, self.pad_id))
+
+    def padded(self, name: str, rows: Column, on_right: bool = False) -> Array:
+        """Pad to the width of the ids if the column has one entry for each token, and otherwise to its longest row."""
+        (values, lengths), layout, filler = read_flat(name, rows), self.layout, self._filler(name)
+        if filler is None and len(set(lengths)) > 1:
+            raise unknown_filler(name, lengths)
+        if lengths != layout.lengths or is_media(name):
+            layout = Layout(name, lengths, max(lengths), layout.left and not on_right)
+        literal = self.via_lists or name in LABEL_COLUMNS or is_literal(rows)
+        return for_backend(name, layout.place(values, filler), self.backend, literal)
+
+
+def follows_ids(name: str, row: object, names: Collection[str]) -> bool:
+    """Whether a column that is as long as the ids in every row has an entry for each token, and not by chance."""
+    known = name in POSITIONAL_FILLERS or (marks_tokens(name) and not belongs_to_other_ids(name, names))
+    return known and depth(row) == (2 if name == "offset_mapping" else 1)
+
+
+def check_ids(name: str, ids: Any) -> Backend | None:
+    """The framework that the ids are stored in, if any."""
+    leaf = first_leaf(ids)
+    if type(leaf) is int:
+        return None
+    if isinstance(leaf, (float, str, bytes)):
+        raise bad_value(name, 0, leaf, "is not a token id", "Tokenize the text, and pass the integer ids.")
+    return backend_of(leaf)
+
+
+def take_masks_to_stack(table: Table) -> Any:
+    """Remove and return per-row attention masks of two or more axes, which are stacked as they are."""
+    masks = table.get("attention_mask")
+    may_be_tensors = type(masks) is list and type(masks[0]) is not list
+    has_more_axes = may_be_tensors and all(len(getattr(mask, "shape", ())) > 1 for mask in masks or ())
+    return table.pop("attention_mask") if has_more_axes else None
+
+
+def pad_to_arrays(
+    tokenizer: Tokenizer,
+    table: Table,
+    request: PadRequest,
+    backend: Backend,
+    pad_values: PadValues | None,
+    extra: ExtraSize,
+    owner: object = None,
+) -> tuple[dict[str, Any], Layout | None]:
+    """The padded columns and their layout. There is none where NumPy holds rows that stayed ragged."""
+    main = tokenizer.model_input_names[0]
+    via_lists = check_ids(main, table.require(main)) is not None
+    left = request.pads_left(tokenizer)
+    table = table.copy()
+    square_masks = take_masks_to_stack(table)
+    fillers = request.fillers(tokenizer)
+    if "attention_mask" in table and all_none(table["attention_mask"]):
+        del table["attention_mask"]
+
+    vectorised = is_stock(tokenizer, "_pad")
+    if vectorised:
+        ids, lengths = read_flat(main, table[main])
+        if ids.dtype.kind == "f" and main == "input_ids":
+            to_integers(main, ids, lengths)  # This only refuses fractions, since upstream keeps the dtype.
+        width = request.width(max(lengths))
+        vectorised = backend is not NUMPY or fits_one_width(lengths, width)
+    if not vectorised:
+        if via_lists:
+            table.update({name: list(map(to_python, rows)) for name, rows in table.items() if not are_numbers(rows)})
+            table = Table(table)  # This forgets the keys that only some rows have.
+        table, lengths = pad_rows(tokenizer, table, request)
+        widths = list(map(len, table[main]))
+        pad_values = dict(pad_values or {})
+        refilled = {name: pad_values.pop(name) for name in fillers.keys() & pad_values.keys()}
+        apply_pad_values(tokenizer, table, request, refilled, lengths)
+        if backend is NUMPY and len(set(widths)) > 1:
+            return {name: stack_loosely(name, rows) for name, rows in table.items()}, None
+        width = Layout(main, widths, request.width(max(lengths)), left).width
+        fillers = {}
+
+    others = [rows for name, rows in table.items() if name not in fillers and name != main]
+    columns = extra.columns + len(table) - len(others) - ("attention_mask" in table or "attention_mask" not in fillers)
+    other_bytes = sum(column_bytes(rows, (width or 0) * (row_lengths(rows) == lengths)) for rows in others)
+    layout = Layout(main, lengths, width, left, ExtraSize(columns, extra.bytes + other_bytes))
+    padder = Padder(layout, backend, request.pad_id, pad_values or {}, via_lists, owner)
+    batch = padder.pad_table(table, fillers, {main: ids} if vectorised else None)
+    if square_masks is not None:
+        batch["attention_mask"] = stack_column("attention_mask", square_masks, backend)
+    elif "attention_mask" in fillers and "attention_mask" not in batch:
+        batch["attention_mask"] = layout.attention_mask(literal_integer(backend), padder.pad_values)
+    return batch, layout

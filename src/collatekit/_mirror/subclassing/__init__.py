@@ -1,0 +1,1 @@
+"""What lets subclasses of upstream's classes work: their overrides, and the options that we add."""

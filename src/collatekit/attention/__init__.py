@@ -1,1 +1,0 @@
-"""The inputs that keep packed examples apart in a model."""

@@ -1,0 +1,231 @@
+"""A batch as checked columns, with one entry for each example and no padding."""
+
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any, TypeAlias, cast
+
+import numpy as np
+
+from ..backends import Array
+from ..errors import TRAINER_DROPS_IT, MissingColumnError, bad_value
+from ..layout.media import has_position_axes, is_media
+from ..layout.padded import Layout
+from ..layout.unpacking import take_attention_mask, take_packing
+from ..rows.conventions import LOSS_MASKS, TOKENIZER_MASKS, holds_ids, usual_filler
+from ..rows.packed_rows import SeqLengths
+from ..rows.ragged import Ragged, Rows
+from ..rows.reading import check_aligned, constant_bit, read_flat, read_integers
+from ..rows.stacking import stack_numbers
+from ..rows.table import Table, all_none
+from ..rows.values import Column, depth, is_opaque, is_sequence, row_lengths, to_integers, to_numbers, to_python
+
+# A ragged column, an array of one number for each example, or a list of text.
+Value: TypeAlias = Ragged | Array | list[Any]
+
+
+class Batch(Mapping[str, Any]):
+    """The columns of some rows, as `Collator.transform` gets them. It maps names to columns, and you do not build one.
+
+    A column of sequences is a `Ragged`, one of numbers is an array, and one of text is a list. Each has one entry for
+    each example, and a row that came packed counts as several examples. Padding is gone from the ids, and from the
+    columns that line up with them. A column is read and checked when you first ask for it. Only the mapping is
+    public. The other members serve collatekit's own collators, and may change.
+
+    Example:
+        >>> import collatekit
+        >>> class Peek(collatekit.Collator):
+        ...     def transform(self, batch, random):
+        ...         print(batch["input_ids"], batch["weight"])
+        ...         return batch
+        >>> tokenizer = collatekit.PreTrainedTokenizerFast.from_pretrained("google-t5/t5-small")
+        >>> batch = Peek(tokenizer)([{"input_ids": [5, 6, 0], "attention_mask": [1, 1, 0], "weight": 0.5}])
+        Ragged([[5, 6]]) [0.5]
+    """
+
+    def __init__(
+        self,
+        table: Table,
+        main: str,
+        id_column: str | None,
+        unaligned: Collection[str] = (),
+        expects_packed: bool = False,
+        ids: Ragged | None = None,
+    ) -> None:
+        values, self._stored = read_integers(main, table.require(main)) if ids is None else (ids.values, ids.rows.sizes)
+        has_marks = main == "input_ids" and ids is None  # Only then can the rows be padded or packed.
+        self.table, self.main = table, main
+        self._kept: Array | None = None
+        self._aligned = dict.fromkeys(unaligned, False) | {main: True}
+        if "labels" in table and (labels := table.take("labels")) is not None:
+            table["labels"] = labels
+        self._rows = Rows(self._stored)
+        self._columns: dict[str, Value] = {main: Ragged(values, self._rows)}
+        self._present = take_attention_mask(table, self._stored) if has_marks else None
+        self.planned_width = _planned_width(table)
+        self.packing = take_packing(table, self._rows, self._present, expects_packed) if has_marks else None
+        if self.packing is not None:
+            self._cut(self.packing.present, self.packing.examples)
+            counts, whole = self.packing.counts, [name for name in table if not self.is_aligned(name)]
+            table.update({name: _per_example(name, table[name], counts) for name in whole})
+            table.media = {name: _media_per_example(rows, counts) for name, rows in table.media.items()}
+        self.names = take_names(table, id_column)
+
+    @classmethod
+    def of_texts(cls, table: Table, texts: dict[str, Ragged], id_column: str | None) -> "Batch":
+        """For several columns of ids that were read already. No other column lines up with them."""
+        main = next(iter(texts))
+        batch = cls(table, main, id_column, list(table), ids=texts[main])
+        batch._columns |= texts
+        return batch
+
+    def __getitem__(self, name: str) -> Any:
+        if name not in self._columns:
+            if name not in self.table:
+                self.table.refuse_gaps([name])
+                raise MissingColumnError(
+                    f"Column {name!r} is missing. The keys of row 0 are {list(self.table)}. {TRAINER_DROPS_IT}"
+                )
+            self._columns[name] = self._read(name, self.table[name])
+        return self._columns[name]
+
+    def __contains__(self, name: object) -> bool:
+        return not all_none(rows) if (rows := self.table.get(cast(str, name))) is not None else name in self.table.gaps
+
+    def __iter__(self) -> Iterator[str]:
+        return iter([*(name for name, rows in self.table.items() if not all_none(rows)), *self.table.gaps])
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
+
+    def is_aligned(self, name: str) -> bool:
+        """Whether the column has one entry for each token, and not by chance."""
+        if name not in self._aligned:
+            self._aligned[name] = self._lines_up(name, self.table.get(name))
+        return self._aligned[name]
+
+    def _lines_up(self, name: str, rows: Column | None) -> bool:
+        if rows is None or row_lengths(rows) != self._stored or is_opaque(rows):
+            return False
+        if (
+            len(set(self._stored)) == 1
+            and depth(rows[0]) > 1
+            and (is_media(name) or has_position_axes(name, rows, self._stored))
+        ):
+            return False  # Three channels or axes can stand beside three tokens.
+        by_chance = self.packing is not None and self.packing.counts == self._stored  # examples of one token
+        return not by_chance or usual_filler(name, 0) is not None
+
+    def aligned(self, name: str) -> Ragged:
+        """The column, which has to have one entry for each token."""
+        if not self.is_aligned(name):
+            rows = self.table.require(name)
+            if self.packing is not None:
+                raise bad_value(name, 0, rows[0], "has one entry for each example", "Give it one entry for each token.")
+            check_aligned(name, read_flat(name, rows)[1], self._stored)
+            self._aligned[name] = True  # It lines up, once some rows have lost their batch axis.
+            self._columns.pop(name, None)
+        if not isinstance(column := self[name], Ragged):
+            raise bad_value(name, 0, column[0], "is not a sequence of numbers", "Give it one number for each token.")
+        return column
+
+    def ids(self, name: str) -> Ragged:
+        """Another column of token ids."""
+        return Ragged(*read_integers(name, self.table.require(name)))
+
+    def optional_ids(self, name: str) -> Ragged | None:
+        """As `ids`, where a row may lack the column or hold `None`. It is taken out of the batch."""
+        rows = self.table.take_optional(name, None)
+        if type(rows) is list:
+            rows = [[] if row is None else row for row in rows]
+        return None if rows is None else Ragged(*read_integers(name, rows))
+
+    def given_padding(self) -> Array | None:
+        """For each token, whether the rows' attention mask covers it. `None` if it covers none."""
+        return None if self._present is None else ~self._present
+
+    def drop_padding(self) -> None:
+        if self._present is not None:
+            self._cut(self._present, Rows(self._rows.sum(self._present)))
+
+    def padding_has_moved(self, layout: Layout) -> bool:
+        """Whether stored padding was dropped, and the layout moves the tokens to other cells."""
+        if self._kept is None:
+            return False
+        stored = Rows(self._stored)
+        places = stored.spread(np.arange(len(stored)))[self._kept], stored.positions()[self._kept]
+        return not np.array_equal(places, layout.filled.nonzero())
+
+    def row_of(self, examples: Array) -> int:
+        """The stored row that the first of the marked examples came from."""
+        example = int(examples.argmax()) % len(self[self.main])
+        return example if self.packing is None else int(self.packing.row_numbers()[example])
+
+    def _cut(self, kept: Array | None, rows: Rows) -> None:
+        ids = self[self.main].values
+        self._kept, self._rows, self._present = kept, rows, None
+        self._columns = {self.main: Ragged(ids if kept is None else ids[kept], rows)}
+
+    def _read(self, name: str, rows: Column) -> Value:
+        if name in TOKENIZER_MASKS and self.is_aligned(name) and (bit := constant_bit(rows)) is not None:
+            return Ragged(np.full(self._rows.total, bit) if bit else np.zeros(self._rows.total, np.int64), self._rows)
+        column = read_value(name, rows)
+        if isinstance(column, Ragged) and self.is_aligned(name):
+            return Ragged(column.values if self._kept is None else column.values[self._kept], self._rows)
+        return column
+
+
+def _planned_width(table: Table) -> int | None:
+    """The width that a `PackedDataset` packed these rows for."""
+    if "seq_lengths" not in table and not table.gaps and not table.late:
+        return None
+    stated = table.get("seq_lengths", [row.get("seq_lengths") for row in table.source])
+    return max((row.width or 0 for row in stated if type(row) is SeqLengths), default=0) or None
+
+
+def _per_example(name: str, rows: Column, counts: list[int]) -> list[object]:
+    """In a packed row, a column without an entry for each token has one for each example, or one for the row."""
+    if row_lengths(rows) == counts:
+        return [entry for row in rows for entry in row]
+    if name in (*LOSS_MASKS, "labels") and is_sequence(rows[0]):
+        fix = "Give it one entry for each token, or one for each example."
+        raise bad_value(name, 0, rows[0], "fits neither the ids nor the examples of the packed rows", fix)
+    return [row for row, count in zip(rows, counts, strict=True) for _ in range(count)]
+
+
+def _media_per_example(rows: list[Any], counts: list[int]) -> list[Any]:
+    """A packed row has a list with an entry for each example, or one array that is joined already."""
+    entries: list[Any] = []
+    for row, count in zip(rows, counts, strict=True):
+        entries += row if type(row) is list and len(row) == count else [row, *[None] * (count - 1)]
+    return entries
+
+
+def read_value(name: str, rows: Column) -> Value:
+    if is_opaque(rows):
+        return list(to_python(rows))
+    if not is_sequence(rows[0]) and not any(map(is_sequence, rows)):
+        return stack_numbers(name, rows)
+    inner = {np.shape(row[0]) for row in rows if is_sequence(row) and len(row)} if depth(rows[0]) > 1 else ()
+    if len(inner) > 1 and () not in inner:
+        return [to_numbers(name, index, row) for index, row in enumerate(rows)]  # ragged along a later axis
+    values, lengths = read_integers(name, rows) if name.endswith("input_ids") else read_flat(name, rows)
+    widened = to_integers(name, values, lengths) if values.dtype.kind == "u" and holds_ids(name) else values
+    return Ragged(widened, Rows(lengths))
+
+
+def take_names(table: Table, id_column: str | None) -> list[int | str] | None:
+    """Remove `id_column` from the table, and return its values."""
+    if id_column is None:
+        return None
+    table.refuse_gaps([id_column])
+    if id_column not in table:
+        raise ValueError(
+            f"Column {id_column!r}, the id_column, is missing. Row 0 has only {list(table)}. {TRAINER_DROPS_IT}"
+        )
+    names = []
+    for row, name in enumerate(to_python(table.pop(id_column))):
+        if isinstance(name, bool) or not isinstance(name, (int, str, bytes)):
+            raise bad_value(
+                id_column, row, name, "cannot identify an example", "Give every row an integer or a string."
+            )
+        names.append(name.decode("utf-8", "surrogateescape") if isinstance(name, bytes) else name)
+    return names

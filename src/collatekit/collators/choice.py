@@ -1,0 +1,264 @@
+"""Choosing the form for a model: the first one that the trial finds exact, or a refusal that says why there is none."""
+
+import warnings
+import weakref
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, NamedTuple, Protocol
+
+from ..backends import get_backend
+from ..errors import check_count
+from ..hidden_state import rehearsal
+from ..layout.forms import FORMS, FULL, SLIDING, Form, ModelFacts, facts_of
+from ..models import runner_for
+from ..models.config import (
+    has_recurrent_layers,
+    read_config,
+    reason_against_adapters,
+    text_config,
+    uses_flash_attention,
+)
+from ..models.trial import PROBE, Trial
+from ..tokenizer_protocol import Tokenizer
+from ..unpadding import handle_of
+
+if TYPE_CHECKING:
+    from ..models.runner import ModelRunner
+
+PAD_INSTEAD = "Pad instead: leave out padding_free and PackedDataset. TokenBudgetSampler keeps the padding small."
+_NO_HEAD = "it gives one output for a whole row, and not one for each token"
+_SHORT_WINDOW = 4
+
+
+class PackingOptions(Protocol):
+    @property
+    def tokenizer(self) -> Tokenizer: ...
+    @property
+    def attention(self) -> str | None: ...
+    @property
+    def position_ids_start(self) -> int: ...
+    @property
+    def return_seq_idx(self) -> bool: ...
+
+
+class Request(NamedTuple):
+    """What a collator asks of a model."""
+
+    tokenizer: Tokenizer
+    form: str | None  # the form that the user named
+    start: int  # the first position that the user named, or 0
+    with_seq_idx: bool
+    predicts_next: bool | None
+
+    @classmethod
+    def of(cls, options: PackingOptions, predicts_next: bool | None) -> "Request":
+        """What an earlier trial wrote into the options is no request."""
+        form, facts = options.attention, facts_of(options.attention)
+        start = check_count("position_ids_start", options.position_ids_start, least=0)
+        if facts != Form.facts:
+            form, start = facts.requested, 0 if start == facts.start else start
+        return cls(options.tokenizer, form and str(form), start, options.return_seq_idx, predicts_next)
+
+
+class CannotRunError(Exception):
+    """The model cannot be tried here. The message says why."""
+
+
+def choose_form(model: object, request: Request, always_packs: bool) -> Form:
+    """A refusal is raised now for a collator that always packs, and otherwise with its first packed row."""
+    runner = runner_for(model)
+    if runner is None:
+        if request.form is not None:
+            return Form(request.form)
+        raise ValueError(
+            f'model= needs a torch model, but it got {model!r:.60}. For JAX or Keras, pass attention="segments".'
+        )
+    try:
+        form = tried_form(runner, request)
+    except CannotRunError as error:
+        form = _untried_form(runner, request, error)
+    if form.facts.refusal is not None and always_packs:
+        raise ValueError(form.facts.refusal)
+    return form
+
+
+def tried_form(runner: "ModelRunner", request: Request) -> Form:
+    facts = _facts_from_config(runner, request)
+    if request.form == "segments" and runner.takes("segment_ids", by_name=True) and facts.refusal is not None:
+        return Form.of("segments", facts._replace(refusal=None))  # Its author wrote it for packed rows.
+    if reason := facts.refusal or reason_against_adapters(runner.model):
+        return _refused(runner, facts._replace(start=None), reason)
+    with rehearsal(), runner.borrowed():
+        runner.replace_zero_weights()
+        try:
+            trial = Trial(runner, request.tokenizer)
+        except Exception as error:  # A model may raise anything.
+            raise CannotRunError(f"{type(error).__name__}: {error!s:.200}") from error
+        if not trial.has_token_outputs:
+            if not trial.pools_whole_rows():
+                raise CannotRunError("it returns no output for each token")
+            return _refused(runner, facts._replace(start=None), _NO_HEAD)
+        facts = _measured(runner, trial, request, facts)
+        if request.predicts_next and not facts.causal:
+            reason = "its tokens attend to later tokens, so it would see the tokens that it has to predict"
+            return _refused(runner, facts, reason)
+        if request.predicts_next and facts.shifts_labels is False:
+            return _refused(runner, facts, "its loss does not shift the labels, so each example would lose its first")
+        return _form_under_unpad(runner, trial, facts) or _first_exact(runner, trial, request, facts)
+
+
+def _facts_from_config(runner: "ModelRunner", request: Request) -> ModelFacts:
+    return read_config(runner.config, runner.dtype)._replace(requested=request.form, needs_seq_idx=request.with_seq_idx)
+
+
+def _measured(runner: "ModelRunner", trial: Trial, request: Request, facts: ModelFacts) -> ModelFacts:
+    first = trial.first_position()
+    if request.start and first not in (None, request.start):
+        if request.form is None:
+            raise ValueError(
+                f"position_ids_start is {request.start}, but {runner.name} counts from {first}. Leave the option out."
+            )
+        first = request.start  # The trial will show whether the model minds.
+    causal = not trial.looks_ahead()
+    if causal and not trial.looks_back():
+        raise CannotRunError("no token affects another, so a leak would not show")
+    return facts._replace(start=first, causal=causal, shifts_labels=trial.shifts_labels)
+
+
+def _form_under_unpad(runner: "ModelRunner", trial: Trial, facts: ModelFacts) -> Form | None:
+    """`unpad` lays packed rows out anew and has tried that itself, so the limits of a wide row do not apply."""
+    handle = handle_of(runner.model)
+    name = facts.requested or ("flash" if uses_flash_attention(runner.config) else "positions")
+    if handle is None or name not in ("positions", "flash"):
+        return None
+    has_cache = bool(facts.causal) and runner.takes("use_cache")
+    start = facts.start or 0  # unpad finds the examples by their positions, even if the model takes none.
+    form = Form.of(name, facts._replace(start=start, has_cache=has_cache, widest=None, dense_width=None))
+    if not trial.is_exact(form):
+        return None
+    handle._note_collator()
+    return form
+
+
+def _first_exact(runner: "ModelRunner", trial: Trial, request: Request, facts: ModelFacts) -> Form:
+    candidates = () if trial.ignores_position_ids(facts.start) else _candidates(runner, facts)
+    exact_in_short_rows = []
+    for form in filter(trial.is_exact, candidates):
+        if _window_that_breaks(runner, request, form, _SHORT_WINDOW) is None:
+            return form
+        exact_in_short_rows.append(form)
+    for form in exact_in_short_rows[:1]:
+        # A window that is longer than the examples but shorter than the row tells which of the two it counts.
+        if (window := _window_that_breaks(runner, request, form, PROBE + 1)) is not None:
+            return Form.of(form, form.facts._replace(widest=min(window, form.facts.widest or window)))
+        return Form.of(form, form.facts._replace(longest=_window_that_breaks(runner, request, form, _SHORT_WINDOW)))
+    if request.form is not None:
+        refusal = (
+            f"{runner.name} cannot be packed with attention={request.form!r}: its examples affected each other. "
+            "Leave attention out, and the collator tries the other forms."
+        )
+        return Form.of("refused", facts._replace(refusal=refusal))
+    reason = "its examples affected each other with every attention input that was tried"
+    if has_recurrent_layers(runner.config):
+        reason += ". Its recurrent layers can keep examples apart only with their GPU kernels"
+    if handle_of(runner.model) is None:
+        reason += ". Try collatekit.unpad(model) before you build the collator, which runs such examples separately"
+    return _refused(runner, facts, reason)
+
+
+def _window_that_breaks(runner: "ModelRunner", request: Request, form: Form, size: int) -> int | None:
+    """Try the form with the model's sliding window cut to this size. If it fails, return the real window."""
+    with runner.borrowed():
+        if (window := runner.shorten_windows(size)) is None:
+            return None
+        facts = form.facts._replace(window=form.facts.window and read_config(runner.config, runner.dtype).window)
+        try:
+            trial = Trial(runner, request.tokenizer)
+        except Exception:  # The model does not run with another window, so there is nothing to learn.
+            return None
+        return None if trial.is_exact(Form.of(form, facts), with_loss=False) else form.facts.window or window
+
+
+def _candidates(runner: "ModelRunner", facts: ModelFacts) -> Iterator[Form]:
+    """The forms to try, the cheapest first. For a named form, those are the ways to complete it."""
+    uncached = facts._replace(has_cache=bool(facts.causal) and runner.takes("use_cache"))
+    # A model with images builds its own mask around them, which ours would replace.
+    masked = facts if text_config(runner.config) is runner.config else facts._replace(text_only=True)
+    one_window = facts.window is None or len(facts.layer_types) < 2
+    masks = [masked] * one_window + [masked._replace(window=None)] * (facts.window is not None)  # Some never use it.
+    has_known_layers = bool(facts.layer_types) and set(facts.layer_types) <= {FULL, SLIDING}
+    for_recurrent_layers = uncached._replace(needs_seq_idx=True)
+    ways = {
+        "positions": [uncached, uncached._replace(one_row=True), for_recurrent_layers._replace(one_row=True)],
+        "flash": [facts, uncached, for_recurrent_layers],
+        "mask": masks,
+        "square_mask": masks,
+        "layer_masks": [masked] * has_known_layers,
+        "segments": [facts],
+    }
+    if facts.requested is not None:
+        yield from (Form.of(facts.requested, way) for way in ways[facts.requested])
+        return
+    if uses_flash_attention(runner.config):
+        yield Form.of("flash", facts)
+    else:
+        yield Form.of("positions", uncached)
+        yield from (Form.of(name, way) for name in ("mask", "square_mask") for way in ways[name][:one_window])
+        yield from (Form.of("layer_masks", way) for way in ways["layer_masks"])
+        yield from (Form.of("mask", way) for way in masks[one_window:])
+    if facts.causal:
+        yield Form.of("flash", for_recurrent_layers)
+
+
+def _refused(runner: "ModelRunner", facts: ModelFacts, reason: str) -> Form:
+    return Form.of("refused", facts._replace(refusal=f"{runner.name} cannot be packed: {reason}. {PAD_INSTEAD}"))
+
+
+def _untried_form(runner: "ModelRunner", request: Request, cause: CannotRunError) -> Form:
+    """The named form, completed from the config. FlashAttention has only one form, so it needs no name."""
+    facts, has_flash = _facts_from_config(runner, request), uses_flash_attention(runner.config)
+    name = request.form or ("flash" if has_flash else None)
+    if runner.name.endswith("ForSequenceClassification"):
+        return _refused(runner, facts._replace(start=None), _NO_HEAD)
+    if name is None:
+        refusal = (
+            f"{runner.name} cannot run here ({cause}), so the collator cannot find the inputs that keep its packed "
+            'examples apart. Pass the model once it can run. Or pass attention="positions" too, and give Trainer '
+            "callbacks=[collatekit.EpochCallback()], which checks that form when training begins."
+        )
+        return Form.of("refused", facts._replace(start=None, refusal=refusal))
+    if has_flash and FORMS[name].is_mask:
+        refusal = f'{runner.name} uses FlashAttention, which takes no attention={name!r}. Use attention="flash".'
+        return Form.of("refused", facts._replace(refusal=refusal))
+    warnings.warn(
+        f"{runner.name} cannot run here ({cause}), so attention={name!r} has not been tried on it. The collator tries "
+        "it once the model can run. With Trainer, pass callbacks=[collatekit.EpochCallback()] to make sure of that.",
+        stacklevel=4,
+    )
+    facts = facts._replace(
+        start=request.start or runner.reserved_positions,
+        has_cache=name == "flash" and not has_flash and runner.takes("use_cache"),
+        needs_seq_idx=facts.needs_seq_idx or (name == "flash" and has_recurrent_layers(runner.config)),
+        one_row=has_flash,
+    )
+    form = Form.of(name, facts)
+    form.try_again = _TryAgain(runner, request._replace(form=name))
+    return form
+
+
+class _TryAgain:
+    """Runs the trial once the model has moved to another device or dtype. It does not keep the model alive."""
+
+    def __init__(self, runner: "ModelRunner", request: Request) -> None:
+        self._model, self._request, self._failed_at = weakref.ref(runner.model), request, runner.placement()
+
+    def __call__(self, form: Form) -> None:
+        # A worker has only a copy of the model, and the other ranks of a sharded model would not take part.
+        runner = runner_for(self._model()) if get_backend("pt").worker_id() is None else None
+        if runner is None or runner.is_sharded or runner.placement() == self._failed_at:
+            return
+        self._failed_at = runner.placement()
+        try:
+            form.facts = tried_form(runner, self._request).facts._replace(requested=form.facts.requested)
+        except CannotRunError:
+            return
+        form.try_again = None

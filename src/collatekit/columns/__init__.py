@@ -1,1 +1,0 @@
-"""Reading rows into columns, checking them and padding them. Every form that rows are stored in is mended here."""

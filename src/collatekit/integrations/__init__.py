@@ -1,1 +1,0 @@
-"""Glue for other libraries. Nothing here imports them."""

@@ -1,0 +1,1 @@
+"""Where each token goes in a batch, and what it may see: padded, packed, shared or grouped, and the way back."""

@@ -1,0 +1,16 @@
+"""What marks a row of a `PackedDataset`. Pickled rows name this module."""
+
+from ..errors import FOR_PACKED_ROWS
+from .table import Table
+
+
+class SeqLengths(list[int]):
+    """The lengths of a row's examples. It also knows how wide the row is meant to be."""
+
+    width: int | None = None
+
+
+def refuse_planned_rows(table: Table) -> None:
+    """For a collator that would take a row of a `PackedDataset` for one example."""
+    if "seq_lengths" in table and type(table["seq_lengths"][0]) is SeqLengths:
+        raise ValueError(f"This collator cannot keep the examples of a PackedDataset apart. {FOR_PACKED_ROWS}")
