@@ -19,6 +19,7 @@ CORE = [
     ["rows"],
     ["errors"],
     ["backends", "hidden_state", "tokenizer_protocol"],
+    ["call_stack"],
 ]
 ROOT = Path(collatekit.__file__).parent
 FRAMEWORKS = {"torch", "tensorflow", "jax", "mlx"}
@@ -27,6 +28,7 @@ FRAMEWORKS = {"torch", "tensorflow", "jax", "mlx"}
 def test_the_public_names_beside_the_collators():
     expected = """
         Batch Report Collator Ragged Random PackedDataset TokenBudgetSampler pack audit tokenize_chats unpad
+        CollatekitWarning
         BatchEncoding CharSpan DataCollator DataCollatorMixin DataCollatorWithFlattening DataCollatorWithPadding
         DefaultDataCollator EpochCallback InputDataClass PaddingStrategy PreTrainedTokenizerBase PreTrainedTokenizerFast
         TensorType TokenSpan TruncationStrategy default_data_collator numpy_default_data_collator

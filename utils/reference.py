@@ -34,7 +34,8 @@ def _entry(name: str) -> Iterator[str]:
     text = inspect.cleandoc(value.__doc__)
     yield f"## `{name}`"
     yield _one_line(text.split("\n\n")[0])
-    defaults = {} if isinstance(value, enum.EnumType) else inspect.signature(value).parameters
+    has_arguments = not (inspect.isclass(value) and issubclass(value, (enum.Enum, Warning)))
+    defaults = inspect.signature(value).parameters if has_arguments else {}
     items = []
     for section in re.findall(r"^(?:Args|Attributes):\n((?: .*\n)*)", text + "\n", re.MULTILINE):
         for names, meaning in re.findall(r"^ {4}(\S.*?): +(.*(?:\n {5,}.*)*)", section, re.MULTILINE):

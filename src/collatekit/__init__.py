@@ -32,6 +32,7 @@ from .data.data_collator import (
     tf_default_data_collator,
     torch_default_data_collator,
 )
+from .errors import CollatekitWarning
 from .inspection.audit import audit
 from .inspection.report import Report
 from .inspection.show import show
@@ -64,6 +65,7 @@ __all__ = [
     "Batch",
     "BatchEncoding",
     "CharSpan",
+    "CollatekitWarning",
     "Collator",
     "DataCollator",
     "DataCollatorForCausalLM",

@@ -1,13 +1,15 @@
-"""Errors that name the column, the row, the value and the fix, and warnings that are given once."""
+"""Errors that name the column, the row, the value and the fix, and the one way to warn."""
 
 import math
 import numbers
 import reprlib
 import warnings
+import weakref
 from typing import TypeVar
 
 from .backends import to_numpy
-from .hidden_state import hidden, is_rehearsal
+from .call_stack import users_line
+from .hidden_state import is_rehearsal
 
 TRAINER_DROPS_IT = "If you use Trainer, pass remove_unused_columns=False, or it drops the column."
 FOR_PACKED_ROWS = (
@@ -16,6 +18,17 @@ FOR_PACKED_ROWS = (
 )
 
 _Setting = TypeVar("_Setting")
+
+
+class CollatekitWarning(UserWarning):
+    """The category of collatekit's warnings. Each names a cost, such as lost speed, or dropping that you asked for.
+
+    Example:
+        >>> import warnings
+        >>> from collatekit import CollatekitWarning
+        >>> with warnings.catch_warnings():
+        ...     warnings.simplefilter("error", CollatekitWarning)  # Stop at any of them.
+    """
 
 
 class UnevenColumnsError(ValueError, AssertionError):
@@ -66,21 +79,38 @@ def check_probability(name: str, value: object) -> float:
     raise ValueError(f"{name}={value!r} is not a probability. Pass a number between 0 and 1.")
 
 
-class _Warned(set[str]):
-    pass
+def warn(message: str, category: type[Warning] = CollatekitWarning) -> None:
+    """Warn of a cost, at the user's line. A result that is known to be wrong needs an error instead."""
+    if not is_rehearsal():
+        warnings.warn(message, category, stacklevel=users_line()[0])
 
 
-def warn_once(owner: object, message: str, kind: str | None = None) -> None:
-    """Warn once for each owner and `kind`, without changing its pickle. With no owner, Python's filter decides."""
+# The kinds of warning that were given, by the id of a living owner or by the user's line. No pickle holds them.
+_warned: dict[int | str, set[str]] = {}
+
+
+def warn_once(
+    owner: object, message: str, kind: str | None = None, category: type[Warning] = CollatekitWarning
+) -> None:
+    """Warn once for each owner or, with `owner=None`, for each line of the user's program.
+
+    Messages that differ, as in their numbers, count as one if they have the same `kind`.
+    """
     if is_rehearsal() or has_warned(owner, kind or message):
         return
-    if owner is not None:
-        hidden(owner, _Warned).add(kind or message)
-    warnings.warn(message, stacklevel=2)
+    if owner is not None and id(owner) not in _warned:
+        weakref.finalize(owner, _warned.pop, id(owner), None)
+    _warned.setdefault(_key(owner), set()).add(kind or message)
+    warn(message, category)
 
 
 def has_warned(owner: object, kind: str) -> bool:
-    return owner is not None and kind in hidden(owner, _Warned)
+    """Lets a caller skip a costly check whose warning was given."""
+    return kind in _warned.get(_key(owner), ())
+
+
+def _key(owner: object) -> int | str:
+    return users_line()[1] if owner is None else id(owner)
 
 
 def how_to_batch(name: str) -> str:

@@ -1,5 +1,4 @@
 import functools
-import inspect
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
@@ -8,20 +7,11 @@ from typing import Any
 import numpy as np
 import torch
 
+from ..call_stack import calling_object
 from .base import WORD_MASK, Array, ArrayOps, Backend, Stream, Tensor
 
 _CPU, _META = torch.device("cpu"), torch.device("meta")
 _has_mode = torch.overrides.has_torch_function_unary
-
-
-def _caller(module: str, method: str) -> object:
-    """The object whose method this call comes from, however indirectly."""
-    frame = inspect.currentframe()
-    while frame is not None:
-        if frame.f_code.co_name == method and frame.f_globals.get("__name__") == module:
-            return frame.f_locals.get("self")
-        frame = frame.f_back
-    return None
 
 
 class TorchStream(Stream):
@@ -161,7 +151,7 @@ class TorchBackend(Backend):
         is_alone = self.rank() is None or torch.distributed.get_world_size() == 1
         if is_alone and tuple(map(int, release.split(".")[:2])) > (1, 12):  # It then leaves a single batch as it is.
             return False
-        loader = _caller("accelerate.data_loader", "__iter__")
+        loader = calling_object("accelerate.data_loader", "__iter__")
         return type(loader).__name__ == "DataLoaderDispatcher" and not getattr(loader, "split_batches", False)
 
     def move(self, tensor: Tensor, device: object, non_blocking: bool, dtype: object) -> Tensor:
@@ -174,7 +164,7 @@ class TorchBackend(Backend):
 
     def loader_pass(self) -> object:
         # torch tells a persistent worker nothing of a new pass, but makes a fetcher for each.
-        return _caller("torch.utils.data._utils.fetch", "fetch")
+        return calling_object("torch.utils.data._utils.fetch", "fetch")
 
     def rank(self) -> int | None:
         distributed = torch.distributed
