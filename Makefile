@@ -1,6 +1,6 @@
 PYTHON ?= python3
 # Extra pip arguments for installing torch alone, such as the index of its CPU build.
-TORCH_SOURCE ?=
+export TORCH_SOURCE ?=
 JOBS ?= 2
 
 BIN := .venv/bin

@@ -1,7 +1,8 @@
-"""Other releases of transformers, each in a folder that goes in front of `.venv` on PYTHONPATH.
+"""Other releases of transformers and packages that few tests need, in folders that go before `.venv` on PYTHONPATH.
 
-`python -m utils.releases [VERSION ...]` installs them; without arguments, all that the tests use.
-`python -m utils.releases --run MODULE VERSION ...` runs a module on each of them.
+`python -m utils.releases [NAME ...]` installs them; without arguments, all that the tests use.
+`python -m utils.releases --run MODULE NAME ...` runs a module on each of them.
+A name is a version of transformers, or a key of `_OTHERS`.
 """
 
 import os
@@ -22,9 +23,26 @@ CURRENT, LAST_4X = "5.27.1", "4.57.6"
 _BESIDE_4X = ["huggingface-hub==0.36.2", "datasets==4.8.5", "httpx==0.28.1", "httpcore==1.0.9"]
 _TOKENIZERS = {"4.41.2": "0.19.1", "4.49.0": "0.21.4", "4.50.3": "0.21.4", "4.57.6": "0.22.2"}
 
+WRAPPERS, OLDEST_TORCH, LIGER = "wrappers", "torch-2.11", "liger"
+# On Linux the usual torch is a CUDA build. It imports only beside these libraries, but needs none of its others.
+_CUDA_LIBRARIES = """
+    cublas==13.1.0.3 cuda-cupti==13.0.85 cuda-nvrtc==13.0.88 cuda-runtime==13.0.96 cudnn-cu13==9.19.0.56
+    cufft==12.0.0.61 cufile==1.15.1.6 curand==10.4.0.35 cusparse==12.6.3.3 cusparselt-cu13==0.8.0
+    nccl-cu13==2.28.9 nvjitlink==13.0.88 nvshmem-cu13==3.4.5
+"""
+# The Makefile passes on where to find another build.
+_BESIDE_TORCH = os.environ.get("TORCH_SOURCE", "").split() or [
+    f"nvidia-{library}; sys_platform == 'linux'" for library in _CUDA_LIBRARIES.split()
+]
+_OTHERS = {
+    WRAPPERS: ["deepspeed==0.20.4", "bitsandbytes==0.51.0", "einops==0.8.1", "hjson==3.1.0", "py-cpuinfo==9.0.0"],
+    OLDEST_TORCH: ["torch==2.11.0", *_BESIDE_TORCH],
+    LIGER: ["liger-kernel==0.8.7"],
+}
+
 
 def release_folder(version: str) -> Path:
-    """The folder that holds this release's `transformers` package, installed first if need be."""
+    """The folder that holds this release's packages, installed first if need be."""
     if version == metadata.version("transformers"):
         return Path(str(metadata.distribution("transformers").locate_file("")))
     folder = FOLDER / version
@@ -35,16 +53,22 @@ def release_folder(version: str) -> Path:
     return folder
 
 
-def _install(version: str, folder: Path) -> None:
+def _packages(version: str) -> list[str]:
+    if version in _OTHERS:
+        return ["--no-deps", *_OTHERS[version]]
     packages = ["transformers" if version == "latest" else f"transformers=={version}"]
     if version in _TOKENIZERS:
         packages += ["--no-deps", f"tokenizers=={_TOKENIZERS[version]}", *_BESIDE_4X]
         packages += [] if version == LAST_4X else ["peft==0.11.1"]  # `Trainer` imports whichever it finds
+    return packages
+
+
+def _install(version: str, folder: Path) -> None:
     FOLDER.mkdir(exist_ok=True)
     with tempfile.TemporaryDirectory(dir=FOLDER) as staging:
         target = Path(staging, "release")
         pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-compile", "--no-warn-conflicts"]
-        subprocess.run([*pip, "--target", str(target), *packages], check=True)
+        subprocess.run([*pip, "--target", str(target), *_packages(version)], check=True)
         if not folder.exists():  # another test process may have been quicker
             target.rename(folder)
 
@@ -68,5 +92,5 @@ if __name__ == "__main__":
         for wanted in sys.argv[3:]:
             subprocess.run([sys.executable, "-m", sys.argv[2]], env=environment(wanted, overlay=True), check=True)
     else:
-        for wanted in sys.argv[1:] or _TOKENIZERS:
+        for wanted in sys.argv[1:] or [*_TOKENIZERS, WRAPPERS, OLDEST_TORCH]:
             release_folder(wanted)

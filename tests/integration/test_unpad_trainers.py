@@ -1,7 +1,6 @@
 """Trainers run unchanged with and without `unpad`, and log the same losses and gradient norms."""
 
 import copy
-import json
 
 import datasets
 import numpy as np
@@ -10,7 +9,8 @@ import pytest
 import transformers
 
 import collatekit
-from tests.support import BERT, GPT2, paragraphs, run_python, torchrun
+from tests.integration import unpad_on_rank
+from tests.support import BERT, GPT2, paragraphs, run_python
 from tests.training import arguments
 from tests.unpadding.support import build, examples
 from utils.releases import LAST_4X, ROOT, environment
@@ -165,22 +165,10 @@ def test_sentence_transformers(tmp_path, pretrained):
     )
 
 
-def test_ranks_whose_batches_differ(tmp_path):
-    torchrun(2, "tests.integration.unpad_on_rank", tmp_path)
-    for rank in range(2):
-        results = json.loads((tmp_path / str(rank)).read_text())
-        assert {case: mode for case, (mode, _, _) in results.items()} == {
-            "ddp llama": "shared",
-            "ddp mamba": "grouped",
-            "ddp mamba reentrant": "grouped",
-            "fsdp2 llama": "shared",
-            "fsdp2 llama body": "shared",
-            "fsdp2 mixtral kept": "shared",
-            "fsdp2 bert": "packed",
-            "fsdp2 lfm2": "unchanged",
-        }
-        for case, (mode, error, saved) in results.items():
-            assert error < 5e-5 and (saved > 0) == (mode != "unchanged" and "reentrant" not in case), case
+def test_the_real_wrappers_on_ranks_whose_batches_differ():
+    unpad_on_rank.launch(
+        *(case for case in unpad_on_rank.CASES if case.startswith(("ddp", "tensor", "qlora", "zero2")))
+    )
 
 
 def test_the_last_release_of_transformers_4():

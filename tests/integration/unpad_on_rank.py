@@ -1,64 +1,81 @@
-"""One rank of the test of `unpad` under DDP and FSDP2. In each step, the ranks take different routes."""
+"""`unpad` under the real wrappers, on two CPU ranks whose batches differ. Each case is compared with the plain run.
+
+`python -m tests.integration.unpad_on_rank ["WRAPPER MODEL OPTION ..." ...]` starts the ranks, by default for `CASES`.
+With the option "before", `unpad` comes before the wrapper. With "tied", the head shares the embeddings' weights.
+"""
 
 import datetime
-import json
+import faulthandler
+import os
 import sys
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
-import torch
-from torch import distributed
-from torch.distributed.fsdp import fully_shard
+from tests.support import torchrun
+from utils.releases import WRAPPERS, environment
 
-import collatekit
-from tests.unpadding.support import build, distance, examples, padded
-
-
-def batches(model):
-    uneven, full = padded(examples((40, 3, 2, 21), prefix=17)), padded(examples((9, 9)))
-    square = padded(examples((5, 5))) | {"attention_mask": torch.ones(2, 1, 5, 5, dtype=torch.bool).tril()}
-    other = square if model.config.model_type == "llama" else full
-    typed = uneven | ({"token_type_ids": uneven["attention_mask"]} if model.config.model_type == "bert" else {})
-    return [(other, uneven), (typed, full), (uneven, padded())]
-
-
-def parallel(engine, name, variant=None):
-    model = build(name)
-    if engine == "ddp":
-        if variant == "reentrant":
-            model.gradient_checkpointing_enable({"use_reentrant": True})
-        return torch.nn.parallel.DistributedDataParallel(model)
-    units = list(model.bert.encoder.layer if name == "bert" else model.model.layers)
-    if variant == "body":
-        units += [model.model.embed_tokens, model.model]
-    for unit in (*units, model):
-        fully_shard(unit, reshard_after_forward=variant != "kept")
-    return model
-
-
-def train(model):
-    optimizer, results = torch.optim.SGD(model.parameters(), 0.1), []
-    for by_rank in batches(getattr(model, "module", model)):
-        loss = model(**by_rank[distributed.get_rank()]).loss
-        loss.backward()
-        gradients = (weight.grad for weight in model.parameters())
-        whole = [gradient.full_tensor() if hasattr(gradient, "full_tensor") else gradient for gradient in gradients]
-        results += [loss, torch.cat([gradient.flatten() for gradient in whole])]
-        optimizer.step()
-        optimizer.zero_grad()
-    return results
+# Each case has the mode that it must get. DeepSpeed comes last, since it patches torch for good.
+CASES = {
+    "ddp llama": "shared",
+    "ddp llama tied before": "shared",
+    "ddp bert tied": "packed",
+    "ddp mamba tied": "grouped",
+    "ddp mamba tied reentrant": "grouped",
+    "fully_shard llama": "shared",
+    "fully_shard llama body": "shared",
+    "fully_shard mixtral kept": "shared",
+    "fully_shard bert tied": "packed",
+    "fully_shard lfm2 tied": "unchanged",
+    "accelerate llama": "shared",
+    "accelerate llama before": "shared",
+    "accelerate llama tied": "shared",
+    "accelerate llama tied before": "shared",
+    "transformers llama": "shared",
+    "transformers llama tied": "shared",
+    "tensor_parallel llama": "shared",
+    "tensor_parallel mixtral experts": "shared",
+    "qlora llama": "shared",
+    "zero2 llama": "shared",
+    "zero3 llama": "shared",
+    "zero3 llama tied before": "shared",
+}
 
 
-def compare(case):
-    expected, model = train(parallel(*case.split())), parallel(*case.split())
-    handle = collatekit.unpad(model)
-    error = max(map(distance, train(model), expected))
-    return handle.mode, error, handle.tokens_given - handle.tokens_computed
+def launch(*cases):
+    """Prints what each rank printed, and fails if a case does."""
+    env = environment(WRAPPERS, overlay=True) | {"DS_ACCELERATOR": "cpu", "OMP_NUM_THREADS": "1"}
+    with TemporaryDirectory() as folder:
+        try:
+            torchrun(2, __spec__.name, folder, *cases or CASES, env=env)
+        finally:
+            for log in sorted(Path(folder).glob("rank-*")):
+                print(f"On {log.name}:\n{log.read_text()}")
 
 
-CASES = ["ddp llama", "ddp mamba", "ddp mamba reentrant", "fsdp2 llama", "fsdp2 llama body", "fsdp2 mixtral kept"]
-CASES += ["fsdp2 bert", "fsdp2 lfm2"]
+def on_rank(folder, *cases):
+    from torch import distributed
 
-distributed.init_process_group("gloo", timeout=datetime.timedelta(seconds=180))
-Path(sys.argv[1], str(distributed.get_rank())).write_text(json.dumps({case: compare(case) for case in CASES}))
-distributed.barrier()
-distributed.destroy_process_group()
+    from tests.integration.wrappers import compare
+
+    # With the group made here, DeepSpeed looks for no address of its own.
+    distributed.init_process_group("gloo", timeout=datetime.timedelta(seconds=60))
+    sys.stdout = sys.stderr = Path(folder, f"rank-{distributed.get_rank()}").open("w", buffering=1)  # noqa: SIM115
+    faulthandler.enable()  # Gloo aborts the process if the ranks fall out of step.
+    failures = 0
+    for case in cases:
+        print(case, end=": ")
+        sys.stdout.flush()
+        handle, error = compare(Path(folder), *case.split())
+        saves = handle.tokens_computed < handle.tokens_given
+        # Under DDP, reentrant checkpointing allows one group only.
+        should_save = handle.mode != "unchanged" and "reentrant" not in case
+        is_right = error < 5e-5 and handle.mode == CASES.get(case, handle.mode) and saves == should_save
+        failures += not is_right
+        print(f"{'passed' if is_right else 'FAILED'}, with an error of {error:.1e}. {handle!r}")
+    distributed.barrier()
+    distributed.destroy_process_group()
+    return failures
+
+
+if __name__ == "__main__":
+    sys.exit(on_rank(*sys.argv[1:]) if "RANK" in os.environ else launch(*sys.argv[1:]))
