@@ -7,7 +7,7 @@ import pytest
 import collatekit
 from tests.support import run_python
 
-OUTER = [["__init__", "__main__"], ["inspection"], ["overlay", "trainer"]]
+OUTER = [["__init__", "__main__"], ["migrations"], ["inspection"], ["overlay", "trainer"]]
 MIRROR = [["data"], ["tokenization_utils_base"], ["_mirror"]]
 CORE = [
     ["chat", "collators", "packing"],
@@ -18,7 +18,7 @@ CORE = [
     ["randomness"],
     ["rows"],
     ["errors"],
-    ["backends", "hidden_state", "tokenizer_protocol"],
+    ["backends", "rehearsal", "pickles", "tokenizer_protocol"],
     ["call_stack"],
 ]
 ROOT = Path(collatekit.__file__).parent

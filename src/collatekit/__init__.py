@@ -2,7 +2,7 @@
 
 import _collatekit_startup
 
-from . import moved
+from . import migrations
 from .chat.tokenize_chats import tokenize_chats
 from .collators.base import Collator
 from .collators.batch import Batch
@@ -56,7 +56,7 @@ from .unpadding import unpad
 
 __version__ = "0.3.0"
 
-moved.restore_old_paths()
+migrations.install()
 
 # For a process that missed the start-up hook, such as a notebook kernel that was running during the install.
 _collatekit_startup.install(late=True)

@@ -9,7 +9,7 @@ from typing import TypeVar
 
 from .backends import to_numpy
 from .call_stack import users_line
-from .hidden_state import is_rehearsal
+from .rehearsal import is_rehearsal
 
 TRAINER_DROPS_IT = "If you use Trainer, pass remove_unused_columns=False, or it drops the column."
 FOR_PACKED_ROWS = (

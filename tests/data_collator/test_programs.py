@@ -78,7 +78,7 @@ def test_options_count_on_a_subclass_if_they_came_through_our_constructor(tokeni
     class Plain(Masking):
         def __init__(self, *args, **kwargs):
             super().__init__(*args, **kwargs)
-            self.rng, self.min_masked = np.random.default_rng(0), 1
+            self.rng, self.min_masked = np.random.default_rng(0), "many"
 
     @dataclasses.dataclass
     class WithField(Masking):
@@ -217,7 +217,7 @@ def test_class_numbers_as_ragged_floats_are_refused(tokenizer, framework):
 def test_stock_methods_take_the_fast_path(library):
     tokenizer = tiny_tokenizer(library)
     assert all(is_stock(tokenizer, name) for name in ("pad", "_pad", "get_special_tokens_mask"))
-    slow = ["tokenizer_padding._pad_with_own", "column_padding.pad_rows", "masking.Masking.mask_with"]
+    slow = ["padding.routes._pad_with_own", "padding.columns.pad_rows", "masking.by_settings.Masking.mask_with"]
     with (
         mock.patch(f"collatekit._mirror.{slow[0]}", side_effect=AssertionError),
         mock.patch(f"collatekit._mirror.{slow[1]}", side_effect=AssertionError),

@@ -204,8 +204,10 @@ def test_a_report_pickles_and_one_of_the_last_release_still_prints():
     assert str(pickle.loads(pickle.dumps(report))) == str(report)
     for name in ("eval_rows", "unchecked", "_eval_examples", "_ignored", "_crashed", "_has_separate_targets"):
         del vars(report)[name]
+    old = type(report).__new__(type(report))
+    old.__setstate__(vars(report))
     with pytest.raises(ValueError, match="eos_not_learned: 1 row"):
-        pickle.loads(pickle.dumps(report)).raise_for_findings()
+        old.raise_for_findings()
 
 
 def test_the_table_in_the_docs_is_that_of_the_checks():

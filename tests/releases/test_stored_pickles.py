@@ -1,15 +1,21 @@
 """What users pickled with a release opens whole in every later one. Add files to `stored/`; never replace one."""
 
+import copy
+import dataclasses
+import io
 import pickle
 import pkgutil
 import sys
 from pathlib import Path
 
+import pyarrow
 import pytest
 
+import collatekit
+from collatekit import pickles
 from tests.collators import kinds
-from tests.releases import record_names
-from tests.support import lists, run_python
+from tests.releases import record, record_names
+from tests.support import lists, random_rows, run_python
 
 STORED = sorted((Path(__file__).parent.parent / "stored").glob("pickles-*.pickle"))
 
@@ -65,3 +71,83 @@ def test_a_ragged_column_loads():
     stored = pickle.loads((STORED[0].parent / "names-0.2.0.pickle").read_bytes())["ragged"]
     found = [(lists(ragged.values), lists(ragged.lengths), lists(ragged.sum())) for ragged in map(pickle.loads, stored)]
     assert found == [([5, 6, 7], [2, 0, 1], [11, 0, 7])] * 2
+
+
+def test_a_report_keeps_its_figures_and_its_text():
+    [(pickled, public, text)] = pickle.loads((record.STORED / "audited-and-unpadded-0.3.0.pickle").read_bytes())[
+        "reports"
+    ]
+    loaded = pickle.loads(pickled)
+    for report in (loaded, pickle.loads(pickle.dumps(loaded))):
+        assert {name: getattr(report, name) for name in public} == public
+        assert str(report).splitlines()[:3] == text.splitlines()[:3] and "<svg" in report._repr_html_()
+        assert all(f"{code}: " in str(report) for code in public["rows"]) and public["rows"]
+
+
+def modules_named_by(value):
+    class Recording(pickle.Unpickler):
+        def find_class(self, module, name):
+            found.add(module)
+            return super().find_class(module, name)
+
+    found = set()
+    Recording(io.BytesIO(pickle.dumps(value))).load()
+    return {module for module in found if module.startswith("collatekit")}
+
+
+def test_new_pickles_name_only_the_loader_and_no_private_attribute():
+    import transformers
+
+    tokenizer, rows = record.tiny_tokenizer(transformers), random_rows(5)
+    columns = pyarrow.Table.from_pylist(rows)
+    packed = [collatekit.PackedDataset(data, 64) for data in (rows, columns, {"input_ids": columns["input_ids"]})]
+    collators = [
+        collatekit.DataCollatorForCausalLM(tokenizer),
+        collatekit.DataCollatorForMaskedDiffusion(tokenizer, seed=1),
+        collatekit.DataCollatorForLanguageModeling(tokenizer, seed=1),
+        kinds.OwnMasking(tokenizer, seed=1, min_masked=2),
+        collatekit.DataCollatorWithFlattening(),
+    ]
+    for collator in collators:
+        collator(rows)
+    others = [
+        collatekit.TokenBudgetSampler([3, 4], 8),
+        collatekit.Ragged([5], [1]),
+        collatekit.audit(rows, collators[0]),
+    ]
+    for value in (*collators, *packed, packed[0][0], *others):
+        assert modules_named_by(value) == {"collatekit.pickles"}, type(value)
+        state = value.__reduce_ex__(2)[2]
+        attributes = {**(state[0] or {}), **state[1]} if type(state) is tuple else state or {}
+        assert {name for name in attributes if name.startswith("_")} <= {"_generator_pid"}  # It is upstream's.
+    assert all(lists(list(pickle.loads(pickle.dumps(one)))) == lists(list(packed[0])) for one in packed)
+
+
+@dataclasses.dataclass(slots=True)
+class WithSlots(collatekit.DataCollatorForMaskedDiffusion):
+    owner: object = None
+
+
+class WithOwnState(collatekit.DataCollatorForMaskedDiffusion):
+    def __getstate__(self):
+        return self.__dict__.copy()
+
+    def __setstate__(self, state):
+        self.__dict__.update(state)
+
+
+@pytest.mark.parametrize("kind", [WithSlots, WithOwnState])
+@pytest.mark.parametrize("protocol", [2, pickle.HIGHEST_PROTOCOL])
+def test_a_subclass_keeps_its_stream_and_its_own_attributes_also_in_a_circle(tokenizer, kind, protocol):
+    collator, rows = kind(tokenizer, seed=1), random_rows(4)
+    collator.owner = [collator]
+    collator.set_epoch(2)
+    collator(rows)
+    loaded, copied = pickle.loads(pickle.dumps(collator, protocol)), copy.copy(collator)
+    assert loaded.owner[0] is loaded
+    assert lists(collator(rows)) == lists(loaded(rows)) == lists(copied(rows))
+
+
+def test_a_later_format_is_refused():
+    with pytest.raises(ValueError, match="Upgrade"):
+        pickles.load("Ragged", pickles.FORMAT + 1, {})

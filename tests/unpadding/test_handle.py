@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import collatekit
-from collatekit.hidden_state import rehearsal
+from collatekit.rehearsal import rehearsal
 from collatekit.unpadding import handle_of
 from tests.support import pack_by_hand
 

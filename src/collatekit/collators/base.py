@@ -7,10 +7,9 @@ from dataclasses import KW_ONLY, dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, cast, overload
 
 from ..backends import Array, Backend, Framework, collator_framework, get_backend
-from ..hidden_state import current_state
 from ..layout.forms import Attention, checked_form
 from ..randomness.named import Random
-from ..randomness.source import FollowsEpochs, Rng, Seeding, Source
+from ..randomness.source import FollowsEpochs, Rng, Seeding
 from ..rows.conventions import PadValues
 from ..rows.table import Features
 from ..tokenizer_protocol import Tokenizer
@@ -82,6 +81,8 @@ class Collator(FollowsEpochs):
         [[6, 7], [9, 0]]
     """
 
+    __slots__ = ("_collatekit_source",)  # So that `vars(collator)` holds only its options.
+
     tokenizer: Tokenizer
     _: KW_ONLY
     max_length: int | None = None
@@ -146,7 +147,7 @@ class Collator(FollowsEpochs):
             return steps.emit(columns, layouts)  # tensors, with the inputs that say what each token may see
 
     def _generator(self, backend: Backend, seed: int | None) -> contextlib.AbstractContextManager[object]:
-        return current_state(self, Source).stream(backend, seed)
+        return self._collatekit_source.current().stream(backend, seed)
 
 
 def check_options(options: Collator) -> None:

@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from ..backends import get_backend
 from ..errors import check_count
-from ..hidden_state import rehearsal
 from ..layout.forms import FORMS, FULL, SLIDING, Form, ModelFacts, facts_of
 from ..models import runner_for
 from ..models.config import (
@@ -18,6 +17,7 @@ from ..models.config import (
     uses_flash_attention,
 )
 from ..models.trial import PROBE, Trial
+from ..rehearsal import rehearsal
 from ..tokenizer_protocol import Tokenizer
 from ..unpadding import handle_of
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from ..backends import preserving_generators
 from ..errors import check_count
-from ..hidden_state import rehearsal
+from ..rehearsal import rehearsal
 from ..rows.progress import with_progress
 from .block import Block
 from .checks import CHECKS, Check

@@ -7,6 +7,7 @@ from typing import Self
 import numpy as np
 
 from ..packing.plan import rows_needed
+from ..pickles import PickledAsData, Values
 from .checks import CHECKS
 from .figures import Figures
 from .probes import described
@@ -14,6 +15,8 @@ from .text import counted, visible
 
 _PERCENTILES = (0, 50, 90, 99, 100)
 _BARS = 40
+# A pickle holds these private attributes, whose values are plain.
+_PLAIN = ("examples", "eval_examples", "notes", "ignored", "crashed", "lengths", "counts", "has_separate_targets")
 Examples = Mapping[str, tuple[int, str]]  # for each code, one row's number and what is wrong with it
 
 
@@ -44,7 +47,7 @@ class Findings:
         return {code: sorted(self.rows[code]) for code in CHECKS if code in self.rows}
 
 
-class Report:
+class Report(PickledAsData):
     """What `audit` found. Print it to read the findings and their fixes. A notebook also shows a histogram of lengths.
 
     Attributes:
@@ -71,13 +74,7 @@ class Report:
         ['failed_step', 'wrong_objective']
     """
 
-    # A report that an earlier release pickled lacks these.
-    eval_rows: Mapping[str, dict[str, list[int]]] = {}
-    unchecked: Mapping[str, str] = {}
-    _eval_examples: Mapping[str, Examples] = {}
-    _ignored: Sequence[str] = ()
-    _crashed: Sequence[str] = ()
-    _has_separate_targets = False
+    _collatekit_private = tuple(f"_{name}" for name in _PLAIN)
 
     def __init__(
         self, training: Findings, evaluation: Mapping[str, Findings], figures: Figures, ignored: Sequence[str]
@@ -95,6 +92,12 @@ class Report:
         self._examples, self._notes = training.examples, figures.notes()
         self._eval_examples = {name: found.examples for name, found in evaluation.items()}
         self._set_figures(figures)
+
+    def _collatekit_save(self) -> Values:
+        return {name: getattr(self, f"_{name}") for name in _PLAIN}
+
+    def _collatekit_load(self, values: Values) -> None:
+        vars(self).update({f"_{name}": values[name] for name in _PLAIN})
 
     def _set_figures(self, figures: Figures) -> None:
         lengths, cells = figures.lengths, figures.cells

@@ -11,22 +11,23 @@ import numpy as np
 
 from ..backends import Array
 from ..errors import check_count
-from ..hidden_state import hidden
-from ..randomness.source import FollowsEpochs, Source
+from ..pickles import PickledAsData, Values
+from ..randomness.source import FollowsEpochs
 from ..rows.arrow import loaded
 from ..rows.packed_rows import SeqLengths
 from .arguments import check_seed, read_lengths
 from .examples import Example, absent_targets, refuse_rare_targets, token_columns
-from .pieces import Overflow, PackingWarning, TooLong, check_overflow, cut_into_pieces, describe_overflow
+from .pieces import Overflow, PackingWarning, Pieces, TooLong, check_overflow, cut_into_pieces, describe_overflow
 from .plan import EpochRows, Plan, PlanKind, check_plan
 from .reader import PieceReader, PiecesToRead
-from .sources import Indexable, examples_of
+from .sources import Indexable, examples_of, load_examples
 from .wrappers import is_second_loader_starting
 
 _SAMPLE = 64  # This many examples decide which columns have one entry for each token.
+_PLAIN = ("names", "token_names", "absent_targets", "lengths", "skips_empty")  # A pickle holds these as they are.
 
 
-class PackedRow(UserDict[str, Any]):
+class PackedRow(UserDict[str, Any], PickledAsData):
     """This is not a `dict`, because `Trainer` removes from a `dict` what the model does not take, as `seq_lengths`."""
 
 
@@ -69,9 +70,7 @@ class PackedDataset(FollowsEpochs):
         {'input_ids': array([ 5,  6,  3, 11,  3]), 'seq_lengths': [3, 2]}
     """
 
-    # Pickles of release 0.2.0 do not have these.
-    _absent_targets: Sequence[str] = ()
-    _skips_empty = False
+    _collatekit_private = (*(f"_{name}" for name in _PLAIN), "_examples", "_pieces", "_plan", "_arranged", "_reader")
 
     def __init__(
         self,
@@ -94,7 +93,6 @@ class PackedDataset(FollowsEpochs):
         check_overflow(overflow)
         check_plan(plan)
 
-        # Stored pickles hold these attributes, so their names and meanings stay.
         self._examples = examples_of(dataset)
         count = len(self._examples)
         sample = self._examples.fetch(np.linspace(0, count - 1, min(_SAMPLE, count), dtype=int).tolist())
@@ -110,6 +108,7 @@ class PackedDataset(FollowsEpochs):
         self._pieces = cut_into_pieces(self._lengths, self.max_length - reserve, overflow)
         self._plan = Plan(self._pieces.lengths.astype(np.int64) + reserve, self.max_length, plan)
         self._arranged: tuple[tuple[int, int], EpochRows] | None = None
+        self._reader = PieceReader()
 
         if what_happened := describe_overflow(self._pieces, self._lengths, self.max_length - reserve):
             warnings.warn(f"PackedDataset {what_happened}", PackingWarning, stacklevel=2)
@@ -150,8 +149,15 @@ class PackedDataset(FollowsEpochs):
         rows = f"{len(self):,} rows of {self.max_length:,} tokens"
         return f"PackedDataset({examples:,} examples in {rows}, {padding:.2%} padding)"
 
-    def __getstate__(self) -> dict[str, object]:
-        return vars(self) | {"_arranged": None}
+    def _collatekit_save(self) -> Values:
+        parts = {"examples": self._examples.saved(), "pieces": self._pieces._asdict(), "plan": self._plan.saved()}
+        return super()._collatekit_save() | parts | {name: getattr(self, f"_{name}") for name in _PLAIN}
+
+    def _collatekit_load(self, values: Values) -> None:
+        super()._collatekit_load(values)
+        vars(self).update({f"_{name}": values[name] for name in _PLAIN})
+        self._examples, self._pieces = load_examples(**values["examples"]), Pieces(**values["pieces"])
+        self._plan, self._arranged, self._reader = Plan(**values["plan"]), None, PieceReader()
 
     def __iter__(self) -> Iterator[PackedRow]:
         return map(self.__getitem__, range(len(self)))
@@ -179,7 +185,7 @@ class PackedDataset(FollowsEpochs):
             return []
         pieces = self._pieces_to_read(np.concatenate(groups))
         examples = self._examples.fetch(pieces.numbers)
-        columns = hidden(self, PieceReader).read(examples, pieces, self._token_names)
+        columns = self._reader.read(examples, pieces, self._token_names)
         names = dict.fromkeys(itertools.chain(self._names, *examples))
         has_others = not names.keys() <= {*columns, "attention_mask"}
         refuse_rare_targets(pieces.numbers, examples, names.keys() & self._absent_targets)
@@ -199,7 +205,7 @@ class PackedDataset(FollowsEpochs):
         return rows
 
     def _arrangement(self) -> EpochRows:
-        key, arranged = (self.seed, hidden(self, Source).epoch.value), self._arranged
+        key, arranged = (self.seed, self._collatekit_source.epoch.value), self._arranged
         if arranged is None or arranged[0] != key:
             arranged = self._arranged = None  # The old epoch is freed before the new one takes its memory.
             arranged = self._arranged = key, self._plan.arrange(*key)

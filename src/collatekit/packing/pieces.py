@@ -23,7 +23,7 @@ class TooLong(NamedTuple):
 
 
 class Pieces(NamedTuple):
-    """The stretches of tokens that go into rows. Stored pickles name this class and its fields."""
+    """The stretches of tokens that go into rows."""
 
     lengths: Array
     examples: Array | None = None  # the example of each piece; `None` if piece i is example i

@@ -44,7 +44,6 @@ class Plan:
     """Rows of at most `capacity` tokens, for integer lengths from 0 to `capacity`. The caller checks the lengths.
 
     The lengths in each row are fixed. An epoch chooses which example of a length takes which place, and the row order.
-    Stored pickles name this class and its arguments.
     """
 
     def __init__(self, lengths: Array, capacity: int, kind: PlanKind = "tight") -> None:
@@ -67,8 +66,9 @@ class Plan:
     def __len__(self) -> int:
         return self._rows
 
-    def __reduce__(self) -> tuple[object, ...]:
-        return Plan, (self._lengths, self._capacity, self._kind)
+    def saved(self) -> dict[str, object]:
+        """The arguments that give this plan."""
+        return {"lengths": self._lengths, "capacity": self._capacity, "kind": self._kind}
 
     def arrange(self, seed: int, epoch: int) -> EpochRows:
         return self._arrange(*epoch_permutations(seed, epoch))

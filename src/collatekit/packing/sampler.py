@@ -10,24 +10,25 @@ import numpy as np
 
 from ..backends import Array
 from ..errors import check_count
+from ..pickles import PickledAsData, Values
 from ..randomness.epoch import check_epoch
 from .arguments import check_seed, read_lengths
 from .histogram import Histogram, histogram_of, narrowed
 from .shuffle import epoch_permutations, longest_first, shuffled_range
 
+# A pickle holds these attributes as they are.
+_PLAIN = ("max_tokens", "seed", "world_size", "rank", "widths", "offsets", "settings", "resuming", "epoch_just_set")
+
 
 @dataclass
-class _Progress:
-    """How far a pass has come. Each pass has its own, so that an abandoned pass cannot move the next one.
-
-    Stored pickles name this class.
-    """
+class _Pass:
+    """How far a pass has come. Each pass has its own, so that an abandoned pass cannot move the next one."""
 
     epoch: int
     batches: int = 0
 
 
-class TokenBudgetSampler:
+class TokenBudgetSampler(PickledAsData):
     """A `batch_sampler` that puts examples of similar length together, so that little is padded.
 
     Use it for models that cannot be packed. A padded batch has at most `max_tokens` tokens. In each epoch, every
@@ -48,6 +49,8 @@ class TokenBudgetSampler:
         >>> sorted(sampler)
         [[0, 4], [5, 2, 1, 3]]
     """
+
+    _collatekit_private = (*(f"_{name}" for name in _PLAIN), "_progress")
 
     def __init__(
         self,
@@ -79,19 +82,26 @@ class TokenBudgetSampler:
             "pad_to_multiple_of": multiple,
             "lengths_checksum": zlib.crc32(self._widths.astype("<u4").tobytes()),
         }
-        self._progress = _Progress(epoch=0)
+        self._progress = _Pass(epoch=0)
         # Both flags stay set until a batch is asked for, because loaders make iterators that they never use.
         self._resuming = self._epoch_just_set = False
+
+    def _collatekit_save(self) -> Values:
+        return vars(self._progress) | {name: getattr(self, f"_{name}") for name in _PLAIN}
+
+    def _collatekit_load(self, values: Values) -> None:
+        vars(self).update({f"_{name}": values[name] for name in _PLAIN})
+        self._progress = _Pass(values["epoch"], values["batches"])
 
     def __len__(self) -> int:
         return (len(self._offsets) - 1) // self._world_size
 
     def __iter__(self) -> Iterator[list[int]]:
         if not self._resuming:
-            self._progress = _Progress(self._progress.epoch)
+            self._progress = _Pass(self._progress.epoch)
         return self._batches(self._progress)
 
-    def _batches(self, progress: _Progress) -> Iterator[list[int]]:
+    def _batches(self, progress: _Pass) -> Iterator[list[int]]:
         self._resuming = self._epoch_just_set = False
         of_examples, of_batches = epoch_permutations(self._seed, progress.epoch)
         examples = longest_first(self._widths, of_examples)
@@ -119,7 +129,7 @@ class TokenBudgetSampler:
         """
         epoch = check_epoch(epoch)
         if not (self._resuming and epoch == self._progress.epoch):
-            self._progress = _Progress(epoch)
+            self._progress = _Pass(epoch)
         self._epoch_just_set = True
 
     def state_dict(self) -> dict[str, int]:
@@ -152,10 +162,10 @@ class TokenBudgetSampler:
         stored = self._read_state(state_dict)
         # StatefulDataLoader loads the state when its pass begins, which is after the training loop has set the epoch.
         if self._epoch_just_set and self._progress.epoch > stored.epoch:
-            stored = _Progress(self._progress.epoch)
+            stored = _Pass(self._progress.epoch)
         self._progress, self._resuming = stored, True
 
-    def _read_state(self, state: Mapping[str, int]) -> _Progress:
+    def _read_state(self, state: Mapping[str, int]) -> _Pass:
         if not isinstance(state, Mapping) or not state.keys() >= self.state_dict().keys():
             raise ValueError(
                 f"{reprlib.repr(state)} is not the state of a TokenBudgetSampler. Pass what its state_dict() returned."
@@ -170,7 +180,7 @@ class TokenBudgetSampler:
         batches = check_count("batches", state["batches"], least=0)
         if batches > len(self):
             raise ValueError(f"batches={batches} is past the end of the epoch. Pass a number from 0 to {len(self)}.")
-        return _Progress(check_epoch(state["epoch"]), batches)
+        return _Pass(check_epoch(state["epoch"]), batches)
 
 
 def _padded_widths(lengths: Array, max_tokens: int, multiple: int) -> Array:

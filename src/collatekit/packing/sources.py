@@ -1,7 +1,4 @@
-"""Fetching and measuring the examples of a dataset: by ordinary indexing, or from its Arrow buffers.
-
-Stored pickles name the two classes.
-"""
+"""Fetching and measuring the examples of a dataset: by ordinary indexing, or from its Arrow buffers."""
 
 import itertools
 import sys
@@ -31,6 +28,10 @@ class IndexedExamples:
 
     def __len__(self) -> int:
         return len(self._dataset)
+
+    def saved(self) -> dict[str, object]:
+        """The arguments of `load_examples`."""
+        return {"dataset": self._dataset.columns() if isinstance(self._dataset, TableRows) else self._dataset}
 
     def fetch(self, numbers: list[int]) -> list[Example]:
         return [read_example(number, self._dataset[number]) for number in numbers]
@@ -65,9 +66,9 @@ class ArrowExamples(IndexedExamples):
         self._names, self._with_mask = names, with_mask
         self._may_have_batch_axis = any(self._depth(name) > 1 for name in ("input_ids", "labels"))
 
-    def __reduce__(self) -> tuple[object, ...]:
+    def saved(self) -> dict[str, object]:
         """A dataset on disk pickles as the names of its files, which views of its buffers would not."""
-        return ArrowExamples, (self._dataset, self._with_mask)
+        return {"dataset": self._dataset, "with_mask": self._with_mask}
 
     def _depth(self, name: str) -> int:
         return self._columns[name].depth if name in self._columns else 0
@@ -121,6 +122,12 @@ class ArrowExamples(IndexedExamples):
                 positions = self._columns["position_ids"].flat(start, wanted)
                 is_usual[places] &= ~has_several_examples(rows, present, positions)
         return lengths
+
+
+def load_examples(dataset: Indexable, with_mask: bool | None = None) -> IndexedExamples:
+    if with_mask is not None:
+        return ArrowExamples(dataset, with_mask)
+    return IndexedExamples(TableRows(dataset) if TableRows.suits(dataset) else dataset)
 
 
 def examples_of(dataset: Indexable) -> IndexedExamples:

@@ -15,8 +15,8 @@ from .repeats import SLOTS, RepeatWatch
 _EPOCH, _CHANGES, _RANK, _NO_WATCH, _HEADER = range(5)
 _SHARED_BYTES = 8 * (_HEADER + SLOTS)
 
-# The epoch, the number of changes, the rank and the flag; then the memory that goes with a spawned process.
-Saved = tuple[list[int], list[heap.Arena]]
+# What a spawned process gets: the epoch, the number of changes, the rank and the flag; then the memory to follow.
+Inherited = tuple[list[int], list[heap.Arena]]
 
 
 def check_epoch(epoch: object) -> int:
@@ -37,10 +37,7 @@ class _Memory:
 
 
 class SharedEpoch:
-    """A process follows the one that started it until it sets an epoch itself. Its own children follow it in turn.
-
-    Stored collators name this class and its constructor's argument, so both stay as they are.
-    """
+    """A process follows the one that started it until it sets an epoch itself. Its own children follow it in turn."""
 
     def __init__(self, epoch: int | None = None) -> None:
         self._followed: list[_Memory] = []  # The memory of the ancestor processes, nearest last.
@@ -116,11 +113,11 @@ class SharedEpoch:
             for index, epoch in enumerate(private):
                 epoch._share(_Memory(memory[index * _SHARED_BYTES :][:_SHARED_BYTES]))
 
-    def saved(self, may_share: bool) -> Saved | None:
-        """What a pickle holds. It is independent, unless it goes to a process that is being spawned."""
-        header = [*self._current()[:_NO_WATCH], 0]
+    def saved(self, may_share: bool) -> int | Inherited | None:
+        """The epoch, if one was set. Only a process that is being spawned gets more, so that it can follow this one."""
         if not may_share or context.get_spawning_popen() is None:
-            return ([self.value, 1, 0, 0], []) if self.changes else None
+            return self.value if self.changes else None
+        header = [*self._current()[:_NO_WATCH], 0]
         self._own_in_this_process()
         if self._own[-1].arena is None:
             try:
@@ -134,10 +131,10 @@ class SharedEpoch:
         return header, [block.arena for block in (*self._followed, self._own[-1]) if block.arena is not None]
 
     @classmethod
-    def loaded(cls, saved: Saved | None) -> "SharedEpoch":
+    def loaded(cls, saved: int | Inherited | None) -> "SharedEpoch":
         epoch = cls()
         if saved is not None:
-            header, arenas = saved
+            header, arenas = ([saved, 1, 0, 0], []) if isinstance(saved, int) else saved
             np.asarray(epoch._own[0].cells)[:] = header
             if arenas:  # as if forked: the last block is the parent's own
                 *epoch._followed, parents = epoch._own[0], *(_Memory(arena.buffer, arena) for arena in arenas)

@@ -8,12 +8,11 @@ from typing import Protocol
 import numpy as np
 
 from ..backends import NUMPY, Array, Backend
-from ..hidden_state import current_state
 from ..rows.ragged import Ragged
 from ..tokenizer_protocol import Tokenizer
 from .example import Names, RowDraws, example_keys, scrambled_names, scrambled_places
 from .murmur import murmur, scramble
-from .source import Seeding, Source
+from .source import FollowsEpochs, Seeding, Source
 
 _OPS = NUMPY.ops
 _ROW_PLACE = scramble(_OPS, np.full(1, 2**32 - 1, np.uint32))  # no token's position
@@ -73,7 +72,7 @@ class Keys:
 
     def __init__(
         self,
-        collator: object,
+        collator: FollowsEpochs,
         options: Seeded,
         names: Names | None,
         backend: Backend,
@@ -113,7 +112,7 @@ class Keys:
 
     def _state(self) -> tuple[Source, Seeding]:
         options = self.options
-        return current_state(self.collator, Source), Seeding.checked(options.seed, options.rng, options.id_column)
+        return self.collator._collatekit_source.current(), Seeding.checked(options.seed, options.rng, options.id_column)
 
     def _from_stream(self, ids: Ragged, shape: tuple[int, ...]) -> Array:
         source, (seed, _, _) = self._state()

@@ -1,21 +1,22 @@
 """The one mechanism behind `seed`, `rng`, `id_column` and `set_epoch`."""
 
 import contextlib
+import copy
 import os
 import threading
-import warnings
 import weakref
 from collections.abc import Iterator
-from typing import Any, Literal, NamedTuple, Self, SupportsIndex
+from typing import ClassVar, Literal, NamedTuple, Self
 
 import numpy as np
 
 from ..backends import Array, Backend, get_backend
-from ..errors import plain_number
-from ..hidden_state import CarriesHiddenState, hidden, is_rehearsal
+from ..errors import plain_number, warn
+from ..pickles import PickledAsData, Values
+from ..rehearsal import is_rehearsal, rehearsed
 from ..rows.ragged import Ragged, Rows
 from ..tokenizer_protocol import Tokenizer
-from .epoch import Saved, SharedEpoch
+from .epoch import SharedEpoch
 from .process import MAIN_PROCESS, loader_pass, stream_seed, worker_id
 from .repeats import rough_fingerprints
 
@@ -25,9 +26,6 @@ _ADVICE = (
 )
 
 Rng = Literal["stream", "example"]
-
-# The framework, the worker and the generator's state.
-SavedStream = tuple[str, int | None, object]
 
 
 class Seeding(NamedTuple):
@@ -52,35 +50,42 @@ class Seeding(NamedTuple):
 
 
 class Source:
-    """A collator's epoch, and its place in its stream. Stored pickles name this class."""
+    """A collator's epoch, and its place in its stream."""
 
     # Held while a batch draws from a seeded stream, so that threads take whole batches from it in turn.
     lock = threading.RLock()
 
-    def __init__(self, saved: tuple[Saved | None, SavedStream | None] = (None, None)) -> None:
-        self.epoch = SharedEpoch.loaded(saved[0])
+    def __init__(self) -> None:
+        self.epoch = SharedEpoch()
         self.generator: object = None
         self._framework = ""
         self._place: tuple[int, int | None, int] | None = None  # the process, the worker and the epoch's changes
         self._pass: object = None
         self._began_within_pass = False
-        if saved[1] is not None:
-            self.resume(saved[1])
 
-    def resume(self, stream: SavedStream) -> None:
-        self._framework, worker, state = stream
-        self.generator = get_backend(self._framework).stream.load(state)
-        self._place = os.getpid(), worker, self.epoch.changes
-
-    def saved(self, owner: object) -> tuple[Saved | None, SavedStream | None] | None:
+    def saved(self, may_share: bool = False) -> Values:
         """Free of process ids and memory addresses, since `datasets` hashes a pickle to find its cache."""
         stream = None
         if self._place is not None and self._place[2] == self.epoch.changes:
             kind = get_backend(self._framework).stream
             if isinstance(self.generator, kind.generator_type):
-                stream = self._framework, self._place[1], kind.save(self.generator)
-        saved = self.epoch.saved(may_share=_is_seeded(owner)), stream
-        return saved if any(saved) else None
+                stream = {"framework": self._framework, "worker": self._place[1], "state": kind.save(self.generator)}
+        return {"epoch": self.epoch.saved(may_share), "stream": stream}
+
+    def load(self, saved: Values) -> Self:
+        self.epoch = SharedEpoch.loaded(saved["epoch"])
+        if (stream := saved["stream"]) is not None:
+            self._framework = stream["framework"]
+            self.generator = get_backend(self._framework).stream.load(stream["state"])
+            self._place = os.getpid(), stream["worker"], self.epoch.changes
+        return self
+
+    def current(self) -> "Source":
+        """This source or, in a rehearsal, a copy of it."""
+        return rehearsed(self, Source._copy)
+
+    def _copy(self) -> "Source":
+        return Source().load(copy.deepcopy(self.saved()))
 
     def stream_seed(self, seed: int) -> int:
         return stream_seed(seed, self.epoch.value, worker_id(), self.epoch.rank)
@@ -132,19 +137,26 @@ class Source:
     def _warn(self, cause: str) -> None:
         if self.epoch.watches_repeats:  # another worker may have been quicker
             self.epoch.accept_repeats()
-            warnings.warn(f"{cause}, {_ADVICE}", stacklevel=1)
+            warn(f"{cause}, {_ADVICE}")
 
 
-class FollowsEpochs(CarriesHiddenState):
+class FollowsEpochs(PickledAsData):
+    _collatekit_source: Source
+    _collatekit_private: ClassVar[tuple[str, ...]] = ("_collatekit_source",)
+
     def __new__(cls, *args: object, **kwargs: object) -> Self:
         # Here, because subclasses skip `__init__` and `__post_init__`.
         owner = super().__new__(cls)
-        _alive[id(owner)] = owner
+        give_source(owner)
         return owner
 
-    def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[Any, ...]:
-        hidden(self, Source)  # a spawned worker has to follow an epoch that is set later
-        return super().__reduce_ex__(protocol)
+    def _collatekit_save(self) -> Values:
+        return super()._collatekit_save() | {"random": self._collatekit_source.saved(may_share=_is_seeded(self))}
+
+    def _collatekit_load(self, values: Values) -> None:
+        super()._collatekit_load(values)
+        if "random" in values:
+            self._collatekit_source.load(values["random"])
 
     def set_epoch(self, epoch: int) -> None:
         """Start an epoch, here and in running DataLoader workers. Call it before you iterate.
@@ -152,12 +164,17 @@ class FollowsEpochs(CarriesHiddenState):
         Args:
             epoch: The number of the epoch, from 0.
         """
-        _alive[id(self)] = self  # the oldest pickle protocols skip `__new__`
-        hidden(self, Source).epoch.set(epoch)
+        self._collatekit_source.epoch.set(epoch)
 
 
 # A fork hook gets no arguments, so it finds the collators whose epoch has to be shared in this table.
 _alive: weakref.WeakValueDictionary[int, FollowsEpochs] = weakref.WeakValueDictionary()
+
+
+def give_source(owner: FollowsEpochs) -> None:
+    if not hasattr(owner, "_collatekit_source"):
+        object.__setattr__(owner, "_collatekit_source", Source())
+    _alive[id(owner)] = owner
 
 
 def _is_seeded(owner: object) -> bool:
@@ -165,7 +182,7 @@ def _is_seeded(owner: object) -> bool:
 
 
 def _share_epochs() -> None:
-    SharedEpoch.share_for_fork([hidden(owner, Source).epoch for owner in list(_alive.values()) if _is_seeded(owner)])
+    SharedEpoch.share_for_fork([owner._collatekit_source.epoch for owner in list(_alive.values()) if _is_seeded(owner)])
 
 
 def _renew_lock() -> None:

@@ -5,6 +5,7 @@ from typing import Any
 
 from .arrow import ArrowColumn
 from .table import Table, all_wrapped, as_dict, is_bare, read_features, unwrap_single_texts
+from .values import ListColumn
 
 
 def is_arrow_table(data: object) -> bool:
@@ -17,7 +18,7 @@ def is_data_frame(data: object) -> bool:
 
 
 class TableRows:
-    """A dict of columns, a data frame or an Arrow table, indexed as a dataset is. Stored pickles name this class."""
+    """A dict of columns, a data frame or an Arrow table, indexed as a dataset is."""
 
     def __init__(self, columns: Any) -> None:
         self._table: Mapping[str, Any]
@@ -31,6 +32,11 @@ class TableRows:
         if isinstance(data, Mapping) and any(hasattr(value, "column_names") for value in data.values()):
             raise ValueError(f"The data has the splits {list(data)}, but one dataset is needed. Pass one of them.")
         return isinstance(data, Mapping) or is_arrow_table(data) or is_data_frame(data)
+
+    def columns(self) -> dict[str, object]:
+        """The table without any class of ours in it."""
+        ours = {name: rows for name, rows in self._table.items() if isinstance(rows, (ArrowColumn, ListColumn))}
+        return {**self._table, **{name: [rows[at] for at in range(len(rows))] for name, rows in ours.items()}}
 
     def __len__(self) -> int:
         return len(next(iter(self._table.values()), ()))

@@ -1,10 +1,11 @@
-"""What marks a row of a `PackedDataset`. Pickled rows name this module."""
+"""What marks a row of a `PackedDataset`."""
 
 from ..errors import FOR_PACKED_ROWS
+from ..pickles import PickledAsData
 from .table import Table
 
 
-class SeqLengths(list[int]):
+class SeqLengths(list[int], PickledAsData):
     """The lengths of a row's examples. It also knows how wide the row is meant to be."""
 
     width: int | None = None

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from ..backends import Array
+from ..pickles import PickledAsData, Values
 
 _LONG_ROW = 48  # from here on, copying a row is quicker than computing it
 
@@ -101,7 +102,7 @@ class Rows:
         return chosen
 
 
-class Ragged:
+class Ragged(PickledAsData):
     """Rows of different lengths, stored end to end in one array, as Arrow stores lists. It is never written to.
 
     A *flat* array has one entry for each token of all rows. Every method works on all rows at once.
@@ -120,6 +121,7 @@ class Ragged:
     """
 
     __slots__ = ("_rows", "_values")
+    _collatekit_private = __slots__
 
     def __init__(self, values: ArrayLike, lengths: ArrayLike | Rows) -> None:
         self._values: Array = np.asarray(values).view()
@@ -130,6 +132,12 @@ class Ragged:
                 f"The rows have {self._rows.total} tokens, but the values have the shape {self._values.shape}. "
                 "Give one value for each token. If you have one for each row, call `spread` first."
             )
+
+    def _collatekit_save(self) -> Values:
+        return {"values": self._values, "lengths": self.lengths}
+
+    def _collatekit_load(self, values: Values) -> None:
+        Ragged.__init__(self, **values)
 
     @property
     def values(self) -> Array:

@@ -8,10 +8,9 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
-from ..hidden_state import hidden
 from ..packing.dataset import PackedDataset
 from ..packing.wrappers import SPLIT_BEFORE_PACKING, find_datasets
-from ..randomness.source import FollowsEpochs, Source
+from ..randomness.source import FollowsEpochs
 from .fitting import fit_to_trainer
 
 _MISSING = object()
@@ -136,7 +135,7 @@ def collator_slot(loader: object) -> tuple[object, str]:
 
 def _allow_repeated_masks(collator: object) -> None:
     if isinstance(collator, FollowsEpochs):
-        hidden(collator, Source).epoch.accept_repeats()
+        collator._collatekit_source.epoch.accept_repeats()
 
 
 def _first_epoch(args: Any, state: Any, loader: Any) -> tuple[int, bool]:

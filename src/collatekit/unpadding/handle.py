@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Callable
 from typing import Literal, Self
 
-from ..hidden_state import is_rehearsal
+from ..rehearsal import is_rehearsal
 
 Mode = Literal["shared", "packed", "grouped", "unchanged"]
 

@@ -3,22 +3,23 @@
 import contextlib
 import os
 from collections.abc import Callable, Iterator
-from typing import Any, Generic, SupportsIndex, TypeVar
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 
 from ...backends import NUMPY, Array, Backend, Stream, Tensor, collator_framework, get_backend
 from ...errors import plain_number
-from ...hidden_state import current_state, hidden, is_rehearsal
+from ...pickles import Values
 from ...randomness.draws import Draws, Runs, TokenDraws
-from ...randomness.epoch import SharedEpoch
 from ...randomness.example import RowDraws
 from ...randomness.source import FollowsEpochs, Rng, Seeding, Source
+from ...rehearsal import is_rehearsal
 from ...rows.ragged import Ragged
 from ...tokenizer_protocol import Tokenizer
 from ..calls import METHOD_PREFIXES, AnyFrameworkCollator
 from ..subclassing.options import settings_of
 from ..subclassing.overrides import accepted, is_stock
+from ..subclassing.side_table import hidden
 from .grid import Examples, Grid
 
 
@@ -37,13 +38,17 @@ class SeededCollator(AnyFrameworkCollator, FollowsEpochs):
 
     def create_rng(self, return_tensors: str | None = None) -> None:
         """Start the random stream of this epoch, worker and rank in `generator`, for the framework `return_tensors`."""
-        seed, source = settings_of(self).seed, hidden(self, Source)
+        seed, source = settings_of(self).seed, self._collatekit_source
         if seed is not None:
             backend = get_backend(collator_framework(return_tensors or self.return_tensors))
             keywords = accepted(self.get_generator, return_tensors=backend.name)
             self.generator = self.get_generator(source.stream_seed(plain_number(seed)), **keywords)
             self._generator_pid = os.getpid()
             source.start(backend, self.generator)
+
+    @property
+    def _collatekit_source(self) -> Source:  # type: ignore[override]
+        return hidden(self, Source)
 
     def __getstate__(self) -> dict[str, object]:
         """Without the seed's generator, which the random source stores in a form that is the same in every run."""
@@ -52,20 +57,14 @@ class SeededCollator(AnyFrameworkCollator, FollowsEpochs):
             state.update(generator=None, _generator_pid=None)
         return state
 
-    def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[Any, ...]:
-        hidden(self, Source).generator = getattr(self, "generator", None)  # The program may have replaced it.
-        return super().__reduce_ex__(protocol)
+    def _collatekit_save(self) -> Values:
+        self._collatekit_source.generator = getattr(self, "generator", None)  # The program may have replaced it.
+        return super()._collatekit_save()
 
-    def __setstate__(self, state: Any) -> None:
-        source = hidden(self, Source)
-        if isinstance(state, dict) and isinstance(state.get("_epoch"), SharedEpoch):  # A pickle of 0.1.0.
-            state = dict(state)
-            source.epoch = state.pop("_epoch")
-            if "_stream" in state:
-                source.resume(state.pop("_stream"))
+    def __setstate__(self, state: Values | tuple[Values | None, Values]) -> None:
         super().__setstate__(state)
-        if source.generator is not None:
-            self.generator, self._generator_pid = source.generator, os.getpid()
+        if (generator := self._collatekit_source.generator) is not None:
+            self.generator, self._generator_pid = generator, os.getpid()
 
 
 Override = tuple[Callable[..., Any], Backend]
@@ -89,12 +88,12 @@ class Drawing(Generic[_Collator]):
         if self.by_example:
             yield None
         elif is_rehearsal():
-            with current_state(collator, Source).stream(backend, self.seed) as generator:
+            with collator._collatekit_source.current().stream(backend, self.seed) as generator:
                 yield generator
         elif self.seed is None:
             yield self.settings.generator
         else:
-            source = hidden(collator, Source)
+            source = collator._collatekit_source
             with Source.lock:
                 source.generator = collator.generator
                 if source.needs_start(backend):
@@ -107,14 +106,14 @@ class Drawing(Generic[_Collator]):
         """The draws for these examples. Pass `watch=False` for a batch's second use, which would look like a repeat."""
         ids = Ragged(examples.ids, examples.rows)
         if self.by_example:
-            source = current_state(self.collator, Source)
+            source = self.collator._collatekit_source.current()
             draws = RowDraws(self.seed or 0, source.epoch.value, ids, examples.grid.names)
             if watch:
                 source.watch_examples(draws.keys, ids.rows)
             yield draws
         else:
             if watch and self.seed is not None:
-                current_state(self.collator, Source).watch_stream(ids, self.tokenizer)
+                self.collator._collatekit_source.current().watch_stream(ids, self.tokenizer)
             with self.generator(backend) as generator:
                 yield self.stream_draws(backend, generator)
 

@@ -6,20 +6,19 @@ So on a subclass an option counts only if it came through our constructor, and w
 import dataclasses
 import functools
 import inspect
-import sys
 import weakref
 from collections.abc import Callable
 from dataclasses import field
-from typing import TYPE_CHECKING, Any, Self, SupportsIndex, TypeVar, cast
+from typing import TYPE_CHECKING, Any, Self, TypeVar, cast
 
-from ...hidden_state import CarriesHiddenState, has_hidden, hidden
+from ...pickles import PickledAsData, Values
 from .overrides import is_stock_class, stock
+from .side_table import has_hidden, hidden
 
 _Value = TypeVar("_Value")
 _Class = TypeVar("_Class", bound=type)
 
 _ADDED = "collatekit"
-_OPTIONS_OF_0_1 = {"seed", "rng", "id_column", "min_masked", "padding_free", "pad_values"}
 _KEEP = object()  # Assigning this leaves the attribute unchanged.
 
 # These two are tables because any attribute that we put on a class could collide with a name of a user's subclass.
@@ -41,8 +40,8 @@ def set_option(collator: object, name: str, value: object) -> None:
         setattr(collator, name, value)
         return
     given = hidden(collator, Given)
-    if inspect.getattr_static(collator, name) is given.get(name, _options(collator)[name]):  # Not the subclass's own.
-        vars(collator)[name] = value
+    if inspect.getattr_static(collator, name) is given.get(name, added_options(collator)[name]):
+        vars(collator)[name] = value  # The attribute is not the subclass's own.
     given[name] = value
 
 
@@ -50,26 +49,19 @@ def _added_fields(cls: type) -> dict[str, object]:
     return {item.name: item.default for item in dataclasses.fields(cls) if _ADDED in item.metadata}
 
 
-def _options(collator: object) -> dict[str, object]:
+def added_options(collator: object) -> dict[str, object]:
     return next((_defaults[base] for base in type(collator).__mro__ if base in _defaults), {})
 
 
-def _is_default(value: object, default: object) -> bool:
+def is_default(value: object, default: object) -> bool:
     return type(value) is type(default) and value == default
 
 
 class Given(dict[str, object]):
-    """The options that a subclass's instance passed to our constructor.
-
-    They are hidden state, because the subclass may use the same attribute names. Stored pickles name this class.
-    """
-
-    def saved(self, owner: object) -> dict[str, object] | None:
-        # An empty dict is saved too. It tells the loader that attributes with our options' names are the subclass's.
-        return dict(self) if self or not _options(owner).keys().isdisjoint(vars(owner)) else None
+    """The options that a subclass's instance passed to our constructor. It may use the same attribute names."""
 
 
-class HasAddedOptions(CarriesHiddenState):
+class HasAddedOptions(PickledAsData):
     def __new__(cls, *args: object, **kwargs: object) -> Self:
         # Not in `__init_subclass__`, which runs before `@dataclass` writes the subclass's constructor.
         if cls not in _guarded:
@@ -84,29 +76,19 @@ class HasAddedOptions(CarriesHiddenState):
             if value is _KEEP:
                 return
             super().__setattr__(name, value)
-            # A program may change an option that it passed to us. What a constructor assigns belongs to the subclass.
-            if has_hidden(self, Given) and name in (given := hidden(self, Given)):
-                same_kind = isinstance(value, type(given[name])) or _is_default(value, _options(self)[name])
-                if same_kind and sys._getframe(1).f_code.co_name not in ("__init__", "__post_init__"):
-                    given[name] = value
+            # A program may change an option that it passed to us. A value of another type is the subclass's own.
+            is_given = has_hidden(self, Given) and name in (given := hidden(self, Given))
+            if is_given and (isinstance(value, type(given[name])) or is_default(value, added_options(self)[name])):
+                given[name] = value
 
-    def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[Any, ...]:
-        if not is_stock_class(type(self)):
-            hidden(self, Given)
-        return super().__reduce_ex__(protocol)
+    def _collatekit_save(self) -> Values:
+        given = {} if is_stock_class(type(self)) else {"options": dict(hidden(self, Given))}
+        return super()._collatekit_save() | given
 
-    def __setstate__(self, state: dict[str, object] | tuple[dict[str, object] | None, dict[str, object]]) -> None:
-        attributes, slots = state if isinstance(state, tuple) else (state, {})
-        vars(self).update(attributes or {})
-        for name, value in slots.items():
-            setattr(self, name, value)
-        # 0.1.0 stored its options as plain attributes. An attribute named like a later option is the subclass's own.
-        defaults = _options(self)
-        stored = {name: vars(self)[name] for name in _OPTIONS_OF_0_1 & defaults.keys() & vars(self).keys()}
-        is_from_0_1 = stored.keys() >= ({"rng", "id_column"} if "rng" in defaults else {"pad_values"})
-        if is_from_0_1 and not is_stock_class(type(self)) and not has_hidden(self, Given):
-            changed = {name: value for name, value in sorted(stored.items()) if not _is_default(value, defaults[name])}
-            hidden(self, Given).update(changed)
+    def _collatekit_load(self, values: Values) -> None:
+        super()._collatekit_load(values)
+        if "options" in values:
+            hidden(self, Given).update(values["options"])
 
 
 def _guard_constructor(cls: type) -> None:
@@ -130,9 +112,9 @@ def _guard_constructor(cls: type) -> None:
         if not is_stock_class(type(self)):
             for name, default in options.items():
                 value = kwargs.get(name, default)
-                if not _is_default(value, default):
+                if not is_default(value, default):
                     hidden(self, Given)[name] = value
-                if _is_default(value, default) or inspect.getattr_static(self, name) is not default:
+                if is_default(value, default) or inspect.getattr_static(self, name) is not default:
                     kwargs[name] = _KEEP
         init(self, *args, **kwargs)
         for name, value in used.items():
@@ -151,7 +133,7 @@ def mirrored(cls: _Class) -> _Class:
 class _SubclassSettings:
     def __init__(self, collator: object) -> None:
         self.__collator = collator
-        options, given = _options(collator), hidden(collator, Given)
+        options, given = added_options(collator), hidden(collator, Given)
         vars(self).update(options | given)
         rng = inspect.getattr_static(collator, "rng", None)
         if "rng" in options and "rng" not in given and isinstance(rng, str) and rng == "example":

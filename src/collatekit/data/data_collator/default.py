@@ -15,6 +15,7 @@ from ..._mirror.padding.unpadded_columns import (
 )
 from ..._mirror.subclassing.overrides import replacement, stock
 from ...backends import NUMPY, Backend, backend_of, collator_framework, get_backend, to_numpy
+from ...pickles import PickledAsData
 from ...rows.conventions import LABEL_COLUMNS
 from ...rows.packed_rows import refuse_planned_rows
 from ...rows.stacking import fits, fitted, stack_numbers
@@ -87,7 +88,7 @@ def numpy_default_data_collator(features: Features) -> dict[str, Any]:
 
 @stock
 @dataclass
-class DefaultDataCollator(DataCollatorMixin):
+class DefaultDataCollator(DataCollatorMixin, PickledAsData):
     """Stacks rows that already have the same shape. It is `default_data_collator` with a fixed framework.
 
     Args:

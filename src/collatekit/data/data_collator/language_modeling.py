@@ -16,11 +16,10 @@ from ..._mirror.padding.routes import pads_on_left
 from ..._mirror.subclassing.options import added, mirrored, settings_of
 from ..._mirror.subclassing.overrides import is_stock_class
 from ...backends import NUMPY, Backend, Tensor, get_backend
-from ...hidden_state import hidden
 from ...layout.forms import Attention, checked_form, left_padding_inputs
 from ...objectives.masking import Rates, corrupt
 from ...objectives.vocabulary import Vocabulary, is_special, required_mask_token, special_runs
-from ...randomness.source import Rng, Source
+from ...randomness.source import Rng
 from ...rows.conventions import PadValues
 from ...rows.table import Features, deliver, read_table
 from ...tokenization_utils_base.batch_encoding import BatchEncoding
@@ -259,7 +258,7 @@ class DataCollatorForLanguageModeling(SeededCollator):
             raise ValueError(f"mask() does not support {' or '.join(unsupported) or 'mlm=False'}. Call collator(rows).")
         if not masking.by_example:
             raise ValueError('mask() works only with masks that depend on the example. Pass rng="example" and a seed.')
-        epoch = hidden(self, Source).epoch.value if epoch is None else epoch
+        epoch = self._collatekit_source.epoch.value if epoch is None else epoch
         return masking.mask_padded(input_ids, attention_mask, epoch)
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from ...backends import preserving_generators, to_numpy
-from ...hidden_state import rehearsal
+from ...rehearsal import rehearsal
 from ...rows.conventions import LOSS_MASKS
 from ...rows.values import is_sequence, to_python
 from ..copies import fresh
