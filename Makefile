@@ -7,7 +7,7 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 PYTEST := $(BIN)/python -m pytest -n $(JOBS) --dist loadfile
 
-.PHONY: install demo test test-all style quality benchmark sweep check-upstream
+.PHONY: install demo test test-all test-gpu style quality benchmark sweep check-upstream
 
 install: $(INSTALLED)
 
@@ -27,6 +27,11 @@ test: install
 test-all: test
 	$(BIN)/python -m utils.releases
 	$(PYTEST) -m slow
+
+# Without a GPU, the tests for CUDA are skipped and the rest runs shrunk on the CPU.
+test-gpu: install
+	$(BIN)/python -m pytest -rs $$(grep -rli --include='test_*.py' cuda tests)
+	$(BIN)/python -m utils.releases --run utils.benchmark.device liger
 
 style: install
 	$(BIN)/ruff check --fix-only .

@@ -8,10 +8,10 @@ import subprocess
 import sys
 from collections.abc import Callable, Sequence
 
-from utils.releases import CURRENT, LAST_4X, environment
+from utils.releases import CURRENT, LAST_4X, LIGER, environment
 from utils.remote import Remote
 
-from . import chats, device, packing, plan, planning, pretrained, relative, unpadding, workloads
+from . import chats, counts, packing, plan, planning, pretrained, relative, unpadding, workloads
 from .workloads import Work
 
 ROUNDS, SECONDS = 11, 0.05
@@ -30,6 +30,9 @@ class Benchmark:
 
     def unpad(self) -> None:
         print("\n" + self.on(unpadding.report))
+
+    def counts(self) -> None:
+        print("\n" + self.on(counts.report))
 
     def pretrained(self) -> None:
         print("\n" + self.on(pretrained.report))
@@ -114,8 +117,10 @@ class Benchmark:
         print(f"\nStart-up hook: {statistics.median(microseconds() for _ in range(21)) / 1000:.2f} ms")
 
     def gpu(self) -> None:
-        with Remote(environment(CURRENT, overlay=True)) as process:
-            print("\n" + process(device.report))
+        print(flush=True)
+        subprocess.run(
+            [sys.executable, "-m", "utils.benchmark.device"], env=environment(LIGER, overlay=True), check=True
+        )
 
 
 def _medians(processes: Sequence[Remote]) -> list[float]:

@@ -2,18 +2,18 @@
 
 import contextlib
 import dataclasses
-import importlib
 import itertools
 import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
+import torch
 
-import collatekit
 from collatekit.backends import Array
 
 Batches = list[dict[str, Any]]
+Setting = Callable[[Any], contextlib.AbstractContextManager[object]]  # changes a model for a while, as `unpad` does
 
 
 @dataclasses.dataclass
@@ -22,7 +22,7 @@ class Pass:
 
     model: Any
     batches: Batches
-    unpads: bool = False
+    setting: Setting = contextlib.nullcontext
 
     def __post_init__(self) -> None:
         device = self.model.device
@@ -33,31 +33,39 @@ class Pass:
 
     @contextlib.contextmanager
     def ready(self) -> Iterator[Callable[[], None]]:
-        """The trial of `unpad` runs once in a whole training, so it is not timed."""
-        with collatekit.unpad(self.model) if self.unpads else contextlib.nullcontext():
-            self._run([{"input_ids": self.batches[0]["input_ids"][:1, :8]}], backward=False)
+        """What runs once in a whole training is not timed: the trial of `unpad`, and a GPU's choice of kernels."""
+        with self.setting(self.model):
+            self._run(self.batches if on_gpu() else [_beginning(self.batches[0])])
             yield lambda: self._run(self.batches)
 
-    def _run(self, batches: Batches, backward: bool = True) -> None:
+    def _run(self, batches: Batches) -> None:
         for batch in batches:
-            output = self.model(**batch | {"use_cache": False})
-            if backward:
-                output.loss.backward()
-                self.model.zero_grad()
+            self.model(**batch, use_cache=False).loss.backward()
+            self.model.zero_grad()
+
+    def losses(self) -> list[float]:
+        """The loss of each batch, without dropout."""
+        with self.setting(self.model), torch.no_grad():
+            losses = [float(self.model.eval()(**batch, use_cache=False).loss) for batch in self.batches]
+        self.model.train()
+        return losses
 
 
-def _torch() -> Any:
-    return importlib.import_module("torch")
+def _beginning(batch: dict[str, Any]) -> dict[str, Any]:
+    """A CPU needs no warming up, so a cheap batch will do."""
+    if "cu_seq_lens_q" in batch:
+        return batch
+    return {name: value[:, :128] if np.ndim(value) == 2 else value for name, value in batch.items()}
 
 
 def on_gpu() -> bool:
-    return bool(_torch().cuda.is_available())
+    return bool(torch.cuda.is_available())
 
 
 def _now() -> float:
     if not on_gpu():
         return time.process_time()
-    _torch().cuda.synchronize()
+    torch.cuda.synchronize()
     return time.perf_counter()
 
 
@@ -75,7 +83,6 @@ def seconds(works: Sequence[Pass], rounds: int = 3) -> Array:
 
 def peak_bytes(work: Pass) -> int:
     """The most that the tensors of a step hold at one time, beyond the weights and the batches."""
-    torch = _torch()
     if on_gpu():
         with work.ready() as run:
             torch.cuda.reset_peak_memory_stats()

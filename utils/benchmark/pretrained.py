@@ -7,7 +7,7 @@ from typing import Any
 
 import collatekit
 
-from .passes import Batches, Pass, on_gpu, seconds
+from .passes import Batches, Pass, seconds
 from .planning import table
 
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -34,16 +34,14 @@ def _batches(collator: Any, rows: Any, size: int) -> Batches:
 
 def _loss_per_target(work: Pass) -> float:
     counts = [int((batch["labels"][:, 1:] != -100).sum()) for batch in work.batches]
-    with work.ready(), importlib.import_module("torch").no_grad():
-        losses = [float(work.model(**batch).loss) for batch in work.batches]
-    return sum(loss * count for loss, count in zip(losses, counts, strict=True)) / sum(counts)
+    return sum(loss * count for loss, count in zip(work.losses(), counts, strict=True)) / sum(counts)
 
 
 def report() -> str:
     transformers = importlib.import_module("transformers")
     tokenizer = transformers.AutoTokenizer.from_pretrained(NAME)
     model = transformers.AutoModelForCausalLM.from_pretrained(NAME, dtype="float32")
-    model = model.to("cuda" if on_gpu() else "cpu").train()
+    model = model.train()
     collator, by_length = collatekit.DataCollatorForCausalLM(tokenizer, model=model), _sorted_rows(tokenizer)
     rows = random.Random(0).sample(by_length, len(by_length))
     padded = _batches(collator, rows, BATCH_SIZE)
@@ -53,8 +51,8 @@ def report() -> str:
         "Batches sorted by length": Pass(model, _batches(collator, by_length, BATCH_SIZE)),
         "Each example alone": Pass(model, _batches(collator, rows, 1)),
         f"Packed rows of {WIDTH:,}": Pass(model, packed),
-        "The random padded batches, with `unpad`": Pass(model, padded, unpads=True),
-        "The packed rows, with `unpad`": Pass(model, packed, unpads=True),
+        "The random padded batches, with `unpad`": Pass(model, padded, collatekit.unpad),
+        "The packed rows, with `unpad`": Pass(model, packed, collatekit.unpad),
     }
     times = seconds(list(works.values()), rounds=2)
     lines = [

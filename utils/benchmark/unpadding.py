@@ -1,4 +1,4 @@
-"""Forward and backward passes with and without `unpad`, on a CUDA device if there is one.
+"""Forward and backward passes with and without `unpad`, on a CPU.
 
 `python -m utils.benchmark.unpadding [FOLDER]` prints the tables, and draws the one for packed rows in that folder.
 """
@@ -14,18 +14,16 @@ import numpy as np
 
 import collatekit
 
-from .passes import Batches, Pass, on_gpu, peak_bytes, seconds
+from .passes import Batches, Pass, peak_bytes, seconds
 from .planning import table
 
 VOCABULARY = 128
 WIDTHS = (2048, 4096, 8192, 16384, 32768)
 # Without unpad, one wider row takes a CPU minutes, and its masks take 10 GB.
-_WIDEST_DENSE_ON_CPU = 8192
+_WIDEST_DENSE = 8192
 _TOKENIZER: Any = types.SimpleNamespace(pad_token_id=0, eos_token_id=1, all_special_ids=[0, 1], padding_side="right")
 
-_CPU_SIZES = {"hidden_size": 256, "intermediate_size": 1024, "num_hidden_layers": 2, "num_attention_heads": 4}
-# On a GPU, the CPU's model would only measure how long kernels take to start.
-_GPU_SIZES = {"hidden_size": 2048, "intermediate_size": 5632, "num_hidden_layers": 8, "num_attention_heads": 16}
+_SIZES = {"hidden_size": 256, "intermediate_size": 1024, "num_hidden_layers": 2, "num_attention_heads": 4}
 _SMOLLM2 = {"hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 30, "num_attention_heads": 9}
 _SMOLLM2 |= {"num_key_value_heads": 3, "vocab_size": 49152, "tie_word_embeddings": True}
 
@@ -33,12 +31,10 @@ Examples = list[list[int]]
 
 
 def _model(kind: str = "llama", head: str = "CausalLM", **settings: object) -> Any:
-    torch, transformers = importlib.import_module("torch"), importlib.import_module("transformers")
-    sizes = {"vocab_size": VOCABULARY, "pad_token_id": 0} | (_GPU_SIZES if on_gpu() else _CPU_SIZES) | settings
+    transformers = importlib.import_module("transformers")
+    sizes = {"vocab_size": VOCABULARY, "pad_token_id": 0} | _SIZES | settings
     config = transformers.AutoConfig.for_model(kind, **sizes)
-    with torch.device("cuda" if on_gpu() else "cpu"):
-        model = getattr(transformers, f"AutoModelFor{head}").from_config(config, attn_implementation="sdpa")
-    return model.to(torch.bfloat16 if on_gpu() else torch.float32).train()
+    return getattr(transformers, f"AutoModelFor{head}").from_config(config, attn_implementation="sdpa").train()
 
 
 def _examples(count: int, median: int, longest: int = 2048, seed: int = 0) -> Examples:
@@ -78,29 +74,29 @@ class _Case(NamedTuple):
 
 
 def _padded_cases() -> Iterator[_Case]:
-    llama, draw, more = _model(), np.random.default_rng(0), 4 if on_gpu() else 1
-    yield _Case("Random padded batches of 8", llama, _examples(48 * more, 400), 8)
+    llama, draw = _model(), np.random.default_rng(0)
+    yield _Case("Random padded batches of 8", llama, _examples(48, 400), 8)
 
-    prompts = draw.integers(2, VOCABULARY, (2 * more, 800)).tolist()
+    prompts = draw.integers(2, VOCABULARY, (2, 800)).tolist()
     groups = [
         prompt + draw.integers(2, VOCABULARY, draw.integers(50, 151)).tolist() for prompt in prompts for _ in range(8)
     ]
     yield _Case("8 completions of 50 to 150 tokens after one prompt of 800", llama, groups, 8, together=8)
 
-    prompts, answers = _examples(24 * more, 150, seed=1), _examples(48 * more, 200, seed=2)
+    prompts, answers = _examples(24, 150, seed=1), _examples(48, 200, seed=2)
     pairs = [prompts[index // 2] + answer for index, answer in enumerate(answers)]
     yield _Case("Batches of 4 pairs, with prompts of median 150 and answers of median 200", llama, pairs, 8, together=2)
 
     bert = _model("bert", "SequenceClassification")
     name = "A BERT classifier on batches of 32, of median 100 and at most 512"
-    yield _Case(name, bert, _examples(128 * more, 100, 512), 32)
+    yield _Case(name, bert, _examples(128, 100, 512), 32)
 
     small = _model("llama", "CausalLM", **_SMOLLM2)
     small.gradient_checkpointing_enable()
     name = "SmolLM2-135M with gradient checkpointing, on batches of 8, of median 100 and at most 400"
-    yield _Case(name, small, _examples(24 * more, 100, 400), 8)
+    yield _Case(name, small, _examples(24, 100, 400), 8)
 
-    yield _Case("Batches without padding", llama, draw.integers(2, VOCABULARY, (16 * more, 512)).tolist(), 8)
+    yield _Case("Batches without padding", llama, draw.integers(2, VOCABULARY, (16, 512)).tolist(), 8)
 
 
 def padded_table() -> str:
@@ -110,8 +106,8 @@ def padded_table() -> str:
         layouts = [_padded(examples, size), _padded(case.sorted_by_length(), size), _padded(examples, 1)]
         if model.config.model_type == "bert":
             layouts = list(map(_classified, layouts))
-        works = [Pass(model, layouts[0], unpads=True), *(Pass(model, batches) for batches in layouts)]
-        ours, *others = seconds(works, rounds=1 if name.startswith("SmolLM2") and not on_gpu() else 3)
+        works = [Pass(model, layouts[0], collatekit.unpad), *(Pass(model, batches) for batches in layouts)]
+        ours, *others = seconds(works, rounds=1 if name.startswith("SmolLM2") else 3)
         lines.append([name, *(f"{other / ours:.2f}" for other in others)])
     return table(["`unpad` is this many times as fast as", "The same batches", "Sorted batches", "Each alone"], lines)
 
@@ -139,16 +135,16 @@ def packed_figures() -> list[dict[str, Any]]:
     """For each layout and number of tokens in a step: the speed against each example alone, and the peak memory."""
     model, examples, figures = _model(), _examples(1000, 400), []
     # They nearly fill the widest rows.
-    fits = np.cumsum(list(map(len, examples))) <= WIDTHS[-1] * (3.98 if on_gpu() else 1)
+    fits = np.cumsum(list(map(len, examples))) <= WIDTHS[-1]
     examples = examples[: fits.sum()]
     for width in WIDTHS:
         packed = _packed_by_us(examples, width)
         works = {
             "each example alone": Pass(model, _padded(examples, 1)),
-            "packed, with unpad": Pass(model, packed, unpads=True),
+            "packed, with unpad": Pass(model, packed, collatekit.unpad),
             "batches grouped by length": Pass(model, _by_length(examples, width)),
         }
-        if on_gpu() or width <= _WIDEST_DENSE_ON_CPU:
+        if width <= _WIDEST_DENSE:
             works["packed, without unpad"] = Pass(model, packed)
             works["trl's packing"] = Pass(model, _packed_by_trl(examples, width))
         times = seconds(list(works.values()), rounds=2)
@@ -189,10 +185,9 @@ def draw(figures: Sequence[dict[str, Any]], title: str, path: Path) -> None:
 
 
 def report(folder: Path = Path("out")) -> str:
-    device = f"{importlib.import_module('torch').cuda.get_device_name()}, bfloat16" if on_gpu() else "CPU, float32"
-    title, figures = f"Forward and backward under sdpa ({device})", packed_figures()
+    title, figures = "Forward and backward under sdpa (CPU, float32)", packed_figures()
     folder.mkdir(exist_ok=True)
-    draw(figures, title, plot := folder / f"packed-rows-{'gpu' if on_gpu() else 'cpu'}.png")
+    draw(figures, title, plot := folder / "packed-rows-cpu.png")
     legend = f"Packed rows, drawn in {plot}: times as fast as each example alone, and the peak memory of a step."
     return "\n\n".join([f"{title}:", padded_table(), legend, packed_table(figures)])
 
