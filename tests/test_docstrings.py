@@ -38,7 +38,12 @@ def listed_arguments(value):
 
 def arguments(value):
     is_enum = inspect.isclass(value) and issubclass(value, enum.Enum)
-    is_made_by_collatekit = value in (collatekit.Batch, collatekit.Random, collatekit.Report)
+    is_made_by_collatekit = value in (
+        collatekit.Batch,
+        collatekit.Random,
+        collatekit.Report,
+        collatekit.CollatekitWarning,
+    )
     return set() if is_enum or is_made_by_collatekit else set(inspect.signature(value).parameters) - {"self"}
 
 

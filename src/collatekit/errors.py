@@ -25,9 +25,12 @@ class CollatekitWarning(UserWarning):
 
     Example:
         >>> import warnings
-        >>> from collatekit import CollatekitWarning
-        >>> with warnings.catch_warnings():
-        ...     warnings.simplefilter("error", CollatekitWarning)  # Stop at any of them.
+        >>> from collatekit import CollatekitWarning, pack
+        >>> with warnings.catch_warnings(record=True, action="always") as caught:
+        ...     warnings.simplefilter("ignore", CollatekitWarning)
+        ...     rows = pack({"input_ids": [[5, 6, 7]]}, max_length=2, overflow="truncate")
+        >>> caught
+        []
     """
 
 

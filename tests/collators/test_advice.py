@@ -6,8 +6,8 @@ import transformers
 
 import collatekit as kit
 from tests.collators.kinds import marked_tokenizer
-from tests.rows.test_media import IMAGE, MEDIA, llava
-from tests.rows.test_media import ROWS as WITH_IMAGES
+from tests.layout.test_media import IMAGE, MEDIA, llava
+from tests.layout.test_media import ROWS as WITH_IMAGES
 from tests.support import pack_by_hand, rows_of, tiny_tokenizer
 from tests.training import tiny_model
 from utils.sweep.tiny import tiny_model as any_model

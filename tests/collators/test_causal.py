@@ -1,5 +1,3 @@
-import warnings
-
 import pytest
 
 import collatekit
@@ -56,21 +54,3 @@ def test_padding_free_is_the_flattening_collators_row(tokenizer, framework):
     rows = [*ROWS, {"input_ids": []}]
     flat = collatekit.DataCollatorWithFlattening(return_flash_attn_kwargs=True)(rows, framework)
     assert lists(Causal(tokenizer, padding_free=True)(rows, framework)) == lists(flat)
-
-
-@pytest.mark.parametrize(
-    ("rows", "message"),
-    [
-        (ROWS, "hides every real EOS"),
-        (rows_of(input_ids=[[5, 6], [7]], labels=[[-100, 6], [7]]), "replaces the labels"),
-        (rows_of(input_ids=[[5, 6], [7]], labels=[[5, 6], [7]]), None),
-        (rows_of(input_ids=[[5, EOS]], attention_mask=[[1, 0]], labels=[[5, -100]]), None),
-    ],
-)
-def test_the_old_call_keeps_its_numbers_and_warns_once_where_it_does_harm(tokenizer, framework, rows, message):
-    collator = collatekit.DataCollatorForLanguageModeling(tokenizer, mlm=False, return_tensors=framework)
-    with warnings.catch_warnings(record=True, action="always") as caught:
-        batch, _ = lists(collator(rows)), collator(rows)
-    assert batch["labels"] == [[-100 if token == EOS else token for token in row] for row in batch["input_ids"]]
-    texts = [str(warning.message) for warning in caught]
-    assert [message in text and "DataCollatorForCausalLM" in text for text in texts] == ([True] if message else [])

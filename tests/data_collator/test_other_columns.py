@@ -111,7 +111,7 @@ def test_flattening_takes_class_labels_and_extra_columns_and_its_result_can_chan
 
 
 @pytest.mark.parametrize("first", [{}, {"late": None}])
-def test_a_key_that_the_first_row_lacks_is_dropped_with_one_warning(first):
+def test_a_note_that_the_first_row_lacks_is_dropped_with_one_warning(first):
     collator = collatekit.DefaultDataCollator()
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
@@ -198,23 +198,11 @@ def test_text_labels_in_pad_get_a_warning_and_records_get_none(tokenizer):
     assert not warnings_of(collatekit.DataCollatorWithPadding(tokenizer), rows)
 
 
-@pytest.mark.parametrize("marks", [("seq_lengths", "position_ids"), ("seq_lengths",), ("position_ids",)])
-@pytest.mark.parametrize("kind", ["WithFlattening", "WithPadding", "ForSeq2Seq", "ForPermutationLanguageModeling"])
-def test_the_rows_of_pack_get_one_warning_where_upstream_joins_their_examples(tokenizer, kind, marks):
-    def rows(*examples):
-        packed = collatekit.pack({"input_ids": list(examples)}, 4)
-        return rows_of(**{name: packed[name] for name in ("input_ids", *marks)})
-
-    make = functools.partial(getattr(collatekit, f"DataCollator{kind}"), *[tokenizer] * (kind != "WithFlattening"))
-    [message] = warnings_of(make(), rows([5, 6], [7, 8]))
-    assert "already packed" in message and "DataCollatorForCausalLM" in message
-    assert not warnings_of(make(), rows([5, 6, 7, 8], [9, 10, 11, 12]))
-
-
-def test_flattening_keeps_upstreams_batch_for_the_rows_of_pack_and_the_advised_collator_keeps_them_apart(tokenizer):
+@pytest.mark.parametrize("kind", ["WithPadding", "ForSeq2Seq", "ForPermutationLanguageModeling"])
+def test_the_rows_of_pack_are_refused_and_the_advised_collator_keeps_them_apart(tokenizer, kind):
     rows = rows_of(**collatekit.pack({"input_ids": [[5, 6], [7, 8]]}, 4))
-    with pytest.warns(UserWarning, match="already packed"):
-        assert lists(collatekit.DataCollatorWithFlattening()(rows)["position_ids"]) == [[0, 1, 2, 3]]
+    with pytest.raises(ValueError, match="DataCollatorForCausalLM"):
+        getattr(collatekit, f"DataCollator{kind}")(tokenizer)(rows)
     model = tiny_model("causal", "llama", "sdpa")
     together = model(**collatekit.DataCollatorForCausalLM(tokenizer, model=model)(rows)).logits[0]
     alone = model(torch.tensor(rows[0]["input_ids"]).reshape(2, 2)).logits.flatten(0, 1)

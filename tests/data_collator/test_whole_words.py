@@ -84,9 +84,16 @@ def test_a_token_added_later_is_a_word_of_its_own(tokenizer):
     assert words(tokenizer, {"input_ids": [5, 100, 6, 70]}) == [[0], [1], [2, 3]]
 
 
-def test_the_whole_word_class_warns_about_other_vocabularies(pretrained):
-    with pytest.warns(UserWarning, match="single tokens are masked"):
-        collatekit.DataCollatorForWholeWordMask(pretrained(ROBERTA))([[0, 100, 2]])
+@pytest.mark.parametrize("name", [ROBERTA, XLMR])
+def test_the_whole_word_class_finds_words_without_hashes(pretrained, framework, name):
+    row = pretrained(name)("Tokenizers are infallibly unglamorous")
+    collator = collatekit.DataCollatorForWholeWordMask(pretrained(name), mlm_probability=0.5, seed=1)
+    targets = np.asarray(collator([row] * 40, framework)["labels"]) != -100
+    word_ids = np.array([-1 if word is None else word for word in row.word_ids()])
+    assert not targets[:, word_ids < 0].any() and len(word_ids) > 8
+    for word in range(4):
+        pieces = targets[:, word_ids == word]
+        assert (pieces == pieces[:, :1]).all() and 0 < pieces.mean() < 1
 
 
 def test_words_that_are_added_after_a_first_batch_are_seen(tokenizer):

@@ -28,10 +28,10 @@ def test_labels_reach_the_tokens_of_their_words_in_rows_that_overflow(pretrained
     assert lists(batch["labels"]) == expected and "word_ids" not in batch and len(rows) > 2 * len(texts)
 
 
-def test_without_the_option_labels_stay_where_they_are_with_one_warning(tokenizer):
-    collator, rows = Tagging(tokenizer), rows_of(input_ids=[[2, 5, 70, 3]], labels=[[1]])
-    with pytest.warns(UserWarning, match="word_labels") as caught:
-        assert [lists(collator(rows)["labels"]) for _ in range(2)] == [[[1, -100, -100, -100]]] * 2
+def test_token_labels_that_stop_early_stay_where_they_are_with_one_warning(tokenizer):
+    collator, rows = Tagging(tokenizer), rows_of(input_ids=[[2, 5, 70, 3]], labels=[[-100, 1]])
+    with pytest.warns(UserWarning, match="not scored") as caught:
+        assert [lists(collator(rows)["labels"]) for _ in range(2)] == [[[-100, 1, -100, -100]]] * 2
     assert len(caught) == 1
 
 

@@ -133,7 +133,7 @@ FAULTS = [
     ("bad_id", ROWS, Causal(T), ids(len(T))),
     ("bad_id", CLASSES, Padding(T), ids(-1, label=0)),
     ("bad_id", TARGETS, Seq2Seq(T), ids(5, labels=[9999, SEP])),
-    ("misaligned_labels", TAGS, Tagging(T), ids(5, 70, labels=[1])),
+    ("misaligned_labels", TAGS, Tagging(T), ids(5, 70, labels=[-100, 1])),
     ("misaligned_labels", COPIED, Causal(T), ids(5, 6, labels=[5, 6, SEP, -100])),
     ("misaligned_labels", COPIED, plain, ids(5, 6, labels=[5, 6, SEP])),
     ("refused", ROWS, Causal(T), ids(None)),
@@ -151,7 +151,9 @@ def test_one_planted_row_among_a_thousand(kind, rows, collator, fault):
 
 def test_an_eos_that_is_the_pad_token_and_a_chat_templates_end_of_turn():
     tokenizer = tiny_tokenizer(transformers, eos_token="[SEP]", pad_token="[SEP]", extra_special_tokens=["<|im_end|>"])
-    assert audit(ROWS, Masking(tokenizer, mlm=False)).rows == {"eos_not_learned": list(range(1000))}
+    hidden = [row | {"labels": [*row["input_ids"][:-1], -100]} for row in ROWS]
+    assert audit(hidden, Masking(tokenizer, mlm=False)).rows == {"eos_not_learned": list(range(1000))}
+    assert audit(ROWS, Masking(tokenizer, mlm=False)).ok
     turns = [{"input_ids": [5, 6, 100]}] * 9
     assert not audit(turns, Causal(tokenizer)).ok
     thin = tiny_tokenizer(kit, eos_token="[SEP]", extra_special_tokens=["<|im_end|>"])

@@ -425,7 +425,7 @@ FAULTS = {
     "EOS that pads blocks": (
         "eos_not_learned",
         None,
-        lambda: s.causal(s.blocks(end=True), lambda t, m: Masking(t, mlm=False)),
+        lambda: s.causal(s.blocks(end=True), lambda t, m: HidesEos(t, mlm=False)),
         lambda: s.causal(s.blocks(end=True)),
     ),
     "no mask for an encoder": (

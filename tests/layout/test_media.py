@@ -202,8 +202,8 @@ def test_qwen2_vl_gives_each_rows_own_logits_with_its_own_positions(tokenizer, k
 @pytest.mark.parametrize("kind", [Padding, Causal])
 def test_positions_with_three_axes_are_never_silently_wrong(tokenizer, kind):
     if kind is not Causal:
-        with pytest.warns(UserWarning, match=r"Qwen2-VL.*pad_values=\{'position_ids': 0\}"):
-            assert kind(tokenizer)(with_position_axes(5, 5))["position_ids"].shape == (2, 3, 5)  # as upstream
+        with pytest.raises(ValueError, match=r"Qwen2-VL.*pad_values=\{'position_ids': 0\}"):
+            kind(tokenizer)(with_position_axes(5, 5))
         with pytest.raises(ValueError, match=r"pad_values=\{'position_ids': 0\}"):
             kind(tokenizer)(with_position_axes(5, 6))
     collator, [row] = kind(tokenizer, pad_values={"position_ids": 0}), with_position_axes(5)

@@ -256,9 +256,7 @@ def test_collators_that_would_join_the_examples_refuse_them(tokenizer, kind):
 
 
 def test_no_error_advises_padding_the_lengths(tokenizer):
-    with pytest.raises(
-        ValueError, match=r"'seq_lengths', row 1: its length is 1, but row 0 has 2. Give packed rows to"
-    ):
+    with pytest.raises(ValueError, match=r"Row 0 is packed.* Give packed rows to"):
         collatekit.DataCollatorWithPadding(tokenizer)(rows_of(input_ids=[[5, 6], [7]], seq_lengths=[[1, 1], [1]]))
 
 

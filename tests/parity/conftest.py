@@ -26,13 +26,12 @@ def upstream():
 def check(upstream):
     """Asserts that a case gives in collatekit what it gives upstream. JAX has to give NumPy's values."""
 
-    def compare(case, version=None):
+    def compare(case, version=None, corrected=lambda batches: batches):
         if case.framework == "jax":
             assert cases.values("collatekit", case) == cases.values("collatekit", case.on("np"))
             return
-        expected = upstream(version or (LAST_4X if case.framework == "tf" else CURRENT))(
-            cases.run, "transformers", case
-        )
+        reference = upstream(version or (LAST_4X if case.framework == "tf" else CURRENT))
+        expected = corrected(reference(cases.run, "transformers", case))
         assert cases.run("collatekit", case) == expected
         # Under the overlay, this is transformers' own tokenizer with our `pad`.
         assert cases.run("transformers", case) == expected

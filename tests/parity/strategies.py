@@ -2,7 +2,7 @@
 
 from hypothesis import strategies as st
 
-from tests.support import CLS, SEP, VOCABULARY_SIZE
+from tests.support import CLS, FIRST_PIECE, MASK, PAD, SEP, VOCABULARY_SIZE
 
 LONGEST = 14
 sides = st.sampled_from(["left", "right"])
@@ -49,6 +49,13 @@ def padding_options(draw):
     if padding == "max_length":
         options["max_length"] = draw(st.integers(LONGEST, LONGEST + 6))
     return options, draw(st.integers(1, LONGEST)) if padding in (False, "do_not_pad") else None
+
+
+def are_labels_of_words(ids, labels, filler):
+    """Whether there are fewer labels than ids, and one for each word of the tiny tokenizer."""
+    special = [token in (PAD, CLS, SEP, MASK) for token in ids]
+    starts = [not special[at] and (ids[at] < FIRST_PIECE or at == 0 or special[at - 1]) for at in range(len(ids))]
+    return 0 < len(labels) < len(ids) and labels[0] != filler and len(labels) == sum(starts)
 
 
 def several(batches):

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from tests.parity import cases
 from tests.parity import strategies as some
 from tests.parity.cases import Case
-from tests.support import FRAMEWORKS, random_rows, rows_of
+from tests.support import FRAMEWORKS, PAD, random_rows, rows_of
 from utils.releases import CURRENT, LAST_4X
 
 every_framework = pytest.mark.parametrize("framework", FRAMEWORKS)
@@ -125,7 +125,12 @@ def test_token_classification(check, framework, data, side, padding, filler):
         row[name] = data.draw(some.of_length(some.classes, len(row["input_ids"]) - data.draw(st.integers(0, 1))))
     form = None if framework == "tf" and name else data.draw(some.forms(framework))
     options |= {"label_pad_token_id": filler}
-    check(Case("DataCollatorForTokenClassification", framework, [rows], options, side, form))
+    case = Case("DataCollatorForTokenClassification", framework, [rows], options, side, form)
+    if name and any(some.are_labels_of_words(row["input_ids"], row[name], filler) for row in rows):
+        with pytest.raises(ValueError, match="one label for each word"):  # See test_corrections.py.
+            cases.run("collatekit", case)
+    else:
+        check(case)
 
 
 @pytest.mark.parametrize("framework", ["pt", "tf", "jax"])
@@ -227,7 +232,15 @@ def test_sentence_order(check, batches, label):
         ]
         for rows in batches
     ]
-    check(Case("DataCollatorForSOP", "pt", batches, form=("pt", "int64")), LAST_4X)
+
+    def with_a_mask_of_the_padding(expected):
+        for (_, columns), rows in zip(expected, batches, strict=True):
+            *kind, (_, width) = columns["attention_mask"][:3]
+            mask = [[float(i != PAD) for i in (row["input_ids"] + [PAD] * width)[:width]] for row in rows]
+            columns["attention_mask"] = (*kind, (len(rows), width), mask)
+        return expected
+
+    check(Case("DataCollatorForSOP", "pt", batches, form=("pt", "int64")), LAST_4X, with_a_mask_of_the_padding)
 
 
 @every_framework

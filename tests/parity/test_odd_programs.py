@@ -1,15 +1,17 @@
 """If upstream returns, we return the same, unless docs/differences.md says otherwise."""
 
 import os
+import re
 
 import numpy as np
 import torch
 
 from tests.parity import odd_programs as odd
+from tests.parity.strategies import are_labels_of_words
 from utils.releases import CURRENT, LAST_4X, ROOT
 
 PROGRAMS = 40 * int(os.environ.get("EXAMPLES", 80))
-FOUND_BY_LONG_RUNS = [5245, 9330, 71749, 82465, 124759, 166311, 224339, 242432, 257481]
+FOUND_BY_LONG_RUNS = [5245, 9330, 71749, 82465, 124759, 166311, 224339, 242432, 257481, 7705, 8597]
 EXCUSES = {}
 
 
@@ -102,17 +104,54 @@ def _(program, name, theirs, ours):
     return name in ("word_ids", "chinese_ref") and "whole_word_mask" in program.options and ours is None
 
 
-@excuse("Masking rows with `seq_lengths`, or with `position_ids` that restart")
-def _(program, name, theirs, ours):
-    def restarts(row):
-        steps = np.diff(row)
-        return np.ndim(row) == 1 and (np.array(row)[1:][steps != 1] == min(row, default=0)).all() and (steps != 1).any()
+def restarts(row):
+    steps = np.diff(row)
+    return np.ndim(row) == 1 and (np.array(row)[1:][steps != 1] == min(row, default=0)).all() and (steps != 1).any()
 
-    if program.kind != odd.MASKING or "mlm" in program.options:
-        return False
+
+def is_packed(program):
     masks = program.column("attention_mask") or [np.ones(len(row)) for row in program.column("position_ids")]
     pairs = zip(program.column("position_ids"), masks, strict=False)
     return any(restarts(np.compress(mask, row, 0)) for row, mask in pairs if np.ndim(row) == 1)
+
+
+@excuse("Masking rows with `seq_lengths`, or with `position_ids` that restart")
+def _(program, name, theirs, ours):
+    return program.kind == odd.MASKING and "mlm" not in program.options and is_packed(program)
+
+
+@excuse("Packed rows in the flattening collator")
+def _(program, name, theirs, ours):
+    return program.kind == odd.FLATTENING and name != "input_ids" and is_packed(program)
+
+
+@excuse("Packed rows in a collator that pads, and rows with `seq_lengths` in `pad`")
+def _(program, name, theirs, ours):
+    return name is None and "is packed" in ours and (program.kind == odd.CHOICES or is_packed(program))
+
+
+@excuse("Labels, a mask or another sequence of numbers that the first row lacks")
+def _(program, name, theirs, ours):
+    late = re.search(r"Row 0 has no '(\w+)', but row (\d) has it", ours) if name is None else None
+    is_note = late and late[1] in ("id", "source", "words", "meta", "nothing", "special_tokens_mask", "offset_mapping")
+    rows = [row for row in program.rows if late and (program.kind != odd.FLATTENING or len(row["input_ids"]))]
+    return late and not is_note and rows[0].get(late[1]) is None and late[1] in rows[int(late[2])]
+
+
+@excuse("`position_ids` of (3 or 4, tokens), without `pad_values`")
+def _(program, name, theirs, ours):
+    rows = [row[0] if program.kind == odd.CHOICES else row for row in program.column("position_ids")]
+    return name is None and "Qwen2-VL" in ours and set(map(np.ndim, rows)) == {2}
+
+
+@excuse("Fewer token labels than ids, and as many as the row has words")
+def _(program, name, theirs, ours):
+    row = re.search(r"'(labels?)', row (\d): .* one label for each word,", ours) if name is None else None
+    if program.kind != odd.TAGGING or not row:
+        return False
+    ids, labels = (program.rows[int(row[2])][column] for column in ("input_ids", row[1]))
+    words = program.rows[int(row[2])].get("word_ids", [])
+    return are_labels_of_words(ids, labels, None) or max((word or 0 for word in words), default=-1) + 1 == len(labels)
 
 
 @excuse("Ids, token labels or a choice's number with a fraction")

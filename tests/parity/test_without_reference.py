@@ -32,7 +32,7 @@ def test_sentence_order_works_everywhere_from_its_constructor(tokenizer, framewo
     assert lists(batch) == {
         "input_ids": [[2, MASK, MASK, 3], [0, 2, MASK, 3]],
         "labels": [[-100, 5, 6, -100], [-100, -100, 7, -100]],
-        "attention_mask": [[1, 0, 0, 1], [1, 1, 0, 1]],
+        "attention_mask": [[1, 1, 1, 1], [0, 1, 1, 1]],
         "token_type_ids": [[0, 0, 1, 1], [0, 0, 1, 1]],
         "sentence_order_label": [1, 0],
     }

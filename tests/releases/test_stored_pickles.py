@@ -29,6 +29,9 @@ def test_collators_go_on_where_they_stopped_and_batches_keep_their_encodings(pat
     monkeypatch.setitem(sys.modules, "tests.core.collators", kinds)  # where the stored subclass was defined
     stored = pickle.loads(path.read_bytes())
     for collator, rows, next_batch in stored["collators"]:
+        if isinstance(collator, collatekit.DataCollatorForSOP):  # Its mask hid the targets. Now it hides the padding.
+            width = len(next_batch["input_ids"][0])
+            next_batch["attention_mask"] = [[at < len(row["input_ids"]) for at in range(width)] for row in rows]
         assert lists(collator(rows)) == next_batch, collator
     for pickled, columns, word_ids in stored["batches"]:
         batch = pickle.loads(pickled)

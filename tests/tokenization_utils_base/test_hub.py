@@ -79,13 +79,19 @@ def test_a_refusal_is_raised_with_its_cause(hub, file, status):
     assert raised.value.__cause__.response.status_code == status
 
 
-def test_a_dropped_connection_stops_the_load_only_for_a_vital_file(hub):
-    hub.failures = {"tokenizer_config.json": None}
-    with pytest.raises(OSError, match=r"fetch tokenizer_config\.json"):
+@pytest.mark.parametrize("file", ["tokenizer_config.json", "config.json", "chat_template.jinja"])
+def test_a_dropped_connection_stops_the_load_and_the_advice_loads_what_is_cached(hub, file):
+    hub.failures = {file: None}
+    with pytest.raises(OSError, match=rf"(?s)fetch {file}.*local_files_only"):
         hub.load()
-    hub.failures = {"chat_template.jinja": None}
-    with pytest.warns(UserWarning, match=r"fetch chat_template\.jinja"):
-        assert hub.load().padding_side == "left"
+    assert hub.load(local_files_only=True).mask_token == "[MASK]"
+
+
+def test_a_file_that_is_known_to_be_absent_needs_no_connection(hub):
+    hub.load()
+    hub.failures["*"] = None
+    with pytest.warns(UserWarning, match=f"list {LISTING}"):
+        assert hub.load().chat_template == TEMPLATES
 
 
 def test_files_that_do_not_exist_are_not_missed(hub):

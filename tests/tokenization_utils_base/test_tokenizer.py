@@ -1,5 +1,7 @@
 import json
 import pickle
+import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import transformers
@@ -136,3 +138,16 @@ def test_a_released_pickle_still_encodes_and_saves(tmp_path):
     old = next(tokenizer for tokenizer in found if isinstance(tokenizer, PreTrainedTokenizerFast))
     old.save_pretrained(tmp_path)
     assert old.encode("[MASK]w5") == old.from_pretrained(tmp_path).encode("[MASK]w5") == [2, 4, 5, 3]
+
+
+def test_threads_do_not_get_each_others_truncation(tokenizer):
+    def length(limit):
+        return len(tokenizer(["w5 " * 50] * 8, truncation=True, max_length=limit)["input_ids"][-1])
+
+    limits, interval = list(range(5, 45)) * 20, sys.getswitchinterval()
+    sys.setswitchinterval(1e-6)
+    try:
+        with ThreadPoolExecutor(4) as pool:
+            assert list(pool.map(length, limits)) == limits
+    finally:
+        sys.setswitchinterval(interval)

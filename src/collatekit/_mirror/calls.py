@@ -1,22 +1,17 @@
 """What all collators share: dispatch by framework, reading their input and handing over their output."""
 
-import contextlib
 from collections.abc import Callable, MutableMapping
 from typing import Any, TypeVar
 
 import numpy as np
 
 from ..backends import NUMPY, Backend, collator_framework, get_backend
-from ..errors import FOR_PACKED_ROWS, has_warned, warn_once
-from ..layout.unpacking import take_attention_mask, take_packing
-from ..rows.packed_rows import refuse_planned_rows
-from ..rows.ragged import Rows
-from ..rows.table import Features, Table
-from ..rows.values import Column, row_lengths
+from ..rows.table import Features
+from ..rows.values import Column
 from ..tokenizer_protocol import CanPad
 from .padding.unpadded_columns import to_tensor
 from .subclassing.options import HasAddedOptions
-from .subclassing.overrides import is_stock, is_stock_class, stock
+from .subclassing.overrides import is_stock, stock
 
 InputDataClass = Any
 DataCollator = Callable[[list[InputDataClass]], dict[str, Any]]
@@ -25,12 +20,9 @@ Batched = MutableMapping[str, Any]  # A dict or a `BatchEncoding`, whichever ups
 _Batch = TypeVar("_Batch", bound=Batched)
 
 METHOD_PREFIXES = {"pt": "torch", "tf": "tf", "np": "numpy", "jax": "jax"}
-_JOINS_EXAMPLES = (
-    "The rows are already packed, but this collator treats each row as one example, as in transformers. The examples "
-    f"in a row can then attend to each other. {FOR_PACKED_ROWS}"
-)
 
 
+@stock
 class DataCollatorMixin:
     """A base class for collators that have one method for each framework.
 
@@ -107,18 +99,3 @@ def on_device_of_rows(batch: _Batch, id_rows: Column, backend: Backend) -> _Batc
             if isinstance(batch[name], np.ndarray):
                 batch[name] = backend.beside(batch[name], first)
     return batch
-
-
-def check_for_packed_rows(collator: object, table: Table) -> None:
-    """Refuse the rows of a `PackedDataset`. Upstream accepts other packed rows, so they only get a warning."""
-    refuse_planned_rows(table)
-    # A subclass that gets positions of its own usually knows how to keep their examples apart.
-    is_marked = "seq_lengths" in (*table, *table.gaps, *table.late) or (
-        "position_ids" in table and is_stock_class(type(collator))
-    )
-    if is_marked and not has_warned(collator, _JOINS_EXAMPLES) and (lengths := row_lengths(table.get("input_ids", []))):
-        table, found = table.copy(), None
-        with contextlib.suppress(ValueError):  # Upstream does not check these columns, so bad ones are no error here.
-            found = take_packing(table, Rows(lengths), take_attention_mask(table, lengths), expected=False)
-        if found is not None and max(found.counts) > 1:
-            warn_once(collator, _JOINS_EXAMPLES)

@@ -36,6 +36,11 @@ def marks_tokens(name: str) -> bool:
     return str(name).endswith("token_type_ids") or not {"mask", "masks"}.isdisjoint(str(name).split("_"))
 
 
+def is_for_the_loss(name: str) -> bool:
+    """Whether this is the name of targets, such as `start_positions`, or of their weights."""
+    return re.search("(^|_)(label|target|position|weight|mask|loss)s?(_|$)", str(name)) is not None
+
+
 @functools.lru_cache(maxsize=1024)
 def mask_name(column: str) -> str:
     """The attention mask that goes with a column of ids, as `query_attention_mask` goes with `query_ids`."""

@@ -13,8 +13,17 @@ import numpy as np
 from ..backends import Backend, backend_of, convert_arrays
 from ..errors import TRAINER_DROPS_IT, UnevenColumnsError, warn_once
 from .arrow import read_arrow_column
-from .conventions import LABEL_COLUMNS, POSITIONAL_FILLERS, PadValues, marks_tokens, usual_filler
-from .values import Column, ListColumn, depth, is_sequence
+from .conventions import (
+    LABEL_COLUMNS,
+    POSITIONAL_FILLERS,
+    TOKENIZER_MASKS,
+    TOKENIZER_NOTES,
+    PadValues,
+    is_for_the_loss,
+    marks_tokens,
+    usual_filler,
+)
+from .values import Column, ListColumn, depth, is_opaque, is_sequence, leaves, to_python
 
 _Batch = TypeVar("_Batch", bound=MutableMapping[str, Any])
 _EMPTY = "The batch is empty: it has no rows. Pass at least one, and check any filter that runs before the collator."
@@ -55,7 +64,19 @@ class Table(dict[str, Column]):
         """A collator that passes every column on needs each column in every row."""
         self.refuse_gaps()
         if self.late:
+            self.refuse_late()
             warn_dropped(owner, self.late)
+
+    def refuse_late(self) -> None:
+        for name in self.late:
+            refuse_dropping(name, [row.get(name) for row in self.source])
+
+    def refuse_partial(self, names: Iterable[str]) -> None:
+        """Each of these columns has to be in all rows or in none. `None` counts as absent."""
+        for name in names:
+            rows = [row.get(name) for row in self.source] if name in (*self.gaps, *self.late) else self.get(name)
+            if type(rows) is list and any(row is None for row in rows) and not all_none(rows):
+                raise _in_some_rows(name, rows)
 
     def require(self, name: str) -> Column:
         if name not in self:
@@ -195,6 +216,25 @@ def read_rows(rows: Sequence[Any]) -> Table:
         table.late = list({name: None for row in rows for name in row if name not in first})
     table.source = rows
     return table
+
+
+def refuse_dropping(name: str, rows: Column) -> None:
+    """Refuse to leave out a column that row 0 lacks, unless it holds only notes, such as a number or a source."""
+    given = [row for row in rows if row is not None]
+    if not given or name in TOKENIZER_NOTES:
+        return
+    if name in TOKENIZER_MASKS and set(leaves(to_python(given))) <= {name == "attention_mask"}:
+        return  # A model assumes these values.
+    if is_for_the_loss(name) or (any(map(is_sequence, given)) and not is_opaque(given)):
+        raise _in_some_rows(name, rows)
+
+
+def _in_some_rows(name: str, rows: Column) -> ValueError:
+    has = [row is not None for row in rows]
+    return ValueError(
+        f"Row {has.index(False)} has no {name!r}, but row {has.index(True)} has it. Without that column, the batch "
+        "would be wrong. Give it to every row, or remove it from all."
+    )
 
 
 def warn_dropped(owner: object, names: Iterable[str]) -> None:

@@ -1,8 +1,9 @@
 """Lookups between the characters, words and tokens of a fast tokenizer's output."""
 
-import warnings
 from collections.abc import Sequence
 from typing import Any, NamedTuple, cast
+
+from ..errors import warn
 
 
 class CharSpan(NamedTuple):
@@ -60,7 +61,7 @@ class Alignment:
 
     def words(self, batch_index: int = 0) -> list[int | None]:
         """Return `word_ids` for the row `batch_index`. This is that method's older name."""
-        warnings.warn("words() was removed in transformers 5. Call word_ids() instead.", FutureWarning, stacklevel=2)
+        warn("words() was removed in transformers 5. Call word_ids() instead.", FutureWarning)
         return self.word_ids(batch_index)
 
     def token_to_sequence(self, batch_or_token_index: int, token_index: int | None = None) -> int | None:

@@ -1,11 +1,11 @@
 import copy
-import warnings
 from collections import UserDict
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar, cast, overload
 
 from .._mirror.padding.unpadded_columns import to_tensor
 from ..backends import backend_of, get_backend, imported_backend, refuse_unregistered, register_container, use_container
+from ..errors import warn
 from ..layout.forms import mend_boundaries
 from .alignment import Alignment
 from .enums import TensorType
@@ -148,10 +148,9 @@ class BatchEncoding(Alignment, _Columns[_Value], Generic[_Value]):
         """
         torch = imported_backend("pt")
         if not (isinstance(device, (str, int)) or (torch is not None and torch.is_device(device))):
-            warnings.warn(
+            warn(
                 f"BatchEncoding.to got {device!r}, which is not a device, and changed nothing. "
                 "To cast floating tensors, call .to(device, dtype=...).",
-                stacklevel=2,
             )
             return self
 

@@ -1,12 +1,13 @@
 import copy
 import json
 import os
+import threading
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any, Self, TypeAlias, cast, overload
 
-from tokenizers import Tokenizer
+from tokenizers import Tokenizer, models
 
 from .._mirror.padding.request import PaddingStrategy
 from ..layout.padded import check_size
@@ -29,6 +30,12 @@ _NO_SPACE_BEFORE = (".", "?", "!", ",", "' ", "n't", "'m", "'s", "'ve", "'re")
 
 # One text, a batch of texts or one text in words, or a batch of texts in words.
 Texts: TypeAlias = str | Iterable[str] | Iterable[Sequence[str]]
+
+# The backend keeps the padding and truncation of the last call, so threads take turns. A fork waits for its turn too.
+_backend_lock = threading.Lock()
+if hasattr(os, "register_at_fork"):
+    release = _backend_lock.release
+    os.register_at_fork(before=_backend_lock.acquire, after_in_parent=release, after_in_child=release)
 
 
 class PreTrainedTokenizerFast(PreTrainedTokenizerBase):
@@ -127,8 +134,9 @@ class PreTrainedTokenizerFast(PreTrainedTokenizerBase):
         return config | {"tokenizer_class": "PreTrainedTokenizerFast"}
 
     def _unconfigured_backend(self) -> Tokenizer:
-        self.backend_tokenizer.no_padding()
-        self.backend_tokenizer.no_truncation()
+        with _backend_lock:
+            self.backend_tokenizer.no_padding()
+            self.backend_tokenizer.no_truncation()
         return self.backend_tokenizer
 
     def __getstate__(self) -> dict[str, object]:
@@ -240,8 +248,6 @@ class PreTrainedTokenizerFast(PreTrainedTokenizerBase):
         """
         if text is None and text_target is None:
             raise ValueError("There is nothing to encode. Pass text, text_target or both.")
-        width = configure(self, padding, truncation, max_length, stride, pad_to_multiple_of, padding_side, verbose)
-        self.backend_tokenizer.encode_special_tokens = self.split_special_tokens  # Pickling loses this setting.
         asked = [True, return_token_type_ids, return_attention_mask, return_special_tokens_mask, return_offsets_mapping]
         names = [
             name
@@ -251,10 +257,15 @@ class PreTrainedTokenizerFast(PreTrainedTokenizerBase):
 
         def encode(first: Texts | None, second: Texts | None) -> BatchEncoding[Any]:
             inputs, batched = as_batch(first, second, is_split_into_words)
-            check_size("input_ids", (len(inputs), width), len(inputs) * width * 8 * len(names))
-            encoded = self.backend_tokenizer.encode_batch(
-                inputs, is_pretokenized=is_split_into_words, add_special_tokens=add_special_tokens
-            )
+            with _backend_lock:
+                width = configure(
+                    self, padding, truncation, max_length, stride, pad_to_multiple_of, padding_side, verbose
+                )
+                check_size("input_ids", (len(inputs), width), len(inputs) * width * 8 * len(names))
+                self.backend_tokenizer.encode_special_tokens = self.split_special_tokens  # Pickling loses this.
+                encoded = self.backend_tokenizer.encode_batch(
+                    inputs, is_pretokenized=is_split_into_words, add_special_tokens=add_special_tokens
+                )
             windows = [[row, *row.overflowing] if return_overflowing_tokens else [row] for row in encoded]
             rows = [row for group in windows for row in group]
             columns = {name: [getattr(row, ATTRIBUTES[name]) for row in rows] for name in names}
@@ -302,7 +313,7 @@ class PreTrainedTokenizerFast(PreTrainedTokenizerBase):
         if clean_up_tokenization_spaces is None:
             clean_up_tokenization_spaces = self.clean_up_tokenization_spaces
         # BPE keeps the text's own spaces, so there is nothing to clean up.
-        if clean_up_tokenization_spaces and type(self.backend_tokenizer.model).__name__ != "BPE":
+        if clean_up_tokenization_spaces and not isinstance(self.backend_tokenizer.model, models.BPE):
             for piece in _NO_SPACE_BEFORE:
                 text = text.replace(" " + piece, piece.strip())
         return text

@@ -30,17 +30,17 @@ class Pretrained(NamedTuple):
 
 
 def read_pretrained(source: TokenizerSource) -> Pretrained:
-    path = source.find(TOKENIZER_FILE, required=True)
+    path = source.find(TOKENIZER_FILE)
     if path is None:
         raise OSError(
             f"Found no {TOKENIZER_FILE} for {source.name!r}. Check the name and the connection. If the tokenizer "
             "has no such file, load it with transformers once and call save_pretrained to write one."
         )
     backend = read_tokenizer(path)
-    config = _read_config(source.find(CONFIG_FILE, required=True))
+    config = _read_config(source.find(CONFIG_FILE))
     # As in transformers, a config that lists the added tokens replaces the older file.
     is_old = "added_tokens_decoder" not in config
-    token_map = _read_config(source.find("special_tokens_map.json", required=True)) if is_old else {}
+    token_map = _read_config(source.find("special_tokens_map.json")) if is_old else {}
 
     keywords = implied_settings(backend, config, _read_config(source.find("config.json")))
     stated = {"model_max_length": config.get("max_len")} | config

@@ -1,12 +1,13 @@
 """Where a tokenizer's files lie: in a folder, or on the hub. A file that could not be fetched is not a missing one."""
 
 import os
-import warnings
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 
 import huggingface_hub
 from huggingface_hub import utils as hub
+
+from ..errors import warn
 
 
 @dataclass
@@ -20,8 +21,8 @@ class TokenizerSource:
     force_download: bool = False
     _cache_is_current: bool = field(default=False, init=False)
 
-    def find(self, file: str, required: bool = False) -> Path | None:
-        """The file, or `None` if there is none. It is an error if a `required` file cannot be fetched."""
+    def find(self, file: str) -> Path | None:
+        """The file, or `None` if there is none. It is an error if it cannot be fetched."""
         file = self._within(file)
         if os.path.isdir(self.name):
             return path if (path := Path(self.name, file)).is_file() else None
@@ -41,13 +42,12 @@ class TokenizerSource:
             )
         except hub.LocalEntryNotFoundError as error:  # The hub raises this for any failure if the cache lacks the file.
             cause = error.__cause__
-            if self._offline or _status(cause) == 404:
+            if self._offline or _status(cause) == 404 or self._known_to_lack(file):
                 return None
-            problem = f"Could not fetch {file} of {self.name!r} from the hub: {cause}"
-            if required or _status(cause) is not None:
-                raise OSError(f"{problem}\nCheck the connection and your access, and try again.") from cause
-            warnings.warn(f"{problem}\nThe tokenizer loads without it.", stacklevel=2)
-            return None
+            raise OSError(
+                f"Could not fetch {file} of {self.name!r} from the hub: {cause}\nCheck the connection and your access, "
+                "and try again. To load only what is cached, pass local_files_only=True."
+            ) from cause
         except hub.EntryNotFoundError:
             return None
         except hub.HFValidationError as error:
@@ -67,9 +67,9 @@ class TokenizerSource:
                 # Listings are never cached, so raising would stop a cached tokenizer whenever the hub is busy.
                 if _status(error) != 404:
                     problem = f"Could not list {folder} of {self.name!r} on the hub: {error}"
-                    warnings.warn(f"{problem}\nOnly its cached files are read.", stacklevel=2)
+                    warn(f"{problem}\nOnly its cached files are read.")
             else:
-                return [path for name in names if (path := self.find(f"{folder}/{name}", required=True))]
+                return [path for name in names if (path := self.find(f"{folder}/{name}"))]
         return sorted((beside.parent / folder).glob(f"*{suffix}"))
 
     @property

@@ -36,6 +36,7 @@ class Grid(NamedTuple):
     offset_mapping: Array | None = None  # with a last axis of 2
     word_ids: Array | None = None
     chinese_ref: Array | None = None
+    labels: Array | None = None  # With `mlm=False`, -100 where the rows' own labels have it.
 
     def present(self) -> Array:
         """The cells that are not padding, by position or by attention mask."""

@@ -1,4 +1,4 @@
-"""Reads and pads the rows for the language-modeling collators, and makes the labels of `mlm=False`."""
+"""Reads and pads the rows for the language-modeling collators."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -7,19 +7,20 @@ import numpy as np
 
 from ...backends import Array, Backend, Tensor, to_numpy
 from ...collators.batch import take_names
-from ...errors import bad_value, warn_once
+from ...errors import bad_value
 from ...layout.padded import ExtraSize, Layout
 from ...rows.conventions import IGNORED_LABEL, PadValues
 from ...rows.ragged import Rows
 from ...rows.reading import check_aligned, read_flat, read_integers
-from ...rows.table import Table, all_none
+from ...rows.table import Table
 from ...rows.values import Column, to_integers
-from ..calls import Batched, check_for_packed_rows
+from ..calls import Batched
 from ..dtypes import for_backend
 from ..padding.bare_rows import pad_bare_rows, pad_by_patched_helper, pad_ids
 from ..padding.routes import pad_with, required_layout
+from ..refusals import refuse_packed_rows
 from .grid import Grid
-from .seeded import Drawing, SeededCollator
+from .seeded import Drawing
 
 # Guides are the columns that tell the masking where words are: these, and `offset_mapping`. No model takes them.
 WORD_GUIDES = ("word_ids", "chinese_ref")
@@ -98,7 +99,7 @@ def ids_grid(
     columns: int = 2,
 ) -> tuple[Grid, Layout]:
     """Pad only the ids, for the collators that drop the other columns. `columns` is how many arrays they return."""
-    check_for_packed_rows(drawing.collator, table)
+    refuse_packed_rows(drawing.collator, table)
     names, taken = take_names(table, drawing.id_column), take_guides(table, guides, not drawing.by_example)
     ids, layout = pad_ids(drawing.tokenizer, *read_integers("input_ids", table.require("input_ids")), multiple, columns)
     attention = None
@@ -113,33 +114,3 @@ def apply_label_filler(batch: Batched, grid: Grid, pad_values: PadValues | None)
     """Set the padding of the labels. They were made from padded ids, so `pad_values` has not reached them yet."""
     if pad_values and grid.filled is not None and {"input_ids", "labels"} & pad_values.keys():
         batch["labels"] = np.where(grid.filled, to_numpy(batch["labels"]), pad_values.get("labels", IGNORED_LABEL))
-
-
-def labels_by_pad_id(collator: SeededCollator, grid: Grid, id_rows: Column, supplied: Column | None) -> Array:
-    """Upstream's labels for `mlm=False`. Existing runs depend on them, so we only warn where they do harm."""
-    pad_id, eos_id = collator.tokenizer.pad_token_id, getattr(collator.tokenizer, "eos_token_id", None)
-    if supplied is not None and not all_none(supplied) and _differ(supplied, id_rows, pad_id):
-        warn_once(
-            collator, "mlm=False replaces the labels in your rows with the ids. DataCollatorForCausalLM keeps them."
-        )
-    if pad_id is None:
-        return grid.ids.copy()
-    ignored = grid.ids == pad_id
-    if pad_id == eos_id and (ignored & grid.present()).any():
-        warn_once(
-            collator,
-            "The pad token is the EOS token, so mlm=False hides every real EOS from the loss, and the model will not "
-            "learn to stop. Use collatekit.DataCollatorForCausalLM, which finds padding by its position.",
-        )
-    return np.where(ignored, grid.ids.dtype.type(IGNORED_LABEL), grid.ids)
-
-
-def _differ(supplied: Column, id_rows: Column, pad_id: int | None) -> bool:
-    try:
-        (labels, lengths), (ids, id_lengths) = read_flat("labels", supplied), read_flat("input_ids", id_rows)
-    except ValueError:  # Labels that cannot be read are replaced too.
-        return True
-    if lengths != id_lengths or labels.shape != ids.shape:
-        return True
-    ignored_anyway = (ids == pad_id) & (labels == IGNORED_LABEL)
-    return bool(((labels != ids) & ~ignored_anyway).any())

@@ -7,7 +7,7 @@ import numpy as np
 
 from ...backends import NUMPY, Array, Backend, backend_of
 from ...errors import bad_value, how_to_batch, uneven, unknown_filler, warn_once
-from ...layout.media import has_position_axes, is_media, pad_later_axis
+from ...layout.media import is_media, pad_later_axis
 from ...layout.padded import ExtraSize, Layout, column_bytes, fits_one_width
 from ...rows.conventions import (
     LABEL_COLUMNS,
@@ -23,6 +23,7 @@ from ...rows.table import Table, all_none
 from ...rows.values import Column, depth, first_leaf, is_opaque, leaves, row_lengths, to_integers, to_python
 from ...tokenizer_protocol import Tokenizer
 from ..dtypes import for_backend, is_literal, literal_integer
+from ..refusals import refuse_position_axes
 from ..subclassing.overrides import is_stock
 from .lists import apply_pad_values, pad_rows
 from .request import PadRequest
@@ -31,10 +32,6 @@ from .unpadded_columns import are_numbers, stack_column, stack_like_torch, stack
 _TEXT_LABELS = (
     "Column {name!r} holds text, so it stays a list, and a model cannot compute a loss from it. Turn the labels into "
     "class numbers, for example with dataset.class_encode_column({name!r}), or rename the column."
-)
-_POSITION_AXES = (
-    "Column 'position_ids' is stacked as (batch, axes, tokens), but models such as Qwen2-VL read it as "
-    "(axes, batch, tokens). Pass pad_values={'position_ids': 0} to get that order."
 )
 
 
@@ -99,11 +96,9 @@ class Padder(NamedTuple):
                 warn_once(self.owner, _TEXT_LABELS.format(name=name))
         elif lengths is not None:
             is_ragged, filler = len(set(lengths)) > 1, self._filler(name)
-            if requested or (is_ragged and not loose and marks_tokens(name)):
-                if (padded := pad_later_axis(name, rows, filler, self.layout)) is not None:
-                    return for_backend(name, padded, self.backend, self.via_lists or is_literal(rows))
-            elif has_position_axes(name, rows, self.layout.lengths) and len({len(row[0]) for row in rows}) == 1:
-                warn_once(self.owner, _POSITION_AXES)
+            may_have_axes = requested or (is_ragged and not loose and marks_tokens(name))
+            if may_have_axes and (padded := pad_later_axis(name, rows, filler, self.layout)) is not None:
+                return for_backend(name, padded, self.backend, self.via_lists or is_literal(rows))
             if not is_ragged:
                 if lengths == self.layout.lengths and (requested or self._follows_ids(name, rows, names)):
                     return self.padded(name, rows)
@@ -185,6 +180,8 @@ def pad_to_arrays(
     main = tokenizer.model_input_names[0]
     via_lists = check_ids(main, table.require(main)) is not None
     left = request.pads_left(tokenizer)
+    if "position_ids" not in (pad_values or ()):
+        refuse_position_axes(table)
     table = table.copy()
     square_masks = take_masks_to_stack(table)
     fillers = request.fillers(tokenizer)

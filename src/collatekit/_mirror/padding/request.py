@@ -1,10 +1,9 @@
 """The arguments of `pad`, checked and completed from the tokenizer."""
 
-import warnings
 from enum import Enum
 from typing import NamedTuple, NoReturn
 
-from ...errors import check_count, plain_number
+from ...errors import check_count, plain_number, warn
 from ...layout.padded import pads_left, round_up
 from ...rows.conventions import required_pad_id
 from ...tokenizer_protocol import Tokenizer
@@ -94,9 +93,6 @@ def pad_request(
         else:
             max_length = check_count("max_length", max_length, least=0)
     elif padding is True and max_length is not None and verbose:
-        message = (
-            'padding=True pads to the longest row, so max_length has no effect. Pass padding="max_length" to use it.'
-        )
-        warnings.warn(message, stacklevel=3)
+        warn('padding=True pads to the longest row, so max_length has no effect. Pass padding="max_length" to use it.')
     pad_id = None if strategy is _DO_NOT_PAD else required_pad_id(tokenizer)
     return PadRequest(strategy, max_length, multiple, side, with_mask, pad_id)

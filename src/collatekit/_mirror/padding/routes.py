@@ -13,8 +13,9 @@ from ...rows.reading import read_flat
 from ...rows.table import Features, Table, deliver, read_columns, read_features, sized, unwrap_single_texts
 from ...rows.values import Column, ListColumn, depth, is_opaque, is_sequence, row_lengths, to_python
 from ...tokenizer_protocol import CanPad, Tokenizer
-from ..calls import Batched, check_for_packed_rows, main_input
+from ..calls import Batched, main_input
 from ..dtypes import for_backend
+from ..refusals import refuse_packed_rows
 from ..subclassing.options import settings_of
 from ..subclassing.overrides import is_stock, replacement
 from .columns import Padder, check_ids, follows_ids, pad_to_arrays, take_masks_to_stack
@@ -85,9 +86,10 @@ def pad_with(
 
     `settings` are those of `padding`, `max_length` and `pad_to_multiple_of` that upstream's collator passes on.
     """
-    check_for_packed_rows(collator, table)
+    refuse_packed_rows(collator, table)
     tokenizer, pad_values = cast(Tokenizer, collator.tokenizer), settings_of(collator).pad_values
     if not has_stock_pad(tokenizer):
+        table.refuse_late()
         return _pad_with_own(tokenizer, table, backend, pad_values or {}, settings)
     table.require_all(collator)
     padding, max_length = settings.get("padding", True), settings.get("max_length")
@@ -146,11 +148,13 @@ def pad_by_options(collator: PaddingCollator, table: Table, return_tensors: str 
     if return_tensors is not None:
         backend = get_backend(return_tensors)
         return deliver(pad_with(collator, table, backend, extra, **settings)[0], backend, table)
+    refuse_packed_rows(collator, table)
     if has_stock_pad(tokenizer):
         table.require_all(collator)
         request = pad_request(tokenizer, *settings.values())
         batch = pad_table(tokenizer, table, request, None, settings_of(collator).pad_values)
     else:
+        table.refuse_late()
         batch = call_own_pad(tokenizer, table.rows(), **settings, return_tensors=None)
     return deliver(batch, NUMPY, table)
 
@@ -189,6 +193,8 @@ def pad_table(
     backend = backend or check_ids(main, table.require(main))
     if backend is not None:
         unwrap_single_texts(table, main)
+        if request.wants_mask(tokenizer):  # Lists, and tensors without a mask, are for the caller's code to go on with.
+            refuse_packed_rows(None, table)
         columns, _ = pad_to_arrays(tokenizer, table, request, backend, pad_values, ExtraSize())
         return convert_arrays(new_batch(columns), backend)
 

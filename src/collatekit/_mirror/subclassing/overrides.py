@@ -45,6 +45,12 @@ def is_stock(owner: object, name: str) -> bool:
     return function.__globals__ is upstream and function is getattr(upstream["PreTrainedTokenizerBase"], name, None)
 
 
+def has_own_call(collator: object) -> bool:
+    """Whether a subclass's own code sees the rows and the batch."""
+    names = ("__call__", "torch_call", "tf_call", "numpy_call", "jax_call")
+    return any(hasattr(collator, name) and not is_stock(collator, name) for name in names)
+
+
 def accepted(method: Any, **optional: Any) -> dict[str, Any]:
     """Those keywords that the method takes. Overrides written for older releases lack the newer ones."""
     function = getattr(method, "__func__", method)

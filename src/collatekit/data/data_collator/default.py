@@ -13,13 +13,14 @@ from ..._mirror.padding.unpadded_columns import (
     stack_loosely,
     stack_natively,
 )
+from ..._mirror.refusals import refuse_position_axes
 from ..._mirror.subclassing.overrides import replacement, stock
 from ...backends import NUMPY, Backend, backend_of, collator_framework, get_backend, to_numpy
 from ...pickles import PickledAsData
 from ...rows.conventions import LABEL_COLUMNS
 from ...rows.packed_rows import refuse_planned_rows
 from ...rows.stacking import fits, fitted, stack_numbers
-from ...rows.table import Features, all_none, deliver, read_features, warn_dropped
+from ...rows.table import Features, all_none, deliver, read_features, refuse_dropping, warn_dropped
 from ...rows.values import PYTHON_NUMBERS, Column, first_fraction, first_leaf, is_opaque, is_sequence, row_lengths
 
 _FIX = "This collator does not pad. Use DataCollatorWithPadding, or pad while tokenizing."
@@ -133,13 +134,18 @@ def _stack_rows(features: Features, return_tensors: str, owner: object) -> dict[
         raise ValueError(
             'Row 0 is a sequence, but this collator needs column names. Pass each row as {"input_ids": row}.'
         )
-    for name in [name for name, rows in table.items() if type(rows) is list and rows[0] is None]:
-        if not all_none(table.pop(name)):
-            warn_dropped(owner, [name])
-
+    refuse_position_axes(table)
+    # Upstream leaves out what is `None` or text in row 0, whichever rows have it.
     for name in table.gaps:
-        if table.source[0][name] is None or isinstance(table.source[0][name], str):
+        if table.source[0][name] is None:
+            table[name] = [row.get(name) for row in table.source]
+        elif isinstance(table.source[0][name], str):
             table.discard(name)
+    for name in [name for name, rows in table.items() if type(rows) is list and rows[0] is None]:
+        if not all_none(rows := table[name]):
+            refuse_dropping(name, rows)
+            warn_dropped(owner, [name])
+        table.discard(name)
     if "label" in table:
         table.discard("label_ids")
     table.require_all(owner)

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from ..._mirror.calls import check_for_packed_rows
 from ..._mirror.dtypes import for_backend
+from ..._mirror.refusals import packed_examples, refuse_packed_rows
 from ..._mirror.subclassing.overrides import stock
 from ...backends import Array, collator_framework, convert_arrays, get_backend
 from ...errors import nothing_to_pack, plain_number
@@ -22,7 +22,7 @@ from .default import DefaultDataCollator
 @stock
 @dataclass
 class DataCollatorWithFlattening(DefaultDataCollator):
-    """Joins all rows into one row without padding. The position ids start again at each example.
+    """Joins all rows into one row without padding. The position ids start again at each example, also in packed rows.
 
     It does not check that the model keeps the examples apart. `DataCollatorForCausalLM(tokenizer, model=model,
     padding_free=True)` does.
@@ -66,15 +66,21 @@ class DataCollatorWithFlattening(DefaultDataCollator):
         """
         backend = get_backend(collator_framework(self.return_tensors if return_tensors is None else return_tensors))
         table = read_table(features)
-        check_for_packed_rows(self, table)
         ids, lengths = read_integers("input_ids", table.require("input_ids"))
         if not len(ids):
             raise nothing_to_pack("input_ids")
         if not all(lengths):  # An empty example is dropped. It may have any labels, or none.
             table = read_table(list(itertools.compress(table.rows(), lengths)))
+        table.refuse_partial(["labels"])
         rows = Rows(list(filter(None, lengths)))
-        separator = plain_number(self.separator_id if separator_id is None else separator_id)
-        batch = {"input_ids": ids[None], "labels": _labels(table.take("labels"), ids, rows, separator)}
+        labels = _given_labels(table.take("labels"), ids, rows)
+        if (packed := packed_examples(self, table)) is not None:
+            if packed.present is not None or labels.ndim == 1:  # No example owns padding, or a class.
+                refuse_packed_rows(self, table)
+            rows = Rows(list(filter(None, packed.examples.sizes)))
+        if labels.ndim > 1:
+            labels[0, rows.starts] = plain_number(self.separator_id if separator_id is None else separator_id)
+        batch = {"input_ids": ids[None], "labels": labels}
         if self.return_position_ids:
             batch["position_ids"] = (rows.positions() + plain_number(self.position_ids_start))[None]
         if self.return_seq_idx:
@@ -85,14 +91,13 @@ class DataCollatorWithFlattening(DefaultDataCollator):
         return convert_arrays(batch, backend)
 
 
-def _labels(given: Column | None, ids: Array, rows: Rows, separator: int) -> Array:
+def _given_labels(given: Column | None, ids: Array, rows: Rows) -> Array:
+    """One row with a label for each token, or else the class of each row."""
     if given is None:
-        labels = ids.copy()
-    elif is_sequence(given[0]):
+        return ids[None].copy()
+    if is_sequence(given[0]):
         labels, given_lengths = read_integers("labels", given)
         check_aligned("labels", given_lengths, rows.sizes)
-    else:
-        classes = stack_numbers("labels", given)
-        return classes.astype(np.float32 if classes.dtype.kind == "f" else np.int64)
-    labels[rows.starts] = separator
-    return labels[None]
+        return labels[None]
+    classes = stack_numbers("labels", given)
+    return classes.astype(np.float32 if classes.dtype.kind == "f" else np.int64)

@@ -1,5 +1,4 @@
 import functools
-import warnings
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, cast
@@ -8,20 +7,22 @@ import numpy as np
 
 from ..._mirror.calls import Batched, on_device_of_rows
 from ..._mirror.masking.by_settings import Masking, needs_mlm, widen_to_words, words_from_offsets
+from ..._mirror.masking.causal_labels import causal_labels, keep_own_labels
 from ..._mirror.masking.grid import Grid, write_back
 from ..._mirror.masking.packed import PackedBatch, ask_model, comes_packed
-from ..._mirror.masking.reading import WORD_GUIDES, apply_label_filler, labels_by_pad_id, padded_batch
+from ..._mirror.masking.reading import WORD_GUIDES, apply_label_filler, padded_batch
 from ..._mirror.masking.seeded import SeededCollator, StreamDraws
 from ..._mirror.padding.routes import pads_on_left
 from ..._mirror.subclassing.options import added, mirrored, settings_of
 from ..._mirror.subclassing.overrides import is_stock_class
 from ...backends import NUMPY, Backend, Tensor, get_backend
+from ...errors import warn
 from ...layout.forms import Attention, checked_form, left_padding_inputs
 from ...objectives.masking import Rates, corrupt
 from ...objectives.vocabulary import Vocabulary, is_special, required_mask_token, special_runs
 from ...randomness.source import Rng
 from ...rows.conventions import PadValues
-from ...rows.table import Features, deliver, read_table
+from ...rows.table import Features, all_none, deliver, read_table
 from ...tokenization_utils_base.batch_encoding import BatchEncoding
 from ...tokenizer_protocol import Tokenizer
 
@@ -62,7 +63,8 @@ class DataCollatorForLanguageModeling(SeededCollator):
 
     Args:
         tokenizer: The tokenizer that made the rows. Masking needs it to have a mask token.
-        mlm: Mask tokens. With False, the labels are the ids; `DataCollatorForCausalLM` does that job better.
+        mlm: Mask tokens. With False, the labels are the ids, with -100 on padding and where the rows' own
+            labels have it.
         whole_word_mask: Choose whole words as targets, and not single tokens.
         mlm_probability: The chance that a token or word becomes a target.
         mask_replace_prob: The share of targets that are replaced by the mask token.
@@ -134,10 +136,9 @@ class DataCollatorForLanguageModeling(SeededCollator):
             required_mask_token(self.tokenizer)
             self.mlm_probability = rates.select
         if self.whole_word_mask and not by_example and rates.hide < 1:
-            warnings.warn(
+            warn(
                 "whole_word_mask=True sets mask_replace_prob to 1, as in transformers. To silence this warning, pass "
                 'mask_replace_prob=1, random_replace_prob=0. To keep your values, pass rng="example" and a seed.',
-                stacklevel=2,
             )
             self.mask_replace_prob, self.random_replace_prob = 1.0, 0.0
 
@@ -151,8 +152,12 @@ class DataCollatorForLanguageModeling(SeededCollator):
         table = read_table(features, pad_values=settings.pad_values)
         id_rows = table.require("input_ids")
         override = masking.override(backend) if self.mlm else None
-        supplied = table.discard("labels")  # The labels are made anew below.
+        has_mask = not all_none(table.get("attention_mask", [None]))
         guides: tuple[str, ...] = ()
+        if not self.mlm and keep_own_labels(self, table):
+            guides = ("labels",)
+        else:
+            table.discard("labels")  # The labels are made anew below.
         if self.mlm and (self.whole_word_mask or override):
             by_offsets = "offset_mapping" in table and (not masking.by_example or override is not None)
             guides = ("offset_mapping",) * by_offsets + WORD_GUIDES * bool(self.whole_word_mask)
@@ -161,7 +166,7 @@ class DataCollatorForLanguageModeling(SeededCollator):
         if settings.padding_free or comes_packed(table, settings):
             packed = PackedBatch(masking, table, guides)
             if not self.mlm:
-                return packed.finished(packed.grid.ids, labels_by_pad_id(self, packed.grid, id_rows, supplied), backend)
+                return packed.finished(packed.grid.ids, causal_labels(self.tokenizer, packed.grid, has_mask), backend)
             return packed.finished(*masking.mask_for_call(packed.grid, backend, packed.special, override), backend)
 
         batch, grid = padded_batch(masking, table, backend, guides)
@@ -169,7 +174,7 @@ class DataCollatorForLanguageModeling(SeededCollator):
         if self.mlm:
             batch["input_ids"], batch["labels"] = masking.mask_for_call(grid, backend, special, override)
         else:
-            batch["labels"] = labels_by_pad_id(self, grid, id_rows, supplied)
+            batch["labels"] = causal_labels(self.tokenizer, grid, has_mask)
         if settings.attention is not None and "position_ids" not in batch:
             batch.update(left_padding_inputs(settings.attention, grid.present(), pads_on_left(self.tokenizer)))
         apply_label_filler(batch, grid, settings.pad_values)

@@ -10,6 +10,7 @@ from ..._mirror.padding.routes import (
     pad_by_options,
     padding_settings,
 )
+from ..._mirror.refusals import refuse_packed_rows, refuse_position_axes
 from ..._mirror.subclassing.options import HasAddedOptions, added, mirrored, settings_of
 from ...backends import get_backend
 from ...layout.media import joined_media
@@ -18,7 +19,7 @@ from ...rows.conventions import IGNORED_LABEL, PadValues
 from ...rows.ragged import Ragged
 from ...rows.reading import read_integers
 from ...rows.stacking import fitted
-from ...rows.table import Features, deliver, read_table
+from ...rows.table import Features, deliver, read_rows, read_table
 from ...rows.values import Column, depth, is_sequence, row_lengths
 from ...tokenization_utils_base import PaddingStrategy
 from ...tokenization_utils_base.batch_encoding import BatchEncoding
@@ -64,6 +65,7 @@ class DataCollatorWithPadding(HasAddedOptions):
     def __call__(self, features: Features) -> BatchEncoding[Any]:
         """Make a batch from `features`, which is a list of rows or a mapping of columns."""
         if not has_stock_pad(self.tokenizer) and _passes_rows_unchanged(self, features):
+            _check_rows(self, features)
             settings = padding_settings(self) | {"return_tensors": self.return_tensors}
             rows = dict(features) if isinstance(features, Mapping) else features
             batch = call_own_pad(self.tokenizer, rows, **settings)
@@ -86,6 +88,15 @@ def _passes_rows_unchanged(collator: DataCollatorWithPadding, features: Features
     if collator.return_tensors in ("tf", "jax") or not rows or not all(isinstance(row, Mapping) for row in rows):
         return False
     return depth(rows[0].get("input_ids")) < 2 and not _are_transcripts(collator, [row.get("labels") for row in rows])
+
+
+def _check_rows(collator: DataCollatorWithPadding, features: Features) -> None:
+    """For rows that go to a tokenizer's own `pad` as they came."""
+    if isinstance(features, (list, tuple)):
+        table = read_rows(features)
+        table.refuse_late()
+        refuse_packed_rows(collator, table)
+        refuse_position_axes(table)
 
 
 def _are_transcripts(collator: DataCollatorWithPadding, labels: Column | None) -> bool:

@@ -1,4 +1,3 @@
-import warnings
 from typing import Any
 
 import numpy as np
@@ -11,7 +10,7 @@ from ..._mirror.masking.reading import ids_grid
 from ..._mirror.subclassing.options import settings_of
 from ..._mirror.subclassing.overrides import is_stock, stock
 from ...backends import NUMPY, Array, Backend, Tensor, backend_of
-from ...rows.conventions import IGNORED_LABEL
+from ...errors import warn
 from ...rows.reading import check_aligned, read_integers
 from ...rows.stacking import stack_numbers
 from ...rows.table import Features, deliver, read_table
@@ -24,8 +23,8 @@ from .language_modeling import DataCollatorForLanguageModeling
 class DataCollatorForSOP(DataCollatorForLanguageModeling):
     """Masks tokens for ALBERT's sentence order prediction, as the class of this name did in transformers 4.x.
 
-    The rows need `input_ids`, `token_type_ids` and `sentence_order_label`. As in transformers, the `attention_mask` is
-    0 at the targets and 1 everywhere else, also on padding. New programs should use `DataCollatorForLanguageModeling`.
+    The rows need `input_ids`, `token_type_ids` and `sentence_order_label`. The `attention_mask` is 0 on padding.
+    New programs should use `DataCollatorForLanguageModeling`.
 
     Args:
         tokenizer: The tokenizer that made the rows. Masking needs it to have a mask token.
@@ -56,11 +55,8 @@ class DataCollatorForSOP(DataCollatorForLanguageModeling):
     """
 
     def __post_init__(self) -> None:
-        message = (
-            "DataCollatorForSOP was removed in transformers 5. Its attention mask hides the masked tokens, not the "
-            "padding. Use DataCollatorForLanguageModeling, which takes the same rows."
-        )
-        warnings.warn(message, FutureWarning, stacklevel=5)
+        advice = "Use DataCollatorForLanguageModeling, which takes the same rows."
+        warn(f"DataCollatorForSOP was removed in transformers 5. {advice}", FutureWarning)
         super().__post_init__()
         if settings_of(self).padding_free or not self.mlm:
             raise ValueError("DataCollatorForSOP always pads and masks. Use DataCollatorForLanguageModeling.")
@@ -102,5 +98,5 @@ class DataCollatorForSOP(DataCollatorForLanguageModeling):
 
 def _mask_and_attention(masking: Masking, grid: Grid, backend: Backend) -> tuple[Array, Array, Array]:
     special = Examples(grid, masking.tokenizer, tokens_only=False).special_or_padding()
-    inputs, labels = masking.mask(grid, backend, special)
-    return inputs, labels, (labels == IGNORED_LABEL).astype(np.float32)
+    attention = grid.present() & (grid.ids != masking.tokenizer.pad_token_id)  # Upstream's hides the targets instead.
+    return *masking.mask(grid, backend, special), attention.astype(np.float32)

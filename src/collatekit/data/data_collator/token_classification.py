@@ -7,6 +7,7 @@ import numpy as np
 from ..._mirror.calls import AnyFrameworkCollator, Batched
 from ..._mirror.dtypes import for_backend
 from ..._mirror.padding.routes import label_filler, pad_with, padding_settings, required_layout
+from ..._mirror.refusals import refuse_word_labels
 from ..._mirror.subclassing.options import added, mirrored, settings_of
 from ...backends import Array, Backend
 from ...errors import bad_length, warn_once
@@ -16,15 +17,12 @@ from ...rows.conventions import PadValues
 from ...rows.ragged import Ragged
 from ...rows.reading import check_aligned, read_flat, read_integers
 from ...rows.table import Features, Table, deliver, read_table
-from ...rows.values import to_integers
+from ...rows.values import row_lengths, to_integers
 from ...tokenization_utils_base import PaddingStrategy
 from ...tokenization_utils_base.batch_encoding import BatchEncoding
 from ...tokenizer_protocol import Tokenizer
 
-_SHORT_LABELS = (
-    "Some rows have fewer labels than ids, so their labels may be on the wrong tokens. If you have one label for each "
-    'word, pass word_labels="first" and give the rows a word_ids column.'
-)
+_SHORT_LABELS = "Some rows have fewer labels than ids. The tokens without a label are not scored."
 
 
 @mirrored
@@ -85,6 +83,9 @@ class DataCollatorForTokenClassification(AnyFrameworkCollator):
         table = read_table(features, pad_values=settings.pad_values)
         name, rows = table.take_labels()
         words = None if settings.word_labels is None else _take_word_ids(table, settings.word_labels, rows is not None)
+        if rows is not None and words is None and row_lengths(rows) != row_lengths(table.require("input_ids")):
+            filler = label_filler(self, name, self.label_pad_token_id)
+            refuse_word_labels(self.tokenizer, table, name, Ragged(*read_flat(name, rows)), filler)
         batch, layout = pad_with(self, table, backend, ExtraSize(columns=rows is not None), **padding_settings(self))
         if rows is not None:
             ids, filler = required_layout(layout, table), label_filler(self, name, self.label_pad_token_id)

@@ -1,5 +1,4 @@
 import random
-import warnings
 
 import numpy as np
 
@@ -11,11 +10,12 @@ from ..._mirror.masking.seeded import StreamDraws
 from ..._mirror.subclassing.options import settings_of
 from ..._mirror.subclassing.overrides import is_stock, stock
 from ...backends import NUMPY, Array, Backend, Tensor, get_backend, to_numpy
-from ...errors import warn_once
+from ...errors import warn
 from ...layout.padded import Layout
 from ...objectives.masking import fill_budget, spread_over_words
 from ...objectives.spelling import spelling_of
-from ...objectives.vocabulary import Vocabulary
+from ...objectives.vocabulary import Vocabulary, is_special, special_runs
+from ...objectives.words import word_starts
 from ...randomness.draws import Draws, Runs
 from ...rows.ragged import Ragged, Rows
 from ...rows.table import Features, deliver, read_table
@@ -61,7 +61,7 @@ class DataCollatorForWholeWordMask(DataCollatorForLanguageModeling):
 
     def __post_init__(self) -> None:
         advice = "Use DataCollatorForLanguageModeling(whole_word_mask=True)."
-        warnings.warn(f"DataCollatorForWholeWordMask was removed in transformers 5. {advice}", FutureWarning, 5)
+        warn(f"DataCollatorForWholeWordMask was removed in transformers 5. {advice}", FutureWarning)
         self.mlm = True
         if self.whole_word_mask is True:
             self.whole_word_mask = False  # Only for now: the parent would set mask_replace_prob to 1.
@@ -159,12 +159,6 @@ class _WordBudget(Masking):
         return self.choose(draws, rows, counted & (opens_row | ~pieces), counted, most)
 
     def choose_as_upstream(self, draws: Draws, grid: Grid, layout: Layout) -> Array:
-        if spelling_of(self.tokenizer).scheme != "##":
-            warn_once(
-                self.collator,
-                "This tokenizer does not mark word pieces with ##, so single tokens are masked instead of words. Pass "
-                'rng="example" and a seed, or use DataCollatorForLanguageModeling(whole_word_mask=True).',
-            )
         ids, rows = grid.ids[layout.filled], Rows(layout.lengths)
         referenced = np.zeros(len(ids), bool) if grid.chinese_ref is None else grid.chinese_ref[layout.filled]
         if not is_stock(self.collator, "_whole_word_mask"):
@@ -172,9 +166,15 @@ class _WordBudget(Masking):
             tokens = ["##" * int(joins) + token for token, joins in spelled]
             by_row = (tokens[start:end] for start, end in zip(rows.starts, rows.ends, strict=True))
             return np.concatenate([self.collator._whole_word_mask(row) for row in by_row]).astype(bool)
+        spelling = spelling_of(self.tokenizer)
+        if (
+            spelling.scheme != "##" and grid.chinese_ref is None
+        ):  # Upstream knows only ##, and would mask single tokens.
+            ordinary = ~is_special(ids, special_runs(self.tokenizer))
+            return self.choose(draws, rows, word_starts(spelling.joined(ids, rows, ordinary), ordinary, rows), ordinary)
         frame_ids = self.tokenizer.convert_tokens_to_ids(list(FRAME))
         frame_ids = [index for index in frame_ids if index is not None and index != self.tokenizer.unk_token_id]
-        pieces = spelling_of(self.tokenizer).hashed.take(ids, mode="clip") | referenced
+        pieces = spelling.hashed.take(ids, mode="clip") | referenced
         return self.choose_pieces(draws, rows, pieces, np.isin(ids, frame_ids) & ~referenced, MAX_TARGETS)
 
     def corrupt_tensor(self, backend: Backend, inputs: Tensor, mask_labels: Tensor) -> tuple[Tensor, Tensor]:
