@@ -20,6 +20,15 @@ KEEP = {"remove_unused_columns": False}
 EOS = 50256
 
 
+class HidesEos(Masking):
+    """Gives the labels that transformers gives without the overlay."""
+
+    def torch_call(self, examples):
+        batch = super().torch_call(examples)
+        batch["labels"][batch["labels"] == self.tokenizer.pad_token_id] = -100
+        return batch
+
+
 def left(architecture, collator=None):
     return s.causal(collator=collator, architecture=architecture, tokenizer=gpt2(padding_side="left"))
 
