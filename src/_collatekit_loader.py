@@ -8,7 +8,12 @@ from typing import Any
 
 from _collatekit_notice import say
 
-WATCHED = ("transformers", "transformers.tokenization_utils_base", "transformers.data.data_collator")
+WATCHED = (
+    "transformers",
+    "transformers.tokenization_utils_base",
+    "transformers.data.data_collator",
+    "transformers.trainer",
+)
 
 failure: str | None = None
 _asking: set[str] = set()

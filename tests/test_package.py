@@ -7,7 +7,7 @@ import pytest
 import collatekit
 from tests.support import run_python
 
-OUTER = [["__init__", "__main__"], ["migrations"], ["inspection"], ["overlay", "trainer"]]
+OUTER = [["__init__", "__main__"], ["migrations"], ["inspection"], ["overlay"], ["trainer"]]
 MIRROR = [["data"], ["tokenization_utils_base"], ["_mirror"]]
 CORE = [
     ["chat", "collators", "packing"],
@@ -76,8 +76,9 @@ def test_imports_point_down_and_frameworks_stay_in_backends():
             if isinstance(node, ast.Import) or (isinstance(node, ast.ImportFrom) and not node.level):
                 names = [node.module] if isinstance(node, ast.ImportFrom) else [alias.name for alias in node.names]
                 forbidden = {"transformers", "collatekit"} | (
-                    set() if parts[0] in ("backends", "models", "unpadding") else FRAMEWORKS
+                    set() if parts[0] in ("backends", "models", "unpadding", "trainer") else FRAMEWORKS
                 )
+                forbidden -= {"transformers"} if parts[0] == "trainer" and node not in tree.body else set()
                 assert not forbidden & {name.partition(".")[0] for name in names}, parts
 
 

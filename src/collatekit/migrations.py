@@ -18,7 +18,9 @@ from typing import Any
 from ._mirror.subclassing.options import Given, HasAddedOptions, added_options, is_default
 from ._mirror.subclassing.overrides import is_stock_class
 from ._mirror.subclassing.side_table import has_hidden
+from .collators.span_corruption import DataCollatorForSpanCorruption
 from .inspection.report import Report
+from .layout.forms import Form, ModelFacts
 from .packing.dataset import PackedDataset
 from .packing.sampler import TokenBudgetSampler
 from .pickles import Values, migrations
@@ -39,6 +41,28 @@ class _Record:
 
 class _Columns(dict[str, object]):
     """Stands in for a dict that has attributes too."""
+
+
+class _Form:
+    """A form was a `str`, and so it was built from its name."""
+
+    def __new__(cls, name: str) -> Any:
+        return Form(name)
+
+
+class _Facts:
+    """The facts were stored in the order of their fields. The last was the text of a warning about a router's loss."""
+
+    def __new__(cls, *values: Any) -> Any:
+        fields = """causal start has_cache needs_seq_idx dtype layer_types window widest text_only refusal requested
+            one_row longest shifts_labels dense_width"""
+        return ModelFacts(**dict(zip(fields.split(), values, strict=False)), router_loss=any(values[15:]))
+
+
+def _span_generator(collator: DataCollatorForSpanCorruption, attributes: Values) -> None:
+    attributes.pop("_generator_pid", None)
+    if (generator := attributes.pop("generator", None)) is not None:
+        collator.generator = generator
 
 
 def _restore(make: Callable[..., Any], arguments: tuple[object, ...], parts: dict[type, Any]) -> object:
@@ -119,13 +143,14 @@ _BARE_ROWS = ("_numpy_collate_batch", "_tf_collate_batch", "_torch_collate_batch
 _MOVED = {
     "_mirror.bare_rows": (".data.data_collator", *_BARE_ROWS),
     "_mirror.tokenizer_padding": ("", "pad_without_fast_tokenizer_warning"),
-    "attention.forms": (".layout.forms", "Form", "ModelFacts"),
     "columns.batch": ("", "Batch"),
     "columns.errors": (".errors", "MissingColumnError", "UnevenColumnsError"),
     "columns.packed_rows": (".rows.packed_rows", "SeqLengths"),
     "columns.ragged": ("", "Ragged"),
     "data.data_collator.bare_rows": (".data.data_collator", *_BARE_ROWS),
     "data.data_collator.base": ("", "DataCollatorMixin"),
+    "data.data_collator.causal": ("", "DataCollatorForCausalLM"),
+    "data.data_collator.span_corruption": ("", "DataCollatorForSpanCorruption"),
     "data.data_collator.tokenizer_padding": ("", "pad_without_fast_tokenizer_warning"),
     "display": ("", "show"),
     "integrations.trainer": ("", "EpochCallback"),
@@ -133,6 +158,8 @@ _MOVED = {
 }
 _STAND_INS = {
     "_mirror.options:Given": Given,
+    "attention.forms:Form": _Form,
+    "attention.forms:ModelFacts": _Facts,
     "columns.arrow:ArrowColumn": ArrowColumn,
     "columns.datasets:TableRows": TableRows,
     "columns.ragged:Rows": _Record,
@@ -164,3 +191,4 @@ def install() -> None:
         setattr(_module(module), name, stand_in)
     migrations.update({FollowsEpochs: _source_of_0_1, HasAddedOptions: _options_of_0_1, PackedDataset: _packed_dataset})
     migrations.update({TokenBudgetSampler: _sampler, Ragged: _ragged, Report: _report})
+    migrations[DataCollatorForSpanCorruption] = _span_generator

@@ -250,7 +250,7 @@ CASES = [
     (
         "reserve=",
         "causal",
-        lambda: kit.DataCollatorForFillInTheMiddle(T, rate=1)(list(kit.PackedDataset(LONG, 9))),
+        lambda: kit.DataCollatorForFillInTheMiddle(T, rate=1, attention="positions")(list(kit.PackedDataset(LONG, 9))),
         lambda: kit.DataCollatorForFillInTheMiddle(T, rate=1, attention="positions")(
             list(kit.PackedDataset(LONG, 9, reserve=3, overflow="split"))
         ),
@@ -264,7 +264,7 @@ CASES = [
     (
         'attention="positions"',
         "causal",
-        lambda: Causal(T, padding_free=True, model=tiny_model("causal").to("meta")),
+        lambda: Causal(T, padding_free=True, model=tiny_model("causal").to("meta"))(PLAIN),
         lambda: Causal(T, padding_free=True, attention="positions", model=tiny_model("causal").to("meta"))(PLAIN),
     ),
 ]

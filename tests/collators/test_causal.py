@@ -38,7 +38,7 @@ def test_supplied_labels_and_loss_masks(tokenizer):
         weight=[0.5, 1.0],
     )
     batch = lists(Causal(tokenizer)(rows))
-    assert batch["labels"] == [[-100, -100, 17, -100], [-100] * 4]
+    assert batch["labels"] == [[-100, -100, 17, -100], [19, -100, -100, -100]]
     assert list(batch) == ["input_ids", "attention_mask", "labels", "weight"]
 
 
@@ -53,4 +53,4 @@ def test_truncation_cuts_every_token_column_and_never_keeps_padding_for_tokens(t
 def test_padding_free_is_the_flattening_collators_row(tokenizer, framework):
     rows = [*ROWS, {"input_ids": []}]
     flat = collatekit.DataCollatorWithFlattening(return_flash_attn_kwargs=True)(rows, framework)
-    assert lists(Causal(tokenizer, padding_free=True)(rows, framework)) == lists(flat)
+    assert lists(Causal(tokenizer, padding_free=True, attention="flash")(rows, framework)) == lists(flat)

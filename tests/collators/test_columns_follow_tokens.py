@@ -42,7 +42,12 @@ def test_a_column_is_not_left_behind_when_its_tokens_move(kind, row, options):
 
 @pytest.mark.parametrize("options", [{}, {"max_length": 4, "padding": "max_length"}])
 def test_a_column_whose_tokens_stay_in_their_cells_is_passed_on(options):
-    batch = Causal(marked_tokenizer(padding_side="left"), **options)([LEFT_PADDED])
+    tokenizer = marked_tokenizer(padding_side="left")
+    with pytest.raises(
+        ValueError, match=r"pad_values=\{'weights': 0\}"
+    ):  # Without a model, padding moves to the right.
+        Causal(tokenizer, **options)([LEFT_PADDED])
+    batch = Causal(tokenizer, model=tiny_model("causal", "gpt2"), **options)([LEFT_PADDED])
     assert lists(batch["weights"]) == [LEFT_PADDED["weights"]] and lists(batch["input_ids"]) == [[0, 0, 5, 3]]
 
 
@@ -93,14 +98,23 @@ def test_a_row_that_lacks_a_column_in_pad_values_gets_the_filler(kind, lacking, 
     assert lists(batch["token_type_ids"]) == [[4, 4, 4], [0, 1, 1]][::order]
 
 
-@pytest.mark.parametrize("name", ["loss_mask", "assistant_mask", "label_masks"])
-def test_a_loss_mask_that_nothing_obeys_gets_one_warning(name):
-    row, collator = {"input_ids": [5, 6, 7], name: [0, 0, 1]}, Causal(TOKENIZER)
-    with pytest.warns(UserWarning, match=f"{name!r} looks like a loss mask.*'completion_mask'") as caught:
-        batch, _ = lists(collator([row])), collator([row])
-    assert len(caught) == 1 and (batch["labels"], batch[name]) == ([[5, 6, 7]], [[0, 0, 1]])
-    with warnings.catch_warnings(action="error"):
-        Causal(TOKENIZER)([row | {"labels": [-100, -100, 7]}])
+@pytest.mark.parametrize("kind", [Causal, Diffusion])
+def test_a_loss_mask_is_applied_and_passed_on(kind):
+    batch = lists(kind(TOKENIZER, seed=0)([{"input_ids": [5, 6, 7, 8], "loss_mask": [0, 0, 0.5, 1]}] * 30))
+    assert {label for row in batch["labels"] for label in row} == {-100, 7, 8} and batch["loss_mask"][0] == [
+        0,
+        0,
+        0.5,
+        1,
+    ]
+
+
+@pytest.mark.parametrize("name", ["response_mask", "assistant_mask", "label_masks"])
+def test_a_column_that_looks_like_a_loss_mask_is_refused_unless_the_labels_obey_it(name):
+    row = {"input_ids": [5, 6, 7], name: [0, 0, 1]}
+    with pytest.raises(ValueError, match=f"{name!r} looks like a loss mask.*'completion_mask'"):
+        Causal(TOKENIZER)([row])
+    assert lists(Causal(TOKENIZER)([row | {"labels": [-100, -100, 7]}])[name]) == [[0, 0, 1]]
 
 
 @pytest.mark.parametrize("marks", [{"seq_lengths": [1, 2]}, {"position_ids": [0, 0, 1]}])
@@ -159,9 +173,18 @@ def test_only_a_causal_subclass_gets_back_what_its_transform_leaves_out():
     assert ["n" in kind(TOKENIZER)([{"input_ids": [5], "n": 1}]) for kind in kinds] == [True, False]
 
 
-def test_truncation_warns_of_lost_targets_unless_chance_chooses_them():
+def test_rows_without_targets_get_a_warning_and_a_batch_of_them_is_refused():
     rows = [{"input_ids": [5, 6, 7] * 9, "completion_mask": [0] * 3 + [1] * 24}] * 4
+    short = {"input_ids": [5, 6], "completion_mask": [0, 1]}
     with pytest.warns(UserWarning, match="Row 0 has no target left"):
+        assert (Causal(TOKENIZER, max_length=2)([*rows, short])["labels"] != -100).sum() == 1
+    with pytest.raises(ValueError, match=r"No row of this batch has a target.*Raise max_length"):
         Causal(TOKENIZER, max_length=2)(rows)
-    with warnings.catch_warnings(action="error"):
+    with pytest.raises(ValueError, match="No row of this batch"):  # Nothing predicts the first token.
+        Causal(marked_tokenizer(truncation_side="left"), max_length=1)(rows)
+    with pytest.raises(ValueError, match=r"No row of this batch has a target.*tokenize_chats"):
+        Causal(TOKENIZER)([{"input_ids": [5, 6], "assistant_masks": [0, 0]}])
+    with pytest.raises(ValueError, match=r"No row of this batch has a target.*Raise max_length"):
         Diffusion(TOKENIZER, max_length=2, seed=0)(rows)
+    with warnings.catch_warnings(action="error"):  # Chance may leave a batch without targets.
+        assert any((Diffusion(TOKENIZER, max_length=4, seed=n)(rows[:1])["labels"] == -100).all() for n in range(9))

@@ -16,7 +16,6 @@ from tests.collators.kinds import KINDS, build, marked_tokenizer, rows_for
 from tests.support import FRAMEWORKS, framework_of, lists, pack_by_hand
 from utils.sweep.tiny import tiny_model
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*model=")
 FILLER = -7
 PACKS = [kind for kind in KINDS if kind is not collatekit.DataCollatorForSequences]
 OPTIONS = [field.name for field in dataclasses.fields(collatekit.Collator)][1:]
@@ -145,7 +144,7 @@ def check_padding_free(kind, rows):
         with pytest.raises(ValueError, match="padding_free"):
             build(kind, padding_free=True)(rows)
         return
-    flat = build(kind, padding_free=True, rng="example")(rows)
+    flat = build(kind, padding_free=True, attention="flash", rng="example")(rows)
     examples = np.split(flat["input_ids"][0], flat["cu_seq_lens_q"][1:-1])
     assert sorted(lists(examples)) == without_padding(kind, rows, rng="example")["input_ids"]
     assert "attention_mask" not in flat
@@ -189,7 +188,8 @@ def check_id_column(kind, rows):
 
 
 def flat_batch(kind, rows, **options):
-    return build(kind, padding_free=True, **options)(rows)
+    named = {} if "model" in options else {"attention": "flash"}
+    return build(kind, padding_free=True, **named | options)(rows)
 
 
 def check_attention(kind, rows):

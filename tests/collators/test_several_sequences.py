@@ -30,9 +30,15 @@ def test_pairs_are_batched_as_trl_does(rows, side, multiple, most):
     tokenizer = tiny_tokenizer(collatekit, padding_side=side, truncation_side=side)
     ours = Preference(tokenizer, max_length=most, pad_to_multiple_of=multiple)
     peer = Peer(0, most, "keep_end" if side == "left" else "keep_start", multiple)
-    assert described(dict(ours(rows))) == described(peer(rows))
     without_prompts = [{name: row[name] for name in row if name != "prompt_ids"} for row in rows]
-    assert lists(ours(without_prompts)) == lists(peer([row | {"prompt_ids": []} for row in rows]))
+    for used in (rows, without_prompts):
+        expected, whole = (one([{"prompt_ids": []} | row for row in used]) for one in (peer, Peer(0)))
+        if whole["completion_mask"][:, 1:].any() and not expected["completion_mask"][:, 1:].any():
+            with pytest.raises(ValueError, match="No row of this batch has a target"):
+                ours(used)
+        else:
+            assert lists(ours(used)) == lists(expected)
+            assert used is without_prompts or described(dict(ours(used))) == described(expected)
 
 
 @pytest.mark.parametrize("no_prompt", [{}, {"prompt_ids": None}])

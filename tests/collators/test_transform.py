@@ -20,7 +20,6 @@ def test_aligned_columns_follow_the_ids_and_those_of_their_own_width_go_right():
     def transform(batch, ids):
         return {
             "input_ids": ids,
-            "labels": ids.like(ids.values + 1),
             "weights": ids.like(0.5),
             "targets": ids.slice(1),
             "n": ids.lengths,
@@ -30,7 +29,6 @@ def test_aligned_columns_follow_the_ids_and_those_of_their_own_width_go_right():
     assert batch["weights"].dtype == torch.float32 and lists(batch) == {
         "input_ids": [[5, 6, 7], [0, 0, 8]],
         "attention_mask": [[1, 1, 1], [0, 0, 1]],
-        "labels": [[6, 7, 8], [-100, -100, 9]],
         "weights": [[0.5] * 3, [0, 0, 0.5]],
         "targets": [[6, 7], [0, 0]],
         "n": [3, 1],
@@ -47,7 +45,8 @@ def test_a_next_token_label_is_not_predicted_from_padding_or_another_example(pre
             return {"input_ids": (ids := batch["input_ids"]), "labels": ids.like(ids.values + shift)}
 
     Mine.predicts_next = predicts_next
-    labels = Mine(marked_tokenizer(padding_side="left"), **options)(ROWS)["labels"]
+    with_positions = [row | {"position_ids": range(len(row["input_ids"]))} for row in ROWS]  # They allow left padding.
+    labels = Mine(marked_tokenizer(padding_side="left"), **options)(with_positions)["labels"]
     assert labels[-1, -1] == (-100 if ignored else 8 + shift)
 
 
@@ -114,7 +113,8 @@ def test_two_draws_are_independent_in_every_mode(options):
     assert 0.45 < (kept == 30).mean() < 0.55 and 14.5 < kept[kept < 30].mean() < 15.5
 
 
-def test_a_key_that_the_first_row_lacks_is_not_dropped_silently(tokenizer):
-    rows = [{"input_ids": [5]}, {"input_ids": [6], "completion_mask": [0]}]
-    with pytest.warns(UserWarning, match="'completion_mask', which row 0 lacks"):
-        collatekit.DataCollatorForMaskedDiffusion(tokenizer)(rows)
+@pytest.mark.parametrize("kind", ["DataCollatorForCausalLM", "DataCollatorForMaskedDiffusion", "Collator"])
+@pytest.mark.parametrize("name", ["completion_mask", "loss_mask", "labels", "attention_mask"])
+def test_a_key_that_the_first_row_lacks_is_refused(tokenizer, kind, name):
+    with pytest.raises(ValueError, match=f"Row 0 has no {name!r}, but row 1 has it"):
+        getattr(collatekit, kind)(tokenizer)([{"input_ids": [5]}, {"input_ids": [6, 7], name: [0, 1]}])

@@ -40,7 +40,7 @@ COLLATORS = {
     "flattening": ("DataCollatorWithFlattening", {}),
     "masking": ("DataCollatorForLanguageModeling", {"seed": 0}),
     "example": ("DataCollatorForLanguageModeling", {"seed": 0, "rng": "example", "whole_word_mask": True}),
-    "packed": ("DataCollatorForLanguageModeling", {"seed": 0, "padding_free": True}),
+    "packed": ("DataCollatorForLanguageModeling", {"seed": 0, "padding_free": True, "attention": "flash"}),
     "whole words": ("DataCollatorForWholeWordMask", {"seed": 0}),
     "permutation": ("DataCollatorForPermutationLanguageModeling", {"seed": 0}),
     "causal": ("DataCollatorForCausalLM", {}),

@@ -182,7 +182,8 @@ def test_a_column_that_trainer_drops(tmp_path, form, column, usual, fault):
     for removes, expected in ((True, {"dropped_column": [PLANTED]}), (False, {})):
         model = tiny_model("causal")
         settings = arguments(tmp_path, remove_unused_columns=removes)
-        trainer = transformers.Trainer(model, settings, Causal(T, model=model), form(rows))
+        wrapped = functools.partial(Causal(T, model=model))  # The collator itself would get its columns.
+        trainer = transformers.Trainer(model, settings, wrapped, form(rows), processing_class=T)
         before = dict(vars(trainer))
         report = audit(trainer)
         assert report.rows == expected and vars(trainer).keys() == before.keys()
@@ -194,7 +195,7 @@ def test_a_leak(by):
     model = tiny_model("causal").train()
     rows = [pack_by_hand([row], by) for row in ROWS]
     rows[PLANTED] = pack_by_hand(ROWS[:2], by)
-    assert audit(rows, Causal(T), model=model).rows == {"leak": [PLANTED]}
+    assert audit(rows, Causal(T, attention="segments"), model=model).rows == {"leak": [PLANTED]}
     assert audit(rows, Causal(T, model=model), model=model).ok and model.training
     assert audit(ROWS[:20], kit.DataCollatorWithFlattening(), tokenizer=T, model=model).rows == {
         "leak": list(range(20))
@@ -262,7 +263,7 @@ def test_it_changes_nothing(kind, options, reach):
 
 
 def test_warnings_are_kept_for_training():
-    collator, rows = Causal(T), [ids(5, assistant_masks=[0, 0, 0])]
+    collator, rows = Causal(T), [ids(5, assistant_masks=[0, 0, 0]), ids(5, assistant_masks=[0, 1, 1])]
     with warnings.catch_warnings(action="error"):
         audit(rows, lambda rows: collator(rows), tokenizer=T)
     with pytest.warns(UserWarning, match="no target"):

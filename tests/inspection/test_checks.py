@@ -132,7 +132,9 @@ def test_eos_as_padding_is_told_from_a_doubled_eos():
 def test_padding_without_a_mask():
     rows, classes = [row(5, 6, SEP), row(5, SEP)], [row(5, 6, label=0), row(5, label=1)]
     assert found(rows, without("attention_mask", Causal(T))) == {}
-    assert found(rows, without("attention_mask", Causal(LEFT))) == {"attended_padding": [1]}
+    assert found(rows, without("attention_mask", kit.DataCollatorForLanguageModeling(LEFT, mlm=False))) == {
+        "attended_padding": [1]
+    }
     assert found([[5, 6], [5]], kit.DataCollatorForLanguageModeling(T, min_masked=1)) == {"attended_padding": [1]}
     collator = without("attention_mask", Padding(T))
     assert found(classes, collator) == {"attended_padding": [1]}
@@ -315,7 +317,7 @@ def test_labels_that_are_shifted_in_a_column_of_their_own():
 
 def test_a_loss_mask_counts_only_where_it_spares_a_scored_token():
     rows = [row(5, 6, SEP, loss_mask=mask) for mask in ([1, 1, 1], [0, 1, 1], [0, 0, 1])]
-    assert found(rows) == {"ignored_loss_mask": [2]}
+    assert found(rows, kit.DataCollatorForLanguageModeling(T, mlm=False)) == {"ignored_loss_mask": [2]}
 
 
 def test_the_rows_that_a_model_fails_on_are_found_by_their_extremes():

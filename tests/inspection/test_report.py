@@ -60,7 +60,7 @@ def test_a_check_that_lacks_a_model_says_so_and_leaves_the_gate_open():
 
 def test_other_reasons_why_a_check_cannot_run():
     assert "no_labels" in audit(ROWS[:3], Padding(T)).raise_for_findings().unchecked
-    assert "wrong_positions" in audit(ROWS[:3], Causal(tiny_tokenizer(kit, padding_side="left"))).unchecked
+    assert "wrong_positions" in audit(ROWS[:3], Padding(tiny_tokenizer(kit, padding_side="left"))).unchecked
     unnamed = audit(ROWS[:3], lambda rows: {"tokens": Padding(T)(rows)["input_ids"]}, tokenizer=T)
     assert "Its keys are ['tokens']" in unnamed.unchecked["bad_id"]
     thin = tiny_tokenizer(kit, eos_token="[SEP]", chat_template="{{ messages }}")

@@ -89,7 +89,8 @@ def test_pad_values_pads_whichever_axis_is_ragged(tokenizer, framework, kind):
     rows = rows_of(input_ids=[[5, 6], [7]], mel=[np.ones((2, 1)), np.ones((2, 3))], axes=[[[0, 1]] * 3, [[0]] * 3])
     collator = kind(tokenizer, pad_values={"mel": -4, "axes": 9}, pad_to_multiple_of=3, return_tensors=framework)
     batch = lists(collator(rows))
-    assert batch["mel"] == [[[1, -4, -4]] * 2, [[1, 1, 1]] * 2] and batch["axes"] == [[[9, 0, 1]] * 3, [[9, 9, 0]] * 3]
+    axes = [[0, 1, 9], [0, 9, 9]] if kind is Causal else [[9, 0, 1], [9, 9, 0]]  # Labels are padded on the right.
+    assert batch["mel"] == [[[1, -4, -4]] * 2, [[1, 1, 1]] * 2] and batch["axes"] == [[row] * 3 for row in axes]
     with pytest.raises(ValueError, match=r"'mel', row 1: .*same number of axes"):
         collator([rows[0], rows[1] | {"mel": np.ones((2, 2, 2))}])
 

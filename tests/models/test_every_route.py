@@ -5,6 +5,7 @@ import dataclasses
 import pickle
 import warnings
 
+import accelerate
 import peft
 import pytest
 import torch
@@ -14,7 +15,7 @@ import collatekit
 from collatekit import DataCollatorForCausalLM as Causal
 from tests.flash_stand_in import use_flash
 from tests.models.support import PACKED, ROWS, TOKENIZER, assert_trains_as_alone, collator_for
-from tests.support import lists, pack_by_hand, random_rows, torchrun
+from tests.support import lists, pack_by_hand, random_rows, tiny_tokenizer, torchrun
 from utils.sweep.tiny import tiny_model
 
 
@@ -78,16 +79,18 @@ def test_flash_attention_leaks_between_positions_in_two_rows(monkeypatch):
 
 
 @pytest.mark.parametrize(("name", "is_exact"), [("llama", True), ("lfm2", False)])
-def test_a_model_that_cannot_run_yet_is_tried_once_it_can(monkeypatch, name, is_exact):
+@pytest.mark.parametrize("form", [None, "flash"])
+def test_a_model_that_cannot_run_yet_is_tried_once_it_can(monkeypatch, name, is_exact, form):
     model = use_flash(tiny_model("causal", name), monkeypatch, runs=lambda query: query.dtype == torch.float64)
-    with pytest.warns(UserWarning, match="attention='flash' has not been tried") as caught:
-        collator = Causal(TOKENIZER, model=model)
-        untried = collator(PACKED)
-    assert len(caught) == 1 and collator.attention.facts.causal is None and ("seq_idx" in untried) != is_exact
+    collator = Causal(TOKENIZER, model=model, attention=form, padding_free=True)
     assert pickle.loads(pickle.dumps(collator)).attention == collator.attention
     passes = []
     with model.register_forward_pre_hook(lambda *_: passes.append(1)):
-        collator(PACKED)
+        if form is None:
+            with pytest.raises(ValueError, match=r'cannot run here.*pass attention="flash"'):
+                collator(PACKED)
+        else:
+            assert ("seq_idx" in collator(PACKED)) != is_exact and collator.attention.facts.causal is None
     assert not passes
     model.double()  # as if it had moved to a GPU
     if is_exact:
@@ -101,15 +104,13 @@ def test_a_model_that_cannot_run_yet_is_tried_once_it_can(monkeypatch, name, is_
 @pytest.mark.parametrize(("kind", "name", "form"), [("causal", "llama", "flash"), ("masked", "roberta", "positions")])
 def test_an_untried_form_is_completed_from_the_config(kind, name, form):
     model = tiny_model(kind, name)
-    with pytest.warns(UserWarning, match="has not been tried"):
-        collator = collator_for(kind, model=copy.deepcopy(model).to("meta"), attention=form)
+    collator = collator_for(kind, model=copy.deepcopy(model).to("meta"), attention=form)
     assert_trains_as_alone(model, kind, collator(PACKED))
 
 
 def test_untried_masks_that_cannot_be_right_are_refused(monkeypatch):
     assert 'Use attention="flash"' in refusal(use_flash(llama(), monkeypatch).to("meta"), attention="mask")
-    with pytest.warns(UserWarning, match="has not been tried"):
-        assert 'Use attention="layer_masks"' in refusal(tiny_model("causal", "gemma2").to("meta"), attention="mask")
+    assert 'Use attention="layer_masks"' in refusal(tiny_model("causal", "gemma2").to("meta"), attention="mask")
 
 
 @pytest.mark.parametrize(
@@ -224,11 +225,24 @@ def test_the_filler_has_no_position_that_no_example_has(name, settings):
     assert_trains_as_alone(model, "causal", batch, rows)
 
 
-def test_a_routers_loss_gets_one_warning():
-    collator = Causal(TOKENIZER, model=tiny_model("causal", "mixtral", output_router_logits=True))
-    with pytest.warns(UserWarning, match="router's loss") as caught:
-        collator(PACKED), collator(PACKED)
-    assert len(caught) == 1
+def test_a_routers_loss_is_that_of_padded_rows_or_the_filler_is_refused():
+    model = tiny_model("causal", "mixtral", output_router_logits=True)
+    packed, padded = (model(**batch) for batch in (Causal(TOKENIZER, model=model)(PACKED), Causal(TOKENIZER)(ROWS)))
+    assert packed.aux_loss.item() == pytest.approx(padded.aux_loss.item(), rel=1e-5)
+    assert packed.loss.item() == pytest.approx(padded.loss.item(), rel=1e-5)
+    with pytest.raises(ValueError, match=r"router's loss.*pad_to_multiple_of"):
+        Causal(TOKENIZER, model=model, pad_to_multiple_of=128)(PACKED)
+
+
+def test_dynamic_rope_is_refused_where_one_example_would_rescale_the_others():
+    rope = {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 10000.0}
+    longest = max(len(row["input_ids"]) for row in ROWS)
+    fits, rescales = (
+        tiny_model("causal", "llama", rope_parameters=rope, max_position_embeddings=size) for size in (longest, 10)
+    )
+    assert_trains_as_alone(fits, "causal", Causal(TOKENIZER, model=fits)(PACKED))
+    with pytest.raises(ValueError, match="RoPE changes its factors"):
+        Causal(TOKENIZER, model=rescales)(PACKED)
 
 
 def test_rows_whose_dense_mask_costs_more_than_padding_get_one_warning_unless_the_model_is_unpadded():
@@ -252,8 +266,54 @@ def test_a_refused_model_is_accepted_once_it_is_unpadded(kind, name):
     collator = collator_for(kind, model=model)
     assert handle.tokens_given == 0
     assert_trains_as_alone(model, kind, collator(PACKED))
-    with pytest.warns(UserWarning, match="Build the collator again"):
-        handle.remove()
+    handle.remove()
+    with pytest.raises(ValueError, match=r"stay apart only under collatekit\.unpad"):
+        model(**collator(PACKED))
+
+
+def test_a_batch_that_relies_on_unpad_fails_without_it_however_it_travels():
+    model, loaded_again = tiny_model("causal", "bloom"), tiny_model("causal", "bloom")
+    collatekit.unpad(model)
+    collator = pickle.loads(pickle.dumps(Causal(TOKENIZER, model=model)))
+    from_worker = next(iter(torch.utils.data.DataLoader(PACKED, 2, collate_fn=collator, num_workers=1)))
+    joined = accelerate.utils.concatenate([{"input_ids": from_worker["input_ids"]}] * 2)
+    sliced = {**from_worker, **accelerate.utils.slice_tensors(joined, slice(2))}
+    for batch in (from_worker.to("cpu"), copy.deepcopy(from_worker), accelerate.utils.send_to_device(sliced, "cpu")):
+        assert_trains_as_alone(model, "causal", batch)
+        with pytest.raises(ValueError, match="only under collatekit"):
+            loaded_again(**batch)
+    for batch in (collator(ROWS), collator([pack_by_hand(ROWS[:1])])):  # These are right without unpad.
+        assert type(batch["input_ids"]) is torch.Tensor
+
+
+def test_a_batch_that_is_right_without_unpad_runs_on_any_copy_of_the_model():
+    collatekit.unpad(model := llama())
+    assert_trains_as_alone(llama(), "causal", Causal(TOKENIZER, model=model)(PACKED))
+
+
+@pytest.mark.parametrize("name", ["gpt2", "bart", "bloom"])
+@pytest.mark.parametrize("knows_model", [False, True])
+@pytest.mark.parametrize("comes_padded", [False, True])
+def test_a_tokenizer_that_pads_on_the_left_changes_no_loss(name, knows_model, comes_padded):
+    model, left = tiny_model("causal", name), tiny_tokenizer(collatekit, padding_side="left")
+    collator = Causal(left, model=model if knows_model else None)
+    batch = collator(left.pad(ROWS, pad_to_multiple_of=32) if comes_padded else ROWS)
+    assert ("position_ids" in batch) == (knows_model and name == "gpt2") != batch["attention_mask"][:, 0].all()
+    assert (batch["input_ids"].shape[1] == 32) == comes_padded
+    found, alone = model(**batch).logits, [model(torch.tensor([row["input_ids"]])).logits[0] for row in ROWS]
+    torch.testing.assert_close(found[batch["attention_mask"] == 1], torch.cat(alone), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("base", [Causal, collatekit.Collator, collatekit.DataCollatorForLanguageModeling])
+def test_a_subclass_with_slots_that_skips_post_init_tries_the_model(base):
+    @dataclasses.dataclass(slots=True)
+    class Slim(base):
+        def __post_init__(self):
+            pass
+
+    kind = "causal" if base is Causal else "masked"
+    collator = Slim(TOKENIZER, model=tiny_model(kind, "roberta"))
+    assert collator(PACKED)["position_ids"].min() == 2 and getattr(collator, "model", None) is None
 
 
 class LowPrecisionInside(torch.nn.Linear):

@@ -44,11 +44,8 @@ def test_loss_and_gradients_are_those_of_each_example_alone(kind, name, attentio
     assert_trains_as_alone(model, kind, batch)
 
 
-def test_the_check_fails_for_the_keys_that_nobody_chose():
-    with pytest.warns(UserWarning, match="Pass model=model") as caught:
-        collator = Causal(TOKENIZER, padding_free=True)
-        batch, _ = collator(ROWS), collator(ROWS)
-    assert len(caught) == 1 and lists(batch) == lists(Causal(TOKENIZER, padding_free=True, attention="flash")(ROWS))
+def test_the_check_fails_for_a_form_that_the_model_ignores():
+    batch = Causal(TOKENIZER, padding_free=True, attention="flash")(ROWS)
     with pytest.raises(AssertionError):
         assert_trains_as_alone(tiny_model("causal", "llama"), "causal", batch)
 
@@ -124,9 +121,9 @@ def test_the_faintest_leak_is_told_from_rounding(leak, jitter, form):
 
 def test_a_model_that_cannot_run_or_is_no_torch_model_gets_advice():
     with pytest.raises(ValueError, match=r'cannot run here.*attention="positions"'):
-        Causal(TOKENIZER, padding_free=True, model=tiny_model("causal", "llama").to("meta"))
+        Causal(TOKENIZER, padding_free=True, model=tiny_model("causal", "llama").to("meta"))(ROWS)
     with pytest.raises(ValueError, match="no token affects another"):
-        Masking(TOKENIZER, padding_free=True, model=tiny_model("masked", "mra"))  # which needs a CUDA kernel
+        Masking(TOKENIZER, padding_free=True, model=tiny_model("masked", "mra"))(ROWS)  # which needs a CUDA kernel
     with pytest.raises(ValueError, match='attention="segments"'):
         Causal(TOKENIZER, model="gpt2")
     with pytest.raises(ValueError, match="counts from 2"):

@@ -89,10 +89,11 @@ def test_all_orders_of_a_few_examples_are_equally_likely():
 def test_a_pickle_is_small_and_the_same_for_every_dtype_and_after_use():
     lengths = chat_lengths(10_000)
     plan = Plan(lengths, CAPACITY)
-    stored, expected = pickle.dumps(plan), plan.arrange(3, 4).flat()[0]
+    stored, expected = pickle.dumps(plan.saved()), plan.arrange(3, 4).flat()[0]
     assert len(stored) < 2 * len(lengths) + 300
-    for same in (plan, Plan(lengths.astype(np.int16), np.int32(CAPACITY)), pickle.loads(stored)):
-        assert pickle.dumps(same) == stored and np.array_equal(same.arrange(np.int64(3), 4).flat()[0], expected)
+    for same in (plan, Plan(lengths.astype(np.int16), np.int32(CAPACITY)), Plan(**pickle.loads(stored))):
+        assert pickle.dumps(same.saved()) == stored
+        assert np.array_equal(same.arrange(np.int64(3), 4).flat()[0], expected)
 
 
 def test_the_plan_keeps_its_own_lengths():

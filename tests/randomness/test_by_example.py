@@ -114,7 +114,7 @@ def test_padding_free_gives_each_example_its_padded_mask(tokenizer, framework, o
     expected = unpadded(Masking(tokenizer, **options)(rows))
     flat = lists(collatekit.DataCollatorWithFlattening(return_flash_attn_kwargs=True)(rows))
     for arriving in (rows, tokenizer.pad(rows)):
-        packed = lists(Masking(tokenizer, padding_free=True, **options)(arriving))
+        packed = lists(Masking(tokenizer, padding_free=True, attention="flash", **options)(arriving))
         assert packed == flat | {
             "input_ids": [[token for ids, _ in expected for token in ids]],
             "labels": [[token for _, labels in expected for token in labels]],
@@ -128,7 +128,13 @@ def test_min_masked_gives_every_row_a_target(tokenizer, framework, rng, padding_
     rows = [*random_rows(400, 4, 4), {"input_ids": [2, 3, 2, 3, 2, 3]}]
 
     def targets(least):
-        options = {"seed": 0, "rng": rng, "padding_free": padding_free, "return_tensors": framework}
+        options = {
+            "seed": 0,
+            "rng": rng,
+            "padding_free": padding_free,
+            "attention": "flash",
+            "return_tensors": framework,
+        }
         return np.asarray(Masking(tokenizer, min_masked=least, **options)(rows)["labels"]).reshape(-1, 6) != -100
 
     plain, topped_up = targets(0), targets(1)

@@ -105,7 +105,7 @@ def test_new_pickles_name_only_the_loader_and_no_private_attribute():
     columns = pyarrow.Table.from_pylist(rows)
     packed = [collatekit.PackedDataset(data, 64) for data in (rows, columns, {"input_ids": columns["input_ids"]})]
     collators = [
-        collatekit.DataCollatorForCausalLM(tokenizer),
+        collatekit.DataCollatorForCausalLM(tokenizer, attention="mask"),
         collatekit.DataCollatorForMaskedDiffusion(tokenizer, seed=1),
         collatekit.DataCollatorForLanguageModeling(tokenizer, seed=1),
         kinds.OwnMasking(tokenizer, seed=1, min_masked=2),

@@ -4,11 +4,11 @@ import datasets
 import pytest
 import trl
 
+import collatekit
 from collatekit import DataCollatorForCausalLM as Causal
 from collatekit import DataCollatorForLanguageModeling as Masking
 from tests.support import lists, pack_by_hand, random_rows, rows_of, unpadded
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*model=")
 EXAMPLES = rows_of(input_ids=[[5, 6], [7, 8, 9], [10, 11]], completion_mask=[[1, 1], [0, 0, 1], [1, 1]])
 
 
@@ -23,20 +23,22 @@ def test_one_row_for_each_packed_row_and_a_filler_that_is_a_segment(tokenizer, f
     }
     fillers = {"completion_mask": 0} | ({"position_ids": 0} if by == "position_ids" else {})
     for given in (rows, tokenizer.pad(rows, pad_to_multiple_of=8, pad_values=fillers)):
-        assert lists(Causal(tokenizer)(given, framework)) == expected
+        assert lists(Causal(tokenizer, attention="positions")(given, framework)) == expected | {"use_cache": False}
     segments = {"segment_ids": [[1, 1, 2, 2, 2], [1, 1, 0, 0, 0]]}
     assert lists(Causal(tokenizer, attention="segments")(rows, framework)) == expected | segments
 
 
 def test_the_filler_of_a_flat_row(tokenizer):
-    batch = lists(Causal(tokenizer, padding_free=True, pad_to_multiple_of=6, return_seq_idx=True)(EXAMPLES))
+    batch = lists(
+        Causal(tokenizer, padding_free=True, attention="flash", pad_to_multiple_of=6, return_seq_idx=True)(EXAMPLES)
+    )
     assert (batch["cu_seq_lens_q"], batch["max_length_q"]) == ([0, 2, 5, 7, 10, 12], 3)
     assert batch["labels"][0][7:] == [-100] * 5 and batch["seq_idx"][0][6:] == [2, 3, 3, 3, 4, 4]
 
 
 def test_max_length_cuts_each_example_and_columns_of_examples_come_apart(tokenizer):
     row = pack_by_hand(EXAMPLES) | {"weight": [1, 2, 3], "source": "wiki"}
-    batch = lists(Causal(tokenizer, max_length=2)([row]))
+    batch = lists(Causal(tokenizer, max_length=2, attention="positions")([row]))
     assert (batch["input_ids"], batch["weight"], batch["source"]) == ([[5, 6, 7, 8, 10, 11]], [1, 2, 3], ["wiki"] * 3)
 
 
@@ -54,14 +56,15 @@ def test_each_example_gets_the_mask_that_it_gets_alone(tokenizer, framework, by,
 
 
 def test_without_masking_no_label_crosses_a_boundary(tokenizer):
-    batch = Masking(tokenizer, mlm=False)([pack_by_hand(rows_of(input_ids=[[5, 6], [7, 8]]))])
+    batch = Masking(tokenizer, mlm=False, attention="positions")([pack_by_hand(rows_of(input_ids=[[5, 6], [7, 8]]))])
+    assert batch.pop("use_cache") is False
     assert lists(batch) == {"input_ids": [[5, 6, 7, 8]], "labels": [[-100, 6, -100, 8]], "position_ids": [[0, 1, 0, 1]]}
 
 
 def test_rows_from_trl(tokenizer):
     rows = random_rows(20)
     packed = trl.pack_dataset(datasets.Dataset.from_list(rows), 64)
-    batch = Causal(tokenizer, padding_free=True)(list(packed))
+    batch = Causal(tokenizer, padding_free=True, attention="flash")(list(packed))
     examples = batch["input_ids"][0].tensor_split(batch["cu_seq_lens_q"][1:-1].long())
     assert len(packed) < 20 and sorted(lists(examples)) == sorted(row["input_ids"] for row in rows)
 
@@ -111,3 +114,11 @@ def test_lengths_may_count_the_stored_padding(tokenizer):
 def test_positions_that_start_later_are_the_rows_own_even_if_packed_rows_are_expected(tokenizer):
     batch = Causal(tokenizer, attention="positions")([{"input_ids": [5, 6], "position_ids": [3, 4]}])
     assert lists(batch["position_ids"]) == [[3, 4]]
+
+
+@pytest.mark.parametrize("kind", [Causal, Masking, collatekit.Collator, collatekit.DataCollatorForMaskedDiffusion])
+@pytest.mark.parametrize("by", ["seq_lengths", "position_ids", "padding_free"])
+def test_packing_without_a_model_or_a_form_is_refused_at_the_first_packed_batch(tokenizer, kind, by):
+    collator = kind(tokenizer, padding_free=by == "padding_free")
+    with pytest.raises(ValueError, match="Pass model=model"):
+        collator(EXAMPLES if by == "padding_free" else [pack_by_hand(EXAMPLES, by)])

@@ -131,8 +131,6 @@ def test_a_collator_packs_for_an_unpadded_model(name, tokenizer):
     batch = collatekit.Collator(tokenizer, model=model)([pack_by_hand([{"input_ids": row} for row in rows])])
     assert handle.tokens_given == 0
     assert "attention_mask" not in batch and distance(model(**batch).logits, alone) < 2e-5
-    with pytest.warns(UserWarning, match="Build the collator again"):
-        handle.remove()
 
 
 def round_by_the_other_tokens(model):

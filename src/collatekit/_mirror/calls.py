@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from ..backends import NUMPY, Backend, collator_framework, get_backend
+from ..backends import METHOD_PREFIXES, NUMPY, Backend, collator_framework, get_backend
 from ..rows.table import Features
 from ..rows.values import Column
 from ..tokenizer_protocol import CanPad
@@ -18,8 +18,6 @@ DataCollator = Callable[[list[InputDataClass]], dict[str, Any]]
 
 Batched = MutableMapping[str, Any]  # A dict or a `BatchEncoding`, whichever upstream returns.
 _Batch = TypeVar("_Batch", bound=Batched)
-
-METHOD_PREFIXES = {"pt": "torch", "tf": "tf", "np": "numpy", "jax": "jax"}
 
 
 @stock

@@ -24,6 +24,7 @@ Framework = Literal["pt", "tf", "np", "jax"]  # those that collators serve
 _FRAMEWORKS = {"pt": "torch", "tf": "tensorflow", "np": "numpy", "jax": "jax", "mlx": "mlx"}
 _NAMES_BY_PACKAGE = {package: name for name, package in _FRAMEWORKS.items()} | {"jaxlib": "jax"}
 _COLLATED = get_args(Framework)
+METHOD_PREFIXES = {"pt": "torch", "tf": "tf", "np": "numpy", "jax": "jax"}  # as in `torch_call`
 _loaded: dict[str, Backend] = {"np": NUMPY}
 _containers: list[Callable[[dict[str, Any]], Any]] = []
 _batch_class: Callable[[dict[str, Any]], Any] = dict

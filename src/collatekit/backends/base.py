@@ -166,9 +166,9 @@ class Backend(ABC):
         """Afterwards, the framework's global generators are as they were."""
         return nullcontext()
 
-    def batch_will_be_dispatched(self) -> bool:
-        """Whether the caller is a loader that makes the batches of all ranks, joins them and splits them again."""
-        return False
+    def only_for_unpad(self, ids: Tensor) -> Tensor:
+        """The ids, marked so that a model which is not unpadded refuses them."""
+        return ids
 
     def move(self, tensor: Tensor, device: object, non_blocking: bool, dtype: object) -> Tensor:
         return tensor

@@ -1,5 +1,4 @@
 import functools
-import sys
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
@@ -12,6 +11,41 @@ from .base import WORD_MASK, Array, ArrayOps, Backend, Stream, Tensor
 
 _CPU, _META = torch.device("cpu"), torch.device("meta")
 _has_mode = torch.overrides.has_torch_function_unary
+
+
+class IdsForUnpad(torch.Tensor):  # type: ignore[misc]
+    """The ids of packed rows that only `unpad` keeps apart. It takes this mark off, so no embedding may meet it."""
+
+    @classmethod
+    def __torch_function__(
+        cls, function: Callable[..., object], types: object, args: Sequence[object] = (), kwargs: Any = None
+    ) -> object:
+        if function in (torch.nn.functional.embedding, torch.embedding):
+            raise ValueError(
+                "The examples in this packed batch stay apart only under collatekit.unpad, because the model was "
+                "unpadded when the collator tried it. This model is not unpadded, or an adapter such as prompt tuning "
+                "reads the ids before it. Call collatekit.unpad(model), or build the collator again with model=model."
+            )
+        result = torch.Tensor.__torch_function__(function, (), args, kwargs)
+        if not isinstance(result, torch.Tensor):
+            return result
+        # What is computed from the ids, such as token types or positions, may go into an embedding.
+        return result.as_subclass(cls if function in _KEEP_THE_IDS else torch.Tensor)
+
+    def __reduce_ex__(self, protocol: object) -> tuple[object, ...]:
+        return _marked, (self.as_subclass(torch.Tensor),)
+
+    def __deepcopy__(self, memo: object) -> Tensor:
+        return self.clone()
+
+
+_MOVES = ("to", "cpu", "cuda", "pin_memory", "clone", "detach", "contiguous", "long", "int")
+_RESHAPES = ("view", "reshape", "flatten", "squeeze", "unsqueeze", "__getitem__", "masked_fill")
+_KEEP_THE_IDS = {torch.cat, torch.stack, *(getattr(torch.Tensor, name) for name in _MOVES + _RESHAPES)}
+
+
+def _marked(ids: Tensor) -> Tensor:
+    return ids.as_subclass(IdsForUnpad)
 
 
 class TorchStream(Stream):
@@ -144,15 +178,8 @@ class TorchBackend(Backend):
         context: AbstractContextManager[object] = torch.random.fork_rng(devices)
         return context
 
-    def batch_will_be_dispatched(self) -> bool:
-        release = getattr(sys.modules.get("accelerate"), "__version__", None)
-        if release is None:
-            return False
-        is_alone = self.rank() is None or torch.distributed.get_world_size() == 1
-        if is_alone and tuple(map(int, release.split(".")[:2])) > (1, 12):  # It then leaves a single batch as it is.
-            return False
-        loader = calling_object("accelerate.data_loader", "__iter__")
-        return type(loader).__name__ == "DataLoaderDispatcher" and not getattr(loader, "split_batches", False)
+    def only_for_unpad(self, ids: Tensor) -> Tensor:
+        return _marked(ids)
 
     def move(self, tensor: Tensor, device: object, non_blocking: bool, dtype: object) -> Tensor:
         cast = {"dtype": dtype} if dtype is not None and tensor.is_floating_point() else {}

@@ -1,53 +1,36 @@
 """The base of every collator of our own, and of users' collators."""
 
 import contextlib
-import sys
+import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, cast, overload
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, overload
 
-from ..backends import Array, Backend, Framework, collator_framework, get_backend
-from ..layout.forms import Attention, checked_form
+from ..backends import (
+    METHOD_PREFIXES,
+    NUMPY,
+    Array,
+    Backend,
+    Framework,
+    collator_framework,
+    convert_arrays,
+    get_backend,
+)
+from ..layout.forms import Attention, Form, checked_form
 from ..randomness.named import Random
 from ..randomness.source import FollowsEpochs, Rng, Seeding
 from ..rows.conventions import PadValues
 from ..rows.table import Features
 from ..tokenizer_protocol import Tokenizer
 from .batch import Batch, Value
-from .choice import Request, choose_form
+from .model_option import PackingCollator, as_packing, takes_model
 from .steps import Steps, length_limits
 
 if TYPE_CHECKING:
     from collatekit import BatchEncoding
 
 
-def is_assigned_by_constructor() -> bool:
-    """Whether the assignment in progress is one of those in the `__init__` that `@dataclass` writes."""
-    frame = sys._getframe(2)
-    while frame.f_code.co_name == "__setattr__" and frame.f_back is not None:
-        frame = frame.f_back
-    return frame.f_code.co_name == "__init__" and frame.f_code.co_filename == "<string>"
-
-
-class _TriedModel:
-    """Runs the trial when the constructor assigns the model, so that a subclass's `__post_init__` cannot skip it.
-
-    The collator does not keep that model. Whatever a program assigns to `model` later is the program's own.
-    """
-
-    def __get__(self, collator: object, owner: type | None = None) -> object:
-        return None if collator is None else vars(collator).get("model")
-
-    def __set__(self, collator: "Collator", model: object) -> None:
-        if not is_assigned_by_constructor():
-            vars(collator)["model"] = model
-        elif model is not None:
-            request = Request.of(collator._collatekit_steps.options_of(collator), collator.predicts_next)
-            form = choose_form(model, request, collator.padding_free)
-            collator.attention = cast(Attention, form)
-            collator.position_ids_start = request.start or form.facts.start or 0
-
-
+@takes_model
 @dataclass
 class Collator(FollowsEpochs):
     """The base class for a collator with an objective of your own. A subclass writes `transform`.
@@ -70,6 +53,7 @@ class Collator(FollowsEpochs):
         position_ids_start: The first position of each packed example, such as 2 for RoBERTa. `model` finds it too.
         return_seq_idx: Add `seq_idx`, the number of each token's example, to packed batches.
         model: A torch model. The constructor tries on it which inputs keep packed examples apart, and then lets it go.
+            Packed rows need it, or else `attention`.
 
     Example:
         >>> import collatekit
@@ -95,10 +79,10 @@ class Collator(FollowsEpochs):
     seed: int | None = None
     rng: Rng = "stream"
     id_column: str | None = None
-    attention: Attention | None = None
+    attention: Attention | Form | None = None
     position_ids_start: int = 0
     return_seq_idx: bool = False
-    model: object = _TriedModel()
+    model: object = None
 
     # The column that every row has, and that identifies an example.
     main_column: ClassVar[str] = "input_ids"
@@ -112,10 +96,10 @@ class Collator(FollowsEpochs):
     _collatekit_steps: ClassVar[type[Steps]] = Steps
 
     def __post_init__(self) -> None:
-        options = self._collatekit_steps.options_of(self)
-        check_options(options)
-        if options.attention is not None:  # As a form, a name is unequal to the same name with a model's facts.
-            self.attention = cast(Attention, checked_form(options.attention))
+        Seeding.checked(self.seed, self.rng, self.id_column)
+        collator_framework(self.return_tensors)
+        length_limits(self)
+        self.attention = checked_form(self.attention)
 
     def transform(self, batch: Batch, random: Random) -> Mapping[str, Value]:
         """Return the columns of the batch by name. By default, those are all columns of the rows.
@@ -136,22 +120,44 @@ class Collator(FollowsEpochs):
     def __call__(self, features: Features, return_tensors: Framework | None = None) -> "BatchEncoding[Any]": ...
     def __call__(self, features: Features, return_tensors: Framework | None = None) -> "BatchEncoding[Any]":
         """Make a batch of `features`, a list of rows or a dict of columns. `return_tensors` overrides the option."""
-        return self._collate(features, get_backend(collator_framework(return_tensors or self.return_tensors)))
+        method = METHOD_PREFIXES[collator_framework(return_tensors or self.return_tensors)] + "_call"
+        batch: BatchEncoding[Any] = getattr(self, method)(features)
+        return batch
+
+    def torch_call(self, examples: Features) -> "BatchEncoding[Any]":
+        """Make a batch of torch tensors from the rows in `examples`."""
+        return self._collate(examples, get_backend("pt"))
+
+    def tf_call(self, examples: Features) -> "BatchEncoding[Any]":
+        """Make a batch of TensorFlow tensors from the rows in `examples`."""
+        return self._collate(examples, get_backend("tf"))
+
+    def numpy_call(self, examples: Features) -> "BatchEncoding[Any]":
+        """Make a batch of NumPy arrays from the rows in `examples`."""
+        return self._collate(examples, NUMPY)
+
+    def jax_call(self, features: Features) -> "BatchEncoding[Any]":
+        """Make a batch of JAX arrays from the rows in `features`. A subclass's own `numpy_call` serves JAX too."""
+        if type(self).numpy_call is not Collator.numpy_call:
+            return convert_arrays(self.numpy_call(features), get_backend("jax"))
+        return self._collate(features, get_backend("jax"))
 
     def _collate(self, features: Features, backend: Backend) -> "BatchEncoding[Any]":
-        with self._collatekit_steps(self, backend) as steps:
+        steps = self._collatekit_steps(self, backend)
+        try:
             batch = steps.read(features)  # checked columns, with one entry for each example
             columns = steps.transform(batch)  # the objective
             columns = steps.truncate(columns)  # at most max_length tokens for each example
             columns, layouts = steps.lay_out(columns)  # where each token goes, padded or packed
             return steps.emit(columns, layouts)  # tensors, with the inputs that say what each token may see
+        except BaseException:
+            steps.undo_draws()  # A refused batch leaves the generator as it was.
+            raise
 
     def _generator(self, backend: Backend, seed: int | None) -> contextlib.AbstractContextManager[object]:
         return self._collatekit_source.current().stream(backend, seed)
 
 
-def check_options(options: Collator) -> None:
-    Seeding.checked(options.seed, options.rng, options.id_column)
-    collator_framework(options.return_tensors)
-    length_limits(options)
-    checked_form(options.attention)
+@as_packing.register
+def _(collator: Collator) -> PackingCollator:
+    return PackingCollator(collator, collator.predicts_next, functools.partial(setattr, collator))

@@ -58,10 +58,16 @@ class Batch(Mapping[str, Any]):
         if "labels" in table and (labels := table.take("labels")) is not None:
             table["labels"] = labels
         self._rows = Rows(self._stored)
-        self._columns: dict[str, Value] = {main: Ragged(values, self._rows)}
-        self._present = take_attention_mask(table, self._stored) if has_marks else None
+        self.main_ids = Ragged(values, self._rows)
+        self._columns: dict[str, Value] = {main: self.main_ids}
+        present = (
+            take_attention_mask(table, self._stored)
+            if has_marks and ("attention_mask" in table or table.gaps)
+            else None
+        )
+        self.padding = None if present is None else ~present  # for each token, whether the rows' own mask covers it
         self.planned_width = _planned_width(table)
-        self.packing = take_packing(table, self._rows, self._present, expects_packed) if has_marks else None
+        self.packing = take_packing(table, self._rows, present, expects_packed) if has_marks else None
         if self.packing is not None:
             self._cut(self.packing.present, self.packing.examples)
             counts, whole = self.packing.counts, [name for name in table if not self.is_aligned(name)]
@@ -138,13 +144,15 @@ class Batch(Mapping[str, Any]):
             rows = [[] if row is None else row for row in rows]
         return None if rows is None else Ragged(*read_integers(name, rows))
 
-    def given_padding(self) -> Array | None:
-        """For each token, whether the rows' attention mask covers it. `None` if it covers none."""
-        return None if self._present is None else ~self._present
+    def is_padded_left(self) -> bool:
+        if self.padding is None:
+            return False
+        has_tokens = self._rows.sum(~self.padding) > 0
+        return bool(self.padding[self._rows.starts[has_tokens]].any())
 
     def drop_padding(self) -> None:
-        if self._present is not None:
-            self._cut(self._present, Rows(self._rows.sum(self._present)))
+        if self.padding is not None:
+            self._cut(~self.padding, Rows(self._rows.sum(~self.padding)))
 
     def padding_has_moved(self, layout: Layout) -> bool:
         """Whether stored padding was dropped, and the layout moves the tokens to other cells."""
@@ -156,13 +164,14 @@ class Batch(Mapping[str, Any]):
 
     def row_of(self, examples: Array) -> int:
         """The stored row that the first of the marked examples came from."""
-        example = int(examples.argmax()) % len(self[self.main])
+        example = int(examples.argmax()) % len(self.main_ids)
         return example if self.packing is None else int(self.packing.row_numbers()[example])
 
     def _cut(self, kept: Array | None, rows: Rows) -> None:
-        ids = self[self.main].values
-        self._kept, self._rows, self._present = kept, rows, None
-        self._columns = {self.main: Ragged(ids if kept is None else ids[kept], rows)}
+        ids = self.main_ids.values
+        self._kept, self._rows, self.padding = kept, rows, None
+        self.main_ids = Ragged(ids if kept is None else ids[kept], rows)
+        self._columns = {self.main: self.main_ids}
 
     def _read(self, name: str, rows: Column) -> Value:
         if name in TOKENIZER_MASKS and self.is_aligned(name) and (bit := constant_bit(rows)) is not None:

@@ -2,58 +2,133 @@
 
 import functools
 import operator
-import re
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
+from typing import Any, ClassVar
 
 import numpy as np
 
-from ..errors import warn_once
+from ..backends import Array
+from ..layout.padded import Layout
+from ..layout.square_masks import padded_squares
+from ..layout.unpacking import take_square_masks
 from ..randomness.named import Random
-from ..rows.conventions import IGNORED_LABEL, LOSS_MASKS, TOKENIZER_NOTES
-from ..rows.values import to_integers
+from ..rows.conventions import IGNORED_LABEL, LOSS_MASKS, TOKENIZER_NOTES, usual_filler
+from ..rows.labels import APPLIED_MASKS, looks_like_a_loss_mask
+from ..rows.table import Features, all_none
+from ..rows.values import Column, to_integers
 from .base import Collator
 from .batch import Batch, Value
-from .returned import goes_with_ids
+from .placing import PlacingSteps, in_our_dtype
+from .returned import Columns, goes_with_ids, refuse_left_behind
+from .steps import Steps
+
+_MADE_ANEW = ("input_ids", "labels", *LOSS_MASKS, *TOKENIZER_NOTES)
+
+
+class CausalSteps(Steps):
+    """This collator can replace `DataCollatorWithPadding`, so it keeps stored padding and passes all columns on."""
+
+    # It converts the rows' other columns as that collator does. The package names it, so the core need not import it.
+    convert_stored: ClassVar[Callable[[PlacingSteps, dict[str, Any], Mapping[str, Column], Layout], dict[str, Any]]]
+
+    def read(self, features: Features) -> Batch:
+        table = self.read_table(features, "input_ids")
+        self._square_masks = take_square_masks(table) if "attention_mask" in table else None
+        batch = self.read_batch(table, "input_ids", self.options.own_width)
+        if table.gaps or len(table) > 1:
+            for name in TOKENIZER_NOTES:
+                table.discard(name)
+            table.refuse_gaps()
+        if batch.padding is not None:  # It stays, with its width, unless an option or the model needs another layout.
+            widest = max(batch.main_ids.rows.sizes)
+            if self.options.padding_free or self.width or widest > (self.limit or widest):
+                batch.drop_padding()
+            elif batch.is_padded_left() and not self.may_pad_left():
+                batch.drop_padding()
+                self.width = widest
+        return batch
+
+    def passed_back(self, returned: Mapping[str, Value]) -> Mapping[str, Column]:
+        return {
+            name: rows
+            for name, rows in self.batch.table.items()
+            if name not in returned and name not in _MADE_ANEW
+            if not (all_none(rows) and usual_filler(name, None) is not None)
+        }
+
+    def converted(self, arrays: dict[str, Any], columns: Columns, layout: Layout) -> dict[str, Any]:
+        stored = {}
+        for name, value in arrays.items():
+            if name in self.batch.table and name not in ("input_ids", "labels") and isinstance(value, np.ndarray):
+                stored[name] = value
+            else:
+                arrays[name] = in_our_dtype(name, value, self.backend)
+        if self._square_masks is not None:
+            arrays["attention_mask"] = padded_squares(self._square_masks, layout, self.backend)
+        if columns.passed_back and self.batch.padding_has_moved(layout):
+            refuse_left_behind(self.batch, columns.passed_back, "the tokens move when their stored padding is dropped")
+        if stored or columns.passed_back:
+            arrays |= CausalSteps.convert_stored(self, stored, columns.passed_back, layout)
+        return arrays
 
 
 @dataclass
-class CausalLM(Collator):
-    """The objective of `DataCollatorForCausalLM`, on the columns that go with the ids."""
+class DataCollatorForCausalLM(Collator):
+    """Pads or packs rows for next-token prediction. It knows padding by its position, so a real EOS is always learned.
+
+    The labels are the rows' `labels`, or else their ids. A label is -100 wherever `attention_mask`, `completion_mask`,
+    `assistant_masks` or `loss_mask` is 0. The labels are not shifted, since the model does that.
+
+    Args:
+        tokenizer: It gives the pad token, or else EOS, and the side to truncate on. Padding goes on the left only if
+            the tokenizer says so and `model` has shown that it obeys position ids.
+        ignore_token_ids: Tokens that are never scored, such as the placeholders of images.
+
+    The other arguments are those of `Collator`. For packed rows, pass `model=model`.
+
+    Example:
+        >>> import collatekit
+        >>> tokenizer = collatekit.PreTrainedTokenizerFast.from_pretrained("google-t5/t5-small")
+        >>> rows = {"input_ids": [[5, 6, 1], [7, 1]], "completion_mask": [[0, 1, 1], [0, 1]]}
+        >>> collatekit.DataCollatorForCausalLM(tokenizer)(rows)["labels"].tolist()
+        [[-100, 6, 1], [-100, 1, -100]]
+    """
 
     _: KW_ONLY
     ignore_token_ids: Sequence[int] | None = None
 
     predicts_next = True
+    _collatekit_steps: ClassVar[type[Steps]] = CausalSteps
 
     def transform(self, batch: Batch, random: Random) -> dict[str, Value]:
-        ids = batch["input_ids"]
-        ignored = [batch.aligned(name).values == 0 for name in LOSS_MASKS if name in batch]
-        columns = {
-            name: batch[name]
-            for name in batch
-            if name not in (*LOSS_MASKS, *TOKENIZER_NOTES) and goes_with_ids(self, batch, name)
-        }
-        if (padding := batch.given_padding()) is not None:
-            ignored.append(padding)
-            columns["attention_mask"] = ids.like((~padding).astype(np.int64))
+        ids = batch.main_ids
+        columns: dict[str, Any] = {"input_ids": ids}
+        ignored, labels = [], ids.values
+        for name in batch:
+            if name in APPLIED_MASKS:
+                ignored.append(batch.aligned(name).values == 0)
+            if name == "labels":
+                labels = to_integers("labels", batch.aligned("labels").values, ids.rows.sizes)
+                columns[name] = None  # It keeps its place among the columns.
+            elif name not in _MADE_ANEW and goes_with_ids(self, batch, name):
+                columns[name] = batch[name]
+        if batch.padding is not None:
+            ignored.append(batch.padding)
+            columns["attention_mask"] = ids.like((~batch.padding).astype(np.int64))
         if self.ignore_token_ids is not None:
             ignored.append(np.isin(ids.values, list(self.ignore_token_ids)))
-        labels = ids.values
-        if "labels" in batch:
-            labels = to_integers("labels", batch.aligned("labels").values, ids.lengths.tolist())
         if ignored:
             labels = np.where(functools.reduce(operator.or_, ignored), IGNORED_LABEL, labels)
-        for name in filter(_looks_like_a_loss_mask, columns):
-            if columns[name].values.ndim == 1 and ((columns[name].values == 0) & (labels != IGNORED_LABEL)).any():
-                message = (
-                    f"Column {name!r} looks like a loss mask, but this collator only passes it on, so tokens are "
-                    "scored where it is 0. Rename it to 'completion_mask', unless your own loss applies it."
-                )
-                warn_once(self, message)
-        return {**columns, "labels": ids if labels is ids.values else ids.like(labels)}
+        for name in filter(looks_like_a_loss_mask, columns):
+            _check_is_applied(name, columns[name].values, labels)
+        columns["labels"] = ids if labels is ids.values else ids.like(labels)
+        return columns
 
 
-@functools.lru_cache(maxsize=256)
-def _looks_like_a_loss_mask(name: str) -> bool:
-    return re.search("(loss|label|target|train|assistant|completion|response|answer).*_masks?$", str(name)) is not None
+def _check_is_applied(name: str, mask: Array, labels: Array) -> None:
+    if mask.ndim == 1 and ((mask == 0) & (labels != IGNORED_LABEL)).any():
+        raise ValueError(
+            f"Column {name!r} looks like a loss mask, but tokens would be scored where it is 0. If those tokens are no "
+            "targets, rename it to 'completion_mask'. Otherwise remove it, or give it a name such as 'extra_mask'."
+        )

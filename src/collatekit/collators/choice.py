@@ -1,13 +1,13 @@
 """Choosing the form for a model: the first one that the trial finds exact, or a refusal that says why there is none."""
 
-import warnings
+import contextlib
 import weakref
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+from typing import TYPE_CHECKING, NamedTuple
 
 from ..backends import get_backend
-from ..errors import check_count
-from ..layout.forms import FORMS, FULL, SLIDING, Form, ModelFacts, facts_of
+from ..layout.forms import FORMS, FULL, SLIDING, Form, ModelFacts
+from ..layout.limits import UNPAD_OR_PAD
 from ..models import runner_for
 from ..models.config import (
     has_recurrent_layers,
@@ -19,7 +19,7 @@ from ..models.config import (
 from ..models.trial import PROBE, Trial
 from ..rehearsal import rehearsal
 from ..tokenizer_protocol import Tokenizer
-from ..unpadding import handle_of
+from ..unpadding import handle_of, switched_off
 
 if TYPE_CHECKING:
     from ..models.runner import ModelRunner
@@ -27,17 +27,6 @@ if TYPE_CHECKING:
 PAD_INSTEAD = "Pad instead: leave out padding_free and PackedDataset. TokenBudgetSampler keeps the padding small."
 _NO_HEAD = "it gives one output for a whole row, and not one for each token"
 _SHORT_WINDOW = 4
-
-
-class PackingOptions(Protocol):
-    @property
-    def tokenizer(self) -> Tokenizer: ...
-    @property
-    def attention(self) -> str | None: ...
-    @property
-    def position_ids_start(self) -> int: ...
-    @property
-    def return_seq_idx(self) -> bool: ...
 
 
 class Request(NamedTuple):
@@ -48,23 +37,16 @@ class Request(NamedTuple):
     start: int  # the first position that the user named, or 0
     with_seq_idx: bool
     predicts_next: bool | None
-
-    @classmethod
-    def of(cls, options: PackingOptions, predicts_next: bool | None) -> "Request":
-        """What an earlier trial wrote into the options is no request."""
-        form, facts = options.attention, facts_of(options.attention)
-        start = check_count("position_ids_start", options.position_ids_start, least=0)
-        if facts != Form.facts:
-            form, start = facts.requested, 0 if start == facts.start else start
-        return cls(options.tokenizer, form and str(form), start, options.return_seq_idx, predicts_next)
+    with_router_loss: bool = False  # A trainer may ask for these two, which the model does not show yet.
+    with_neftune: bool = False
 
 
-class CannotRunError(Exception):
+class _CannotRunError(Exception):
     """The model cannot be tried here. The message says why."""
 
 
-def choose_form(model: object, request: Request, always_packs: bool) -> Form:
-    """A refusal is raised now for a collator that always packs, and otherwise with its first packed row."""
+def choose_form(model: object, request: Request, earlier: Form | None) -> Form:
+    """If the model cannot run now, the form that an earlier trial found on such a model stays."""
     runner = runner_for(model)
     if runner is None:
         if request.form is not None:
@@ -73,29 +55,36 @@ def choose_form(model: object, request: Request, always_packs: bool) -> Form:
             f'model= needs a torch model, but it got {model!r:.60}. For JAX or Keras, pass attention="segments".'
         )
     try:
-        form = tried_form(runner, request)
-    except CannotRunError as error:
-        form = _untried_form(runner, request, error)
-    if form.facts.refusal is not None and always_packs:
-        raise ValueError(form.facts.refusal)
-    return form
+        return _tried_form(runner, request)
+    except _CannotRunError as error:
+        facts = _facts_from_config(runner, request)
+        same = ("tried_on", "is_unpadded", "router_loss")
+        if earlier and all(getattr(earlier.facts, name) == getattr(facts, name) for name in same):
+            return earlier.with_facts(dtype=facts.dtype)
+        return _untried_form(runner, request, facts._replace(tried_on=None), error)
 
 
-def tried_form(runner: "ModelRunner", request: Request) -> Form:
+def _tried_form(runner: "ModelRunner", request: Request) -> Form:
     facts = _facts_from_config(runner, request)
     if request.form == "segments" and runner.takes("segment_ids", by_name=True) and facts.refusal is not None:
-        return Form.of("segments", facts._replace(refusal=None))  # Its author wrote it for packed rows.
+        return Form("segments", facts._replace(refusal=None))  # Its author wrote it for packed rows.
     if reason := facts.refusal or reason_against_adapters(runner.model):
         return _refused(runner, facts._replace(start=None), reason)
+    if facts.needs_unpad and not facts.is_unpadded:
+        refusal = (
+            "NEFTune scales its noise by the width of a row, so packed examples would get too little of it. "
+            f"{UNPAD_OR_PAD}"
+        )
+        return Form("refused", facts._replace(refusal=refusal))
     with rehearsal(), runner.borrowed():
         runner.replace_zero_weights()
         try:
             trial = Trial(runner, request.tokenizer)
         except Exception as error:  # A model may raise anything.
-            raise CannotRunError(f"{type(error).__name__}: {error!s:.200}") from error
+            raise _CannotRunError(f"{type(error).__name__}: {error!s:.200}") from error
         if not trial.has_token_outputs:
             if not trial.pools_whole_rows():
-                raise CannotRunError("it returns no output for each token")
+                raise _CannotRunError("it returns no output for each token")
             return _refused(runner, facts._replace(start=None), _NO_HEAD)
         facts = _measured(runner, trial, request, facts)
         if request.predicts_next and not facts.causal:
@@ -103,11 +92,32 @@ def tried_form(runner: "ModelRunner", request: Request) -> Form:
             return _refused(runner, facts, reason)
         if request.predicts_next and facts.shifts_labels is False:
             return _refused(runner, facts, "its loss does not shift the labels, so each example would lose its first")
-        return _form_under_unpad(runner, trial, facts) or _first_exact(runner, trial, request, facts)
+        form = _form_under_unpad(runner, trial, facts) or _first_exact(runner, trial, request, facts)
+        if not facts.is_unpadded or form.facts.refusal is not None:
+            return form
+        if FORMS[form.name].is_mask:  # unpad leaves a call with such a mask as it is.
+            return form.with_facts(is_unpadded=False)
+        with switched_off():
+            is_exact = not trial.ignores_position_ids(facts.start) and trial.is_exact(form)
+            is_exact = is_exact and _window_that_breaks(runner, request, form, _SHORT_WINDOW) is None
+        return form if is_exact else form.with_facts(needs_unpad=True)
 
 
 def _facts_from_config(runner: "ModelRunner", request: Request) -> ModelFacts:
-    return read_config(runner.config, runner.dtype)._replace(requested=request.form, needs_seq_idx=request.with_seq_idx)
+    from ..unpadding.setting import rescaling_position
+
+    facts, is_unpadded = read_config(runner.config, runner.dtype), handle_of(runner.model) is not None
+    router_loss = facts.router_loss or request.with_router_loss
+    return facts._replace(
+        requested=request.form,
+        needs_seq_idx=request.with_seq_idx,
+        router_loss=router_loss,
+        one_row=router_loss and not is_unpadded,  # One flat row needs no filler.
+        rescales_from=rescaling_position(runner.config),
+        is_unpadded=is_unpadded,
+        needs_unpad=request.with_neftune or hasattr(runner.embeddings, "neftune_noise_alpha"),
+        tried_on=runner.name + " with FlashAttention" * uses_flash_attention(runner.config),
+    )
 
 
 def _measured(runner: "ModelRunner", trial: Trial, request: Request, facts: ModelFacts) -> ModelFacts:
@@ -120,23 +130,18 @@ def _measured(runner: "ModelRunner", trial: Trial, request: Request, facts: Mode
         first = request.start  # The trial will show whether the model minds.
     causal = not trial.looks_ahead()
     if causal and not trial.looks_back():
-        raise CannotRunError("no token affects another, so a leak would not show")
+        raise _CannotRunError("no token affects another, so a leak would not show")
     return facts._replace(start=first, causal=causal, shifts_labels=trial.shifts_labels)
 
 
 def _form_under_unpad(runner: "ModelRunner", trial: Trial, facts: ModelFacts) -> Form | None:
-    """`unpad` lays packed rows out anew and has tried that itself, so the limits of a wide row do not apply."""
-    handle = handle_of(runner.model)
+    """`unpad` lays packed rows out anew, so it needs only their positions, even if the model takes none."""
     name = facts.requested or ("flash" if uses_flash_attention(runner.config) else "positions")
-    if handle is None or name not in ("positions", "flash"):
+    if not facts.is_unpadded or name not in ("positions", "flash"):
         return None
     has_cache = bool(facts.causal) and runner.takes("use_cache")
-    start = facts.start or 0  # unpad finds the examples by their positions, even if the model takes none.
-    form = Form.of(name, facts._replace(start=start, has_cache=has_cache, widest=None, dense_width=None))
-    if not trial.is_exact(form):
-        return None
-    handle._note_collator()
-    return form
+    form = Form(name, facts._replace(start=facts.start or 0, has_cache=has_cache))
+    return form if trial.is_exact(form) else None
 
 
 def _first_exact(runner: "ModelRunner", trial: Trial, request: Request, facts: ModelFacts) -> Form:
@@ -149,18 +154,18 @@ def _first_exact(runner: "ModelRunner", trial: Trial, request: Request, facts: M
     for form in exact_in_short_rows[:1]:
         # A window that is longer than the examples but shorter than the row tells which of the two it counts.
         if (window := _window_that_breaks(runner, request, form, PROBE + 1)) is not None:
-            return Form.of(form, form.facts._replace(widest=min(window, form.facts.widest or window)))
-        return Form.of(form, form.facts._replace(longest=_window_that_breaks(runner, request, form, _SHORT_WINDOW)))
+            return form.with_facts(widest=min(window, form.facts.widest or window))
+        return form.with_facts(longest=_window_that_breaks(runner, request, form, _SHORT_WINDOW))
     if request.form is not None:
         refusal = (
             f"{runner.name} cannot be packed with attention={request.form!r}: its examples affected each other. "
             "Leave attention out, and the collator tries the other forms."
         )
-        return Form.of("refused", facts._replace(refusal=refusal))
+        return Form("refused", facts._replace(refusal=refusal))
     reason = "its examples affected each other with every attention input that was tried"
     if has_recurrent_layers(runner.config):
         reason += ". Its recurrent layers can keep examples apart only with their GPU kernels"
-    if handle_of(runner.model) is None:
+    if not facts.is_unpadded:
         reason += ". Try collatekit.unpad(model) before you build the collator, which runs such examples separately"
     return _refused(runner, facts, reason)
 
@@ -175,7 +180,7 @@ def _window_that_breaks(runner: "ModelRunner", request: Request, form: Form, siz
             trial = Trial(runner, request.tokenizer)
         except Exception:  # The model does not run with another window, so there is nothing to learn.
             return None
-        return None if trial.is_exact(Form.of(form, facts), with_loss=False) else form.facts.window or window
+        return None if trial.is_exact(Form(form.name, facts), with_loss=False) else form.facts.window or window
 
 
 def _candidates(runner: "ModelRunner", facts: ModelFacts) -> Iterator[Form]:
@@ -196,53 +201,45 @@ def _candidates(runner: "ModelRunner", facts: ModelFacts) -> Iterator[Form]:
         "segments": [facts],
     }
     if facts.requested is not None:
-        yield from (Form.of(facts.requested, way) for way in ways[facts.requested])
+        yield from (Form(facts.requested, way) for way in ways[facts.requested])
         return
     if uses_flash_attention(runner.config):
-        yield Form.of("flash", facts)
+        yield Form("flash", facts)
     else:
-        yield Form.of("positions", uncached)
-        yield from (Form.of(name, way) for name in ("mask", "square_mask") for way in ways[name][:one_window])
-        yield from (Form.of("layer_masks", way) for way in ways["layer_masks"])
-        yield from (Form.of("mask", way) for way in masks[one_window:])
+        yield Form("positions", uncached)
+        yield from (Form(name, way) for name in ("mask", "square_mask") for way in ways[name][:one_window])
+        yield from (Form("layer_masks", way) for way in ways["layer_masks"])
+        yield from (Form("mask", way) for way in masks[one_window:])
     if facts.causal:
-        yield Form.of("flash", for_recurrent_layers)
+        yield Form("flash", for_recurrent_layers)
 
 
 def _refused(runner: "ModelRunner", facts: ModelFacts, reason: str) -> Form:
-    return Form.of("refused", facts._replace(refusal=f"{runner.name} cannot be packed: {reason}. {PAD_INSTEAD}"))
+    return Form("refused", facts._replace(refusal=f"{runner.name} cannot be packed: {reason}. {PAD_INSTEAD}"))
 
 
-def _untried_form(runner: "ModelRunner", request: Request, cause: CannotRunError) -> Form:
-    """The named form, completed from the config. FlashAttention has only one form, so it needs no name."""
-    facts, has_flash = _facts_from_config(runner, request), uses_flash_attention(runner.config)
-    name = request.form or ("flash" if has_flash else None)
+def _untried_form(runner: "ModelRunner", request: Request, facts: ModelFacts, cause: _CannotRunError) -> Form:
+    """The named form, completed from the config. Without a name, packed rows are refused until the trial has run."""
+    name, has_flash = request.form, uses_flash_attention(runner.config)
     if runner.name.endswith("ForSequenceClassification"):
         return _refused(runner, facts._replace(start=None), _NO_HEAD)
     if name is None:
         refusal = (
             f"{runner.name} cannot run here ({cause}), so the collator cannot find the inputs that keep its packed "
-            'examples apart. Pass the model once it can run. Or pass attention="positions" too, and give Trainer '
-            "callbacks=[collatekit.EpochCallback()], which checks that form when training begins."
+            "examples apart. Pass the model once it can run. If you know that the model obeys it, pass "
+            f'attention="{"flash" if has_flash else "positions"}" too.'
         )
-        return Form.of("refused", facts._replace(start=None, refusal=refusal))
+        return Form("refused", facts._replace(start=None, refusal=refusal), _TryAgain(runner, request))
     if has_flash and FORMS[name].is_mask:
         refusal = f'{runner.name} uses FlashAttention, which takes no attention={name!r}. Use attention="flash".'
-        return Form.of("refused", facts._replace(refusal=refusal))
-    warnings.warn(
-        f"{runner.name} cannot run here ({cause}), so attention={name!r} has not been tried on it. The collator tries "
-        "it once the model can run. With Trainer, pass callbacks=[collatekit.EpochCallback()] to make sure of that.",
-        stacklevel=4,
-    )
+        return Form("refused", facts._replace(refusal=refusal))
     facts = facts._replace(
         start=request.start or runner.reserved_positions,
         has_cache=name == "flash" and not has_flash and runner.takes("use_cache"),
         needs_seq_idx=facts.needs_seq_idx or (name == "flash" and has_recurrent_layers(runner.config)),
-        one_row=has_flash,
+        one_row=facts.one_row or has_flash,
     )
-    form = Form.of(name, facts)
-    form.try_again = _TryAgain(runner, request._replace(form=name))
-    return form
+    return Form(name, facts, _TryAgain(runner, request))
 
 
 class _TryAgain:
@@ -257,8 +254,5 @@ class _TryAgain:
         if runner is None or runner.is_sharded or runner.placement() == self._failed_at:
             return
         self._failed_at = runner.placement()
-        try:
-            form.facts = tried_form(runner, self._request).facts._replace(requested=form.facts.requested)
-        except CannotRunError:
-            return
-        form.try_again = None
+        with contextlib.suppress(_CannotRunError):
+            vars(form).update(vars(_tried_form(runner, self._request)))

@@ -12,8 +12,9 @@ from ..rows.conventions import TOKENIZER_NOTES
 from ..rows.ragged import Ragged, Rows
 from ..tokenizer_protocol import Tokenizer
 from .batch import Batch, Value
-from .causal import CausalLM
+from .causal import DataCollatorForCausalLM
 from .returned import goes_with_ids, refuse_left_behind
+from .steps import Steps
 
 # The marks of the prefix, the suffix and the middle, as tokenizers spell them.
 _SPELLINGS = [
@@ -36,7 +37,7 @@ _ORDERS = np.array(
 
 
 @dataclass(kw_only=True)
-class DataCollatorForFillInTheMiddle(CausalLM):
+class DataCollatorForFillInTheMiddle(DataCollatorForCausalLM):
     """Teaches a causal model to write between two texts. It moves a random middle part of a row to the row's end.
 
     A row becomes `PRE prefix SUF suffix MID middle`, or else `PRE SUF suffix MID prefix middle`. A leading BOS and a
@@ -62,6 +63,8 @@ class DataCollatorForFillInTheMiddle(CausalLM):
     rate: float = 0.5
     spm_rate: float = 0.5
     marks: Sequence[int] | None = None
+
+    _collatekit_steps = Steps
 
     def __post_init__(self) -> None:
         super().__post_init__()

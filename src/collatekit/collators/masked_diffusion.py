@@ -8,6 +8,8 @@ import numpy as np
 from ..objectives.vocabulary import required_mask_id
 from ..randomness.named import Random
 from ..rows.conventions import IGNORED_LABEL, LOSS_MASKS, TOKENIZER_NOTES, PadValues
+from ..rows.labels import APPLIED_MASKS
+from ..rows.ragged import Ragged
 from .base import Collator
 from .batch import Batch, Value
 
@@ -19,8 +21,8 @@ class DataCollatorForMaskedDiffusion(Collator):
     """Masks tokens as masked diffusion models such as LLaDA are trained: each example draws its own masking rate.
 
     An example draws a uniform t, and each of its tokens is masked with the probability p = 0.001 + 0.999 t. A token is
-    spared where `completion_mask` or `assistant_masks` is 0, or `labels` is -100. In the batch, `labels` holds the
-    masked tokens, and `p_mask` holds each token's p. Divide each token's loss by that.
+    spared where `completion_mask`, `assistant_masks` or `loss_mask` is 0, or `labels` is -100. In the batch, `labels`
+    holds the masked tokens, and `p_mask` holds each token's p. Divide each token's loss by that.
 
     Args:
         tokenizer: It needs a mask token.
@@ -45,8 +47,8 @@ class DataCollatorForMaskedDiffusion(Collator):
 
     def transform(self, batch: Batch, random: Random) -> dict[str, Value]:
         ids = batch["input_ids"]
-        spared = [batch.aligned(name).values == 0 for name in LOSS_MASKS if name in batch]
-        if "labels" in batch and batch.is_aligned("labels"):
+        spared = [batch.aligned(name).values == 0 for name in APPLIED_MASKS if name in batch]
+        if "labels" in batch and isinstance(batch["labels"], Ragged) and batch.is_aligned("labels"):
             spared.append(batch["labels"].values == IGNORED_LABEL)
         chance = ids.spread(_LEAST_SHARE + (1 - _LEAST_SHARE) * random.per_row("t"))
         masked = random.per_token("mask") < chance

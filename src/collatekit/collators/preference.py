@@ -11,7 +11,7 @@ from .base import Collator
 from .batch import Batch, Value
 from .steps import Steps
 
-_SEQUENCES = ("prompt_ids", "chosen_ids", "rejected_ids")
+PAIR_TEXTS = ("prompt_ids", "chosen_ids", "rejected_ids")
 
 
 class _PairSteps(Steps):
@@ -58,7 +58,7 @@ class DataCollatorForPreference(Collator):
             completion = ids.like((ids.positions() >= ids.spread(prompts.lengths)).astype(np.int64))
         if self.padding_free:  # A first token would be predicted from another answer.
             completion = ids.like(completion.values * (ids.positions() > 0))
-        others = {name: batch[name] for name in batch if name not in (*_SEQUENCES, "input_ids", "attention_mask")}
+        others = {name: batch[name] for name in batch if name not in (*PAIR_TEXTS, "input_ids", "attention_mask")}
         return others | {"input_ids": ids, "completion_mask": completion}
 
 

@@ -1,8 +1,6 @@
 """Checking what a transform returns, and telling its kinds of columns apart."""
 
-import functools
 import itertools
-import operator
 import reprlib
 from collections.abc import Collection, Mapping
 from typing import TYPE_CHECKING, NamedTuple
@@ -10,24 +8,18 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from ..backends import Array
-from ..errors import bad_length, how_to_batch, unknown_filler, warn_once
+from ..errors import bad_length, how_to_batch, unknown_filler
 from ..layout.media import pad_later_axis
 from ..layout.padded import Layout, column_bytes
-from ..rows.conventions import IGNORED_LABEL, LOSS_MASKS, PadValues, usual_filler
+from ..rows.conventions import PadValues, usual_filler
 from ..rows.ragged import Ragged
 from ..rows.stacking import stack_numbers
 from ..rows.values import Column, is_opaque, is_sequence, to_integers
 from .batch import Batch, Value
+from .model_option import PackingOptions
 
 if TYPE_CHECKING:
     from collatekit import Collator
-
-FIND_ALL = "collatekit.audit(dataset, collator) finds all such rows."
-_WHY_NO_TARGET = {
-    "assistant_masks": "The chat template probably has no {% generation %} marks. Use collatekit.tokenize_chats.",
-    "completion_mask": "Its answer is probably empty, or was cut off when it was tokenized.",
-    "labels": "Its answer was probably cut off when it was tokenized.",
-}
 
 
 class Columns(NamedTuple):
@@ -79,9 +71,9 @@ class Columns(NamedTuple):
         )
 
 
-def sort_columns(options: "Collator", batch: Batch, returned: Mapping[str, Value], owner: object) -> Columns:
-    method = f"{type(owner).__name__}.transform"
-    ids, count = returned_ids(method, returned, "input_ids"), len(batch[batch.main])
+def sort_columns(options: "Collator", batch: Batch, returned: Mapping[str, Value]) -> Columns:
+    method = f"{type(options).__name__}.transform"
+    ids, count = returned_ids(method, returned, "input_ids"), len(batch.main_ids)
     if not (made := len(ids)) or (batch.packing is not None and made != count):
         raise ValueError(f"{method} returned {made} rows of 'input_ids' for {count} examples. Return one for each.")
     columns = Columns({"input_ids": ids}, {}, {}, made // count)
@@ -130,7 +122,7 @@ def _misfit(method: str, name: str, column: Ragged, ids: Ragged, fix: str) -> Va
     return bad_length(name, row, column.lengths[row], f"but {method} returned {ids.lengths[row]} 'input_ids'", fix)
 
 
-def goes_with_ids(options: "Collator", batch: Batch, name: str) -> bool:
+def goes_with_ids(options: PackingOptions, batch: Batch, name: str) -> bool:
     """Whether a stored column has one entry for each token, and a value to pad it with."""
     has_filler = name in (options.pad_values or ()) or usual_filler(name, 0) is not None
     return has_filler and batch.main == "input_ids" and batch.is_aligned(name)
@@ -158,18 +150,3 @@ def stacked(name: str, column: Value, pad_values: PadValues, ids: Layout | None)
         return list(column)
     padded = pad_later_axis(name, column, pad_values[name], ids) if name in pad_values else None
     return stack_numbers(name, column, how_to_batch(name)) if padded is None else padded
-
-
-def warn_of_rows_without_targets(owner: object, batch: Batch, labels: Ragged | None) -> None:
-    """A loss of 0.0 raises no error. `labels` are given only for an objective in which chance has no part."""
-    causes = [name for name in LOSS_MASKS if name in batch.table and batch.is_aligned(name)]
-    if labels is not None and (causes or "labels" in batch):
-        rows, targets = labels.rows, labels.values != IGNORED_LABEL
-    elif causes:
-        rows, targets = batch[causes[0]].rows, functools.reduce(operator.and_, (batch[n].values != 0 for n in causes))
-    else:
-        return
-    if (lost := (rows.sum(targets) == 0) & (rows.lengths > 0)).any():
-        causes = causes or ["labels"]
-        problem = f"Row {batch.row_of(lost)} has no target: its {' and '.join(causes)} leave no token to score."
-        warn_once(owner, f"{problem} {_WHY_NO_TARGET[causes[-1]]} {FIND_ALL}", "masks")

@@ -15,8 +15,9 @@ from ..rows.table import Features, Table
 from ..rows.values import Column, ListColumn, depth, is_sequence
 from .base import Collator
 from .batch import Batch
+from .placing import Layouts, in_our_dtype
 from .returned import Columns, one_for_each_example, returned_ids, stacked
-from .steps import Layouts, Steps, in_our_dtype, length_limits
+from .steps import Steps
 from .truncation import truncated, truncates_left
 
 if TYPE_CHECKING:
@@ -41,7 +42,7 @@ class _SequenceSteps(Steps):
             name: _take_sequences(table, name) if name in self._nested else take_text(table, name) for name in names
         }
         self.batch = Batch.of_texts(table, texts, self.options.id_column)
-        table.require_all(self.owner)
+        table.refuse_gaps()
         return self.batch
 
     def transform(self, batch: Batch) -> Columns:
@@ -60,7 +61,7 @@ class _SequenceSteps(Steps):
         return columns
 
     def truncate(self, columns: Columns) -> Columns:
-        (limit, self.width), left = length_limits(self.options), truncates_left(self.options.tokenizer)
+        limit, left = self.limit, truncates_left(self.options.tokenizer)
         for name, text in columns.own_width.items() if limit is not None else ():
             columns.own_width.update(truncated({name: text}, limit or 0, left))
         return columns
@@ -70,7 +71,7 @@ class _SequenceSteps(Steps):
         return columns, {name: self.layout(name, text.rows, None, left, ExtraSize(1)) for name, text in texts}
 
     def emit(self, columns: Columns, layouts: Layouts) -> "BatchEncoding[Any]":
-        self.fillers, arrays = dict(self.options.pad_values or {}), {}
+        arrays = {}
         for name, text in columns.own_width.items():
             layout, mask = layouts[name], mask_name(name)
             shape = (self._count, len(text) // self._count, layout.width) if name in self._nested else layout.shape

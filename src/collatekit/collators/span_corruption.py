@@ -1,15 +1,19 @@
 """T5's objective."""
 
 import bisect
+import contextlib
 import numbers
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
-from ..backends import Array
-from ..errors import bad_length, check_count, check_probability
+from ..backends import Array, Backend, collator_framework, get_backend
+from ..errors import bad_length, check_count, check_probability, plain_number
 from ..objectives.spans import corrupt_spans, noise_counts
 from ..randomness.named import Random, format_1_priorities
+from ..randomness.source import Source
+from ..rehearsal import is_rehearsal
 from ..rows.ragged import Ragged
 from .base import Collator
 from .batch import Batch, Value
@@ -17,8 +21,23 @@ from .truncation import truncates_left
 
 
 @dataclass
-class SpanCorruption(Collator):
-    """The objective of `DataCollatorForSpanCorruption`. Its draws have no names, since its masks are stored data."""
+class DataCollatorForSpanCorruption(Collator):
+    """T5's objective. Sentinels replace random spans of each row, and the labels spell those spans out.
+
+    Args:
+        tokenizer: It needs an EOS token, and the sentinels `<extra_id_0>`, `<extra_id_1>` and so on.
+        noise_density: The share of the tokens that goes into spans.
+        mean_span_length: The mean number of tokens in a span.
+
+    The other arguments are those of `Collator`.
+
+    Example:
+        >>> import collatekit
+        >>> tokenizer = collatekit.PreTrainedTokenizerFast.from_pretrained("google-t5/t5-small")
+        >>> batch = collatekit.DataCollatorForSpanCorruption(tokenizer, seed=0)([tokenizer("The cat is on the mat")])
+        >>> tokenizer.decode(batch["input_ids"][0]), tokenizer.decode(batch["labels"][0])
+        ('The cat is on the<extra_id_0></s>', '<extra_id_0> mat</s>')
+    """
 
     noise_density: float = 0.15
     mean_span_length: float = 3.0
@@ -43,6 +62,7 @@ class SpanCorruption(Collator):
             problem = f"which makes {spans[row]} spans, but the tokenizer has {len(sentinels)} sentinels"
             fix = "Shorten the rows, raise mean_span_length, lower noise_density, or add <extra_id_N> tokens."
             raise bad_length("input_ids", row, ids.lengths[row], problem, fix)
+        # These draws have no name, since the masks are stored data that is older than names.
         priorities, eos_id = format_1_priorities(random, ids), self.tokenizer.eos_token_id or 0
         inputs, labels = corrupt_spans(priorities, ids, noise, spans, sentinels, eos_id)
         return {
@@ -59,7 +79,7 @@ class SpanCorruption(Collator):
         kept = np.ones(len(ids.values), bool)
         kept[lasts] = ids.values[lasts] != eos_id
         ids = ids.keep(kept)
-        if (limit := self._collatekit_steps.options_of(self).max_length) is None:
+        if (limit := self.max_length) is None:
             return ids
         most = self.raw_length(limit)
         return ids.slice(np.maximum(ids.lengths - most, 0)) if truncates_left(self.tokenizer) else ids.slice(0, most)
@@ -90,3 +110,36 @@ class SpanCorruption(Collator):
         ids = self.tokenizer.convert_tokens_to_ids([f"<extra_id_{number}>" for number in range(count)])
         unknown = (None, self.tokenizer.unk_token_id)
         return np.array(ids[: next((place for place, index in enumerate(ids) if index in unknown), count)], np.int64)
+
+    # As in the masking collators of transformers, a program may read, replace and restart the generator.
+
+    @property
+    def generator(self) -> Any:
+        """The generator of the random stream. With a seed, it is made on first use."""
+        return self._collatekit_source.generator
+
+    @generator.setter
+    def generator(self, generator: object) -> None:
+        self._collatekit_source.generator = generator
+
+    def get_generator(self, seed: int, return_tensors: str | None = None) -> Any:
+        """Return a new generator with this `seed`, for the framework `return_tensors`. JAX uses NumPy's generator."""
+        return self._backend(return_tensors).stream.new_generator(plain_number(seed))
+
+    def create_rng(self, return_tensors: str | None = None) -> None:
+        """Start the random stream of this epoch, worker and rank in `generator`, for the framework `return_tensors`."""
+        if self.seed is not None:
+            backend, source = self._backend(return_tensors), self._collatekit_source
+            source.start(backend, self.get_generator(source.stream_seed(plain_number(self.seed)), backend.name))
+
+    def _backend(self, return_tensors: str | None) -> Backend:
+        return get_backend(collator_framework(return_tensors or self.return_tensors))
+
+    def _generator(self, backend: Backend, seed: int | None) -> contextlib.AbstractContextManager[object]:
+        if not is_rehearsal():
+            if seed is None:
+                return contextlib.nullcontext(self.generator)
+            with Source.lock:
+                if self._collatekit_source.needs_start(backend):
+                    self.create_rng(backend.name)
+        return super()._generator(backend, seed)

@@ -1,16 +1,15 @@
-"""Cutting examples to `max_length`, and saying so where that does harm."""
+"""Cutting examples to `max_length`."""
 
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ..errors import has_warned, warn_once
 from ..layout.media import has_media
-from ..rows.conventions import IGNORED_LABEL
 from ..rows.ragged import Ragged, Rows
 from ..tokenizer_protocol import Tokenizer
 from .batch import Batch
-from .returned import FIND_ALL, Columns, refuse_left_behind
+from .returned import Columns, refuse_left_behind
+from .targets import check_cut_leaves_targets
 
 if TYPE_CHECKING:
     from collatekit import Collator
@@ -30,30 +29,17 @@ def truncated(columns: dict[str, Ragged], limit: int, left: bool) -> dict[str, R
     return {name: Ragged(column.values[indices], kept) for name, column in columns.items()}
 
 
-def truncate_columns(options: "Collator", batch: Batch, columns: Columns, limit: int, owner: object) -> Columns:
-    whole, cut = columns.aligned, truncated(columns.aligned, limit, truncates_left(options.tokenizer))
+def truncate_columns(options: "Collator", batch: Batch, columns: Columns, limit: int) -> Columns:
+    whole, left = columns.aligned, truncates_left(options.tokenizer)
+    cut = truncated(whole, limit, left)
     if cut is not whole:
         if batch.main == "input_ids":
             refuse_left_behind(batch, [*columns.per_example, *columns.passed_back], "max_length cuts the tokens")
-        # Random masking can leave a row without targets by chance, so only next-token objectives warn.
-        if options.predicts_next is not False:
-            _warn_of_lost_targets(owner, batch, whole, cut)
+        check_cut_leaves_targets(options, batch, whole, lambda column: truncated({"": column}, limit, left)[""])
         if batch.table.media:
             _check_placeholders(options, batch, whole["input_ids"], cut["input_ids"])
     own = {name: truncated({name: column}, limit, False)[name] for name, column in columns.own_width.items()}
     return columns._replace(aligned=cut, own_width=own)
-
-
-def _warn_of_lost_targets(owner: object, batch: Batch, whole: dict[str, Ragged], cut: dict[str, Ragged]) -> None:
-    name, ignored = ("labels", IGNORED_LABEL) if "labels" in whole else ("completion_mask", 0)
-    if name in whole and whole[name].values.ndim == 1 and not has_warned(owner, "truncation"):
-        before, after = (columns[name].rows.sum(columns[name].values != ignored) for columns in (whole, cut))
-        if (lost := (before > 0) & (after == 0)).any():
-            message = (
-                f"Row {batch.row_of(lost)} has no target left after it is cut to max_length, probably because its "
-                f'prompt is that long. Raise max_length, or set tokenizer.truncation_side = "left". {FIND_ALL}'
-            )
-            warn_once(owner, message, "truncation")
 
 
 def _check_placeholders(options: "Collator", batch: Batch, whole: Ragged, cut: Ragged) -> None:

@@ -2,7 +2,7 @@
 
 import bisect
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence, Sized
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,7 +28,7 @@ class Feed:
     batch_size: int
     shared: Sequence[object]  # what further copies of the collator share with it
     evaluation_name: str | None = None  # `None` for the training set
-    kept_columns: set[str] | None = None  # what `Trainer` leaves of a dict
+    kept_columns: Container[str] | None = None  # what `Trainer` leaves of a dict
     batch_sampler: Iterable[Sequence[int]] | None = None  # `None` takes the rows in order
     most_rows: int | None = None  # where training stops reading a stream
     packing_problem: str | None = None  # why the trainer cannot take this collator's packed batches
@@ -76,7 +76,7 @@ class Feed:
     def as_passed(self, rows: list[Any]) -> list[Any]:
         """The rows as the collator gets them. It is the same list if `Trainer` removes nothing."""
         kept = self.kept_columns
-        if kept is None or all(row.keys() <= kept for row in rows if isinstance(row, dict)):
+        if kept is None or all(name in kept for row in rows if isinstance(row, dict) for name in row):
             return rows
         return [{name: row[name] for name in row if name in kept} if isinstance(row, dict) else row for row in rows]
 

@@ -13,7 +13,6 @@ from ..backends import Array, Tensor, to_numpy
 from ..models import runner_for
 from ..models.trial import ordinary_tokens, reaches
 from ..rows.conventions import IGNORED_LABEL
-from ..trainer.fitting import autocast_dtype
 from .copies import fresh
 from .feed import Feed
 from .ranges import out_of_range
@@ -93,7 +92,7 @@ class Probes:
     @contextlib.contextmanager
     def running(self) -> Iterator["ModelRunner"]:
         runner, trainer = self.runner, self.subject.trainer
-        with runner.borrowed(), runner.autocast(None if trainer is None else autocast_dtype(trainer.args)):
+        with runner.borrowed(), runner.autocast(None if trainer is None else trainer.autocast_dtype):
             yield runner
 
     # Questions about the model alone.

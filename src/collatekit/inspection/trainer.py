@@ -8,11 +8,10 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from ..backends import Tensor
-from ..layout.forms import FORMS, facts_of
 from ..models import runner_for
 from ..rows.conventions import IGNORED_LABEL
-from ..trainer.callback import EpochCallback, collator_slot
-from ..trainer.fitting import fit_to_trainer
+from ..trainer.callback import collator_slot
+from ..trainer.fitting import autocast_dtype, fit_to_trainer, patch_trainer
 from .copies import copied_state, deep_copy, package_of, with_own_state
 from .feed import Feed, format_of
 
@@ -27,6 +26,8 @@ class TrainerCopy:
         if trainer.train_dataset is None and package_of(type(trainer).get_train_dataloader) in ("transformers", "trl"):
             raise ValueError("The trainer has no train_dataset. Call audit(dataset, trainer.data_collator) instead.")
         self._original, self.model, self.args = trainer, trainer.model, trainer.args
+        patch_trainer()
+        self.autocast_dtype = autocast_dtype(trainer)
         self._twin = twin = copy.copy(trainer)
         for name, value in vars(trainer).items():
             if getattr(value, "__self__", None) is trainer:
@@ -36,6 +37,7 @@ class TrainerCopy:
                 vars(twin)[name] = with_own_state(value) if is_own_helper else copied_state(value)
         twin.state, twin.control = copy.deepcopy((trainer.state, trainer.control))
         twin.state.epoch, twin.state.max_steps = twin.state.epoch or 0.0, twin.state.max_steps or 1  # as in `train`
+        twin.is_in_train = True  # Its loaders then leave the fitting of the collator to `_fit_collator`.
         twin.log = lambda *args, **kwargs: None
         twin.accelerator = copy.copy(trainer.accelerator)
         vars(twin.accelerator).update(dict.fromkeys(_PASSING_THROUGH, lambda value, *args, **kwargs: value))
@@ -114,7 +116,7 @@ class TrainerCopy:
 
         holder, slot = collator_slot(loader)
         collator, dataset, sampler = getattr(holder, slot), loader.dataset, loader.batch_sampler
-        kept = None if holder is loader else set(loader.collate_fn.signature_columns)
+        kept = None if holder is loader else loader.collate_fn.signature_columns
         # A transform sees only the columns that are left, so those that were removed cannot be put back.
         if id(dataset) in originals and format_of(dataset) != "custom":
             dataset, kept = originals[id(dataset)], set(dataset.column_names)
@@ -131,22 +133,11 @@ class TrainerCopy:
 
     def _fit_collator(self, feed: Feed) -> str | None:
         """Give the feed's collator the form that training will use. Return why its packing cannot be right, if so."""
-        is_fitted = any(isinstance(one, EpochCallback) for one in self._original.callback_handler.callbacks)
-        collator: Any = feed.collator if is_fitted else feed.spare_collator()
-        form = getattr(collator, "attention", None)
-        if not is_fitted and isinstance(form, str) and form in FORMS:
-            collator.attention = str(form)  # Nothing will choose another form, so this one is tried.
         try:
-            fit_to_trainer(collator, self.model, self.args, feed.dataset)
+            fit_to_trainer(feed.collator, self._twin, feed.dataset)
         except ValueError as error:
             return str(error)
-        if is_fitted or not isinstance(form, str) or form not in FORMS:
-            return None
-        old, new = facts_of(form), facts_of(collator.attention)
-        # The audit's own trial is too short to show a window.
-        if new.refusal is None and FORMS[form].is_mask and old.window != new.window:
-            return f"The collator's masks have the window {old.window}, but the trainer's model has {new.window}"
-        return new.refusal
+        return None
 
     @contextlib.contextmanager
     def _noting_removed_columns(self) -> Iterator[dict[int, Any]]:

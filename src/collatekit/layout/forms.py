@@ -2,11 +2,13 @@
 
 import itertools
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from ..backends import Array, Backend, Tensor, backend_of, to_numpy
+from ..pickles import PickledAsData, Values
 from ..rows.ragged import Rows
 from .padded import PackedLayout
 from .unpacking import unpack
@@ -20,7 +22,7 @@ _LOWEST_FLOAT16, _LOWEST_BFLOAT16 = -65504.0, -3.3895313892515355e38
 
 
 class ModelFacts(NamedTuple):
-    """What a collator remembers of a model. Stored pickles name this class, so new fields go at its end."""
+    """What a collator remembers of a model. Stored pickles hold the names of these fields."""
 
     causal: bool | None = None  # `None` if no trial has run
     start: int | None = 0  # the first position, or `None` if the model takes no position ids
@@ -37,45 +39,52 @@ class ModelFacts(NamedTuple):
     longest: int | None = None  # the longest example that is exact
     shifts_labels: bool | None = None  # whether the model's loss predicts a label from the token before it
     dense_width: int | None = None  # the hidden size of a model whose attention pays for the square of a row
-    warning: str | None = None  # for the first packed batch
+    router_loss: bool = False  # whether the loss has a router's term, which counts every cell
+    rescales_from: int | None = None  # the position from which RoPE changes its factors for the whole batch
+    is_unpadded: bool = False
+    needs_unpad: bool = False  # whether packed rows are wrong without `unpad`, whatever their sizes
+    tried_on: str | None = None  # the model's class and attention
 
 
-class Form(str):
-    """A form's name. It also carries the facts, so that they go wherever `collator.attention` goes.
+_NO_FACTS = ModelFacts()
 
-    It equals its name as a plain string. It equals another form only if their facts are equal too.
-    """
 
-    facts = ModelFacts()
-    # For a model that could not run: this runs the trial if the model can run now, and updates the facts.
+@dataclass(eq=False, repr=False)
+class Form(PickledAsData):
+    """A form's name, and what is known of the model. `collator.attention` holds one, which equals its name."""
+
+    name: str
+    facts: ModelFacts = _NO_FACTS
+    # For a model that could not run: this runs the trial if the model can run now, and updates the form.
     try_again: Callable[["Form"], None] | None = None
 
-    @classmethod
-    def of(cls, name: str, facts: ModelFacts) -> "Form":
-        form = cls(name)
-        form.facts = facts
-        return form
+    _collatekit_private = ("facts", "try_again")
+
+    def with_facts(self, **changes: Any) -> "Form":
+        return Form(self.name, self.facts._replace(**changes))
 
     def __eq__(self, other: object) -> bool:
-        return str.__eq__(self, other) is True and (not isinstance(other, Form) or self.facts == other.facts)
+        return (self.name, self.facts) == (other.name, other.facts) if isinstance(other, Form) else self.name == other
 
-    def __ne__(self, other: object) -> bool:
-        return not self == other
+    def __hash__(self) -> int:
+        return hash(self.name)
 
-    __hash__ = str.__hash__
+    def __str__(self) -> str:
+        return self.name
 
     def __repr__(self) -> str:
-        if self.facts == Form.facts:
-            return str.__repr__(self)
-        pairs = zip(ModelFacts._fields, self.facts, Form.facts, strict=True)
-        shown = (f"{name}={value!r}" for name, value, default in pairs if value != default or name == "start")
-        return f"Form({str.__repr__(self)}, {', '.join(shown)})"
+        shown = "".join(f", {name}={value!r}" for name, value in self._collatekit_save().items())
+        return f"Form({self.name!r}{shown})" if shown else repr(self.name)
 
-    def __getstate__(self) -> dict[str, object]:
-        return {"facts": self.facts}
+    def _collatekit_save(self) -> Values:
+        pairs = zip(ModelFacts._fields, self.facts, _NO_FACTS, strict=True)
+        return {name: value for name, value, default in pairs if value != default}
+
+    def _collatekit_load(self, values: Values) -> None:
+        self.facts = ModelFacts(**values)
 
 
-def checked_form(attention: str | None) -> Form | None:
+def checked_form(attention: Form | str | None) -> Form | None:
     if attention is None or isinstance(attention, Form):
         return attention
     if not isinstance(attention, str) or attention not in FORMS:
@@ -85,8 +94,8 @@ def checked_form(attention: str | None) -> Form | None:
     return Form(attention)
 
 
-def facts_of(attention: str | None) -> ModelFacts:
-    return (checked_form(attention) or Form).facts
+def facts_of(attention: Form | str | None) -> ModelFacts:
+    return form.facts if (form := checked_form(attention)) else _NO_FACTS
 
 
 def boundaries(examples: Rows) -> Inputs:
@@ -131,13 +140,14 @@ FORMS: dict[str, FormRule] = {
 }
 
 
-def needs_one_row(attention: str | None) -> bool:
-    return attention in FORMS and (FORMS[attention].one_row or facts_of(attention).one_row)
+def needs_one_row(attention: Form | str | None) -> bool:
+    return str(attention) in FORMS and (FORMS[str(attention)].one_row or facts_of(attention).one_row)
 
 
-def form_inputs(name: str, facts: ModelFacts, layout: PackedLayout, backend: Backend) -> Inputs:
+def form_inputs(form: Form, layout: PackedLayout, backend: Backend) -> Inputs:
+    facts = form.facts
     inputs: Inputs = {} if facts.start is None else {"position_ids": layout.positions(facts.start)}
-    inputs |= FORMS[name].inputs(layout, facts, backend)
+    inputs |= FORMS[form.name].inputs(layout, facts, backend)
     if facts.needs_seq_idx:
         inputs["seq_idx"] = layout.segment_numbers()
     if facts.has_cache:  # A model with a cache does not look for positions that restart.
@@ -145,7 +155,14 @@ def form_inputs(name: str, facts: ModelFacts, layout: PackedLayout, backend: Bac
     return inputs
 
 
-def left_padding_inputs(attention: str | None, present: Array, pads_left: bool) -> dict[str, Array]:
+def takes_left_padding(attention: Form | str | None) -> bool:
+    """Whether the trial has shown that the model obeys position ids, so that padding on the left moves no token."""
+    facts = facts_of(attention)
+    obeys = facts.refusal is None and not facts.needs_unpad and not facts.text_only
+    return obeys and facts.causal is not None and facts.start is not None
+
+
+def left_padding_inputs(attention: Form | str | None, present: Array, pads_left: bool) -> dict[str, Array]:
     """Position ids for rows that are padded on the left, if the model takes them. Without, GPT-2 counts padding."""
     facts = facts_of(attention)
     if facts.causal is None or facts.start is None or facts.text_only or not (pads_left or not present[:, :1].all()):

@@ -1,61 +1,29 @@
 """Checking a packed layout against what is known of the model, before a form's inputs are made for it."""
 
-from ..backends import Backend
 from ..errors import warn_once
-from .forms import FORMS, Inputs, ModelFacts, facts_of, form_inputs
+from .forms import FORMS, Form, ModelFacts
 from .padded import PackedLayout
 
-NO_DISPATCH = (
-    "accelerate joins the batches of streamed data and splits them again, which breaks this packed batch. "
-    'Pass accelerator_config={"dispatch_batches": False} to TrainingArguments.'
-)
-_NO_FORM = (
-    "This collator packs examples, but it does not know your model. Most models let packed examples attend to each "
-    "other, and raise no error. Pass model=model, and the collator finds the inputs that keep the examples apart."
-)
+UNPAD_OR_PAD = "Call collatekit.unpad(model) before you build the collator, or pad instead of packing."
 _USUAL_PADDING = 3  # Random padded batches compute about this many cells for each token.
 
 
-def packed_inputs(
-    attention: str | None,
-    layout: PackedLayout,
-    backend: Backend,
-    *,
-    owner: object,
-    is_flat: bool,
-    predicts_next: bool | None,
-    start: int,
-    with_seq_idx: bool,
-) -> Inputs:
-    """The inputs that keep the layout's examples apart. Each warning is given once for the `owner`."""
-    facts = facts_of(attention)
+def usable_form(form: Form | None, predicts_next: bool | None) -> Form:
+    """The form with all facts that its inputs need. Without a trial, the objective says whether the model is causal."""
+    if form is None:
+        raise ValueError(
+            "This batch is packed, but the collator does not know your model. Most models let packed examples attend "
+            "to each other. Pass model=model to the collator, and it finds the inputs that keep the examples apart. "
+            "If you know those inputs, name them with attention=."
+        )
+    if form.try_again is not None:
+        form.try_again(form)
+    name, facts = form.name, form.facts
     if facts.refusal is not None:
         raise ValueError(facts.refusal)
-    if attention is None:
-        warn_once(owner, _NO_FORM)
-        attention = "flash" if is_flat else "positions"
-    elif facts.causal is None:
-        facts = _completed(attention, facts, predicts_next)
-    _check_sizes(facts, layout, is_flat)
-    if facts.warning is not None:
-        warn_once(owner, facts.warning)
-    if facts.dense_width is not None and _costs_more_than_padding(layout, facts.dense_width):
-        message = (
-            f"These packed rows have {layout.width:,} tokens, and the model's attention pays for the square of that. "
-            "They probably train more slowly than padded batches would. Call collatekit.unpad(model) before you "
-            "build the collator, or pack shorter rows."
-        )
-        warn_once(owner, message, "dense mask")
-    if (attention == "flash" or facts.has_cache) and backend.batch_will_be_dispatched():
-        raise ValueError(NO_DISPATCH)
-    if start or with_seq_idx:
-        facts = facts._replace(start=start or facts.start, needs_seq_idx=facts.needs_seq_idx or with_seq_idx)
-    return form_inputs(attention, facts, layout, backend)
-
-
-def _completed(name: str, facts: ModelFacts, causal: bool | None) -> ModelFacts:
-    """Without a trial, the collator's objective says whether the model is causal."""
-    if FORMS[name].is_mask and causal is None:
+    if facts.causal is not None:
+        return form
+    if FORMS[name].is_mask and predicts_next is None:
         raise ValueError(
             f"attention={name!r} needs to know whether the model is causal. Pass model=model, or set predicts_next on "
             "your collator's class."
@@ -67,21 +35,51 @@ def _completed(name: str, facts: ModelFacts, causal: bool | None) -> ModelFacts:
             "Only some layers of this model have a sliding window, so one mask cannot serve them all. "
             'Use attention="layer_masks".'
         )
-    return facts._replace(causal=causal, has_cache=(name == "positions" or facts.has_cache) and causal is not False)
+    has_cache = (name == "positions" or facts.has_cache) and predicts_next is not False
+    return form.with_facts(causal=predicts_next, has_cache=has_cache)
 
 
-def _check_sizes(facts: ModelFacts, layout: PackedLayout, is_flat: bool) -> None:
+def relies_on_unpad(facts: ModelFacts, layout: PackedLayout, owner: object) -> bool:
+    """Whether these rows are right only under `unpad`. For a model that is not unpadded, that is an error."""
+    problem = _problem(facts, layout)
+    if facts.is_unpadded:
+        return (facts.needs_unpad or problem is not None) and len(layout.segments) > layout.shape[0]
+    if problem is not None:
+        raise ValueError(problem)
+    if facts.dense_width is not None and _costs_more_than_padding(layout, facts.dense_width):
+        message = (
+            f"These packed rows have {layout.width:,} tokens, and the model's attention pays for the square of that. "
+            "They probably train more slowly than padded batches would. Call collatekit.unpad(model) before you "
+            "build the collator, or pack shorter rows."
+        )
+        warn_once(owner, message, "dense mask")
+    return False
+
+
+def _problem(facts: ModelFacts, layout: PackedLayout) -> str | None:
+    longest = max(layout.examples.sizes)
     if facts.widest is not None and layout.width > facts.widest:
-        one_row = " and a batch size of 1, since this form joins all rows of a batch" * is_flat
-        raise ValueError(
+        one_row = " and a batch size of 1, if the form joins all rows of a batch" * (layout.shape[0] == 1)
+        return (
             f"A packed row has {layout.width} tokens, but this model is exact only up to {facts.widest}. Beyond that, "
             f"it treats a token by its place in the row. Use PackedDataset(max_length={facts.widest}){one_row}."
         )
-    if facts.longest is not None and (longest := max(layout.examples.sizes)) > facts.longest:
-        raise ValueError(
+    if facts.longest is not None and longest > facts.longest:
+        return (
             f"An example has {longest} tokens, but this model's sliding window of {facts.longest} does not work in "
             f"packed rows. Pass max_length={facts.longest} to the collator, or pad instead of packing."
         )
+    if facts.router_loss and not layout.is_full:
+        return (
+            "This model adds a router's loss, which would count the filler of a packed row as tokens. Leave out "
+            f"pad_to_multiple_of, so that the row needs no filler. Or else: {UNPAD_OR_PAD}"
+        )
+    if facts.rescales_from is not None and min(layout.examples.sizes) < longest > facts.rescales_from:
+        return (
+            f"An example has {longest} tokens. Beyond {facts.rescales_from}, this model's RoPE changes its factors, "
+            f"also for the examples that are packed with it. {UNPAD_OR_PAD}"
+        )
+    return None
 
 
 def _costs_more_than_padding(layout: PackedLayout, hidden_size: int) -> bool:

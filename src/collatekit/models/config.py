@@ -8,10 +8,6 @@ from ..layout.forms import SLIDING, ModelFacts
 _BY_PLACE = ("attention_chunk_size", "index_topk", "keep_window_size")
 _RECURRENT_LAYERS = ("linear", "mamba", "conv", "hybrid")
 _RECURRENT_SETTINGS = ("mamba_d_conv", "conv_kernel")
-_ROUTER_LOSS = (
-    "This model adds a router's loss, which counts every cell of a packed row, the filler too. So that term differs "
-    "from a padded batch's. Fill the rows well, or set model.config.output_router_logits = False to leave it out."
-)
 
 
 def text_config(config: object) -> object:
@@ -39,7 +35,7 @@ def read_config(config: object, dtype: str) -> ModelFacts:
         text_only="mrope_section" in rope,  # An image's positions come from its grid.
         refusal=_reason_against(config),
         dense_width=getattr(text, "hidden_size", None) if is_dense else None,
-        warning=_ROUTER_LOSS if has_router_loss(config) else None,
+        router_loss=has_router_loss(config),
     )
 
 

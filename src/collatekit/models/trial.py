@@ -111,7 +111,7 @@ class Trial:
         ids = self._tokens[PROBE : PROBE + watched.size].reshape(watched.shape).copy()
         ids[watched] = np.tile(self._tokens[:PROBE], 2)
         try:
-            inputs = {"input_ids": ids} | form_inputs(form, form.facts, layout, get_backend("pt"))
+            inputs = {"input_ids": ids} | form_inputs(form, layout, get_backend("pt"))
             outputs = self._runner.outputs(inputs)
             if not self._is_rounding(_distance(outputs[watched], np.concatenate([self._alone[0]] * 2))):
                 return False

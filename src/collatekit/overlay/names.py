@@ -8,6 +8,7 @@ from ..data import data_collator
 
 TOKENIZATION = "transformers.tokenization_utils_base"
 COLLATORS = "transformers.data.data_collator"
+TRAINER = "transformers.trainer"
 
 MIRRORS = {TOKENIZATION: tokenization_utils_base, COLLATORS: data_collator}
 

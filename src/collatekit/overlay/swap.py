@@ -10,9 +10,10 @@ from .._mirror.subclassing.overrides import helper_modules
 from ..backends import use_container
 from ..randomness.process import is_main_process
 from ..tokenization_utils_base import BatchEncoding
+from ..trainer.fitting import patch_trainer
 from . import host
 from .compare import compare
-from .names import COLLATORS, MIRRORS, SWAPPED, TOKENIZATION, resolve
+from .names import COLLATORS, MIRRORS, SWAPPED, TOKENIZATION, TRAINER, resolve
 
 
 @dataclass
@@ -42,6 +43,8 @@ def apply(name: str, module: ModuleType, forced: bool) -> None:
         return
     if name in SWAPPED:
         _swap(name, module)
+    elif name == TRAINER:
+        patch_trainer(module.Trainer)
     else:
         _export_collators(module)
 

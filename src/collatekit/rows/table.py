@@ -55,8 +55,9 @@ class Table(dict[str, Column]):
         for name in self.gaps:
             if names is None or name in names:
                 index, row = next((index, row) for index, row in enumerate(self.source) if name not in row)
+                other = next(index for index, row in enumerate(self.source) if name in row)
                 raise ValueError(
-                    f"Row {index} has no {name!r}, but row 0 has it. Its keys are {reprlib.repr(list(row))}. "
+                    f"Row {index} has no {name!r}, but row {other} has it. Its keys are {reprlib.repr(list(row))}. "
                     "Give every row the same keys."
                 )
 

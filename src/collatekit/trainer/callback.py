@@ -3,15 +3,15 @@
 import copy
 import math
 import operator
-import sys
-import warnings
 from collections.abc import Callable
 from typing import Any
 
+from .._mirror.calls import DataCollatorMixin
+from ..errors import warn
 from ..packing.dataset import PackedDataset
 from ..packing.wrappers import SPLIT_BEFORE_PACKING, find_datasets
 from ..randomness.source import FollowsEpochs
-from .fitting import fit_to_trainer
+from .fitting import patch_trainer
 
 _MISSING = object()
 _KEEPS_ITS_ROWS = (
@@ -31,8 +31,8 @@ class EpochCallback:
     inside a `ConcatDataset`. Training gets a copy of the collator, which follows changes to the collator's settings.
     Evaluation uses the original, whose epoch does not change, so that evaluation losses can be compared.
 
-    When training begins, it also tries the collator's packing on the trainer's own model, with the adapters, dtype and
-    attention that it has by then. It raises if that model or the trainer's arguments cannot keep examples apart.
+    Where the overlay is off, it also lets the columns that our collators read reach them, and has their packing tried
+    on the trainer's own model.
 
     Example:
         >>> import tempfile
@@ -49,6 +49,7 @@ class EpochCallback:
     """
 
     def __init__(self) -> None:
+        patch_trainer()  # No event of a callback comes before `Trainer` removes columns.
         self._followers: list[Any] = []  # all that is told the epoch
         self._epoch = 0
         self._streamed = False
@@ -57,15 +58,14 @@ class EpochCallback:
         """`Trainer` calls this. It finds the collator, the packed datasets, and the epoch to start or resume with."""
         collator = getattr(*collator_slot(train_dataloader), None)
         dataset = getattr(train_dataloader, "dataset", None)
-        fit_to_trainer(collator, kwargs.get("model"), args, dataset)
         datasets = find_datasets(dataset, PackedDataset)
         self._followers = [found.dataset for found in datasets if not found.in_subset]
         if any(found.in_subset for found in datasets):
-            warnings.warn(_KEEPS_ITS_ROWS, stacklevel=2)
+            warn(_KEEPS_ITS_ROWS)
         if hasattr(collator, "set_epoch"):
             self._followers.append(_give_training_a_copy(train_dataloader))
-        elif not datasets and not type(collator).__module__.startswith("collatekit."):
-            warnings.warn(_NOTHING_TO_DO.format(collator), stacklevel=2)
+        elif not datasets and not isinstance(collator, DataCollatorMixin):
+            warn(_NOTHING_TO_DO.format(collator))
         self._epoch, self._streamed = _first_epoch(args, state, train_dataloader)
 
     def on_epoch_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
@@ -128,9 +128,11 @@ class _TrainingCopy:
 
 def collator_slot(loader: object) -> tuple[object, str]:
     """The object and attribute that hold the live collator, inside accelerate's and Trainer's wrappers."""
+    from transformers.trainer_utils import RemoveColumnsCollator
+
     loader = getattr(loader, "base_dataloader", loader)
     collate = getattr(loader, "collate_fn", None)
-    return (collate, "data_collator") if type(collate).__name__ == "RemoveColumnsCollator" else (loader, "collate_fn")
+    return (collate, "data_collator") if isinstance(collate, RemoveColumnsCollator) else (loader, "collate_fn")
 
 
 def _allow_repeated_masks(collator: object) -> None:
@@ -149,6 +151,8 @@ def _first_epoch(args: Any, state: Any, loader: Any) -> tuple[int, bool]:
 
 def _updates_per_epoch(args: Any, batches: int) -> int:
     """The optimizer steps in an epoch, as `Trainer` counts them when it resumes. Before 4.52 it rounded down."""
-    release = tuple(map(int, sys.modules["transformers"].__version__.split(".")[:2]))
-    rounded = math.floor if release < (4, 52) else math.ceil
+    import transformers
+    from packaging.version import Version
+
+    rounded = math.floor if Version(transformers.__version__).release < (4, 52) else math.ceil
     return max(rounded(batches / args.gradient_accumulation_steps), 1)

@@ -1,59 +1,103 @@
 """Fitting a collator to the model that a `Trainer` really trains: with its adapters, dtype, autocast and attention."""
 
-from collections.abc import Mapping
+import functools
+from collections.abc import Callable, Mapping
 from typing import Any
 
-from .._mirror.subclassing.options import set_option, settings_of
-from ..collators.base import Collator
-from ..collators.choice import CannotRunError, Request, tried_form
-from ..data.data_collator import DataCollatorForLanguageModeling
-from ..errors import warn_once
-from ..layout.forms import FORMS, Form, facts_of, needs_one_row
+from ..collators.model_option import as_packing
+from ..layout.forms import FORMS, Form, needs_one_row
 from ..models import runner_for
 from ..packing.dataset import PackedDataset
 from ..packing.wrappers import find_datasets
+from .columns import also_keeping_columns, drop_kept_columns
 
 _PAD = "Pad instead: leave out padding_free and PackedDataset."
+_plain_methods: dict[str, Callable[..., Any]] = {}
 
 
-def fit_to_trainer(collator: object, model: object, args: Any, dataset: object) -> None:
+def prepare_trainer(trainer: Any) -> None:
+    """Let the columns that our collators read reach them, and fit the collator now and whenever training starts."""
+    patch_trainer()
+    fit_to_trainer(trainer.data_collator, trainer)
+
+
+def patch_trainer(trainer_class: type | None = None) -> None:
+    """Wrap four methods of transformers' `Trainer`, once. For other collators than ours, the wrappers do nothing."""
+    if _plain_methods:
+        return
+    if trainer_class is None:
+        from transformers import Trainer
+
+        return patch_trainer(Trainer)
+    wrappers: dict[str, Callable[..., Any]] = {
+        "_remove_unused_columns": _prepare_data,
+        "_get_collator_with_removed_columns": _prepare_data,
+        "_inner_training_loop": _train,
+        "_prepare_inputs": drop_kept_columns,
+    }
+    _plain_methods.update({name: getattr(trainer_class, name) for name in wrappers})
+    for name, wrapper in wrappers.items():
+        setattr(trainer_class, name, _wrapped(_plain_methods[name], wrapper))
+
+
+def _wrapped(plain: Callable[..., Any], wrapper: Callable[..., Any]) -> Callable[..., Any]:
+    return functools.wraps(plain)(lambda trainer, *args, **kwargs: wrapper(plain, trainer, *args, **kwargs))
+
+
+def _prepare_data(plain: Callable[..., Any], trainer: Any, *args: object, **kwargs: object) -> Any:
+    """`Trainer` calls this with the dataset or with the collator, for each loader that it builds."""
+    given = args[0] if args else kwargs.get("dataset")
+    if not getattr(trainer, "is_in_train", False):
+        fit_to_trainer(trainer.data_collator, trainer, given)
+    with also_keeping_columns(trainer, given):
+        return plain(trainer, *args, **kwargs)
+
+
+def _train(plain: Callable[..., Any], trainer: Any, *args: object, **kwargs: object) -> Any:
+    """The model is final here, but not yet wrapped or sharded."""
+    fit_to_trainer(trainer.data_collator, trainer)
+    if as_packing(trainer.data_collator) is None or not (trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled):
+        return plain(trainer, *args, **kwargs)
+    from transformers import TrainerCallback
+
+    class FitAgain(TrainerCallback):  # type: ignore[misc]
+        """These engines move and cast the model only as they wrap it."""
+
+        def on_train_begin(self, *args: object, **kwargs: object) -> None:
+            fit_to_trainer(trainer.data_collator, trainer)
+
+    trainer.add_callback(FitAgain)
+    try:
+        return plain(trainer, *args, **kwargs)
+    finally:
+        trainer.remove_callback(FitAgain)
+
+
+def fit_to_trainer(collator: object, trainer: Any, dataset: object = None) -> None:
     """Try the trainer's model, and give the collator the form that is exact on it. Other collators are left alone.
 
     If the run is known to pack and cannot be exact, this raises a `ValueError`. Otherwise the first packed row does.
     """
-    options: Any
-    if isinstance(collator, Collator):
-        options, predicts_next = collator._collatekit_steps.options_of(collator), collator.predicts_next
-    elif isinstance(collator, DataCollatorForLanguageModeling):
-        options, predicts_next = settings_of(collator), not collator.mlm
-    else:
+    packing = as_packing(collator)
+    if packing is None:
         return
-    runner, form = runner_for(model), options.attention
-    packs = bool(options.padding_free) or _has_packed_rows(dataset)
-    if runner is None or not (packs or form is not None):
+    held_out = trainer.eval_dataset
+    datasets = [dataset, trainer.train_dataset, *(held_out.values() if isinstance(held_out, dict) else [held_out])]
+    runner, padding_free = runner_for(trainer.model), bool(packing.options.padding_free)
+    packs = padding_free or any(map(_has_packed_rows, datasets))
+    if runner is None or not (packs or packing.options.attention is not None):
         return
-    request, fitted = Request.of(options, predicts_next), None
-    try:
-        with runner.autocast(autocast_dtype(args)):
-            form = fitted = tried_form(runner, request)
-    except CannotRunError as error:
-        if packs:
-            warn_once(collator, f"The trainer's {runner.name} cannot be tried ({error}), so its packing is unchecked.")
-    refusal = facts_of(form).refusal or _reason_against_arguments(args, form, bool(options.padding_free))
-    if refusal is not None and packs:
-        raise ValueError(refusal)
-    if refusal is not None:
-        fitted = Form.of("refused", facts_of(form)._replace(refusal=refusal, requested=request.form))
-    if fitted is not None:
-        assign = setattr if isinstance(collator, Collator) else set_option
-        assign(collator, "attention", fitted)
-        assign(collator, "position_ids_start", request.start or fitted.facts.start or 0)
-    if packs and getattr(args, "neftune_noise_alpha", None):
-        message = (
-            "NEFTune scales its noise by the width of a row, so examples in packed rows get less noise than they "
-            "would alone. Raise neftune_noise_alpha by the square root of how much wider the rows are, or pad instead."
+    with runner.autocast(autocast_dtype(trainer)):
+        form = packing.form_for(
+            trainer.model,
+            with_router_loss=getattr(trainer, "aux_loss_enabled", False),  # trl asks for it in each call.
+            with_neftune=trainer.args.neftune_noise_alpha is not None and trainer.train_dataset is not None,
         )
-        warn_once(collator, message)
+    if form.facts.refusal is None and (refusal := _reason_against_engine(trainer, datasets, form, padding_free)):
+        form = Form("refused", form.facts._replace(refusal=refusal, tried_on=None))
+    if packs and form.facts.refusal is not None and form.try_again is None:
+        raise ValueError(form.facts.refusal)
+    packing.use(form)
 
 
 def _has_packed_rows(dataset: Any) -> bool:
@@ -63,25 +107,44 @@ def _has_packed_rows(dataset: Any) -> bool:
     return "seq_lengths" in names or bool(find_datasets(dataset, PackedDataset))
 
 
-def autocast_dtype(args: Any) -> str | None:
-    if getattr(args, "deepspeed", None):  # It casts the weights instead.
+def autocast_dtype(trainer: Any) -> str | None:
+    """Only accelerate knows it, since it may come from the environment. DeepSpeed casts the weights instead."""
+    if not trainer.accelerator.native_amp:
         return None
-    return "bfloat16" if args.bf16 else "float16" if args.fp16 else None
+    return "float16" if trainer.accelerator.mixed_precision == "fp16" else "bfloat16"
 
 
-def _reason_against_arguments(args: Any, form: str | None, padding_free: bool) -> str | None:
+def _reason_against_engine(trainer: Any, datasets: list[object], form: Form, padding_free: bool) -> str | None:
     """Some engines and options of `Trainer` take a batch apart in a way that packed examples do not survive."""
-    if args.n_gpu > 1 and (padding_free or needs_one_row(form)):
+    args, is_flat = trainer.args, padding_free or needs_one_row(form)
+    if args.n_gpu > 1 and is_flat:
         return (
             f"Trainer splits each batch between {args.n_gpu} GPUs with DataParallel, but a flat batch has one row and "
             "cannot be split. Start the script with torchrun, or set CUDA_VISIBLE_DEVICES to one GPU."
         )
     if getattr(getattr(args, "parallelism_config", None), "cp_size", 1) > 1:
         return f"Context parallelism drops the attention mask, so packed examples would attend to each other. {_PAD}"
-    counts_by_mask = getattr(args, "include_num_input_tokens_seen", None) == "non_padding"
-    if counts_by_mask and form in FORMS and FORMS[form].is_mask:
+    if getattr(args, "include_num_input_tokens_seen", None) == "non_padding" and FORMS[form.name].is_mask:
         return (
             'include_num_input_tokens_seen="non_padding" adds up the attention mask, which gives a wrong number for '
             'the mask of packed rows. Pass include_num_input_tokens_seen="all".'
         )
+    has_switch = form.facts.has_cache and not trainer.accelerator.split_batches  # `use_cache=False` cannot be joined.
+    if (is_flat or has_switch) and _joins_batches(trainer.accelerator, datasets):
+        return (
+            "accelerate joins the batches of streamed data and splits them again, which breaks packed batches. "
+            'Pass accelerator_config={"dispatch_batches": False} to TrainingArguments.'
+        )
     return None
+
+
+def _joins_batches(accelerator: Any, datasets: list[object]) -> bool:
+    import accelerate  # type: ignore[import-untyped]
+    from packaging.version import Version
+    from torch.utils.data import IterableDataset
+
+    if accelerator.num_processes == 1 and Version(accelerate.__version__).release[:2] > (1, 12):
+        return False  # It leaves a single batch as it is.
+    if accelerator.dispatch_batches is None:
+        return any(isinstance(dataset, IterableDataset) for dataset in datasets)
+    return bool(accelerator.dispatch_batches)

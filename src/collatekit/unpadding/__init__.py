@@ -13,6 +13,7 @@ outputs.py   puts the hidden states back into the batch's cells
 from ..backends import imported_backend
 from .handle import ATTRIBUTE, UnpadHandle
 from .patch import find_model
+from .patch import switched_off as switched_off
 
 
 def unpad(model: object, *, share_prefixes: bool = True) -> UnpadHandle:

@@ -19,7 +19,7 @@ from .handle import ATTRIBUTE, UnpadHandle
 from .neftune import NoiseOfBatch, noisy_embeddings
 from .outputs import MissingCache, with_missing_cache
 from .padding_readers import check_padding_is_unread
-from .patch import Module, Patch, find_body
+from .patch import Module, Patch, find_body, is_switched_off
 from .probe import Inputs
 from .trial import Verdict, try_modes
 
@@ -77,6 +77,8 @@ class Dispatcher:
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _call_head(self, patch: Patch, args: Sequence[object], kwargs: Mapping[str, object]) -> Any:
+        if is_switched_off():
+            return patch.plain(*args, **kwargs)
         head_call = _HeadCall(patch.by_name(args, kwargs))
         token = _head_call.set(head_call)
         try:
@@ -94,6 +96,10 @@ class Dispatcher:
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _unpadded_output(self, patch: Patch, arguments: Mapping[str, Any]) -> Any:
         """The output of the body, or `None` if the call has to run as it is."""
+        if is_switched_off():
+            return None
+        if torch.is_tensor(ids := arguments.get("input_ids", ())):
+            arguments = {**arguments, "input_ids": ids.as_subclass(torch.Tensor)}
         head_call = _head_call.get() or _HeadCall(arguments)
         if arguments.get("use_cache") and "use_cache" not in head_call.arguments:
             # Some heads fill in `config.use_cache`. Their caller has not asked for a cache.

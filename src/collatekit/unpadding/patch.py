@@ -1,11 +1,29 @@
 """Finding the body of a model, and replacing the `forward` of one module."""
 
+import contextlib
+import contextvars
 import functools
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 Module = Any
+
+_is_off = contextvars.ContextVar("is_off", default=False)
+
+
+@contextlib.contextmanager
+def switched_off() -> Iterator[None]:
+    """Inside this, and in this thread, an unpadded model runs as if it were not."""
+    token = _is_off.set(True)
+    try:
+        yield
+    finally:
+        _is_off.reset(token)
+
+
+def is_switched_off() -> bool:
+    return _is_off.get()
 
 
 def find_model(wrapper: Module) -> Module:

@@ -7,7 +7,7 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 
-from ...backends import NUMPY, Array, Backend, Stream, Tensor, collator_framework, get_backend
+from ...backends import METHOD_PREFIXES, NUMPY, Array, Backend, Stream, Tensor, collator_framework, get_backend
 from ...errors import plain_number
 from ...pickles import Values
 from ...randomness.draws import Draws, Runs, TokenDraws
@@ -16,7 +16,7 @@ from ...randomness.source import FollowsEpochs, Rng, Seeding, Source
 from ...rehearsal import is_rehearsal
 from ...rows.ragged import Ragged
 from ...tokenizer_protocol import Tokenizer
-from ..calls import METHOD_PREFIXES, AnyFrameworkCollator
+from ..calls import AnyFrameworkCollator
 from ..subclassing.options import settings_of
 from ..subclassing.overrides import accepted, is_stock
 from ..subclassing.side_table import hidden

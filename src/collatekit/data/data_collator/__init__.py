@@ -5,8 +5,10 @@ import sys
 from ..._mirror.calls import DataCollator, DataCollatorMixin, InputDataClass
 from ..._mirror.padding.bare_rows import _numpy_collate_batch, _tf_collate_batch, _torch_collate_batch
 from ..._mirror.padding.routes import pad_without_fast_tokenizer_warning
+from ..._mirror.padding.stored_columns import convert_stored
 from ..._mirror.subclassing.overrides import helper_modules
-from .causal import DataCollatorForCausalLM
+from ...collators.causal import CausalSteps, DataCollatorForCausalLM
+from ...collators.span_corruption import DataCollatorForSpanCorruption
 from .default import (
     DefaultDataCollator,
     default_data_collator,
@@ -21,7 +23,6 @@ from .padding import DataCollatorWithPadding
 from .permutation import DataCollatorForPermutationLanguageModeling
 from .sentence_order import DataCollatorForSOP
 from .seq2seq import DataCollatorForSeq2Seq
-from .span_corruption import DataCollatorForSpanCorruption
 from .token_classification import DataCollatorForTokenClassification
 from .whole_word import DataCollatorForWholeWordMask
 
@@ -52,4 +53,5 @@ __all__ = [
 ]
 
 
+CausalSteps.convert_stored = convert_stored
 helper_modules.append(sys.modules[__name__])

@@ -1,7 +1,7 @@
 import functools
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
-from typing import TYPE_CHECKING, Any, ClassVar, cast
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
@@ -9,15 +9,16 @@ from ..._mirror.calls import Batched, on_device_of_rows
 from ..._mirror.masking.by_settings import Masking, needs_mlm, widen_to_words, words_from_offsets
 from ..._mirror.masking.causal_labels import causal_labels, keep_own_labels
 from ..._mirror.masking.grid import Grid, write_back
-from ..._mirror.masking.packed import PackedBatch, ask_model, comes_packed
+from ..._mirror.masking.packed import PackedBatch, comes_packed, masking_as_packing
 from ..._mirror.masking.reading import WORD_GUIDES, apply_label_filler, padded_batch
 from ..._mirror.masking.seeded import SeededCollator, StreamDraws
 from ..._mirror.padding.routes import pads_on_left
 from ..._mirror.subclassing.options import added, mirrored, settings_of
 from ..._mirror.subclassing.overrides import is_stock_class
 from ...backends import NUMPY, Backend, Tensor, get_backend
+from ...collators.model_option import as_packing, takes_model
 from ...errors import warn
-from ...layout.forms import Attention, checked_form, left_padding_inputs
+from ...layout.forms import Attention, Form, checked_form, left_padding_inputs
 from ...objectives.masking import Rates, corrupt
 from ...objectives.vocabulary import Vocabulary, is_special, required_mask_token, special_runs
 from ...randomness.source import Rng
@@ -54,6 +55,7 @@ def accept_old_order(init: Callable[..., None]) -> Callable[..., None]:
     return __init__
 
 
+@takes_model
 @mirrored
 @dataclass
 class DataCollatorForLanguageModeling(SeededCollator):
@@ -112,10 +114,10 @@ class DataCollatorForLanguageModeling(SeededCollator):
     min_masked: int = added(0)
     padding_free: bool = added(False)
     pad_values: PadValues | None = added(None)
-    attention: Attention | None = added(None)
+    attention: Attention | Form | None = added(None)
     position_ids_start: int = added(0)
     return_seq_idx: bool = added(False)
-    model: object = added(None, use=ask_model)
+    model: object = added(None)
     tf_experimental_compile: bool = False
 
     def __post_init__(self) -> None:
@@ -127,7 +129,7 @@ class DataCollatorForLanguageModeling(SeededCollator):
         by_example = Masking(self).by_example
         form = checked_form(settings_of(self).attention)
         if is_stock_class(type(self)):  # As a form, a name is unequal to the same name with a model's facts.
-            self.attention = cast("Attention | None", form)
+            self.attention = form
         if self.whole_word_mask and not self.mlm:
             raise needs_mlm("whole_word_mask")
         rates = Rates.checked(self.mlm_probability if self.mlm else 0, self.mask_replace_prob, self.random_replace_prob)
@@ -164,10 +166,10 @@ class DataCollatorForLanguageModeling(SeededCollator):
         if "offset_mapping" not in guides:
             table.discard("offset_mapping")
         if settings.padding_free or comes_packed(table, settings):
-            packed = PackedBatch(masking, table, guides)
+            packed = PackedBatch(masking, table, guides, backend)
             if not self.mlm:
-                return packed.finished(packed.grid.ids, causal_labels(self.tokenizer, packed.grid, has_mask), backend)
-            return packed.finished(*masking.mask_for_call(packed.grid, backend, packed.special, override), backend)
+                return packed.finished(packed.grid.ids, causal_labels(self.tokenizer, packed.grid, has_mask))
+            return packed.finished(*masking.mask_for_call(packed.grid, backend, packed.special, override))
 
         batch, grid = padded_batch(masking, table, backend, guides)
         special = batch.pop("special_tokens_mask", None)
@@ -268,3 +270,4 @@ class DataCollatorForLanguageModeling(SeededCollator):
 
 
 DataCollatorForLanguageModeling.__init__ = accept_old_order(DataCollatorForLanguageModeling.__init__)  # type: ignore[method-assign]
+as_packing.register(DataCollatorForLanguageModeling, masking_as_packing)

@@ -68,7 +68,7 @@ class DroppedColumns:
     def find(self, stored: list[Any], passed: list[Any]) -> Iterator[tuple[str, list[int]]]:
         """Each column that matters, and the indices of the rows that lose it."""
         rows = {index: row for index, row in enumerate(stored) if isinstance(row, dict)}
-        removed = {name for row in rows.values() for name in row}.difference(self._feed.kept_columns or ())
+        removed = {name for row in rows.values() for name in row if name not in (self._feed.kept_columns or ())}
         for name in sorted(removed, key=str):
             if name in self._needed or self._tries[name] < _TRIES:
                 indices = [index for index, row in rows.items() if _says_something(name, row)]
