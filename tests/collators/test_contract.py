@@ -1,4 +1,4 @@
-"""What holds for every collator of the core. A new one is tested as soon as it is exported."""
+"""What holds for every collator of the core. A new one is tested once it is exported. Add it to IS_RANDOM."""
 
 import copy
 import dataclasses
@@ -47,8 +47,13 @@ def without_padding(kind, rows, **options):
     return {name: sorted(row[row != FILLER].tolist() for row in batch[name]) for name in names}
 
 
-def draws(kind, rows):
-    return lists(build(kind, seed=1)(rows)) != lists(build(kind, seed=2)(rows))
+# Stated here, since a collator whose draws were constant would say of itself that it has none.
+IS_RANDOM = {
+    **dict.fromkeys(["Collator", "DataCollatorForCausalLM", "DataCollatorForPreference"], False),
+    **dict.fromkeys(["DataCollatorForSequences", "Echo"], False),
+    **dict.fromkeys(["DataCollatorForFillInTheMiddle", "DataCollatorForMaskedDiffusion"], True),
+    **dict.fromkeys(["DataCollatorForSpanCorruption", "DropWords", "TextInfilling", "MixtureOfDenoisers"], True),
+}
 
 
 def test_discovery_finds_every_file():
@@ -171,20 +176,23 @@ def check_seed(kind, rows):
     collator = build(kind)
     first = lists(collator(rows))
     assert first == lists(build(kind)(rows))
+    for rng in ("stream", "example"):
+        one, other = (lists(build(kind, seed=seed, rng=rng)(rows)) for seed in (1, 2))
+        assert (one != other) == IS_RANDOM[kind.__name__]
     collator.set_epoch(1)
-    assert (lists(collator(rows)) != first) == draws(kind, rows)
+    assert (lists(collator(rows)) != first) == IS_RANDOM[kind.__name__]
 
 
 def check_rng(kind, rows):
     stream, example = build(kind), build(kind, rng="example")
     assert lists(example(rows)) == lists(example(rows))
-    assert (lists(stream(rows)) != lists(stream(rows))) == draws(kind, rows)
+    assert (lists(stream(rows)) != lists(stream(rows))) == IS_RANDOM[kind.__name__]
 
 
 def check_id_column(kind, rows):
     collator = build(kind, rng="example", id_column="id")
     first, second = (lists(collator([row | {"id": f"{tag}{n}"} for n, row in enumerate(rows)])) for tag in "ab")
-    assert "id" not in first and (first != second) == draws(kind, rows)
+    assert "id" not in first and (first != second) == IS_RANDOM[kind.__name__]
 
 
 def flat_batch(kind, rows, **options):

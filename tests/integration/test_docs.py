@@ -24,13 +24,16 @@ def with_code():
             yield pytest.param(page, code, id=page.name, marks=[TRAINS] * (".train()" in code))
 
 
-@pytest.mark.parametrize(("page", "code"), with_code())
+@pytest.mark.parametrize(("page", "code"), list(with_code()))
 def test_the_python_on_a_page_runs_without_a_warning_and_prints_what_the_page_shows(page, code, tmp_path):
     shutil.copytree(ROOT / "docs/jobs/data", tmp_path, dirs_exist_ok=True)
     quiet = {"PYTHONWARNINGS": "ignore:'set_vital' is deprecated,ignore:'pin_memory' argument"}  # of torch
     result = run_python(code=code, env=quiet | {"HF_DATASETS_CACHE": str(tmp_path / "cache")}, cwd=tmp_path)
     printed = re.sub(r"^\{'(loss|train_runtime)'.*\n", "", result.stdout, flags=re.MULTILINE)  # by Trainer
-    assert printed == "".join(blocks(page, "output")) and "UserWarning" not in result.stderr
+    assert printed == "".join(blocks(page, "output"))
+    # A subclass of UserWarning, such as PackingWarning, is printed under its own name.
+    categories = set(re.findall(r"\b(\w*Warning): ", result.stderr))
+    assert categories <= {"DeprecationWarning", "FutureWarning"}, result.stderr[-3000:]
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if page.parent.name == "jobs"], ids=lambda page: page.name)
