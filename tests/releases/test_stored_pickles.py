@@ -99,9 +99,7 @@ def modules_named_by(value):
 
 
 def test_new_pickles_name_only_the_loader_and_no_private_attribute():
-    import transformers
-
-    tokenizer, rows = record.tiny_tokenizer(transformers), random_rows(5)
+    tokenizer, rows = record.tiny_tokenizer(collatekit), random_rows(5)
     columns = pyarrow.Table.from_pylist(rows)
     packed = [collatekit.PackedDataset(data, 64) for data in (rows, columns, {"input_ids": columns["input_ids"]})]
     collators = [
@@ -118,7 +116,7 @@ def test_new_pickles_name_only_the_loader_and_no_private_attribute():
         collatekit.Ragged([5], [1]),
         collatekit.audit(rows, collators[0]),
     ]
-    for value in (*collators, *packed, packed[0][0], *others):
+    for value in (tokenizer, *collators, *packed, packed[0][0], *others):
         assert modules_named_by(value) == {"collatekit.pickles"}, type(value)
         state = value.__reduce_ex__(2)[2]
         attributes = {**(state[0] or {}), **state[1]} if type(state) is tuple else state or {}

@@ -6,7 +6,7 @@ These rules are part of the format of `rng="example"`: see docs/mask-format.md.
 import re
 import weakref
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -57,7 +57,7 @@ class Spelling(NamedTuple):
 
 
 # This cache is a table because an attribute on the user's tokenizer would change its pickle.
-_spellings: weakref.WeakKeyDictionary[Any, tuple[tuple[int, int], Spelling]] = weakref.WeakKeyDictionary()
+_spellings: weakref.WeakKeyDictionary[Tokenizer, tuple[tuple[int, int], Spelling]] = weakref.WeakKeyDictionary()
 
 
 def spelling_of(tokenizer: Tokenizer) -> Spelling:

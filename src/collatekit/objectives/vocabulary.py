@@ -4,14 +4,14 @@ import functools
 import operator
 import weakref
 from collections.abc import Sized
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ..backends import Tensor
 from ..randomness.draws import Runs
 from ..tokenizer_protocol import Tokenizer
 
 # This cache is a table because an attribute on the user's tokenizer would change its pickle and its hash in `datasets`.
-_sizes: weakref.WeakKeyDictionary[Any, tuple[int, int]] = weakref.WeakKeyDictionary()
+_sizes: weakref.WeakKeyDictionary[Tokenizer, tuple[int, int]] = weakref.WeakKeyDictionary()
 
 
 class Vocabulary(NamedTuple):

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple, cast
 
+from tokenizers import Encoding
+
 from ..errors import warn
 
 
@@ -45,7 +47,7 @@ class TokenSpan(NamedTuple):
 class Alignment:
     """The lookups of `BatchEncoding`. A negative index counts from the end, and an index out of range gives `None`."""
 
-    _encodings: Sequence[Any] | None
+    _encodings: Sequence[Encoding] | None
 
     def tokens(self, batch_index: int = 0) -> list[str]:
         """Return the tokens of the row `batch_index` as strings."""
@@ -142,7 +144,7 @@ class Alignment:
         """
         return cast(int | None, self._from_text("char_to_word", batch_or_char_index, char_index, sequence_index))
 
-    def _encoding(self, row: int) -> Any:
+    def _encoding(self, row: int) -> Encoding:
         if not self._encodings:
             raise ValueError(
                 "This batch cannot map tokens to words or characters, because it is not the direct output of a fast "
@@ -150,7 +152,7 @@ class Alignment:
             )
         return self._encodings[row]
 
-    def _locate(self, first: int, second: int | None) -> tuple[Any, int]:
+    def _locate(self, first: int, second: int | None) -> tuple[Encoding, int]:
         return (self._encoding(0), first) if second is None else (self._encoding(first), second)
 
     def _from_token(self, lookup: str, first: int, second: int | None) -> Any:
@@ -169,7 +171,7 @@ class Alignment:
         return getattr(encoding, lookup)(index, sequence) if index >= 0 else None
 
 
-def _count(encoding: Any, sequence: int, words: bool) -> int:
+def _count(encoding: Encoding, sequence: int, words: bool) -> int:
     """The words or characters of a text, up to its last token."""
     tokens = zip(encoding.sequence_ids, encoding.word_ids, encoding.offsets, strict=True)
     ends = [word + 1 if words else end for owner, word, (_, end) in tokens if owner == sequence and word is not None]

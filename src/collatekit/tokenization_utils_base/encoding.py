@@ -1,5 +1,6 @@
 """Running texts through a `tokenizers.Tokenizer`, with upstream's rules for padding and truncation."""
 
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from .._mirror.padding.request import NO_LIMIT, PaddingStrategy, pad_request
@@ -15,7 +16,7 @@ ATTRIBUTES = {
 }
 
 
-def as_batch(text: Any, pair: Any, split_into_words: bool) -> tuple[list[Any], bool]:
+def as_batch(text: object, pair: object, split_into_words: bool) -> tuple[Sequence[object], bool]:
     """The inputs for `encode_batch`, and whether the caller gave a batch."""
     text, pair = _as_texts("text", text), None if pair is None else _as_texts("text_pair", pair)
     batched = isinstance(text, list) and not (split_into_words and (not text or isinstance(text[0], str)))
@@ -30,10 +31,10 @@ def as_batch(text: Any, pair: Any, split_into_words: bool) -> tuple[list[Any], b
     return list(zip(text, pair, strict=True)), True
 
 
-def _as_texts(name: str, value: Any) -> Any:
+def _as_texts(name: str, value: object) -> str | list[object]:
     if isinstance(value, str):
         return value
-    if isinstance(value, (bytes, dict)) or not hasattr(value, "__iter__"):
+    if isinstance(value, (bytes, dict)) or not isinstance(value, Iterable):
         raise ValueError(f"{name} is {value!r:.80}. Pass a string or a list of strings.")
     texts = list(value)
     for row, text in enumerate(texts):
@@ -44,8 +45,8 @@ def _as_texts(name: str, value: Any) -> Any:
 
 def configure(
     tokenizer: Any,
-    padding: Any,
-    truncation: Any,
+    padding: object,
+    truncation: object,
     max_length: int | None,
     stride: int,
     multiple: int | None,

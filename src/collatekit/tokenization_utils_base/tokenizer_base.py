@@ -1,5 +1,6 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
+from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, Generic, TypeAlias, TypeVar, cast
 
 from tokenizers import AddedToken
@@ -9,6 +10,7 @@ from .._mirror.padding.request import PaddingStrategy, PadRequest, pad_request
 from .._mirror.padding.request import padding_strategy as as_strategy
 from .._mirror.padding.routes import pad
 from .._mirror.subclassing.overrides import stock
+from ..pickles import PickledAsData, Values
 from ..rows.conventions import PadValues
 from ..rows.table import Features
 from ..tokenizer_protocol import Tokenizer
@@ -51,7 +53,7 @@ class _Role(Generic[Value]):
 
 
 @stock
-class PreTrainedTokenizerBase(ABC):
+class PreTrainedTokenizerBase(PickledAsData, ABC):
     """The abstract base of collatekit's tokenizer. It has what collators need: special tokens and padding.
 
     A subclass writes `convert_tokens_to_ids`, `convert_ids_to_tokens` and `add_tokens`.
@@ -77,9 +79,18 @@ class PreTrainedTokenizerBase(ABC):
     cls_token, cls_token_id = _Role[str](), _Role[int]()
     mask_token, mask_token_id = _Role[str](), _Role[int]()
 
+    _other_settings: Mapping[str, object] = MappingProxyType({})  # We do not use these, but save them again.
+    _collatekit_private = ("_roles", "_other_settings")
+
     def __init__(self) -> None:
         self._roles: dict[str, str | None] = {}
         self.extra_special_tokens: list[str] = []
+
+    def _collatekit_save(self) -> Values:
+        return {"roles": dict(self._roles), "other_settings": dict(self._other_settings)}
+
+    def _collatekit_load(self, values: Values) -> None:
+        self._roles, self._other_settings = values["roles"], values["other_settings"]
 
     def _set_role(self, role: str, token: object) -> None:
         self._roles[role] = None if token is None else _text(role, token)

@@ -2,9 +2,8 @@ import copy
 import json
 import os
 import threading
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-from types import MappingProxyType
 from typing import Any, Self, TypeAlias, cast, overload
 
 from tokenizers import Tokenizer, models
@@ -55,11 +54,9 @@ class PreTrainedTokenizerFast(PreTrainedTokenizerBase):
     """
 
     is_fast = True
-    # Defaults on the class also serve pickles from before an attribute was added.
     clean_up_tokenization_spaces = False
     split_special_tokens = False
     chat_template: str | dict[str, str] | None = None
-    _other_settings: Mapping[str, object] = MappingProxyType({})
 
     def __init__(
         self,

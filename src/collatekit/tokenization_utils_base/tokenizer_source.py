@@ -58,18 +58,17 @@ class TokenizerSource:
     def find_all(self, folder: str, suffix: str, beside: Path) -> list[Path]:
         """The files of a folder that lies beside one that was found."""
         if not (os.path.isdir(self.name) or self._offline):
+            path = self._within(folder)
             try:
-                tree = huggingface_hub.list_repo_tree(
-                    self.name, self._within(folder), revision=self.revision, token=self.token
-                )
-                names = [PurePosixPath(entry.path).name for entry in tree if entry.path.endswith(suffix)]
-            except Exception as error:  # The exception types differ between releases of huggingface_hub.
+                tree = [*huggingface_hub.list_repo_tree(self.name, path, revision=self.revision, token=self.token)]
+            except Exception as error:  # The hub passes on the errors of its HTTP client, which differs by release.
                 # Listings are never cached, so raising would stop a cached tokenizer whenever the hub is busy.
                 if _status(error) != 404:
                     problem = f"Could not list {folder} of {self.name!r} on the hub: {error}"
                     warn(f"{problem}\nOnly its cached files are read.")
             else:
-                return [path for name in names if (path := self.find(f"{folder}/{name}"))]
+                names = [PurePosixPath(entry.path).name for entry in tree if entry.path.endswith(suffix)]
+                return [file for name in names if (file := self.find(f"{folder}/{name}"))]
         return sorted((beside.parent / folder).glob(f"*{suffix}"))
 
     @property

@@ -1,7 +1,7 @@
 """Masking a grid by the settings of a language-modeling collator."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -90,7 +90,9 @@ class Masking(Drawing["DataCollatorForLanguageModeling"]):
         chosen = draws.select(np.asarray(barred) == 0, chance)
         return np.asarray(self.collator._whole_word_mask(words, backend.on_host(chosen)), bool).reshape(-1)
 
-    def mask_with(self, method: Callable[..., Any], backend: Backend, grid: Grid, special: Tensor | None) -> Any:
+    def mask_with(
+        self, method: Callable[..., tuple[Tensor, Tensor]], backend: Backend, grid: Grid, special: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
         """Call a subclass's own `*_mask_tokens` as upstream does."""
         keywords = {"special_tokens_mask": special, "offset_mapping": grid.offset_mapping}
         if backend.name == "tf":
@@ -108,7 +110,7 @@ class Masking(Drawing["DataCollatorForLanguageModeling"]):
             grid = grid._replace(offset_mapping=to_numpy(offsets).reshape(*grid.ids.shape, 2))
         return write_back(backend, inputs, *self.mask(grid, backend, special))
 
-    def mask_padded(self, input_ids: Tensor, attention_mask: Tensor, epoch: Any) -> tuple[Tensor, Tensor]:
+    def mask_padded(self, input_ids: Tensor, attention_mask: Tensor, epoch: int | Tensor) -> tuple[Tensor, Tensor]:
         """The work of `collator.mask`. It stays in the arrays' framework, so that a graph can trace it."""
         backend = backend_of(input_ids)
         if backend is None:
@@ -139,7 +141,7 @@ def words_from_offsets(offsets: Array, special_tokens_mask: Array) -> tuple[Arra
     return np.where(ordinary, starts.cumsum(1), NO_WORD), ~starts
 
 
-def widen_to_words(word_ids: Array, mask: Any) -> Array:
+def widen_to_words(word_ids: Array, mask: Tensor) -> Array:
     """Every token of a word that has a token in `mask`."""
     rows = zip(word_ids, to_numpy(mask).astype(bool), strict=True)
     return np.array([np.isin(words, words[chosen]) & (words != NO_WORD) for words, chosen in rows])

@@ -4,7 +4,7 @@ import contextlib
 import contextvars
 import itertools
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -87,7 +87,7 @@ class Examples:
         flat = values.reshape(self.grid.ids.size, *values.shape[2:])
         return flat if self._real is None else flat.take(self._real, 0)
 
-    def scatter(self, values: Array, background: Any) -> Array:
+    def scatter(self, values: Array, background: int) -> Array:
         """Back into the grid's shape, with `background` for padding."""
         if self._real is None:
             return values.reshape(self.grid.ids.shape)
@@ -108,7 +108,7 @@ class Examples:
         inputs.put(cells, replacements)
         return inputs, labels
 
-    def special(self, given: Any = None, runs: Runs | None = None) -> Array:
+    def special(self, given: Tensor | None = None, runs: Runs | None = None) -> Array:
         """Mark the tokens that are never masked. With `tokens_only`, the ids decide and `given` is ignored."""
         tokenizer = self._tokenizer
         if given is not None and not self.tokens_only:

@@ -19,8 +19,9 @@ from ..dtypes import for_backend
 from ..padding.bare_rows import pad_bare_rows, pad_by_patched_helper, pad_ids
 from ..padding.routes import pad_with, required_layout
 from ..refusals import refuse_packed_rows
+from .by_settings import Masking
 from .grid import Grid
-from .seeded import Drawing
+from .seeded import Drawing, SeededCollator
 
 # Guides are the columns that tell the masking where words are: these, and `offset_mapping`. No model takes them.
 WORD_GUIDES = ("word_ids", "chinese_ref")
@@ -72,9 +73,7 @@ def _checked_grid(ids: Tensor, layout: Layout | None, guides: Mapping[str, Colum
     return Grid(ids if ids.dtype.kind == "i" else to_integers("input_ids", ids), **known)
 
 
-def padded_batch(
-    drawing: Drawing[Any], table: Table, backend: Backend, guides: tuple[str, ...]
-) -> tuple[Batched, Grid]:
+def padded_batch(drawing: Masking, table: Table, backend: Backend, guides: tuple[str, ...]) -> tuple[Batched, Grid]:
     """Pad all columns. The columns named in `guides` go into the grid, and not into the batch."""
     names, taken = take_names(table, drawing.id_column), take_guides(table, guides, not drawing.by_example)
     tokenizer, multiple = drawing.tokenizer, drawing.settings.pad_to_multiple_of
@@ -91,7 +90,7 @@ def padded_batch(
 
 
 def ids_grid(
-    drawing: Drawing[Any],
+    drawing: Drawing[SeededCollator],
     table: Table,
     backend: Backend,
     multiple: int | None,

@@ -68,7 +68,8 @@ class SeededCollator(AnyFrameworkCollator, FollowsEpochs):
 
 
 Override = tuple[Callable[..., Any], Backend]
-_Collator = TypeVar("_Collator", bound=SeededCollator)
+_Collator = TypeVar("_Collator", bound=SeededCollator, covariant=True)
+_Number = TypeVar("_Number", bound=float)
 
 
 class Drawing(Generic[_Collator]):
@@ -140,7 +141,7 @@ class StreamDraws:
     def narrowed(self, like: Array, indices: Array) -> TokenDraws:
         return type(self)(self.stream, (like, indices))
 
-    def _for_every_token(self, draw: Callable[[Tensor, Any], Tensor], like: Tensor, parameter: Any) -> Tensor:
+    def _for_every_token(self, draw: Callable[[Tensor, _Number], Tensor], like: Tensor, parameter: _Number) -> Tensor:
         """The stream has to move as upstream's does, also past the tokens that are not asked for."""
         if self._narrowed_to is None:
             return draw(like, parameter)

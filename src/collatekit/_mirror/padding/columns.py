@@ -1,11 +1,11 @@
 """Pads a whole table into arrays: the ids, the columns that go with them, and whatever else the rows hold."""
 
 from collections.abc import Collection, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from ...backends import NUMPY, Array, Backend, backend_of
+from ...backends import NUMPY, Array, Backend, Tensor, backend_of
 from ...errors import bad_value, how_to_batch, uneven, unknown_filler, warn_once
 from ...layout.media import is_media, pad_later_axis
 from ...layout.padded import ExtraSize, Layout, column_bytes, fits_one_width
@@ -47,7 +47,7 @@ class Padder(NamedTuple):
 
     def pad_table(
         self, table: Mapping[str, Column], token_fillers: Mapping[str, object], read: Mapping[str, Array] | None = None
-    ) -> dict[str, Any]:
+    ) -> dict[str, Tensor]:
         """Pad the columns in `token_fillers` as far as the ids, and the others as their names suggest.
 
         `read` has the values of the ids, if they were read already.
@@ -83,7 +83,7 @@ class Padder(NamedTuple):
                 values = values.astype(np.int64)  # Upstream appends the integer 0.
         return for_backend(name, layout.place(values, filler), self.backend, literal=True)
 
-    def other_column(self, name: str, rows: Column, names: Collection[str] = ()) -> Any:
+    def other_column(self, name: str, rows: Column, names: Collection[str] = ()) -> Tensor | None:
         """Pad or stack a column as its name suggests, or return `None` to leave it out. `names` are all columns."""
         requested = name in self.pad_values
         # With NumPy, upstream makes an object array of a column that is ragged or holds no numbers.
@@ -149,7 +149,7 @@ def follows_ids(name: str, row: object, names: Collection[str]) -> bool:
     return known and depth(row) == (2 if name == "offset_mapping" else 1)
 
 
-def check_ids(name: str, ids: Any) -> Backend | None:
+def check_ids(name: str, ids: object) -> Backend | None:
     """The framework that the ids are stored in, if any."""
     leaf = first_leaf(ids)
     if type(leaf) is int:
@@ -159,7 +159,7 @@ def check_ids(name: str, ids: Any) -> Backend | None:
     return backend_of(leaf)
 
 
-def take_masks_to_stack(table: Table) -> Any:
+def take_masks_to_stack(table: Table) -> Column | None:
     """Remove and return per-row attention masks of two or more axes, which are stacked as they are."""
     masks = table.get("attention_mask")
     may_be_tensors = type(masks) is list and type(masks[0]) is not list
@@ -175,7 +175,7 @@ def pad_to_arrays(
     pad_values: PadValues | None,
     extra: ExtraSize,
     owner: object = None,
-) -> tuple[dict[str, Any], Layout | None]:
+) -> tuple[dict[str, Tensor], Layout | None]:
     """The padded columns and their layout. There is none where NumPy holds rows that stayed ragged."""
     main = tokenizer.model_input_names[0]
     via_lists = check_ids(main, table.require(main)) is not None

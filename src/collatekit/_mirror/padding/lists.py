@@ -13,8 +13,10 @@ from ...tokenizer_protocol import Tokenizer
 from ..subclassing.overrides import accepted, is_stock
 from .request import PaddingStrategy, PadRequest
 
+Example = MutableMapping[str, Any]  # A column may hold anything.
 
-def as_list(name: str, index: int, row: Any) -> list[Any]:
+
+def as_list(name: str, index: int, row: object) -> list[object]:
     if type(row) is list and (not row or type(row[0]) in PYTHON_NUMBERS):
         return row
     if not is_sequence(row):
@@ -22,23 +24,23 @@ def as_list(name: str, index: int, row: Any) -> list[Any]:
     return list(to_python(row))
 
 
-def _as_stored(name: str, index: int, row: Any) -> Any:
+def _as_stored(name: str, index: int, row: object) -> Sequence[object]:
     """As `as_list`, but a tuple of integers stays a tuple, as upstream leaves it if it needs no padding."""
     return row if type(row) is tuple and row and type(row[0]) is int else as_list(name, index, row)
 
 
-def extended(row: list[Any], filler: object, count: int, left: bool) -> list[Any]:
+def extended(row: Sequence[object], filler: object, count: int, left: bool) -> Sequence[object]:
     if type(row) is not list:
         return row if count <= 0 else extended(list(row), filler, count, left)
     return [filler] * count + row if left else row + [filler] * count
 
 
-def pad_example(tokenizer: Tokenizer, example: MutableMapping[str, Any], request: PadRequest) -> None:
+def pad_example(tokenizer: Tokenizer, example: Example, request: PadRequest) -> None:
     """What the stock `_pad` does, in place."""
     main = tokenizer.model_input_names[0]
     length = len(example[main])
     width = request.width(length)
-    padded = {}
+    padded: dict[str, Sequence[object]] = {}
     if "attention_mask" not in example and request.wants_mask(tokenizer):
         padded["attention_mask"] = [1] * length
     if width is not None and width > length:
@@ -52,17 +54,17 @@ def pad_example(tokenizer: Tokenizer, example: MutableMapping[str, Any], request
         example[name] = row
 
 
-def pad_with_override(tokenizer: Tokenizer, example: Any, request: PadRequest) -> Any:
+def pad_with_override(tokenizer: Tokenizer, example: Example, request: PadRequest) -> Example:
     side = accepted(tokenizer._pad, padding_side=request.side)
     if not side and request.side not in (None, tokenizer.padding_side):
         raise ValueError(
             f"{type(tokenizer).__name__}._pad has no padding_side. Set tokenizer.padding_side = {request.side!r}."
         )
-    strategy: Any = request.strategy
+    strategy = request.strategy
     if hasattr(tokenizer, "_get_padding_truncation_strategies"):
         # The override may compare with `is`, so it gets a member of transformers' own enum.
         strategy = type(tokenizer._get_padding_truncation_strategies()[0])(strategy.value)
-    return tokenizer._pad(
+    padded: Example = tokenizer._pad(
         example,
         padding_strategy=strategy,
         max_length=request.max_length,
@@ -70,6 +72,7 @@ def pad_with_override(tokenizer: Tokenizer, example: Any, request: PadRequest) -
         pad_to_multiple_of=request.multiple,
         **side,
     )
+    return padded
 
 
 def pad_rows(tokenizer: Tokenizer, table: Table, request: PadRequest) -> tuple[Table, list[int]]:

@@ -26,7 +26,7 @@ class PaddingStrategy(StringEnum):
         <PaddingStrategy.MAX_LENGTH: 'max_length'>
     """
 
-    __module__ = "collatekit.tokenization_utils_base.enums"  # Stored pickles name this module.
+    __module__ = "collatekit.tokenization_utils_base"  # So that a pickle names no private module.
 
     LONGEST = "longest"
     MAX_LENGTH = "max_length"

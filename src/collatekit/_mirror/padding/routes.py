@@ -19,7 +19,7 @@ from ..refusals import refuse_packed_rows
 from ..subclassing.options import settings_of
 from ..subclassing.overrides import is_stock, replacement
 from .columns import Padder, check_ids, follows_ids, pad_to_arrays, take_masks_to_stack
-from .lists import apply_pad_values, pad_example, pad_rows, pad_with_override
+from .lists import Example, apply_pad_values, pad_example, pad_rows, pad_with_override
 from .request import PadRequest, pad_request
 from .unpadded_columns import to_tensor
 
@@ -165,17 +165,22 @@ def label_filler(collator: PaddingCollator, name: str, usual: int) -> object:
 
 
 def pad(
-    tokenizer: Tokenizer, inputs: Any, request: PadRequest, return_tensors: Any, pad_values: PadValues | None
-) -> Any:
+    tokenizer: Tokenizer,
+    inputs: Features,
+    request: PadRequest,
+    return_tensors: str | None,
+    pad_values: PadValues | None,
+) -> Batched:
     """The work of `tokenizer.pad`, on one example, a mapping of columns or a list of rows."""
     main = tokenizer.model_input_names[0]
     backend = None if return_tensors is None else get_backend(return_tensors)
     if type(inputs) is dict or isinstance(inputs, Mapping):
+        inputs = cast(Example, inputs)
         ids = sized(inputs[main]) if main in inputs else Table(inputs).require(main)
         if ids is None or (is_sequence(ids) and not len(ids)):
             # A slow tokenizer passes this for an empty text, and expects the same mapping back.
             if request.with_mask:
-                inputs["attention_mask"] = []  # type: ignore[index]
+                inputs["attention_mask"] = []
             return inputs
         if is_sequence(ids) and (type(ids[0]) is int or not is_sequence(ids[0])):
             return _pad_one(tokenizer, inputs, request, backend, pad_values)
@@ -208,8 +213,8 @@ def pad_table(
 
 
 def _pad_one(
-    tokenizer: Tokenizer, example: Any, request: PadRequest, backend: Backend | None, pad_values: PadValues | None
-) -> Any:
+    tokenizer: Tokenizer, example: Example, request: PadRequest, backend: Backend | None, pad_values: PadValues | None
+) -> Batched:
     """Pad one example in place. Slow tokenizers come here for every text."""
     main = tokenizer.model_input_names[0]
     ids = example[main]

@@ -18,7 +18,7 @@ _PACKED_FIX = "Name the column in pad_values (one entry for each token) or conca
 _NUMBERS = (int, float, np.bool_, np.signedinteger, np.floating)
 
 
-def stack_natively(name: str, rows: Column, backend: Backend) -> Any:
+def stack_natively(name: str, rows: Column, backend: Backend) -> Tensor | None:
     """Rows that are NumPy's arrays or the backend's tensors, if they keep their dtype. Otherwise `None`."""
     if type(rows) is not list or not rows:
         return None
@@ -34,7 +34,7 @@ def are_numbers(rows: Column) -> bool:
     return type(rows) is list and all(isinstance(row, (int, float, np.number)) for row in rows)
 
 
-def stack_column(name: str, rows: Column, backend: Backend, *, via_lists: bool = False, fix: str = PAD_THEM) -> Any:
+def stack_column(name: str, rows: Column, backend: Backend, *, via_lists: bool = False, fix: str = PAD_THEM) -> Tensor:
     """An array for `backend.from_numpy`, a finished tensor, or a list of the text that the backend cannot hold.
 
     With `via_lists`, arrays get the dtypes that they would after a trip through lists, as in upstream's `pad`.
@@ -76,7 +76,7 @@ def stack_like_torch(rows: Column, backend: Backend) -> Tensor | None:
     return None
 
 
-def _text(rows: list[Any], backend: Backend) -> Any:
+def _text(rows: list[object], backend: Backend) -> Array | list[object]:
     if not backend.holds_text or (backend is not NUMPY and isinstance(first_leaf(rows), dict)):
         return rows
     try:
@@ -103,7 +103,7 @@ def stack_loosely(name: str, rows: Column, *, via_lists: bool = False) -> Array:
             raise error from None
 
 
-def to_tensor(name: str, value: Any, backend: Backend) -> Any:
+def to_tensor(name: str, value: Any, backend: Backend) -> Tensor:
     """Any one value of a `BatchEncoding` in the given framework. `None` and text that it cannot hold are kept."""
     if value is None or backend.owns(value):
         return value
@@ -118,7 +118,7 @@ def to_tensor(name: str, value: Any, backend: Backend) -> Any:
     return backend.from_numpy(result) if isinstance(result, np.ndarray) else result
 
 
-def per_example_columns(columns: Mapping[str, Column], backend: Backend) -> dict[str, Any]:
+def per_example_columns(columns: Mapping[str, Column], backend: Backend) -> dict[str, Tensor]:
     """Stack the columns of a packed batch that have one value for each example."""
     return {
         name: stack_column(name, rows, backend, fix=_PACKED_FIX) for name, rows in columns.items() if not all_none(rows)

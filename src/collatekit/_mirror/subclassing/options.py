@@ -143,7 +143,7 @@ class _SubclassSettings:
         if "seed" in options:  # Upstream's class has no seed, so a `generator` is the subclass's own.
             self.generator = None
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         return getattr(self.__collator, name)
 
 

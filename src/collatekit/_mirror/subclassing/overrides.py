@@ -5,7 +5,7 @@ import inspect
 import sys
 import types
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 _Class = TypeVar("_Class", bound=type)
 _Result = TypeVar("_Result")
@@ -51,7 +51,7 @@ def has_own_call(collator: object) -> bool:
     return any(hasattr(collator, name) and not is_stock(collator, name) for name in names)
 
 
-def accepted(method: Any, **optional: Any) -> dict[str, Any]:
+def accepted(method: Callable[..., object], **optional: _Result) -> dict[str, _Result]:
     """Those keywords that the method takes. Overrides written for older releases lack the newer ones."""
     function = getattr(method, "__func__", method)
     parameters = (_cached_signature if inspect.isfunction(function) else inspect.signature)(function).parameters

@@ -41,7 +41,7 @@ def accept_old_order(init: Callable[..., None]) -> Callable[..., None]:
     """Accept the probability as the third argument, where it was before transformers 4.57."""
 
     @functools.wraps(init)
-    def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
+    def __init__(self: SeededCollator, *args: object, **kwargs: object) -> None:
         if len(args) > 2 and not isinstance(args[2], (bool, np.bool_)):
             if len(args) > 3 or "mlm_probability" in kwargs:
                 raise refuse_more_positionals(args[2])
@@ -230,7 +230,7 @@ class DataCollatorForLanguageModeling(SeededCollator):
             return corrupt(backend.ops, draws, inputs, draws.select(ordinary, rates.select), rates, vocabulary)
 
     @staticmethod
-    def tf_bernoulli(shape: Tensor, probability: float, generator: Any = None) -> Any:
+    def tf_bernoulli(shape: Tensor, probability: float, generator: object = None) -> Tensor:
         """Draw a boolean tensor of `shape` that is true with `probability`, from `generator` or the global one."""
         return get_backend("tf").stream(generator).coins(shape, probability)  # type: ignore[attr-defined]
 
@@ -238,7 +238,9 @@ class DataCollatorForLanguageModeling(SeededCollator):
     _calc_word_ids_and_prob_mask = staticmethod(words_from_offsets)
     _whole_word_mask: ClassVar[Any] = staticmethod(widen_to_words)
 
-    def mask(self, input_ids: Tensor, attention_mask: Tensor = None, epoch: Any = None) -> tuple[Tensor, Tensor]:
+    def mask(
+        self, input_ids: Tensor, attention_mask: Tensor = None, epoch: int | Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
         """Mask padded arrays in their own framework and on their own device. Return the masked ids and their labels.
 
         It needs rng="example", and gives the same masks as calling the collator. It also runs inside `tf.function`,

@@ -1,4 +1,5 @@
 import math
+from collections.abc import Iterable
 from dataclasses import KW_ONLY, dataclass
 from itertools import chain
 from typing import TYPE_CHECKING, Any
@@ -7,7 +8,7 @@ from ..._mirror.calls import AnyFrameworkCollator, Batched
 from ..._mirror.padding.routes import pad_with, padding_settings, required_layout
 from ..._mirror.padding.unpadded_columns import single_values_as_numbers, stack_column
 from ..._mirror.subclassing.options import added, mirrored
-from ...backends import Backend, to_numpy
+from ...backends import Backend, Tensor, to_numpy
 from ...errors import bad_value
 from ...layout.padded import ExtraSize
 from ...rows.conventions import PadValues
@@ -97,9 +98,9 @@ def _check_choices(name: str, rows: Column, choices: int) -> None:
             raise bad_value(name, index, row, problem, "Give every row the same number of choices.")
 
 
-def _listed(row: Any) -> Any:
+def _listed(row: object) -> Iterable[object]:
     return row if isinstance(row, (list, tuple)) else to_numpy(row)
 
 
-def _regrouped(flat: Any, count: int, choices: int) -> Any:
+def _regrouped(flat: Tensor, count: int, choices: int) -> Tensor:
     return flat.reshape(count, choices, math.prod(flat.shape) // (count * choices))

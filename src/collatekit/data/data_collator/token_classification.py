@@ -120,7 +120,7 @@ def _take_word_ids(table: Table, mode: str, needed: bool) -> Ragged | None:
     return None if rows is None else Ragged(*read_integers("word_ids", rows))
 
 
-def _widened(value: Any) -> Any:
+def _widened(value: object) -> object:
     return value.astype(np.int64) if isinstance(value, np.ndarray) and value.dtype.kind in "biu" else value
 
 
