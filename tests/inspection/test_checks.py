@@ -580,3 +580,13 @@ def test_other_inputs_may_mark_the_boundaries():
 
     report = audit([pack_by_hand([row(5, 6, SEP), row(7, SEP)])], collate, tokenizer=T)
     assert report.ok and "leak" in report.unchecked
+
+
+def test_the_name_of_a_models_class_does_not_tell_its_head():
+    class MyLlamaForClassificationPrompts(transformers.LlamaForCausalLM):
+        pass
+
+    model = MyLlamaForClassificationPrompts(build("LlamaForCausalLM", T).config)
+    assert found([{"input_ids": [5, 6, SEP]}, {"input_ids": [5, 6, 7]}], Causal(T), model=model) == {
+        "eos_not_learned": [1]
+    }

@@ -215,3 +215,9 @@ def test_the_table_in_the_docs_is_that_of_the_checks():
     shown = {code: (meaning.replace("`", ""), fix.replace("`", "")) for code, meaning, fix in rows}
     assert shown == {check.code: (check.meaning, check.fix) for check in CHECKS.values()}
     assert {code for check in CHECKS.values() for code in check.unless} <= set(CHECKS)
+
+
+def test_a_fault_in_a_check_is_not_blamed_on_the_model(monkeypatch):
+    monkeypatch.setitem(CHECKS, "bad_id", CHECKS["bad_id"]._replace(find=lambda group: 1 / 0))
+    with pytest.raises(ZeroDivisionError):
+        audit(ROWS[:3], Causal(T))

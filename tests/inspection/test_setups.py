@@ -650,10 +650,7 @@ def test_chats_with_tools_on_stock_templates(template):
     tokenizer = tokenizer_for(template)
     records = [{"messages": PLAIN}, {"messages": REASONED}, {"messages": WITH_CALL, "tools": TOOLS}]
     for turns in ("all", "last"):
-        try:
-            rows = kit.tokenize_chats(records, tokenizer, turns=turns, on_error="skip")
-        except ValueError:
-            rows = []
-        if not rows:
-            pytest.skip("tokenize_chats refuses this template")
-        assert_clean(kit.audit(rows, Causal(tokenizer)))
+        rows = kit.tokenize_chats(records, tokenizer, turns=turns, on_error="skip")
+        assert bool(rows) == (template != "gemma4_v6")  # That template serves none of these conversations.
+        if rows:
+            assert_clean(kit.audit(rows, Causal(tokenizer)))

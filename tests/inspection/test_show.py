@@ -1,4 +1,6 @@
 import io
+import sys
+import types
 
 import pytest
 
@@ -27,9 +29,11 @@ def test_plain_marks_in_a_pipe(tokenizer, framework, capsys):
     ]
 
 
-@pytest.mark.parametrize("stream", [{"isatty": lambda self: True}, {"__module__": "ipykernel.iostream"}])
+@pytest.mark.parametrize("stream", [{"isatty": lambda self: True}, {"is_a_notebook": True}])
 def test_colour_in_a_terminal_or_notebook(tokenizer, monkeypatch, stream):
     kind = type("Stream", (io.StringIO,), stream)
+    if "is_a_notebook" in stream:
+        monkeypatch.setitem(sys.modules, "ipykernel.iostream", types.SimpleNamespace(OutStream=kind))
     monkeypatch.delenv("NO_COLOR", raising=False)
     assert "\x1b[1;33m[MASK] -> w6\x1b[0m" in shown(MASKED, tokenizer, kind())[0]
     monkeypatch.setenv("NO_COLOR", "1")

@@ -10,24 +10,24 @@ from ..backends import preserving_generators
 from ..errors import check_count
 from ..rehearsal import rehearsal
 from ..rows.progress import with_progress
-from .block import Block
+from ..trainer.copied_loader import LoaderCopy
+from ..trainer.copied_state import deep_copy
+from .batch_group import BatchGroup
 from .checks import CHECKS, Check
-from .checks.base import Detail
 from .checks.loading import DroppedColumns, collate_what_works
-from .collated import Collated
-from .copies import deep_copy
-from .feed import Feed
+from .checks.registry import Detail
+from .collated_batch import CollatedBatch
+from .failures import CannotCheck, Crash
 from .figures import Figures
+from .model_questions import ModelQuestions
 from .objective import Objective, objective_of
-from .probes import CannotCheck, Probes
+from .printing import decoded
 from .report import Findings, Report
-from .subject import Subject
-from .text import decoded
-from .trainer import TrainerCopy
+from .training_setup import TrainingSetup
 
-# A block has enough rows to make the calls cheap, and few enough cells to stay in the cache.
-_BLOCK_ROWS, _BLOCK_CELLS = 512, 2**17
-_FIRST_BLOCK_CELLS = 2**19  # The first block tells what kind of data it is, so it is larger.
+# A group has enough rows to make the calls cheap, and few enough cells to stay in the cache.
+_GROUP_ROWS, _GROUP_CELLS = 512, 2**17
+_FIRST_GROUP_CELLS = 2**19  # The first group tells what kind of data it is, so it is larger.
 _SHOWN_TOKENS = 24
 _MADE_WHILE_TRAINING = (
     "The trainer makes its batches while it trains, as GRPO does. To see one, call show in its compute_loss."
@@ -72,23 +72,25 @@ def audit(
     batch_size = None if batch_size is None else check_count("batch_size", batch_size)
     with rehearsal(), preserving_generators(), warnings.catch_warnings(action="ignore"):
         if collator is None and hasattr(dataset, "data_collator"):
+            from ..trainer.copied_trainer import TrainerCopy
+
             trainer = TrainerCopy(dataset)
             tokenizers = [tokenizer, *_tokenizers_of(dataset.data_collator), trainer.processor]
-            subject = Subject(tokenizers, trainer.model, trainer)
-            feeds = list(trainer.feeds(subject.tokenizer, batch_size, in_order=limit is not None))
+            setup = TrainingSetup(tokenizers, trainer.model, trainer)
+            loaders = list(trainer.loaders(setup.tokenizer, batch_size, in_order=limit is not None))
         elif callable(collator):
             model = getattr(collator, "model", None) if model is None else model
-            subject = Subject([tokenizer, *_tokenizers_of(collator)], model)
-            shared = (subject.tokenizer, model)
-            feeds = [Feed(dataset, deep_copy(collator, shared), batch_size or 8, shared)]
+            setup = TrainingSetup([tokenizer, *_tokenizers_of(collator)], model)
+            shared = (setup.tokenizer, model)
+            loaders = [LoaderCopy(dataset, deep_copy(collator, shared), batch_size or 8, shared)]
         else:
             raise ValueError(f"The collator is {collator!r:.60}. Call audit(dataset, collator), or audit(trainer).")
-        training, *evaluations = audits = [_DatasetAudit(subject, feed) for feed in feeds]
+        training, *evaluations = audits = [_DatasetAudit(setup, loader) for loader in loaders]
         for one in audits:
             one.run(limit)
         if not training.figures.row_count:
             raise ValueError("The dataset has no rows, so there is nothing to audit. Check its filters.")
-        evaluated = {str(one.feed.evaluation_name): one.findings for one in evaluations}
+        evaluated = {str(one.loader.evaluation_name): one.findings for one in evaluations}
         return Report(training.findings, evaluated, training.figures, ignored)
 
 
@@ -97,42 +99,41 @@ def _tokenizers_of(collator: object) -> list[object]:
 
 
 class _DatasetAudit:
-    """Collates one dataset, and runs the checks on one block of batches at a time."""
+    """Collates one dataset, and runs the checks on one group of batches at a time."""
 
-    def __init__(self, subject: Subject, feed: Feed) -> None:
-        self._subject, self.feed = subject, feed
-        self._probes, self._dropped = Probes(subject, feed), DroppedColumns(feed)
+    def __init__(self, setup: TrainingSetup, loader: LoaderCopy) -> None:
+        self._setup, self.loader = setup, loader
+        self._questions, self._dropped = ModelQuestions(setup, loader), DroppedColumns(loader)
         self._objective: Objective | None = None
-        self.findings, self.figures = Findings(), Figures(subject, feed)
+        self.findings, self.figures = Findings(), Figures(setup, loader)
 
     def run(self, limit: int | None) -> None:
-        feed, waiting, rows, cells = self.feed, list[Collated](), 0, 0
-        total = feed.count(limit) if feed.batch_sampler is None or hasattr(feed.batch_sampler, "batch_size") else None
-        for numbers, stored in with_progress(feed.batches(limit), "Auditing", total and -(-total // feed.batch_size)):
+        loader, waiting, rows, cells = self.loader, list[CollatedBatch](), 0, 0
+        for numbers, stored in with_progress(loader.batches(limit), "Auditing", loader.count_batches(limit)):
             self.figures.row_count += len(stored)
             if (collated := self._collate(numbers, stored)) is not None:
                 waiting.append(collated)
                 rows, cells = rows + len(stored), cells + collated.size
-            if rows >= _BLOCK_ROWS or cells >= (_BLOCK_CELLS if self._objective else _FIRST_BLOCK_CELLS):
+            if rows >= _GROUP_ROWS or cells >= (_GROUP_CELLS if self._objective else _FIRST_GROUP_CELLS):
                 self._check(waiting)
                 waiting, rows, cells = [], 0, 0
         if waiting:
             self._check(waiting)
 
-    def _collate(self, numbers: Sequence[int], stored: list[Any]) -> Collated | None:
-        feed, findings = self.feed, self.findings
-        if feed.table_format is not None and self._subject.trainer is not None:
-            advice = f"A DataLoader cannot read the format {feed.table_format!r}. Call dataset.with_format(None)."
+    def _collate(self, numbers: Sequence[int], stored: list[Any]) -> CollatedBatch | None:
+        loader, findings = self.loader, self.findings
+        if loader.table_format is not None and self._setup.trainer is not None:
+            advice = f"A DataLoader cannot read the format {loader.table_format!r}. Call dataset.with_format(None)."
             findings.add("refused", numbers, advice)
-        rows = feed.as_passed(stored)
+        rows = loader.as_passed(stored)
         for name, indices in self._dropped.find(stored, rows) if rows is not stored else ():
             findings.add("dropped_column", [numbers[index] for index in indices], f"Trainer removes {name!r}")
         try:
-            batch, errors = collate_what_works(feed, rows)
-        except Exception as error:  # There is no memory for the batch, which is not the fault of its rows.
+            batch, errors = collate_what_works(loader, rows)
+        except Crash as error:  # There is no memory for the batch, which is not the fault of its rows.
             findings.add_crash("refused", error)
             return None
-        if isinstance(batch, list) and self._subject.trainer is not None and self._subject.trainer.prepares_batches:
+        if isinstance(batch, list) and self._setup.trainer is not None and self._setup.trainer.prepares_batches:
             findings.unchecked |= dict.fromkeys(CHECKS, _MADE_WHILE_TRAINING)
             return None
         for index, message in errors.items():
@@ -140,49 +141,49 @@ class _DatasetAudit:
         if errors:
             rest = [index for index in range(len(rows)) if index not in errors]
             numbers, stored, rows = ([values[index] for index in rest] for values in (numbers, stored, rows))
-        return Collated(numbers, stored, rows, batch, self._subject.tokenizer) if rows else None
+        return CollatedBatch(numbers, stored, rows, batch, self._setup.tokenizer) if rows else None
 
-    def _check(self, batches: list[Collated]) -> None:
-        self._objective = self._objective or objective_of(self._subject, self.feed.collator, batches)
-        block = Block(batches, self._objective, self._probes)
-        if not block.parts and block.objective != "seq2seq":
-            reason = f"The batch has no token ids. Its keys are {list(block.keys)}. Name the ids 'input_ids'."
+    def _check(self, batches: list[CollatedBatch]) -> None:
+        self._objective = self._objective or objective_of(self._setup, self.loader.collator, batches)
+        group = BatchGroup(batches, self._objective, self._questions)
+        if not group.parts and group.objective != "seq2seq":
+            reason = f"The batch has no token ids. Its keys are {list(group.keys)}. Name the ids 'input_ids'."
             self.findings.unchecked.setdefault("bad_id", reason)
-        found = {check.code: self._find(check, block) for check in CHECKS.values()}
+        found = {check.code: self._find(check, group) for check in CHECKS.values()}
         for code, details in found.items():
             for other in CHECKS[code].unless if details else ():
                 earlier = self.findings.rows.get(other, ())
-                explained = [at for at in details if at in found[other] or block.numbers[at] in earlier]
+                explained = [at for at in details if at in found[other] or group.numbers[at] in earlier]
                 details = {place: details[place] for place in details.keys() - explained}
             if details:
-                first = min(details, key=block.numbers.__getitem__)
-                text = ". ".join(filter(None, [details[first].rstrip("."), _both_ends(block, first)]))
-                self.findings.add(code, block.numbers[list(details)].tolist(), text)
-        self.figures.add(block)
+                first = min(details, key=group.numbers.__getitem__)
+                text = ". ".join(filter(None, [details[first].rstrip("."), _both_ends(group, first)]))
+                self.findings.add(code, group.numbers[list(details)].tolist(), text)
+        self.figures.add(group)
 
-    def _find(self, check: Check, block: Block) -> dict[int, str]:
+    def _find(self, check: Check, group: BatchGroup) -> dict[int, str]:
         """The places of the rows that have this fault, each with what the check says about it."""
         details: dict[int, str] = {}
-        applies = block.objective in check.objectives and (self.feed.is_training or not check.training_only)
+        applies = group.objective in check.objectives and (self.loader.is_training or not check.training_only)
         if check.find is None or not applies or check.code in self.findings.crashed:
             return details
         try:
-            for found in check.find(block):
+            for found in check.find(group):
                 places, text = found if isinstance(found, Detail) else (found, "")
                 for place in np.asarray(places).tolist():
                     details.setdefault(place, text)
         except CannotCheck as reason:
             self.findings.unchecked.setdefault(check.code, str(reason))
-        except Exception as error:  # It may come from the user's model or tokenizer. The other checks go on.
+        except Crash as error:  # The other checks go on.
             self.findings.add_crash(check.code, error)
         return details
 
 
-def _both_ends(block: Block, place: int) -> str:
+def _both_ends(group: BatchGroup, place: int) -> str:
     """The start and the end of a row, as the model gets it."""
-    column, owners = (block.ids, block.owners) if block.parts else (block.decoder_targets, block.own_labels.owners)
+    column, owners = (group.ids, group.owners) if group.parts else (group.decoder_targets, group.own_labels.owners)
     ids = column.values[column.spread(owners == place)]
-    if not block.parts and block.objective != "seq2seq":
+    if not group.parts and group.objective != "seq2seq":
         return ""
     ends = [ids] if len(ids) <= _SHOWN_TOKENS else [ids[: _SHOWN_TOKENS // 2], ids[-_SHOWN_TOKENS // 2 :]]
-    return f"{len(ids):,} tokens: {' ... '.join(decoded(block.subject.tokenizer, part) for part in ends)}"
+    return f"{len(ids):,} tokens: {' ... '.join(decoded(group.setup.tokenizer, part) for part in ends)}"

@@ -9,9 +9,9 @@ import numpy as np
 from ..packing.plan import rows_needed
 from ..pickles import PickledAsData, Values
 from .checks import CHECKS
+from .failures import Crash
 from .figures import Figures
-from .probes import described
-from .text import counted, visible
+from .printing import counted, visible
 
 _PERCENTILES = (0, 50, 90, 99, 100)
 _BARS = 40
@@ -36,10 +36,10 @@ class Findings:
         first = min(numbers), example
         self.examples[code] = min(self.examples.get(code, first), first, key=lambda one: one[0])
 
-    def add_crash(self, code: str, error: Exception) -> None:
+    def add_crash(self, code: str, error: Crash) -> None:
         self.crashed.add(code)
         self.unchecked[code] = (
-            f"The check crashed with {described(error)}. Audit again where the model can run and there is enough "
+            f"The check crashed with {error}. Audit again where the model can run and there is enough "
             "memory, or accept this with ignore=."
         )
 

@@ -11,8 +11,9 @@ import numpy as np
 from ..backends import Array
 from ..rows.conventions import IGNORED_LABEL
 from ..tokenizer_protocol import Tokenizer
-from .examples import LabelKind, Shown, examples_to_show, label_kind
-from .text import counted, decoded, visible
+from ..trainer.copied_state import is_instance
+from .printing import counted, decoded, visible
+from .shown_examples import LabelKind, Shown, examples_to_show, label_kind
 
 _CONTEXT, _SCORED, _MASKED, _REPLACED, _PADDING = range(5)
 _NAMES = {_MASKED: "masked", _REPLACED: "replaced", _SCORED: "scored", _PADDING: "padding"}
@@ -55,7 +56,7 @@ def show(
     """
     file = sys.stdout if file is None else file
     if color is None:
-        in_notebook = type(file).__module__.startswith(("ipykernel", "google.colab"))
+        in_notebook = is_instance(file, "ipykernel.iostream", "OutStream")
         color = (in_notebook or file.isatty()) and not os.environ.get("NO_COLOR")
     examples = examples_to_show(batch, tokenizer)
     kind = label_kind(

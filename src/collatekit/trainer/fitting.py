@@ -139,7 +139,7 @@ def _reason_against_engine(trainer: Any, datasets: list[object], form: Form, pad
 
 
 def _joins_batches(accelerator: Any, datasets: list[object]) -> bool:
-    import accelerate  # type: ignore[import-untyped]
+    import accelerate
     from packaging.version import Version
     from torch.utils.data import IterableDataset
 

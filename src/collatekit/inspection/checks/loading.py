@@ -8,10 +8,10 @@ from ...backends import preserving_generators, to_numpy
 from ...rehearsal import rehearsal
 from ...rows.conventions import LOSS_MASKS
 from ...rows.values import is_sequence, to_python
-from ..copies import fresh
-from ..feed import Feed
-from ..probes import is_out_of_memory
-from .base import check
+from ...trainer.copied_loader import LoaderCopy
+from ...trainer.copied_state import fresh
+from ..failures import crash_if_out_of_memory
+from .registry import check
 
 _TRIES = 3
 _COMPARED = ("input_ids", "labels", "position_ids")
@@ -23,15 +23,14 @@ check(
 )
 
 
-def collate_what_works(feed: Feed, rows: list[Any]) -> tuple[Any, dict[int, str]]:
+def collate_what_works(loader: LoaderCopy, rows: list[Any]) -> tuple[Any, dict[int, str]]:
     """The batch of the rows that the collator takes, and the error of each other row by its index."""
 
     def attempt(indices: Sequence[int]) -> Any:
         try:
-            return feed.collate([rows[index] for index in indices])
+            return loader.collate([rows[index] for index in indices])
         except Exception as error:  # A collator may raise anything.
-            if is_out_of_memory(error):
-                raise
+            crash_if_out_of_memory(error)
             return error.with_traceback(None)
 
     if not isinstance(batch := attempt(range(len(rows))), Exception):
@@ -60,15 +59,15 @@ check(
 class DroppedColumns:
     """Tries whether a removed column matters, on the first few batches in which it says anything."""
 
-    def __init__(self, feed: Feed) -> None:
-        self._feed = feed
+    def __init__(self, loader: LoaderCopy) -> None:
+        self._loader = loader
         self._tries: collections.Counter[str] = collections.Counter()
         self._needed: set[str] = set()
 
     def find(self, stored: list[Any], passed: list[Any]) -> Iterator[tuple[str, list[int]]]:
         """Each column that matters, and the indices of the rows that lose it."""
         rows = {index: row for index, row in enumerate(stored) if isinstance(row, dict)}
-        removed = {name for row in rows.values() for name in row if name not in (self._feed.kept_columns or ())}
+        removed = {name for row in rows.values() for name in row if name not in (self._loader.kept_columns or ())}
         for name in sorted(removed, key=str):
             if name in self._needed or self._tries[name] < _TRIES:
                 indices = [index for index, row in rows.items() if _says_something(name, row)]
@@ -84,7 +83,7 @@ class DroppedColumns:
         for given in (passed, with_it):
             with rehearsal(), preserving_generators():  # Both batches get the same draws.
                 try:
-                    batch = self._feed.spare_collator()(fresh(given))
+                    batch = self._loader.spare_collator()(fresh(given))
                 except Exception:  # The collator refuses the column, or its absence. That is another finding.
                     return False
             results.append([to_python(batch.get(key)) for key in _COMPARED])

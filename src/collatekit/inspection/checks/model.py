@@ -12,24 +12,24 @@ from ...models.config import text_config, uses_flash_attention
 from ...models.trial import reaches
 from ...rows.conventions import IGNORED_LABEL
 from ...rows.values import first_leaf, is_sequence
-from ..block import Block, among
-from ..examples import padding_id
+from ..batch_group import BatchGroup
+from ..by_example import among
+from ..dataset_rows import columns_of, example_lengths, is_packed
+from ..failures import CannotCheck
 from ..objective import predicts_next
-from ..probes import CannotCheck
-from ..ranges import out_of_range
-from ..stored import columns_of, example_lengths, is_packed
-from .base import Detail, Found, check
+from ..shown_examples import padding_id
 from .padding import joined_rows
+from .registry import Detail, Found, check
 
 _KEYS_WITHOUT_BOUNDARIES = {"input_ids", "attention_mask", "labels", "token_type_ids", "seq_lengths"}
-_POOLING_HEADS = ("SequenceClassification", "MultipleChoice")
+_POOLING_HEADS = ("sequence", "choice")
 _MOST_FAILED_STEPS = 64
 
 
-def rows_with_several_examples(block: Block) -> Array:
+def rows_with_several_examples(group: BatchGroup) -> Array:
     """The places of the rows whose examples stand beside others in a row of the batch."""
-    flat = [part.places for part in block.parts if len(part.text.found.counts) == 1 < len(part.places)]
-    return np.unique(np.concatenate([block.owners[block.shares_its_row], joined_rows(block), *flat])).astype(np.int64)
+    flat = [part.places for part in group.parts if len(part.text.found.counts) == 1 < len(part.places)]
+    return np.unique(np.concatenate([group.owners[group.shares_its_row], joined_rows(group), *flat])).astype(np.int64)
 
 
 @check(
@@ -37,9 +37,9 @@ def rows_with_several_examples(block: Block) -> Array:
     "These rows are packed, but the model gives one output for a whole row of the batch.",
     "Pad instead: leave out padding_free and the packing. collatekit.unpad(model) saves the work on the padding.",
 )
-def packed_classification(block: Block) -> Found:
-    if block.subject.has_head(*_POOLING_HEADS):
-        yield rows_with_several_examples(block)
+def packed_classification(group: BatchGroup) -> Found:
+    if group.setup.head in _POOLING_HEADS:
+        yield rows_with_several_examples(group)
 
 
 @check(
@@ -47,37 +47,35 @@ def packed_classification(block: Block) -> Found:
     "The examples in these rows attend to other examples.",
     "Use a collator of collatekit with model=model, which finds what keeps the examples apart. Or pad instead.",
 )
-def leak(block: Block) -> Found:
-    places, subject = rows_with_several_examples(block), block.subject
-    if not len(places) or subject.has_head(*_POOLING_HEADS):
+def leak(group: BatchGroup) -> Found:
+    places, setup = rows_with_several_examples(group), group.setup
+    if not len(places) or setup.head in _POOLING_HEADS:
         return
-    if subject.is_encoder_decoder:
+    if setup.is_encoder_decoder:
         yield Detail(places, "The decoder attends to the whole row of the encoder")
-    elif _KEYS_WITHOUT_BOUNDARIES.issuperset(block.keys) and not block.shares_its_row.any() and subject.runner is None:
+    elif _KEYS_WITHOUT_BOUNDARIES.issuperset(group.keys) and not group.shares_its_row.any() and setup.runner is None:
         yield Detail(places, "Nothing in the batch marks where an example begins")
-    elif (
-        uses_flash_attention(subject.config) and "cu_seq_lens_q" not in block.keys and len(block.parts[0].text.ids) > 1
-    ):
+    elif uses_flash_attention(setup.config) and "cu_seq_lens_q" not in group.keys and len(group.parts[0].text.ids) > 1:
         yield Detail(places, "FlashAttention finds positions that restart only in a batch of one row")
     else:
-        safe = np.setdiff1d(places, out_of_range(block))
-        if len(safe) and block.probes.once("leak", lambda: _leaks(block, safe)):
+        safe = np.setdiff1d(places, group.out_of_range)
+        if len(safe) and group.questions.once("leak", lambda: _leaks(group, safe)):
             yield places
 
 
-def _leaks(block: Block, places: Array) -> bool:
+def _leaks(group: BatchGroup, places: Array) -> bool:
     """Whether other tokens in the first example of each row change the outputs of the examples after it."""
-    probes = block.probes
-    with probes.running() as runner:
+    questions = group.questions
+    with questions.running() as runner:
         # Some leaks show only in a batch of several rows.
-        count = min(max(len(one.rows) for one in block.batches), 2 if block.stored_examples else 4)
-        small = probes.small_batch([block.passed[place] for place in np.resize(places, count)], always_shorten=True)
+        count = min(max(len(one.rows) for one in group.batches), 2 if group.stored_examples else 4)
+        small = questions.small_batch([group.passed[place] for place in np.resize(places, count)], always_shorten=True)
         if small is None:
             raise CannotCheck("The rows are too long to run, and cannot be shortened. Audit a few short rows.")
         rows, batch = small
-        inputs = probes.model_inputs(batch)
+        inputs = questions.model_inputs(batch)
         ids = inputs["input_ids"] = to_numpy(inputs["input_ids"])
-        is_first, is_later = _first_and_later_examples(block, rows, batch)
+        is_first, is_later = _first_and_later_examples(group, rows, batch)
         if is_first.shape != ids.shape or not is_later.any():
             raise CannotCheck("No short batch with two examples in a row could be made. Audit a few short rows.")
         outputs = runner.outputs(inputs)
@@ -85,13 +83,13 @@ def _leaks(block: Block, places: Array) -> bool:
             raise ValueError(f"The model gives outputs of the shape {outputs.shape} for ids of the shape {ids.shape}.")
         if not np.isfinite(outputs[is_later]).all():
             raise ValueError("The model's outputs are not finite.")
-        changed = is_first & ~among(ids, block.subject.placeholder_ids)
-        return reaches(runner, probes.tokens, inputs, outputs, changed, is_later)
+        changed = is_first & ~among(ids, group.setup.placeholder_ids)
+        return reaches(runner, questions.tokens, inputs, outputs, changed, is_later)
 
 
-def _first_and_later_examples(block: Block, rows: list[Any], batch: Mapping[str, Any]) -> tuple[Array, Array]:
+def _first_and_later_examples(group: BatchGroup, rows: list[Any], batch: Mapping[str, Any]) -> tuple[Array, Array]:
     """For each cell, whether it is in the first example of its row, and whether it is in a later one."""
-    found = unpack_batch({**batch, "seq_lengths": None}, padding_id(block.subject.tokenizer, batch))
+    found = unpack_batch({**batch, "seq_lengths": None}, padding_id(group.setup.tokenizer, batch))
     shape, cells = np.shape(batch["input_ids"]), found.cells()
     if max(found.counts) > 1:
         row_numbers = found.row_numbers()
@@ -113,9 +111,9 @@ def _first_and_later_examples(block: Block, rows: list[Any], batch: Mapping[str,
     "callbacks=[collatekit.EpochCallback()].",
     unless=["leak", "packed_classification"],
 )
-def unsuitable_packing(block: Block) -> Found:
-    if block.feed.packing_problem is not None:
-        yield Detail(rows_with_several_examples(block), block.feed.packing_problem)
+def unsuitable_packing(group: BatchGroup) -> Found:
+    if group.loader.packing_problem is not None:
+        yield Detail(rows_with_several_examples(group), group.loader.packing_problem)
 
 
 @check(
@@ -126,41 +124,41 @@ def unsuitable_packing(block: Block) -> Found:
     "DataCollatorForSeq2Seq for an encoder-decoder. A mask of your own for a causal model must hide later tokens.",
     objectives=["causal", "masked", "seq2seq"],
 )
-def wrong_objective(block: Block) -> Found:
-    subject = block.subject
-    if block.objective == "seq2seq":
-        if predicts_next(block.feed.collator) and subject.is_encoder_decoder:
-            yield Detail(block.places, "The encoder sees the tokens that the decoder has to predict")
+def wrong_objective(group: BatchGroup) -> Found:
+    setup = group.setup
+    if group.objective == "seq2seq":
+        if predicts_next(group.loader.collator) and setup.is_encoder_decoder:
+            yield Detail(group.places, "The encoder sees the tokens that the decoder has to predict")
         return
     # With these inputs, a model attends in both directions only within its prompt, or as its mask says.
-    is_prefix_model = "token_type_ids" in block.keys and text_config(subject.config) is not subject.config
-    has_own_loss = subject.trainer is not None and subject.trainer.has_own_loss
-    if is_prefix_model or "perm_mask" in block.keys or (has_own_loss and block.objective == "masked"):
+    is_prefix_model = "token_type_ids" in group.keys and text_config(setup.config) is not setup.config
+    has_own_loss = setup.trainer is not None and setup.trainer.has_own_loss
+    if is_prefix_model or "perm_mask" in group.keys or (has_own_loss and group.objective == "masked"):
         return
-    if block.probes.is_causal() != (block.objective == "causal"):
+    if group.questions.is_causal() != (group.objective == "causal"):
         sees = (
-            "cannot see the tokens after a mask" if block.objective == "masked" else "sees the tokens that it predicts"
+            "cannot see the tokens after a mask" if group.objective == "masked" else "sees the tokens that it predicts"
         )
-        yield Detail(block.places, f"{block.probes.runner.name} {sees}")
+        yield Detail(group.places, f"{group.questions.runner.name} {sees}")
         return
-    has_own_mask = block.objective == "causal" and block.batches[0].has_square_mask
-    if has_own_mask and block.probes.once("sees its targets", lambda: _sees_its_targets(block)):
-        yield Detail(block.places, "The batch's attention mask lets a token see the token that it predicts")
+    has_own_mask = group.objective == "causal" and group.batches[0].has_square_mask
+    if has_own_mask and group.questions.once("sees its targets", lambda: _sees_its_targets(group)):
+        yield Detail(group.places, "The batch's attention mask lets a token see the token that it predicts")
 
 
-def _sees_its_targets(block: Block) -> bool:
+def _sees_its_targets(group: BatchGroup) -> bool:
     """Whether the last target of a batch affects the outputs that predict it."""
-    probes = block.probes
-    small = probes.small_batch(probes.usual_step(block).rows, always_shorten=True)
+    questions = group.questions
+    small = questions.small_batch(group.usual_step().rows, always_shorten=True)
     if small is None:
         return False
-    with probes.running() as runner:
-        inputs = probes.model_inputs(small[1])
+    with questions.running() as runner:
+        inputs = questions.model_inputs(small[1])
         ids = inputs["input_ids"] = to_numpy(inputs["input_ids"])
         targets = np.flatnonzero(to_numpy(small[1]["labels"]).ravel() != IGNORED_LABEL)[-1:]
         cells = np.arange(ids.size).reshape(ids.shape)
         is_target, is_before = np.isin(cells, targets), np.isin(cells, targets - 1)
-        return reaches(runner, probes.tokens, inputs, runner.outputs(inputs), is_target, is_before)
+        return reaches(runner, questions.tokens, inputs, runner.outputs(inputs), is_target, is_before)
 
 
 @check(
@@ -178,31 +176,31 @@ def _sees_its_targets(block: Block) -> bool:
         "missing_media",
     ],
 )
-def failed_step(block: Block) -> Found:
-    probes = block.probes
-    if not block.feed.is_training and block.objective == "none":  # Without labels, evaluation computes no loss.
+def failed_step(group: BatchGroup) -> Found:
+    questions = group.questions
+    if not group.loader.is_training and group.objective == "none":  # Without labels, evaluation computes no loss.
         return
-    if block.subject.trainer is None and not any(probes.runner.takes(name, by_name=True) for name in _inputs(block)):
+    if group.setup.trainer is None and not any(questions.runner.takes(name, by_name=True) for name in _inputs(group)):
         raise CannotCheck(
             "The model does not take these batches as they are. Call audit(trainer), which runs its loss."
         )
-    usual = probes.usual_step(block)
+    usual = group.usual_step()
     if usual.error is not None:
-        yield Detail(block.places, usual.error)
+        yield Detail(group.places, usual.error)
         return
-    # A model fails on what is too long, too large or too small, so each block's new extremes are tried.
-    passed: dict[object, float] = probes.once("extremes that passed", dict)
-    errors: dict[int, str | None] = probes.once("errors of steps", dict)
-    unsafe = set(out_of_range(block).tolist())
-    for measure, values in _measures(block):
+    # A model fails on what is too long, too large or too small, so each group's new extremes are tried.
+    passed: dict[object, float] = questions.once("extremes that passed", dict)
+    errors: dict[int, str | None] = questions.once("errors of steps", dict)
+    unsafe = set(group.out_of_range.tolist())
+    for measure, values in _measures(group):
         for place in sorted(values.keys() - unsafe, key=values.__getitem__, reverse=True):
             if values[place] <= passed.get(measure, -np.inf):
                 break
-            number = int(block.numbers[place])
+            number = int(group.numbers[place])
             if number not in errors:
                 if sum(map(bool, errors.values())) >= _MOST_FAILED_STEPS:
                     return
-                attempt = probes.attempt([block.passed[place], *usual.rows[1:]])
+                attempt = questions.attempt([group.passed[place], *usual.rows[1:]])
                 errors[number] = attempt and attempt.error
             if (error := errors[number]) is None:
                 passed[measure] = values[place]
@@ -210,28 +208,28 @@ def failed_step(block: Block) -> Found:
             yield Detail([place], error)
 
 
-def _inputs(block: Block) -> list[str]:
-    return [str(name) for name in block.keys if "label" not in str(name) and "mask" not in str(name)]
+def _inputs(group: BatchGroup) -> list[str]:
+    return [str(name) for name in group.keys if "label" not in str(name) and "mask" not in str(name)]
 
 
-def _measures(block: Block) -> Iterator[tuple[object, dict[int, float]]]:
+def _measures(group: BatchGroup) -> Iterator[tuple[object, dict[int, float]]]:
     """Numbers that describe the rows, by their places. Each comes twice, so that its smallest value is tried too."""
     measures: dict[object, dict[int, float]] = collections.defaultdict(dict)
-    measures["tokens"] = dict(enumerate(block.for_rows(block.ids.lengths).tolist()))
+    measures["tokens"] = dict(enumerate(group.for_rows(group.ids.lengths).tolist()))
     measures["targets"] = dict(
-        zip(block.own_labels.owners.tolist(), block.decoder_targets.lengths.tolist(), strict=True)
+        zip(group.own_labels.owners.tolist(), group.decoder_targets.lengths.tolist(), strict=True)
     )
-    placeholders = block.for_rows(block.ids.rows.sum(among(block.ids.values, block.subject.placeholder_ids)))
+    placeholders = group.for_rows(group.ids.rows.sum(among(group.ids.values, group.setup.placeholder_ids)))
     # The ids, their mask and labels for tokens are compared with the model's sizes by other checks.
     known = {
         "input_ids",
         "attention_mask",
         "position_ids",
         "seq_lengths",
-        *(["labels"] * (block.objective != "classes")),
+        *(["labels"] * (group.objective != "classes")),
     }
-    names = [name for name in {*block.keys, "label"} - known if "mask" not in str(name)]
-    for place, row in enumerate(block.rows):
+    names = [name for name in {*group.keys, "label"} - known if "mask" not in str(name)]
+    for place, row in enumerate(group.rows):
         media_size = 0
         for name in names:
             if (values := _numbers(row.get(name))) is not None and values.size:

@@ -4,19 +4,20 @@ import numpy as np
 
 from ...backends import Array
 from ...rows.conventions import IGNORED_LABEL
-from ..block import Block, any_of, runs_at_ends, token_at
-from ..probes import CannotCheck
-from .base import Detail, Found, check
+from ..batch_group import BatchGroup
+from ..by_example import any_of, runs_at_ends, token_at
+from ..failures import CannotCheck
+from .registry import Detail, Found, check
 
 # Where the pad token is also EOS, only a run of it is padding. Blocks of joined documents have runs of empty ones.
 _SHORTEST_RUN, _SHORTEST_RUN_IN_BLOCKS = 3, 8
 
 
-def _is_padding(block: Block, runs: Array) -> Array:
+def _is_padding(group: BatchGroup, runs: Array) -> Array:
     """For runs of the pad token at one end of the examples, which of them are padding."""
-    if not block.subject.pad_is_also_a_token:
+    if not group.setup.pad_is_also_a_token:
         return runs > 0
-    if block.is_cut_into_blocks:
+    if group.is_cut_into_blocks:
         return runs >= _SHORTEST_RUN_IN_BLOCKS
     return runs > 1 if runs.max(initial=0) >= _SHORTEST_RUN else runs < 0
 
@@ -28,26 +29,26 @@ def _is_padding(block: Block, runs: Array) -> Array:
     "wherever there is padding.",
     objectives=["tokens", "masked", "causal", "seq2seq", "pairs"],
 )
-def scored_padding(block: Block) -> Found:
-    subject, pad_id = block.subject, block.subject.token("pad")
-    for part, padded_labels in zip(block.parts, block.label_arrays, strict=True):
+def scored_padding(group: BatchGroup) -> Found:
+    setup, pad_id = group.setup, group.setup.token("pad")
+    for part, padded_labels in zip(group.parts, group.label_arrays, strict=True):
         found = part.text.found
         if padded_labels is not None and found.present is not None:
             is_scored = (padded_labels.ravel() != IGNORED_LABEL) > found.present
             if is_scored.any():
                 yield part.owners[is_scored.reshape(len(found.counts), -1).any(1)[found.row_numbers()]]
-    if pad_id is None or block.objective == "tokens":
+    if pad_id is None or group.objective == "tokens":
         return
-    if block.objective == "seq2seq":
-        labels, owners = block.decoder_targets, block.own_labels.owners
+    if group.objective == "seq2seq":
+        labels, owners = group.decoder_targets, group.own_labels.owners
     else:
-        labels, owners = block.given_labels, block.owners
+        labels, owners = group.given_labels, group.owners
     is_pad = labels.values == pad_id
-    if not subject.pad_is_also_a_token:
+    if not setup.pad_is_also_a_token:
         yield owners[any_of(labels, is_pad)]
     elif is_pad.any():
         for runs in runs_at_ends(labels, is_pad):
-            yield owners[_is_padding(block, runs)]
+            yield owners[_is_padding(group, runs)]
 
 
 @check(
@@ -57,15 +58,15 @@ def scored_padding(block: Block) -> Found:
     "collator pad them.",
     unless=["scored_padding", "wrong_pad_token"],
 )
-def attended_padding(block: Block) -> Found:
-    left, right = block.pad_runs
-    if not all(part.text.hides_padding for part in block.parts):
-        is_open = block.for_examples([not part.text.hides_padding for part in block.parts])
-        left, right = left + is_open * block.left_padding, right + is_open * block.right_padding
-    yield block.owners[_is_padding(block, left)]
+def attended_padding(group: BatchGroup) -> Found:
+    left, right = group.pad_runs
+    if not all(part.text.hides_padding for part in group.parts):
+        is_open = group.for_examples([not part.text.hides_padding for part in group.parts])
+        left, right = left + is_open * group.left_padding, right + is_open * group.right_padding
+    yield group.owners[_is_padding(group, left)]
     # No token of a causal model sees the padding on its right.
-    if (on_the_right := _is_padding(block, right)).any() and not _is_causal(block):
-        yield block.owners[on_the_right]
+    if (on_the_right := _is_padding(group, right)).any() and not _is_causal(group):
+        yield group.owners[on_the_right]
 
 
 @check(
@@ -76,19 +77,19 @@ def attended_padding(block: Block) -> Found:
     "with the pad id.",
     objectives=["causal", "pairs"],
 )
-def hidden_end_token(block: Block) -> Found:
-    if any(part.text.hidden_ends is not None for part in block.parts):
-        hidden = block.tokens((part.text.hidden_ends for part in block.parts), 0)
+def hidden_end_token(group: BatchGroup) -> Found:
+    if any(part.text.hidden_ends is not None for part in group.parts):
+        hidden = group.tokens((part.text.hidden_ends for part in group.parts), 0)
         # An example's last token predicts nothing, so it does not matter what it sees.
-        yield block.owners[hidden.rows.sum(hidden.values) > token_at(hidden, -1)]
+        yield group.owners[hidden.rows.sum(hidden.values) > token_at(hidden, -1)]
 
 
-def _is_causal(block: Block) -> bool:
-    if block.subject.runner is not None and block.objective != "causal":
-        return block.probes.is_causal()
-    if block.objective in ("none", "pairs") or (block.objective == "classes" and block.subject.token("cls") is None):
-        return block.probes.is_causal()  # Such rows go to both kinds of model, so this asks for one.
-    return block.objective == "causal"
+def _is_causal(group: BatchGroup) -> bool:
+    if group.setup.runner is not None and group.objective != "causal":
+        return group.questions.is_causal()
+    if group.objective in ("none", "pairs") or (group.objective == "classes" and group.setup.token("cls") is None):
+        return group.questions.is_causal()  # Such rows go to both kinds of model, so this asks for one.
+    return group.objective == "causal"
 
 
 @check(
@@ -97,16 +98,16 @@ def _is_causal(block: Block) -> bool:
     "Set model.config.pad_token_id = tokenizer.pad_token_id.",
     objectives=["classes", "pairs", "none"],
 )
-def wrong_pad_token(block: Block) -> Found:
-    subject = block.subject
-    if subject.runner is None and block.objective == "pairs" and not block.has_labels.any():
+def wrong_pad_token(group: BatchGroup) -> Found:
+    setup = group.setup
+    if setup.runner is None and group.objective == "pairs" and not group.has_labels.any():
         raise CannotCheck("There is no reward model. Pass model=model to audit, or call audit(trainer).")
-    if not subject.has_head("SequenceClassification") or not (block.right_padding > 0).any():
+    if setup.head != "sequence" or not (group.right_padding > 0).any():
         return
-    pads = np.concatenate([part.text.ids[..., -1].ravel()[part.text.found.row_numbers()] for part in block.parts])
-    is_wrong = (block.right_padding > 0) & (pads != subject.model_pad_id)
-    if is_wrong.any() and block.probes.is_causal():
-        yield Detail(block.owners[is_wrong], f"The model has {subject.model_pad_id}, and the batch {pads[is_wrong][0]}")
+    pads = np.concatenate([part.text.ids[..., -1].ravel()[part.text.found.row_numbers()] for part in group.parts])
+    is_wrong = (group.right_padding > 0) & (pads != setup.model_pad_id)
+    if is_wrong.any() and group.questions.is_causal():
+        yield Detail(group.owners[is_wrong], f"The model has {setup.model_pad_id}, and the batch {pads[is_wrong][0]}")
 
 
 @check(
@@ -115,30 +116,30 @@ def wrong_pad_token(block: Block) -> Found:
     'Set tokenizer.padding_side = "right", or pass model=model to the collator, so that it gives the right positions.',
     unless=["attended_padding", "leak", "bad_id"],
 )
-def wrong_positions(block: Block) -> Found:
-    probes, has_positions = block.probes, "position_ids" in block.keys
-    if not has_positions and block.left_padding.any() and probes.left_padding_matters():
-        yield Detail(block.owners[block.left_padding > 0], "The row is padded on the left, and has no position_ids")
-    is_joined = block.shares_its_row | np.isin(block.owners, joined_rows(block))
-    if not (has_positions or is_joined.any()) or not probes.runner.takes("position_ids", by_name=True):
+def wrong_positions(group: BatchGroup) -> Found:
+    questions, has_positions = group.questions, "position_ids" in group.keys
+    if not has_positions and group.left_padding.any() and questions.left_padding_matters():
+        yield Detail(group.owners[group.left_padding > 0], "The row is padded on the left, and has no position_ids")
+    is_joined = group.shares_its_row | np.isin(group.owners, joined_rows(group))
+    if not (has_positions or is_joined.any()) or not questions.runner.takes("position_ids", by_name=True):
         return
-    own_start = probes.runner.reserved_positions
+    own_start = questions.runner.reserved_positions
     later = own_start + 3  # It stands for all later starts, so that the model runs only a few times.
     if has_positions:
-        starts = token_at(block.column("position_ids", own_start), 0)
-        starts[np.isin(block.owners, joined_rows(block))] = later
+        starts = token_at(group.column("position_ids", own_start), 0)
+        starts[np.isin(group.owners, joined_rows(group))] = later
     else:
         starts = np.where(is_joined, later, own_start)
-    starts = np.where(block.ids.lengths > 0, starts.clip(0, later), own_start)
+    starts = np.where(group.ids.lengths > 0, starts.clip(0, later), own_start)
     for start in np.unique(starts[starts != own_start]).tolist():
-        if probes.start_matters(start):
-            yield Detail(block.owners[starts == start], f"The model's positions start at {own_start}")
+        if questions.start_matters(start):
+            yield Detail(group.owners[starts == start], f"The model's positions start at {own_start}")
 
 
-def joined_rows(block: Block) -> list[int]:
+def joined_rows(group: BatchGroup) -> list[int]:
     """The rows whose stored examples became one example in the batch."""
-    places = [place for place, lengths in block.stored_examples.items() if len(lengths) > 1]
+    places = [place for place, lengths in group.stored_examples.items() if len(lengths) > 1]
     if places:
-        counts, kept = block.for_rows(np.ones(len(block.ids))), block.for_rows(block.ids.lengths)
-        places = [at for at in places if counts[at] == 1 and kept[at] > block.stored_examples[at][0]]
+        counts, kept = group.for_rows(np.ones(len(group.ids))), group.for_rows(group.ids.lengths)
+        places = [at for at in places if counts[at] == 1 and kept[at] > group.stored_examples[at][0]]
     return places

@@ -6,9 +6,9 @@ from typing import NamedTuple
 import numpy as np
 
 from ...backends import Array
-from ..block import Block
-from ..stored import Pair, Row
-from .base import Found, check
+from ..batch_group import BatchGroup
+from ..dataset_rows import Pair, Row
+from .registry import Found, check
 
 
 class Cut(NamedTuple):
@@ -19,15 +19,15 @@ class Cut(NamedTuple):
     has_two_prompts: bool
 
 
-def cuts_of_pairs(block: Block) -> dict[int, Cut]:
+def cuts_of_pairs(group: BatchGroup) -> dict[int, Cut]:
     """For each pair that has fewer tokens in the batch than in the dataset."""
-    cuts, lengths = {}, block.ids.rows.sizes
-    for place, examples in block.sides.items():
-        pair = block.pairs[place]
+    cuts, lengths = {}, group.ids.rows.sizes
+    for place, examples in group.sides.items():
+        pair = group.pairs[place]
         if pair is not None and any(
             lengths[at] < len(pair.prompt) + len(side) for at, side in zip(examples, pair[1:], strict=True)
         ):
-            cuts[place] = _cut(pair, [block.example(block.ids, example) for example in examples])
+            cuts[place] = _cut(pair, [group.example(group.ids, example) for example in examples])
     return cuts
 
 
@@ -62,8 +62,8 @@ def _common_length(first: Array, second: Array) -> int:
     "Raise max_length, filter the rows out, or shorten the prompt itself before you collate.",
     objectives=["pairs"],
 )
-def different_prompts(block: Block) -> Found:
-    yield [place for place, cut in cuts_of_pairs(block).items() if cut.has_two_prompts]
+def different_prompts(group: BatchGroup) -> Found:
+    yield [place for place, cut in cuts_of_pairs(group).items() if cut.has_two_prompts]
 
 
 @check(
@@ -73,17 +73,17 @@ def different_prompts(block: Block) -> Found:
     objectives=["pairs"],
     unless=["dropped_column", "different_prompts"],
 )
-def lost_prompt(block: Block) -> Found:
-    if any("prompt" in text.name for text in block.batches[0].texts):
+def lost_prompt(group: BatchGroup) -> Found:
+    if any("prompt" in text.name for text in group.batches[0].texts):
         return  # The trainer joins the prompt and the answers itself.
-    cuts = cuts_of_pairs(block)
+    cuts = cuts_of_pairs(group)
     yield [place for place, cut in cuts.items() if cut.loses_prompt]
-    for place, examples in block.sides.items():
-        pair = block.pairs[place]
+    for place, examples in group.sides.items():
+        pair = group.pairs[place]
         if pair is not None and not len(pair.prompt) and place not in cuts:
             # The prompt is stored as text. If both sides begin with it, they share a token for each of its words.
-            shared = _common_length(*(block.example(block.ids, example) for example in examples))
-            yield [place] if shared < _words_in_prompt(block.stored[place]) - 1 else []
+            shared = _common_length(*(group.example(group.ids, example) for example in examples))
+            yield [place] if shared < _words_in_prompt(group.stored[place]) - 1 else []
 
 
 def _words_in_prompt(row: Row) -> int:
@@ -100,12 +100,12 @@ def _words_in_prompt(row: Row) -> int:
     objectives=["pairs"],
     unless=["truncated_targets", "no_targets"],
 )
-def equal_answers(block: Block) -> Found:
-    lengths, ids = block.ids.rows.sizes, functools.partial(block.example, block.ids)
+def equal_answers(group: BatchGroup) -> Found:
+    lengths, ids = group.ids.rows.sizes, functools.partial(group.example, group.ids)
     yield [
         place
-        for place, (chosen, rejected) in block.sides.items()
+        for place, (chosen, rejected) in group.sides.items()
         if lengths[chosen] == lengths[rejected] and np.array_equal(ids(chosen), ids(rejected))
     ]
-    others = ((place, pair) for place, pair in enumerate(block.pairs) if pair and place not in block.sides)
+    others = ((place, pair) for place, pair in enumerate(group.pairs) if pair and place not in group.sides)
     yield [place for place, pair in others if np.array_equal(pair.chosen, pair.rejected)]

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import math
 import operator
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -13,16 +13,15 @@ from ..backends import Array, Tensor, to_numpy
 from ..models import runner_for
 from ..models.trial import ordinary_tokens, reaches
 from ..rows.conventions import IGNORED_LABEL
-from .copies import fresh
-from .feed import Feed
-from .ranges import out_of_range
-from .stored import columns_of, length_of, shortened
-from .subject import Subject
+from ..trainer.copied_loader import LoaderCopy
+from ..trainer.copied_state import fresh
+from .dataset_rows import columns_of, length_of, shortened
+from .failures import CannotCheck, Crash, crash_if_out_of_memory, described, running_users_code
+from .training_setup import TrainingSetup
 
 if TYPE_CHECKING:
     from ..models.runner import ModelRunner
     from ..models.steps import Step
-    from .block import Block
 
 _Answer = TypeVar("_Answer")
 _PROBE = 8  # tokens
@@ -30,19 +29,6 @@ _PROBE = 8  # tokens
 _MOST_CELLS, _MOST_LOGITS = 2048, 2**25
 _MOST_CELLS_WITH_MEDIA = 4096
 _SHORT_WIDTH = 64
-_TRIES = 8  # small batches that have to fail before all rows are blamed
-
-
-class CannotCheck(Exception):
-    """A check lacks something that it needs. The message says what, and what would let it run."""
-
-
-class Crash(Exception):
-    """An error that a probe raised earlier. The message has its type and its text."""
-
-
-def described(error: Exception) -> str:
-    return str(error) if isinstance(error, Crash) else f"{type(error).__name__}: {error!s:.300}".rstrip(":. ")
 
 
 class Attempt(NamedTuple):
@@ -52,24 +38,36 @@ class Attempt(NamedTuple):
     batch: Mapping[str, Any]
     step: "Step | None"
     error: str | None  # what the model or the loss raised, or that the loss is not finite
+    error_type: type[Exception] = Exception
+    missing_key: object = None  # of a `KeyError`
+
+    def loss_shift(self) -> int:
+        """How far each label stands behind the logits that the loss compares it with. It is 1 if that is not known."""
+        trained, labels = self.step and self.step.trained_ids, to_numpy(self.batch["labels"])
+        if trained is None or trained.shape != labels.shape:
+            return 1
+        is_trained, width = trained != IGNORED_LABEL, labels.shape[-1]
+        matches = {
+            n: (is_trained[..., : width - n] & (trained[..., : width - n] == labels[..., n:])).sum() for n in (1, 0, 2)
+        }
+        best = max(matches, key=matches.__getitem__)
+        return best if matches[best] > 0.8 * is_trained.sum() else 1
 
 
-class Probes:
-    def __init__(self, subject: Subject, feed: Feed) -> None:
-        self.subject, self.feed = subject, feed
+class ModelQuestions:
+    def __init__(self, setup: TrainingSetup, loader: LoaderCopy) -> None:
+        self.setup, self.loader = setup, loader
         self._answers: dict[object, Any] = {}
         self._failures: dict[object, tuple[type[Exception], str]] = {}
 
     def once(self, question: object, answer: Callable[[], _Answer]) -> _Answer:
         """The first answer serves for the whole dataset. So does an error."""
-        # Only the text of an error is kept, because its traceback would keep a whole block in memory.
+        # Only the text of an error is kept, because its traceback would keep a whole group in memory.
         if question not in self._answers and question not in self._failures:
             try:
                 self._answers[question] = answer()
-            except CannotCheck as reason:
-                self._failures[question] = CannotCheck, str(reason)
-            except Exception as error:  # A model may raise anything.
-                self._failures[question] = Crash, described(error)
+            except (CannotCheck, Crash) as error:
+                self._failures[question] = type(error), str(error)
         if question in self._failures:
             kind, text = self._failures[question]
             raise kind(text)
@@ -78,11 +76,11 @@ class Probes:
 
     @property
     def runner(self) -> "ModelRunner":
-        runner = self.subject.runner
-        if runner is None and self.subject.model is not None:
+        runner = self.setup.runner
+        if runner is None and self.setup.model is not None:
             raise CannotCheck("The audit can only run torch models. Try the model on one batch yourself.")
         if runner is None:
-            was_given = hasattr(getattr(self.feed.collator, "attention", None), "facts")
+            was_given = hasattr(getattr(self.loader.collator, "attention", None), "facts")
             reason = "The collator does not keep the model that it was given" if was_given else "There is no model"
             raise CannotCheck(f"{reason}. Pass model=model to audit, or call audit(trainer).")
         if runner.is_sharded:
@@ -91,19 +89,20 @@ class Probes:
 
     @contextlib.contextmanager
     def running(self) -> Iterator["ModelRunner"]:
-        runner, trainer = self.runner, self.subject.trainer
-        with runner.borrowed(), runner.autocast(None if trainer is None else trainer.autocast_dtype):
+        runner, trainer = self.runner, self.setup.trainer
+        dtype = None if trainer is None else trainer.autocast_dtype
+        with runner.borrowed(), runner.autocast(dtype), running_users_code():
             yield runner
 
     # Questions about the model alone.
 
     @functools.cached_property
     def tokens(self) -> Array:
-        return ordinary_tokens(self.runner, self.subject.tokenizer)
+        return ordinary_tokens(self.runner, self.setup.tokenizer)
 
     def _plain_inputs(self) -> dict[str, Array]:
         ids = self.tokens[None, :_PROBE]
-        return {"input_ids": ids} | ({"decoder_input_ids": ids[:, :2]} if self.subject.is_encoder_decoder else {})
+        return {"input_ids": ids} | ({"decoder_input_ids": ids[:, :2]} if self.setup.is_encoder_decoder else {})
 
     def require_a_model_that_runs(self) -> None:
         """Raise the model's own error if it fails on plain input too, as on `meta`. Then the data is not the cause."""
@@ -120,24 +119,24 @@ class Probes:
             with self.running() as runner:
                 model = getattr(runner.model, "get_base_model", lambda: runner.model)()
                 # A classifier has no output for each token, but its body has.
-                pools = self.subject.has_head("Classification", "MultipleChoice", "QuestionAnswering")
+                pools = self.setup.classifies or self.setup.head in ("choice", "answer")
                 body = (runner_for(getattr(model, "base_model", None)) if pools else None) or runner
                 inputs, is_later = self._plain_inputs(), np.arange(_PROBE)[None] >= _PROBE // 2
                 outputs = body.outputs(inputs)
-                if outputs.shape[:2] != (1, _PROBE) and not (self.subject.generates and outputs.ndim == 3):
+                if outputs.shape[:2] != (1, _PROBE) and not (self.setup.generates and outputs.ndim == 3):
                     raise CannotCheck("The model gives no output for each token. Try it on a padded batch yourself.")
                 virtual = outputs.shape[1] - _PROBE  # Prompt tuning puts tokens before the input.
                 if virtual:
-                    return self.subject.generates
+                    return self.setup.generates
                 return not reaches(body, self.tokens, inputs, outputs, is_later, ~is_later)
 
-        return not self.subject.is_encoder_decoder and self.once("causal", answer)
+        return not self.setup.is_encoder_decoder and self.once("causal", answer)
 
     def left_padding_matters(self) -> bool:
         """Whether masked padding on the left changes an example's outputs, when there are no position ids."""
 
         def change(inputs: dict[str, Array]) -> dict[str, Array]:
-            pad_id = self.subject.token("pad") or 0
+            pad_id = self.setup.token("pad") or 0
             ids = np.pad(inputs["input_ids"], ((0, 0), (_PROBE, 0)), constant_values=pad_id)
             return {"input_ids": ids, "attention_mask": (np.arange(2 * _PROBE)[None] >= _PROBE).astype(np.int64)}
 
@@ -162,18 +161,18 @@ class Probes:
     def loss(self, batch: Mapping[str, Any]) -> Tensor | None:
         from ..models.steps import model_loss
 
-        trainer = self.subject.trainer
-        return model_loss(self.runner, batch) if trainer is None else trainer.loss(batch, self.feed.is_training)
+        trainer = self.setup.trainer
+        return model_loss(self.runner, batch) if trainer is None else trainer.loss(batch, self.loader.is_training)
 
     def small_batch(self, rows: list[Any], always_shorten: bool = False) -> tuple[list[Any], Mapping[str, Any]] | None:
         """The rows and their batch, shortened if it is too large to run. `None` if they cannot be made small enough."""
-        logits = self.subject.label_limit if self.subject.has_head("LM", "Generation") else 1
+        logits = self.setup.label_limit if self.setup.head in ("causal", "masked", "seq2seq") else 1
         most_cells = min(_MOST_CELLS, max(_MOST_LOGITS / logits, 2 * _SHORT_WIDTH))
         # A row with an image cannot be shortened, so in the end a larger batch will do.
         plans = [(False, most_cells), (True, most_cells)][:: -1 if always_shorten else 1]
         for shorten, limit in [*plans, (True, _MOST_CELLS_WITH_MEDIA)]:
-            collator: Any = self.feed.spare_collator()
-            if shorten and collator is not self.feed.collator and getattr(collator, "padding", None) == "max_length":
+            collator: Any = self.loader.spare_collator()
+            if shorten and collator is not self.loader.collator and getattr(collator, "padding", None) == "max_length":
                 collator.max_length = min(collator.max_length or _SHORT_WIDTH, _SHORT_WIDTH)
             with contextlib.suppress(Exception):  # The collator may refuse these rows together, or shortened.
                 given = list(map(shortened, rows)) if shorten else rows
@@ -193,7 +192,7 @@ class Probes:
             return None
         given, batch = small
         ids = to_numpy(batch.get("input_ids", 0))
-        if np.setdiff1d(ids[ids >= self.subject.id_limit], self.subject.placeholder_ids).size:
+        if np.setdiff1d(ids[ids >= self.setup.id_limit], self.setup.placeholder_ids).size:
             return None  # Random masking has drawn a token that the model lacks, which `bad_id` reports.
         batch = {**batch, **{name: change(batch[name]) for name, change in (changes or {}).items()}}
         with self.running() as runner:
@@ -202,54 +201,37 @@ class Probes:
             try:
                 step = run_step(runner, self.loss, _for_torch(batch), trace_targets)
             except Exception as error:  # A model or a loss may raise anything.
-                if is_out_of_memory(error):
-                    raise
-                return Attempt(rows, batch, None, described(error))
+                crash_if_out_of_memory(error)
+                key = error.args[0] if isinstance(error, KeyError) and error.args else None
+                return Attempt(rows, batch, None, described(error), type(error), key)
         # Random masking and shortening can leave a batch without targets, and its loss is then NaN.
         is_whole = all(map(operator.is_, given, rows))
         has_targets = is_whole and bool((to_numpy(batch.get("labels", 0)) != IGNORED_LABEL).any())
         is_bad = step.loss is not None and not math.isfinite(step.loss) and has_targets
         return Attempt(rows, batch, step, f"The loss is {step.loss}." if is_bad else None)
 
-    def usual_step(self, block: "Block") -> Attempt:
-        """A step on ordinary rows of the first block. It has an error only if other rows fail too."""
+    def first_step_that_works(self, candidates: Iterable[list[Any]], trace_targets: bool) -> Attempt:
+        """A step on one of these lists of rows. It has an error only if all of them fail."""
+        name, trainer, failed = self.runner.name, self.setup.trainer, None
+        for rows in candidates:
+            attempt = self.attempt(rows, trace_targets=trace_targets)
+            if attempt is not None and attempt.error is None:
+                return attempt
+            failed = failed or attempt
+        if failed is None:
+            raise CannotCheck(f"No row is short and valid enough to try on {name}. Audit a few short rows.")
+        self.require_a_model_that_runs()
+        if trainer is not None and trainer.may_need_training(failed.error_type):
+            raise CannotCheck(f"The trainer's loss does not run outside training ({failed.error}). Train one step.")
+        return failed
 
-        def answer() -> Attempt:
-            runner, size = self.runner, min(len(block.batches[0].rows), 2)
-            is_safe = ~np.isin(block.places, out_of_range(block))  # On a GPU, a bad id ends the process.
-            by_length = [at for at in block.for_rows(block.ids.lengths).argsort(kind="stable") if is_safe[at]]
-            first_batch = [at for at in block.batch_places[0] if is_safe[at]]
-            failed = None
-            groups = [by_length[start : start + size] for start in range(0, _TRIES * size, size)]
-            for places in filter(None, [*groups, first_batch]):
-                attempt = self.attempt([block.passed[at] for at in places], trace_targets=block.objective == "causal")
-                if attempt is not None and attempt.error is None:
-                    return attempt
-                failed = failed or attempt
-            if failed is None:
-                raise CannotCheck(f"No row is short and valid enough to try on {runner.name}. Audit a few short rows.")
-            self.require_a_model_that_runs()
-            if self.subject.trainer is not None and self.subject.trainer.may_need_training(str(failed.error)):
-                raise CannotCheck(f"The trainer's loss does not run outside training ({failed.error}). Train one step.")
-            return failed
+    def gives_a_loss(self, batch: Mapping[str, Any]) -> bool:
+        """Whether the model by itself gives a loss for this batch. If it raises, that is another fault."""
+        from ..models.steps import model_loss, run_step
 
-        return self.once("usual step", answer)
-
-    def loss_shift(self, block: "Block") -> int:
-        """How far each label stands behind the logits that the loss compares it with. It is 1 if that is not known."""
-        try:
-            attempt = self.usual_step(block)
-        except Exception:  # The check of the step reports this.
-            return 1
-        trained, labels = attempt.step and attempt.step.trained_ids, to_numpy(attempt.batch["labels"])
-        if trained is None or trained.shape != labels.shape:
-            return 1
-        is_trained, width = trained != IGNORED_LABEL, labels.shape[-1]
-        matches = {
-            n: (is_trained[..., : width - n] & (trained[..., : width - n] == labels[..., n:])).sum() for n in (1, 0, 2)
-        }
-        best = max(matches, key=matches.__getitem__)
-        return best if matches[best] > 0.8 * is_trained.sum() else 1
+        with contextlib.suppress(Crash), self.running() as runner:
+            return run_step(runner, functools.partial(model_loss, runner), _for_torch(batch), False).loss is not None
+        return True
 
     def model_inputs(self, batch: Mapping[str, Any]) -> dict[str, Any]:
         """What the model gets for this batch in training, without the labels. Call it inside `running`."""
@@ -262,10 +244,9 @@ class Probes:
             if name == "use_cache" or ((name in batch or hasattr(value, "shape")) and not _is_for_the_loss(name))
         }
         # With gradient checkpointing, a model in training mode makes no cache.
-        checkpoints = self.subject.setting("gradient_checkpointing") or getattr(
-            self.runner.model, "is_gradient_checkpointing", False
-        )
-        return kept | ({"use_cache": False} if checkpoints and self.feed.is_training else {})
+        trainer, model = self.setup.trainer, self.runner.model
+        checkpoints = (trainer and trainer.checkpoints) or getattr(model, "is_gradient_checkpointing", False)
+        return kept | ({"use_cache": False} if checkpoints and self.loader.is_training else {})
 
 
 def _is_for_the_loss(name: str) -> bool:
@@ -276,8 +257,3 @@ def _for_torch(batch: Mapping[str, Any]) -> dict[str, Any]:
     """Tensors of other frameworks as arrays, which the runner converts."""
     is_foreign = {name: hasattr(value, "shape") and not hasattr(value, "detach") for name, value in batch.items()}
     return {name: np.array(to_numpy(value)) if is_foreign[name] else value for name, value in batch.items()}
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    text = str(error).lower()
-    return isinstance(error, MemoryError) or "out of memory" in text or "can't allocate memory" in text

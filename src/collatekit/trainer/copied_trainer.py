@@ -2,23 +2,41 @@
 
 import contextlib
 import copy
-import inspect
-import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
+
+import torch
+import transformers
+from accelerate.data_loader import SeedableRandomSampler
+from packaging.version import Version
 
 from ..backends import Tensor
 from ..models import runner_for
 from ..rows.conventions import IGNORED_LABEL
-from ..trainer.callback import collator_slot
-from ..trainer.fitting import autocast_dtype, fit_to_trainer, patch_trainer
-from .copies import copied_state, deep_copy, package_of, with_own_state
-from .feed import Feed, format_of
+from .callback import collator_slot
+from .copied_loader import LoaderCopy, format_of
+from .copied_state import copied_state, deep_copy, package_of, with_own_state
+from .fitting import autocast_dtype, fit_to_trainer, patch_trainer
 
 _PLAIN_LOADERS = ("torch", "torchdata", "accelerate")
-_PLAIN_SAMPLERS = ("RandomSampler", "SeedableRandomSampler", "SequentialSampler")
+_PLAIN_SAMPLERS = (torch.utils.data.RandomSampler, SeedableRandomSampler, torch.utils.data.SequentialSampler)
 # The audit runs in one process, so it neither shards its loaders nor waits for other ranks.
 _PASSING_THROUGH = ("prepare", "prepare_data_loader", "gather", "gather_for_metrics", "reduce", "pad_across_processes")
+
+
+class _NoGradientError(Exception):
+    """The user's loss asked for a gradient, and the audit keeps none."""
+
+
+class _GradientWatch(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
+    def __torch_function__(self, function: Any, types: object, args: Any = (), kwargs: Any = None) -> object:
+        tensor = torch.Tensor
+        try:
+            return function(*args, **kwargs or {})
+        except RuntimeError as error:
+            if function in (torch.autograd.grad, tensor.backward, tensor.register_hook, tensor.retain_grad):
+                raise _NoGradientError(error) from error
+            raise
 
 
 class TrainerCopy:
@@ -46,6 +64,10 @@ class TrainerCopy:
 
         self.processor = getattr(trainer, "processing_class", None) or vars(trainer).get("tokenizer")
         self.has_own_loss = self._overrides("compute_loss") or getattr(trainer, "compute_loss_func", None) is not None
+        # Since that release, `train` writes the tokenizer's pad and EOS ids into the model's configs.
+        self.aligns_special_tokens = self.processor is not None and Version(transformers.__version__).release >= (4, 56)
+        self.ignores_completion_mask = getattr(self.args, "completion_only_loss", None) is False  # trl's option
+        self.checkpoints = bool(self.args.gradient_checkpointing)
 
     @property
     def prepares_batches(self) -> bool:
@@ -55,17 +77,17 @@ class TrainerCopy:
     def _overrides(self, method: str) -> bool:
         return package_of(getattr(getattr(self._original, method), "__func__", None)) not in ("transformers", "trl")
 
-    def may_need_training(self, error: str) -> bool:
+    def may_need_training(self, error: type[Exception]) -> bool:
         """Whether a loss may have failed only because no training is under way, with its optimizer and gradients."""
-        is_missing_state = re.search(r"^AttributeError|NoneType|requires?[ _]grad", error) is not None
+        is_missing_state = issubclass(error, (AttributeError, _NoGradientError))
         return self._overrides("training_step") or (self.has_own_loss and is_missing_state)
 
-    @property
-    def aligns_special_tokens(self) -> bool:
-        """Whether `train` will write the tokenizer's pad and EOS ids into the model's configs."""
-        base = [kind for kind in type(self._original).__mro__ if package_of(kind) == "transformers"][-1]
-        called = inspect.unwrap(vars(base)["train"]).__code__.co_names  # Releases before 4.56 do not do it.
-        return self.processor is not None and any("align_special_tokens" in name for name in called)
+    def packing_strategy(self, is_training: bool = True) -> str | None:
+        """How trl packs the rows, or `None` if it does not."""
+        packs = getattr(self.args, "packing", False) and (
+            is_training or getattr(self.args, "eval_packing", None) is not False
+        )
+        return getattr(self.args, "packing_strategy", None) if packs else None
 
     def loss(self, batch: Mapping[str, Any], is_training: bool) -> Tensor:
         """The loss of a training step. The caller has borrowed the model, and this borrows any other, as a teacher."""
@@ -79,7 +101,10 @@ class TrainerCopy:
             inputs, counted = twin._prepare_inputs(dict(batch)), {}
             if hasattr(twin, "get_batch_samples"):
                 counted["num_items_in_batch"] = self._count_targets(inputs)
-            with twin.compute_loss_context_manager():
+            with (
+                twin.compute_loss_context_manager(),
+                _GradientWatch() if self.has_own_loss else contextlib.nullcontext(),
+            ):
                 return twin.compute_loss(self.model, inputs, **counted)
 
     def _count_targets(self, inputs: Mapping[str, Any]) -> object:
@@ -88,23 +113,23 @@ class TrainerCopy:
             return count([inputs], self.args.device)
         return (inputs["labels"] != IGNORED_LABEL).sum() if "labels" in inputs else None
 
-    def feeds(self, tokenizer: object, batch_size: int | None, in_order: bool) -> Iterator[Feed]:
+    def loaders(self, tokenizer: object, batch_size: int | None, in_order: bool) -> Iterator[LoaderCopy]:
         """The training set, and then each evaluation set. With `in_order`, plain shuffling is left out."""
         twin, sets = self._twin, self._original.eval_dataset
-        feed = self._feed(twin.get_train_dataloader, None, tokenizer, batch_size, in_order)
+        copied = self._loader(twin.get_train_dataloader, None, tokenizer, batch_size, in_order)
         if self.args.max_steps > 0:
             batches = self.args.max_steps * self.args.gradient_accumulation_steps * self.args.world_size
-            feed.most_rows = batches * feed.batch_size
-        yield feed
+            copied.most_rows = batches * copied.batch_size
+        yield copied
         if isinstance(sets, dict):
             for name in sets:
-                yield self._feed(lambda name=name: twin.get_eval_dataloader(name), name, tokenizer, None, in_order)
+                yield self._loader(lambda name=name: twin.get_eval_dataloader(name), name, tokenizer, None, in_order)
         elif sets is not None:
-            yield self._feed(twin.get_eval_dataloader, "eval", tokenizer, None, in_order)
+            yield self._loader(twin.get_eval_dataloader, "eval", tokenizer, None, in_order)
 
-    def _feed(
+    def _loader(
         self, make_loader: Callable[..., Any], name: str | None, tokenizer: object, size: int | None, in_order: bool
-    ) -> Feed:
+    ) -> LoaderCopy:
         twin, shared = self._twin, (tokenizer, self.processor, self.model, self._original, self._twin)
         twin.data_collator = deep_copy(self._original.data_collator, shared)
         with self._noting_removed_columns() as originals:
@@ -112,7 +137,7 @@ class TrainerCopy:
         loader = getattr(given, "base_dataloader", given)
         is_plain = package_of(type(given).__iter__) in _PLAIN_LOADERS
         if not is_plain or getattr(loader, "batch_sampler", None) is None:
-            return Feed.of_batches(given, name)
+            return LoaderCopy.of_batches(given, name)
 
         holder, slot = collator_slot(loader)
         collator, dataset, sampler = getattr(holder, slot), loader.dataset, loader.batch_sampler
@@ -121,20 +146,20 @@ class TrainerCopy:
         if id(dataset) in originals and format_of(dataset) != "custom":
             dataset, kept = originals[id(dataset)], set(dataset.column_names)
         usual_size = size or getattr(sampler, "batch_size", None) or self.args.train_batch_size
-        feed = Feed(dataset, deep_copy(collator, shared), usual_size, shared, name, kept)
-        if feed.collator is not collator:
-            feed.packing_problem = self._fit_collator(feed)
-        only_shuffles = type(getattr(sampler, "sampler", None)).__name__ in _PLAIN_SAMPLERS
-        if size is None and feed.count(None) is not None and not (in_order and only_shuffles):
-            feed.batch_sampler = deep_copy(sampler, (*shared, dataset, loader.dataset))
-            if feed.batch_sampler is not sampler and getattr(sampler, "drop_last", False):
-                vars(feed.batch_sampler)["drop_last"] = False  # Other epochs train on those rows.
-        return feed
+        copied = LoaderCopy(dataset, deep_copy(collator, shared), usual_size, shared, name, kept)
+        if copied.collator is not collator:
+            copied.packing_problem = self._fit_collator(copied)
+        only_shuffles = type(getattr(sampler, "sampler", None)) in _PLAIN_SAMPLERS
+        if size is None and copied.count(None) is not None and not (in_order and only_shuffles):
+            copied.batch_sampler = deep_copy(sampler, (*shared, dataset, loader.dataset))
+            if copied.batch_sampler is not sampler and getattr(sampler, "drop_last", False):
+                vars(copied.batch_sampler)["drop_last"] = False  # Other epochs train on those rows.
+        return copied
 
-    def _fit_collator(self, feed: Feed) -> str | None:
-        """Give the feed's collator the form that training will use. Return why its packing cannot be right, if so."""
+    def _fit_collator(self, copied: LoaderCopy) -> str | None:
+        """Give the loader's collator the form that training will use. Return why its packing cannot be right, if so."""
         try:
-            fit_to_trainer(feed.collator, self._twin, feed.dataset)
+            fit_to_trainer(copied.collator, self._twin, copied.dataset)
         except ValueError as error:
             return str(error)
         return None

@@ -10,7 +10,7 @@ from ..layout.unpacking import unpack_batch
 from ..rows.conventions import IGNORED_LABEL, LOSS_MASKS, mask_name
 from ..rows.datasets import read_example
 from ..rows.values import depth, is_sequence
-from .feed import ReadyBatch
+from ..trainer.copied_loader import ReadyBatch
 
 Row = Mapping[str, Any]
 _KEPT_AT_EACH_END = 6  # tokens of a shortened example

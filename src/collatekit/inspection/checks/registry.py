@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, get_args
 
 from ...backends import Array
-from ..block import Block
+from ..batch_group import BatchGroup
 from ..objective import Objective
 
 
@@ -15,9 +15,9 @@ class Detail(NamedTuple):
     text: str
 
 
-# A check yields the places of the faulty rows in its block. It raises `CannotCheck` if it lacks something.
+# A check yields the places of the faulty rows in its group. It raises `CannotCheck` if it lacks something.
 Found = Iterator[Array | Sequence[int] | Detail]
-Find = Callable[[Block], Found]
+Find = Callable[[BatchGroup], Found]
 
 
 class Check(NamedTuple):

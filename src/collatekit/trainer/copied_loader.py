@@ -1,4 +1,4 @@
-"""One dataset on its way to the model: its rows, how they are grouped, and the collator that gets them."""
+"""The audit's copy of a loader: a dataset's rows, how they are grouped, and the collator that gets them."""
 
 import bisect
 import itertools
@@ -8,7 +8,7 @@ from typing import Any
 
 from ..packing.dataset import PackedDataset
 from ..rows.datasets import TableRows
-from .copies import deep_copy, fresh, with_own_state
+from .copied_state import deep_copy, fresh, is_instance, with_own_state
 
 # A `datasets.Dataset` in one of these formats gives tables, and not rows.
 _TABLE_FORMATS = ("arrow", "pandas", "polars")
@@ -22,7 +22,7 @@ class ReadyBatch:
 
 
 @dataclass
-class Feed:
+class LoaderCopy:
     dataset: Any
     collator: Callable[..., Any]  # a copy of the user's
     batch_size: int
@@ -34,7 +34,7 @@ class Feed:
     packing_problem: str | None = None  # why the trainer cannot take this collator's packed batches
 
     def __post_init__(self) -> None:
-        self.table_format = table_format(self.dataset)
+        self.table_format = name if (name := format_of(self.dataset)) in _TABLE_FORMATS else None
         if self.table_format is not None:
             self.dataset = self.dataset.with_format(None)
         self.dataset = TableRows(self.dataset) if TableRows.suits(self.dataset) else self.dataset
@@ -44,16 +44,21 @@ class Feed:
         return self.evaluation_name is None
 
     @classmethod
-    def of_batches(cls, loader: Iterable[object], evaluation_name: str | None) -> "Feed":
+    def of_batches(cls, loader: Iterable[object], evaluation_name: str | None) -> "LoaderCopy":
         """For a loader whose rows cannot be seen. Each batch counts as one row."""
         return cls(map(ReadyBatch, loader), lambda rows: rows[0].batch, 1, (), evaluation_name)
 
     def count(self, limit: int | None) -> int | None:
         """The number of rows that will be audited, or `None` for a stream."""
-        is_stream = any(base.__name__ == "IterableDataset" for base in type(self.dataset).__mro__)
+        is_stream = is_instance(self.dataset, "torch.utils.data", "IterableDataset")
         if is_stream or not isinstance(self.dataset, Sized) or not hasattr(self.dataset, "__getitem__"):
             return None
         return len(self.dataset) if limit is None else min(len(self.dataset), limit)
+
+    def count_batches(self, limit: int | None) -> int | None:
+        has_one_size = self.batch_sampler is None or hasattr(self.batch_sampler, "batch_size")
+        count = self.count(limit)
+        return -(-count // self.batch_size) if count and has_one_size else None
 
     def batches(self, limit: int | None) -> Iterator[tuple[Sequence[int], list[Any]]]:
         """The row numbers and the rows of each batch."""
@@ -106,7 +111,3 @@ def format_of(dataset: object) -> str | None:
     stated = getattr(dataset, "format", None)
     streamed = getattr(getattr(dataset, "_formatting", None), "format_type", None)
     return stated.get("type") if isinstance(stated, dict) else streamed
-
-
-def table_format(dataset: object) -> str | None:
-    return name if (name := format_of(dataset)) in _TABLE_FORMATS else None

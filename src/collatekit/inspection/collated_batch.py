@@ -12,13 +12,13 @@ from ..backends import Array, to_numpy
 from ..layout.unpacking import Unpacked, unpack_batch
 from ..rows.conventions import IGNORED_LABEL, mask_name
 from ..rows.stacking import stack_numbers
-from .examples import padding_id, unpack_labels
+from .shown_examples import padding_id, unpack_labels
 
 TARGET_NAMES = re.compile("label|^(start|end)_positions$|^margin$|^scores?$")
 _OTHERS_KEPT = ("completion_mask", "position_ids", "decoder_input_ids", "token_type_ids")
 
 
-class Text(NamedTuple):
+class IdColumn(NamedTuple):
     """A column of token ids."""
 
     name: str
@@ -28,7 +28,7 @@ class Text(NamedTuple):
     hidden_ends: Array | None  # the cells of end tokens that the mask hides, although they are no padding
 
 
-class Collated:
+class CollatedBatch:
     def __init__(
         self, numbers: Sequence[int], stored: list[Any], rows: list[Any], batch: object, tokenizer: object
     ) -> None:
@@ -40,7 +40,7 @@ class Collated:
         self.arrays = {name: array for name in kept_names if (array := _numbers(name, batch[name])) is not None}
         self.labels = self.arrays.get("shift_labels", self.arrays.get("labels"))
         self.has_square_mask = len(getattr(batch.get("attention_mask"), "shape", ())) > 2
-        self.texts: list[Text] = []
+        self.texts: list[IdColumn] = []
         for name, mask in id_names.items():
             if (ids := _numbers(name, batch[name])) is not None and ids.ndim > 1:
                 # No model reads `seq_lengths`, so it does not say what the model will see.
@@ -50,7 +50,7 @@ class Collated:
                 columns |= {"input_ids": ids, "attention_mask": real}
                 found = unpack_batch(columns, padding_id(tokenizer, columns))
                 hidden = not {mask, "position_ids", "cu_seq_lens_q", "seq_idx", "perm_mask"}.isdisjoint(self.keys)
-                self.texts.append(Text(name, ids, found, hidden, ends))
+                self.texts.append(IdColumn(name, ids, found, hidden, ends))
         # A row with sound or an image takes more memory than its ids.
         media = (math.prod(batch[name].shape) for name in self.keys if _is_media(name, batch[name]))
         self.size = sum(text.ids.size for text in self.texts) + sum(media) // 4

@@ -1,6 +1,6 @@
 """Many batches as flat arrays, so that each check takes a few calls however small the batches are.
 
-A "place" is a row's index in the block. `Block.numbers` has its number in the dataset.
+A "place" is a row's index in the group. `BatchGroup.numbers` has its number in the dataset.
 """
 
 import functools
@@ -14,31 +14,34 @@ from ..chat.turns import Turn
 from ..layout.unpacking import Unpacked
 from ..rows.conventions import IGNORED_LABEL
 from ..rows.ragged import Ragged, Rows
-from .collated import Collated, Text
+from .by_example import among, any_of, any_outside, runs_at_ends
+from .collated_batch import CollatedBatch, IdColumn
+from .dataset_rows import Pair, columns_of, example_lengths, is_packed, length_of, pair_of
+from .failures import CannotCheck, Crash
+from .model_questions import Attempt, ModelQuestions
 from .objective import Objective
-from .probes import Probes
-from .stored import Pair, columns_of, example_lengths, is_packed, length_of, pair_of
 
 _ALIGNED = ("tokens", "masked", "causal", "pairs")
 _SHORTEST_BLOCK = 16  # tokens
+_TRIES = 8  # small batches that have to fail before all rows are blamed
 
 
-class Part(NamedTuple):
+class PlacedIds(NamedTuple):
     """One column of ids in one batch."""
 
-    batch: Collated
-    text: Text
+    batch: CollatedBatch
+    text: IdColumn
     places: Array  # of the batch's rows
     owners: Array  # the place of each example's row
     is_traced: bool  # whether the owners are certain
 
 
-class Block:
+class BatchGroup:
     """The examples of some batches, without padding. Unless it says otherwise, an array has one entry an example."""
 
-    def __init__(self, batches: list[Collated], objective: Objective, probes: Probes) -> None:
-        self.batches, self.objective, self.probes = batches, objective, probes
-        self.subject, self.feed, self.keys = probes.subject, probes.feed, batches[0].keys
+    def __init__(self, batches: list[CollatedBatch], objective: Objective, questions: ModelQuestions) -> None:
+        self.batches, self.objective, self.questions = batches, objective, questions
+        self.setup, self.loader, self.keys = questions.setup, questions.loader, batches[0].keys
         self.numbers = np.array([number for one in batches for number in one.numbers])
         self.passed = [row for one in batches for row in one.rows]  # as the collator got them
         self.rows = list(map(columns_of, self.passed))
@@ -48,7 +51,7 @@ class Block:
         self.batch_places = np.split(self.places, np.cumsum([len(one.rows) for one in batches])[:-1])
 
         self.parts = [
-            Part(one, text, places, *self._trace(text.found, text.ids, places))
+            PlacedIds(one, text, places, *self._trace(text.found, text.ids, places))
             for one, places in zip(batches, self.batch_places, strict=True)
             for text in one.texts
         ]
@@ -149,7 +152,7 @@ class Block:
 
     # Labels that line up with the ids.
 
-    def _labels_of(self, part: Part) -> Array | None:
+    def _labels_of(self, part: PlacedIds) -> Array | None:
         labels, mask = part.batch.labels, part.batch.arrays.get("completion_mask")
         if self.objective == "pairs" and mask is not None and mask.shape == part.text.ids.shape:
             labels = np.where(mask != 0, part.text.ids, IGNORED_LABEL)
@@ -174,7 +177,10 @@ class Block:
         """How many cells the loss shifts the labels. A causal model's own loss shifts them by one."""
         if self.objective != "causal":
             return 1
-        return 0 if "shift_labels" in self.keys else self.probes.loss_shift(self)
+        try:
+            return 0 if "shift_labels" in self.keys else self.usual_step().loss_shift()
+        except (CannotCheck, Crash):  # The check of the step reports this.
+            return 1
 
     @functools.cached_property
     def labels(self) -> Ragged:
@@ -207,7 +213,7 @@ class Block:
     @functools.cached_property
     def is_end(self) -> Array:
         """For each token, whether it ends a text or a turn."""
-        return among(self.ids.values, self.subject.end_ids)
+        return among(self.ids.values, self.setup.end_ids)
 
     @functools.cached_property
     def has_prompt(self) -> Array:
@@ -215,7 +221,7 @@ class Block:
         spared = ~self.scored
         spared[self._examples.firsts()] = False
         if spared.any():
-            spared &= ~self.is_end & ~among(self.ids.values, self.subject.placeholder_ids)
+            spared &= ~self.is_end & ~among(self.ids.values, self.setup.placeholder_ids)
         return any_of(self.ids, spared)
 
     # Labels that stand by themselves: a decoder's, or classes.
@@ -236,12 +242,45 @@ class Block:
         labels = self.own_labels.labels
         return labels.keep(labels.values != IGNORED_LABEL)
 
+    # What the model can be run on.
+
+    @functools.cached_property
+    def out_of_range(self) -> Array:
+        """The places of the rows with a value that the model has no embedding, class or position for."""
+        setup, ids, own = self.setup, self.ids, self.own_labels
+        is_bad = (ids.lengths > setup.position_limit) | any_outside(ids, setup.id_limit, *setup.placeholder_ids)
+        limit = setup.class_limit if self.objective in ("tokens", "classes") else setup.label_limit
+        if self.has_labels.any():
+            is_bad |= any_outside(self.given_labels, limit, IGNORED_LABEL, *setup.placeholder_ids)
+        if "token_type_ids" in self.keys:
+            is_bad |= any_outside(self.column("token_type_ids", 0), setup.limit("type_vocab_size"))
+        if "position_ids" in self.keys:
+            is_bad |= any_outside(self.column("position_ids", 0), setup.limit("max_position_embeddings"))
+        own_is_bad = any_outside(own.labels, limit, IGNORED_LABEL)
+        if self.objective == "seq2seq":
+            own_is_bad |= self.decoder_targets.lengths > setup.limit("max_target_positions", "max_position_embeddings")
+        return np.concatenate([self.owners[is_bad], own.owners[own_is_bad]])
+
+    def usual_step(self) -> Attempt:
+        """A step on ordinary rows of the first group. It has an error only if other rows fail too."""
+
+        def candidates() -> Iterator[list[object]]:
+            size = min(len(self.batches[0].rows), 2)
+            is_safe = ~np.isin(self.places, self.out_of_range)  # On a GPU, a bad id ends the process.
+            by_length = [at for at in self.for_rows(self.ids.lengths).argsort(kind="stable") if is_safe[at]]
+            shortest = [by_length[start : start + size] for start in range(0, _TRIES * size, size)]
+            for places in filter(None, [*shortest, [at for at in self.batch_places[0] if is_safe[at]]]):
+                yield [self.passed[at] for at in places]
+
+        step = functools.partial(self.questions.first_step_that_works, candidates(), self.objective == "causal")
+        return self.questions.once("usual step", step)
+
     # Padding.
 
     @functools.cached_property
     def pad_runs(self) -> tuple[Array, Array]:
         """How many pad tokens stand at the start and at the end of each example, where no mask hides them."""
-        return runs_at_ends(self.ids, self.original_ids.values == self.subject.token("pad"))
+        return runs_at_ends(self.ids, self.original_ids.values == self.setup.token("pad"))
 
     @functools.cached_property
     def left_padding(self) -> Array:
@@ -264,8 +303,8 @@ class Block:
 
     @functools.cached_property
     def is_cut_into_blocks(self) -> bool:
-        """Whether the rows are equal cuts of joined documents, as `run_clm` makes them. The first block decides."""
-        return self.probes.once("blocks", self._looks_like_blocks)
+        """Whether the rows are equal cuts of joined documents, as `run_clm` makes them. The first group decides."""
+        return self.questions.once("blocks", self._looks_like_blocks)
 
     def _looks_like_blocks(self) -> bool:
         lengths = self.ids.lengths
@@ -281,7 +320,7 @@ class Block:
     @functools.cached_property
     def chats(self) -> dict[int, list[Turn]]:
         """The turns of each example that is a conversation with labels."""
-        reader = self.subject.turn_reader
+        reader = self.setup.turn_reader
         if reader is None or self.objective not in ("causal", "pairs"):
             return {}
         examples = np.flatnonzero(self.has_labels).tolist()
@@ -304,35 +343,3 @@ class OwnLabels(NamedTuple):
 
 def _joined(arrays: Iterable[Array]) -> Array:
     return np.concatenate(list(arrays) or [np.zeros(0, np.int64)])
-
-
-def among(values: Array, ids: Sequence[int]) -> Array:
-    """As `np.isin`, which is slower for a few ids."""
-    found = np.zeros(values.shape, bool)
-    for index in ids:
-        found |= values == index
-    return found
-
-
-def any_of(column: Ragged, marks: Array) -> Array:
-    """For each example, whether one of its tokens is marked."""
-    return column.rows.sum(marks) > 0 if marks.any() else np.zeros(len(column), bool)
-
-
-def token_at(column: Ragged, place: int) -> Array:
-    """Each example's token at that place, or -1. A negative place counts from the end."""
-    rows = column.rows
-    present = rows.lengths > place if place >= 0 else rows.lengths >= -place
-    tokens = np.full(len(rows), -1, np.int64)
-    tokens[present] = column.values[(rows.starts if place >= 0 else rows.ends)[present] + place]
-    return tokens
-
-
-def runs_at_ends(column: Ragged, marks: Array) -> tuple[Array, Array]:
-    """How many marked tokens follow each other at the start, and at the end, of each example."""
-    rows = column.rows
-    if not marks.any():
-        return np.zeros(len(rows), np.int64), np.zeros(len(rows), np.int64)
-    others = np.concatenate([[-1], np.flatnonzero(~marks), [rows.total]])
-    first, last = others[others.searchsorted(rows.starts)], others[others.searchsorted(rows.ends) - 1]
-    return np.minimum(first - rows.starts, rows.lengths), np.minimum(rows.ends - 1 - last, rows.lengths)

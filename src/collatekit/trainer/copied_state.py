@@ -2,14 +2,18 @@
 
 import collections
 import copy
+import random
+import sys
 from collections.abc import Iterable
 from typing import Any, TypeVar
+
+import numpy as np
 
 from ..backends import backend_of
 
 _Value = TypeVar("_Value")
 _LIBRARIES = ("builtins", "datasets", "torch", "transformers", "trl")
-_GENERATORS = ("Random", "RandomState", "Generator")
+_GENERATORS = (random.Random, np.random.RandomState, np.random.Generator)
 _LARGEST_COPY, _LARGEST_TENSOR = 10_000, 2**20  # entries; anything larger holds data, and not counters
 
 
@@ -18,13 +22,18 @@ def package_of(kind: object) -> str:
     return str(getattr(kind, "__module__", "")).partition(".")[0]
 
 
+def is_instance(value: object, module: str, name: str) -> bool:
+    """As `isinstance`, for a class of a library that may be absent. Without its module, it can have no instances."""
+    return isinstance(value, getattr(sys.modules.get(module), name, ()))
+
+
 def deep_copy(value: _Value, shared: Iterable[object]) -> _Value:
     """A copy that has its own generators and counters. It shares tokenizers, models and the `shared` objects."""
     attributes = getattr(value, "__dict__", {}).values()
     large = [*shared, *(one for one in attributes if hasattr(one, "pad") or hasattr(one, "parameters"))]
     try:
         return copy.deepcopy(value, {id(one): one for one in large})
-    except Exception:  # It holds something that cannot be copied, such as an open file.
+    except Exception:  # The user's object holds something that cannot be copied, such as an open file.
         return value
 
 
@@ -42,7 +51,7 @@ def with_own_state(value: _Value) -> _Value:
 
 def copied_state(value: Any) -> Any:
     """A copy of a generator, a small tensor or a small container. Anything else is returned as it is."""
-    if type(value).__name__ in _GENERATORS:
+    if type(value) in _GENERATORS or is_instance(value, "torch", "Generator"):
         return copy.deepcopy(value)
     if type(value) in (dict, collections.defaultdict, collections.Counter) and len(value) <= _LARGEST_COPY:
         twin = copy.copy(value)

@@ -11,15 +11,16 @@ from ..models import runner_for
 from ..models.config import text_config
 from ..objectives.spelling import added_tokens
 from ..objectives.vocabulary import vocabulary_size
+from .heads import head_kind
 
 if TYPE_CHECKING:
-    from .trainer import TrainerCopy
+    from ..trainer.copied_trainer import TrainerCopy
 
 _END_OF_TURN = re.compile(r"end|eot|eom|return|\|call\|", re.IGNORECASE)
 _PLACEHOLDERS = [f"{kind}_token_{suffix}" for kind in ("image", "video", "audio") for suffix in ("id", "index")]
 
 
-class Subject:
+class TrainingSetup:
     def __init__(self, tokenizers: Iterable[object], model: object, trainer: "TrainerCopy | None" = None) -> None:
         """It takes the first of the `tokenizers` that has a vocabulary, which a feature extractor lacks."""
         given = [one for one in tokenizers if one is not None]
@@ -31,20 +32,18 @@ class Subject:
         self.config = getattr(model, "config", None) if self.runner is None else self.runner.config
         self.is_encoder_decoder = bool(getattr(self.config, "is_encoder_decoder", False))
 
-    def setting(self, name: str) -> Any:
-        """One of the trainer's arguments, or `None`."""
-        return None if self.trainer is None else getattr(self.trainer.args, name, None)
-
-    def has_head(self, *names: str) -> bool:
-        """Whether the model's class, or a class that it inherits from, has one of these in its name."""
-        model = None if self.runner is None else self.runner.model
-        kinds = type(getattr(model, "get_base_model", lambda: model)()).__mro__
-        return any(name in kind.__name__ for kind in kinds for name in names)
-
     @functools.cached_property
+    def head(self) -> str | None:
+        return None if self.runner is None else head_kind(self.runner.model)
+
+    @property
+    def classifies(self) -> bool:
+        return self.head in ("sequence", "token")
+
+    @property
     def generates(self) -> bool:
         """Whether the model is a decoder with a head for the next token."""
-        return not self.is_encoder_decoder and self.has_head("CausalLM", "LMHeadModel", "ForConditionalGeneration")
+        return not self.is_encoder_decoder and self.head in ("causal", "seq2seq")
 
     def token(self, role: str) -> int | None:
         index = getattr(self.tokenizer, f"{role}_token_id", None)
@@ -130,7 +129,7 @@ class Subject:
     @functools.cached_property
     def class_limit(self) -> float:
         """With one output, the labels are 0 and 1 at most."""
-        return max(getattr(self.config, "num_labels", math.inf), 2) if self.has_head("Classification") else math.inf
+        return max(getattr(self.config, "num_labels", math.inf), 2) if self.classifies else math.inf
 
     def limit(self, *names: str) -> float:
         """The first of these sizes that the model's config states."""
