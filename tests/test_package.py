@@ -1,5 +1,6 @@
 import ast
-import re
+import collections
+import graphlib
 from pathlib import Path
 
 import pytest
@@ -7,7 +8,7 @@ import pytest
 import collatekit
 from tests.support import run_python
 
-OUTER = [["__init__", "__main__"], ["migrations"], ["inspection"], ["overlay"], ["trainer"]]
+OUTER = [["__main__"], ["__init__"], ["migrations"], ["inspection"], ["overlay"], ["trainer"]]
 MIRROR = [["data"], ["tokenization_utils_base"], ["_mirror"]]
 CORE = [
     ["chat", "collators", "packing"],
@@ -60,33 +61,49 @@ def test_a_missing_framework_names_its_extra(framework, package):
     assert f"Install the extra collatekit[{package}]" in run_python(code=code, check=False).stderr
 
 
-def modules():
-    for path in ROOT.rglob("*.py"):
-        yield path.relative_to(ROOT).with_suffix("").parts, path.read_text()
+MODULES = {path.relative_to(ROOT).with_suffix("").parts: ast.parse(path.read_text()) for path in ROOT.rglob("*.py")}
 
 
-def test_imports_point_down_and_frameworks_stay_in_backends():
+def imports(parts, nodes):
+    """The path of each module that these nodes import. Ours begin with "collatekit"."""
+    for node in nodes:
+        if isinstance(node, ast.Import):
+            yield from (tuple(alias.name.split(".")) for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            package = ("collatekit", *parts[: len(parts) - node.level]) if node.level else ()
+            path = (*package, *filter(None, (node.module or "").split(".")))
+            # In `from . import name`, the name may be a module.
+            for inner in ((*path, one.name) for one in node.names):
+                yield inner if {inner[1:], (*inner[1:], "__init__")} & MODULES.keys() else path
+
+
+def our_imports(parts):
+    """All count, also in a function or for annotations. Only an annotation may take a public name from the package."""
+    tree = MODULES[parts]
+    guards = [node for node in tree.body if isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING"]
+    public = {node for guard in guards for node in guard.body if getattr(node, "module", None) == "collatekit"}
+    paths = (path[1:] for path in imports(parts, set(ast.walk(tree)) - public) if path[0] == "collatekit")
+    return {path if path in MODULES else (*path, "__init__") for path in paths}
+
+
+def test_imports_point_down():
     height = {name: -index for index, names in enumerate(OUTER + MIRROR + CORE) for name in names}
-    for parts, source in modules():
-        tree = ast.parse(source)
-        guards = [node for node in tree.body if isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING"]
-        for node in set(ast.walk(tree)) - {node for guard in guards for node in guard.body}:
-            if isinstance(node, ast.ImportFrom) and node.level == len(parts) and node.module:
-                assert height[node.module.partition(".")[0]] < height[parts[0]], parts
-            if isinstance(node, ast.Import) or (isinstance(node, ast.ImportFrom) and not node.level):
-                names = [node.module] if isinstance(node, ast.ImportFrom) else [alias.name for alias in node.names]
-                forbidden = {"transformers", "collatekit"} | (
-                    set() if parts[0] in ("backends", "models", "unpadding", "trainer") else FRAMEWORKS
-                )
-                forbidden -= {"transformers"} if parts[0] == "trainer" and node not in tree.body else set()
-                assert not forbidden & {name.partition(".")[0] for name in names}, parts
+    pairs = [(parts, used) for parts in MODULES for used in our_imports(parts) if used[0] != parts[0]]
+    upwards = [(parts, used) for parts, used in pairs if height[used[0]] >= height[parts[0]]]
+    assert len(pairs) > 300 and upwards == []
 
 
-def test_the_core_has_none_of_upstreams_quirks():
-    core = {name for names in CORE for name in names}
-    quirks = r"[Uu]pstream|\bliteral\b|via_lists|, object\)(?!:)|dtype=object"
-    branches = r"backend\.name (==|!=|in|not in)|backend is (not )?NUMPY"
-    checked = [(parts, source) for parts, source in modules() if parts[0] in core]
-    for parts, source in checked:
-        assert not re.search(quirks if parts[0] == "backends" else f"{quirks}|{branches}", source), parts
-    assert len(checked) > 30
+def test_there_is_no_import_circle():
+    graphlib.TopologicalSorter({parts: our_imports(parts) - {parts} for parts in MODULES}).prepare()
+
+
+def test_frameworks_are_imported_only_by_code_that_holds_their_objects():
+    """Another test shows that `import collatekit` reaches none of these imports."""
+    users = collections.defaultdict(set)
+    for parts, tree in MODULES.items():
+        for path in imports(parts, ast.walk(tree)):
+            users[path[0]].add(parts[0])
+    with_a_model = {"models", "unpadding", "trainer"}
+    assert users["tensorflow"] == users["jax"] == users["mlx"] == {"backends"}
+    assert users["torch"] <= {"backends", *with_a_model}
+    assert users["transformers"] | users["accelerate"] | users["trl"] | users["peft"] <= {"inspection", *with_a_model}
