@@ -2,11 +2,10 @@
 
 import os
 import sys
+import warnings
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
-
-from _collatekit_notice import say
 
 WATCHED = (
     "transformers",
@@ -49,9 +48,13 @@ class _Loader:
                 from collatekit.overlay import apply
 
                 apply(name, sys.modules.get(name, module), forced=setting() == "force")
-            except Exception as error:
+            except Exception as error:  # No fault of ours may stop a program from importing transformers.
                 failure = f"{type(error).__name__}: {error}"
-                say(f"the overlay failed ({failure}), so {name} is unchanged. Set COLLATEKIT_OVERLAY=0 to skip it.")
+                problem = f"collatekit: the overlay failed ({failure}), so {name} is unchanged."
+                try:
+                    warnings.warn(f"{problem} Set COLLATEKIT_OVERLAY=0 to skip it.", stacklevel=2)
+                except Warning as raised:  # under `-W error`
+                    print(raised, file=sys.stderr)
 
 
 def find_spec(name: str, path: Any, target: Any) -> ModuleSpec | None:

@@ -20,7 +20,7 @@ CORE = [
     ["rows"],
     ["errors"],
     ["backends", "rehearsal", "pickles", "tokenizer_protocol"],
-    ["call_stack"],
+    ["call_stack", "version"],
 ]
 ROOT = Path(collatekit.__file__).parent
 FRAMEWORKS = {"torch", "tensorflow", "jax", "mlx"}

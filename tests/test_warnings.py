@@ -1,4 +1,5 @@
 import copy
+import importlib
 import inspect
 import warnings
 
@@ -32,3 +33,11 @@ def test_once_means_for_each_owner_and_kind_or_else_for_each_line():
         warn_once(copy.copy(owner), "slow")
     assert [str(warning.message) for warning in caught] == ["cut 0", "slow", "first line 0", "second line 0", "slow"]
     assert not vars(owner)
+
+
+def test_a_warning_during_an_import_points_at_the_import(tmp_path, monkeypatch):
+    (tmp_path / "_collatekit_example.py").write_text("from collatekit.errors import warn; warn('slow')")
+    monkeypatch.syspath_prepend(tmp_path)
+    with pytest.warns(CollatekitWarning) as caught:
+        line, _ = inspect.currentframe().f_lineno, importlib.import_module("_collatekit_example")
+    assert [(warning.filename, warning.lineno) for warning in caught] == [(__file__, line)]

@@ -53,8 +53,7 @@ from .tokenization_utils_base import (
 )
 from .trainer.callback import EpochCallback
 from .unpadding import unpad
-
-__version__ = "0.3.0"
+from .version import __version__ as __version__
 
 migrations.install()
 

@@ -1,10 +1,13 @@
 """The only code that reads the call stack. The stack is no interface, so each use here says why nothing else serves."""
 
 import inspect
+import re
 import site
 import sysconfig
 from collections.abc import Iterator
 from types import FrameType
+
+_OUR_MODULES = re.compile(r"collatekit(\.|$)|_collatekit_")
 
 
 def _callers() -> Iterator[FrameType]:
@@ -16,20 +19,16 @@ def _callers() -> Iterator[FrameType]:
         frame = frame.f_back
 
 
-def users_line() -> tuple[int, str]:
-    """The `stacklevel` of the user's nearest line, and its file and number.
+def users_frame() -> FrameType:
+    """The user's nearest line. Where there is none, as in a spawned worker, the nearest line that is not ours.
 
     A warning has to point there, and a collator is called through any number of frames of ours and of other libraries.
-    Where the stack has no line of the user's, as in a spawned worker, it is the nearest line that is not ours.
     """
     libraries = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages())
-    others = [
-        (level, frame)
-        for level, frame in enumerate(_callers(), start=1)
-        if frame.f_globals.get("__name__", "").partition(".")[0] != __package__
-    ]
-    users = [pair for pair in others if not (pair[1].f_globals.get("__file__") or "").startswith(libraries)]
-    return next(((level, f"{frame.f_code.co_filename}:{frame.f_lineno}") for level, frame in users or others), (1, ""))
+    frames = list(_callers())
+    others = [frame for frame in frames if not _OUR_MODULES.match(frame.f_globals.get("__name__", ""))]
+    users = [frame for frame in others if not (frame.f_globals.get("__file__") or "").startswith(libraries)]
+    return (users or others or frames)[0]
 
 
 def calling_object(module: str, method: str) -> object:

@@ -8,7 +8,7 @@ import weakref
 from typing import TypeVar
 
 from .backends import to_numpy
-from .call_stack import users_line
+from .call_stack import users_frame
 from .rehearsal import is_rehearsal
 
 TRAINER_DROPS_IT = "If you use Trainer, pass remove_unused_columns=False, or it drops the column."
@@ -85,7 +85,11 @@ def check_probability(name: str, value: object) -> float:
 def warn(message: str, category: type[Warning] = CollatekitWarning) -> None:
     """Warn of a cost, at the user's line. A result that is known to be wrong needs an error instead."""
     if not is_rehearsal():
-        warnings.warn(message, category, stacklevel=users_line()[0])
+        frame = users_frame()
+        module, registry = frame.f_globals.get("__name__"), frame.f_globals.setdefault("__warningregistry__", {})
+        warnings.warn_explicit(
+            message, category, frame.f_code.co_filename, frame.f_lineno, module or "<string>", registry
+        )
 
 
 # The kinds of warning that were given, by the id of a living owner or by the user's line. No pickle holds them.
@@ -113,7 +117,7 @@ def has_warned(owner: object, kind: str) -> bool:
 
 
 def _key(owner: object) -> int | str:
-    return users_line()[1] if owner is None else id(owner)
+    return id(owner) if owner is not None else f"{(frame := users_frame()).f_code.co_filename}:{frame.f_lineno}"
 
 
 def how_to_batch(name: str) -> str:

@@ -334,3 +334,15 @@ JAX = """
 )
 def test_a_batch_goes_into_jit_or_the_error_says_what_to_do(code):
     assert run_python(code=JAX + code.rstrip() + "\n    print(double(batch))").stdout == "[2]\n"
+
+
+@dataclasses.dataclass(slots=True)
+class WithSlots(Masking):
+    extra: int = 0
+
+
+def test_a_subclass_with_slots_reads_its_options_and_pickles(tokenizer):
+    collator = WithSlots(tokenizer, seed=0, min_masked=9, extra=5)
+    loaded = pickle.loads(pickle.dumps(collator))
+    assert "extra=5" in repr(loaded) and (loaded.min_masked, loaded.rng) == (9, "stream")
+    assert lists(loaded(ROWS)) == lists(collator(ROWS)) == lists(Masking(tokenizer, seed=0, min_masked=9)(ROWS))

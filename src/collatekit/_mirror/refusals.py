@@ -23,6 +23,8 @@ from .subclassing.overrides import has_own_call
 
 def packed_examples(collator: object, table: Table) -> Unpacked | None:
     """The examples of the rows, if a row holds several and nothing in the row keeps them apart."""
+    if "seq_lengths" not in table and "position_ids" not in table and not (table.gaps or table.late):
+        return None
     refuse_planned_rows(table)
     # A subclass with a call of its own may make its masks from the positions.
     is_marked = "seq_lengths" in (*table, *table.gaps, *table.late) or (

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import hashlib
 import importlib
 import json
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -12,6 +11,7 @@ from typing import Any
 from ..rows.datasets import TableRows
 from ..rows.progress import with_progress
 from ..rows.table import as_dict, read_columns
+from ..version import __version__
 from .notes import Note, Notes
 from .options import Options
 from .records import CONVERSATION_COLUMNS, SIDES
@@ -111,7 +111,7 @@ def tokenize_dataset(dataset: Any, options: Options, num_proc: int | None) -> tu
         return datasets.Dataset.from_dict({name: [] for name in features}, datasets.Features(features)), Notes(), 0
 
     rows = dataset.map(
-        functools.partial(_tokenize_batch, options, pairs, _hash_of_this_code()),
+        functools.partial(_tokenize_batch, options, pairs, __version__),
         batched=True,
         with_indices=True,
         remove_columns=dataset.column_names,
@@ -130,9 +130,9 @@ def tokenize_dataset(dataset: Any, options: Options, num_proc: int | None) -> tu
 
 
 def _tokenize_batch(
-    options: Options, pairs: bool, code_hash: str, batch: Mapping[str, Any], numbers: list[int]
+    options: Options, pairs: bool, version: str, batch: Mapping[str, Any], numbers: list[int]
 ) -> dict[str, list[Any]]:
-    """`code_hash` only enters the fingerprint, so that the cache never returns the rows of another release."""
+    """`version` only enters the fingerprint, so that the cache never returns the rows of another release."""
     maker = RowMaker(options, pairs)
     records = _records_in(dict(batch))
     columns = _as_columns(maker.rows(zip(numbers, records, strict=True)), maker)
@@ -140,9 +140,3 @@ def _tokenize_batch(
         columns = {name: [records[0][name] if name in options.keep_columns else None] for name in columns}
     notes = json.dumps([dataclasses.asdict(note) for note in maker.notes.values()])
     return columns | {_NOTES_COLUMN: [notes] + [None] * (len(next(iter(columns.values()))) - 1)}
-
-
-def _hash_of_this_code() -> str:
-    return hashlib.sha256(
-        b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
-    ).hexdigest()

@@ -1,7 +1,6 @@
 """Which of upstream's names collatekit replaces, mirrors or leaves out."""
 
 import functools
-from typing import Any
 
 from .. import tokenization_utils_base
 from ..data import data_collator
@@ -43,6 +42,6 @@ KEPT = dict.fromkeys(
 TRIMMED = {"PreTrainedTokenizerBase": ("pad", "_pad", "get_special_tokens_mask")}
 
 
-def resolve(module: Any, dotted: str) -> Any:
+def resolve(module: object, dotted: str) -> object:
     """`None` if the name is not there."""
     return functools.reduce(lambda owner, name: getattr(owner, name, None), dotted.split("."), module)

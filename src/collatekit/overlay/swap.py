@@ -2,12 +2,12 @@ import sys
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import ModuleType
-from typing import Any
 
-from _collatekit_notice import say
+from packaging.version import Version
 
 from .._mirror.subclassing.overrides import helper_modules
 from ..backends import use_container
+from ..errors import warn_once
 from ..randomness.process import is_main_process
 from ..tokenization_utils_base import BatchEncoding
 from ..trainer.fitting import patch_trainer
@@ -23,16 +23,17 @@ class OverlayState:
     replaced: list[str] = field(default_factory=list)
     added: list[str] = field(default_factory=list)
     left_alone: dict[str, str] = field(default_factory=dict)
-    said: set[str] = field(default_factory=set)
-
-    def say(self, message: str) -> None:
-        # Workers would only repeat their parent.
-        if message not in self.said and is_main_process():
-            self.said.add(message)
-            say(message)
 
 
 report = OverlayState()  # There is one transformers in a process, so there is one report.
+
+
+def _say(message: str) -> None:
+    if is_main_process():  # Workers would only repeat their parent.
+        try:
+            warn_once(report, f"collatekit: {message}")
+        except Warning as raised:  # under `-W error`, which must not break the import of transformers
+            print(raised, file=sys.stderr)
 
 
 def apply(name: str, module: ModuleType, forced: bool) -> None:
@@ -55,10 +56,10 @@ def _check_host(package: ModuleType, forced: bool) -> None:
     report.version, report.why_off = version, reason
     if reason is not None:
         advice = "Set COLLATEKIT_OVERLAY=force to replace them anyway, or COLLATEKIT_OVERLAY=0 to silence this warning."
-        report.say(f"transformers keeps its own collators, because {reason}. {advice}")
-    elif host.release(version) > host.REFERENCE:
+        _say(f"transformers keeps its own collators, because {reason}. {advice}")
+    elif Version(version).release > host.REFERENCE:
         tested = ".".join(map(str, host.REFERENCE))
-        report.say(f"transformers {version} is untested. Batches will be as in {tested}. See python -m collatekit.")
+        _say(f"transformers {version} is untested. Batches will be as in {tested}. See python -m collatekit.")
 
 
 def _swap(module_name: str, module: ModuleType) -> None:
@@ -87,7 +88,7 @@ def _swap(module_name: str, module: ModuleType) -> None:
         helper_modules.append(module)
     for name, reason in left_alone.items():
         report.left_alone[f"{module_name}.{name}"] = reason
-        report.say(f"{name} of transformers {report.version} was not replaced, because {reason}.")
+        _say(f"{name} of transformers {report.version} was not replaced, because {reason}.")
 
 
 class _LazyCollator:
@@ -99,7 +100,7 @@ class _LazyCollator:
     def __init__(self, name: str) -> None:
         self.name = name
 
-    def __get__(self, module: Any, owner: type | None = None) -> Any:
+    def __get__(self, module: object, owner: type | None = None) -> object:
         if getattr(module, "__name__", None) != "transformers":
             raise AttributeError(self.name)
         __import__(COLLATORS)

@@ -76,7 +76,7 @@ class Table(dict[str, Column]):
         """Each of these columns has to be in all rows or in none. `None` counts as absent."""
         for name in names:
             rows = [row.get(name) for row in self.source] if name in (*self.gaps, *self.late) else self.get(name)
-            if type(rows) is list and any(row is None for row in rows) and not all_none(rows):
+            if type(rows) is list and type(None) in map(type, rows) and not all_none(rows):
                 raise _in_some_rows(name, rows)
 
     def require(self, name: str) -> Column:

@@ -50,12 +50,12 @@ class SeededCollator(AnyFrameworkCollator, FollowsEpochs):
     def _collatekit_source(self) -> Source:  # type: ignore[override]
         return hidden(self, Source)
 
-    def __getstate__(self) -> dict[str, object]:
+    def __getstate__(self) -> Values | tuple[Values, Values]:
         """Without the seed's generator, which the random source stores in a form that is the same in every run."""
-        state = vars(self).copy()
+        state, usual = vars(self).copy(), super().__getstate__()
         if self._generator_pid is not None and settings_of(self).seed is not None:
             state.update(generator=None, _generator_pid=None)
-        return state
+        return (state, usual[1]) if isinstance(usual, tuple) else state  # A subclass may have slots.
 
     def _collatekit_save(self) -> Values:
         self._collatekit_source.generator = getattr(self, "generator", None)  # The program may have replaced it.

@@ -7,9 +7,8 @@ import dataclasses
 import functools
 import inspect
 import weakref
-from collections.abc import Callable
 from dataclasses import field
-from typing import TYPE_CHECKING, Any, Self, TypeVar, cast
+from typing import TYPE_CHECKING, Self, TypeVar, cast
 
 from ...pickles import PickledAsData, Values
 from .overrides import is_stock_class, stock
@@ -26,12 +25,9 @@ _defaults: dict[type, dict[str, object]] = {}  # The added options of each class
 _guarded: weakref.WeakSet[type] = weakref.WeakSet()  # The classes whose constructor was checked.
 
 
-def added(default: _Value, use: Callable[[Any, Any], None] | None = None) -> _Value:
-    """The default of a field that upstream's class does not have.
-
-    With `use`, a value is never assigned: that is called with it, once the collator is built.
-    """
-    return field(default=default, metadata={_ADDED: use})
+def added(default: _Value) -> _Value:
+    """The default of a field that upstream's class does not have."""
+    return field(default=default, metadata={_ADDED: True})
 
 
 def set_option(collator: object, name: str, value: object) -> None:
@@ -104,21 +100,18 @@ def _guard_constructor(cls: type) -> None:
     options = _added_fields(cls)
     if not options:
         return
-    uses = {item.name: use for item in dataclasses.fields(cls) if (use := item.metadata.get(_ADDED))}
 
     @functools.wraps(init)
     def __init__(self: object, *args: object, **kwargs: object) -> None:
-        used = {name: value for name in uses if (value := kwargs.pop(name, None)) is not None}
         if not is_stock_class(type(self)):
             for name, default in options.items():
                 value = kwargs.get(name, default)
                 if not is_default(value, default):
                     hidden(self, Given)[name] = value
-                if is_default(value, default) or inspect.getattr_static(self, name) is not default:
+                present = inspect.getattr_static(self, name)  # With `slots=True`, an empty slot hides our default.
+                if not inspect.ismemberdescriptor(present) and (is_default(value, default) or present is not default):
                     kwargs[name] = _KEEP
         init(self, *args, **kwargs)
-        for name, value in used.items():
-            uses[name](self, value)
 
     cls.__init__ = __init__  # type: ignore[misc]
 

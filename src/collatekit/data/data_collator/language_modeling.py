@@ -154,7 +154,7 @@ class DataCollatorForLanguageModeling(SeededCollator):
         table = read_table(features, pad_values=settings.pad_values)
         id_rows = table.require("input_ids")
         override = masking.override(backend) if self.mlm else None
-        has_mask = not all_none(table.get("attention_mask", [None]))
+        has_mask = not self.mlm and not all_none(table.get("attention_mask", [None]))
         guides: tuple[str, ...] = ()
         if not self.mlm and keep_own_labels(self, table):
             guides = ("labels",)
