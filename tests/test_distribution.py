@@ -32,4 +32,5 @@ def test_every_imported_package_is_declared():
                 imported.add(node.module.partition(".")[0])
     ours = {path.stem for path in (ROOT / "src").iterdir()}
     imported.discard("typing_extensions")  # for type checkers alone, which bring it along
+    imported -= {"transformers", "accelerate"}  # only where the user hands us a trainer or a model of theirs
     assert imported - sys.stdlib_module_names - ours - project["optional-dependencies"].keys() == declared

@@ -34,18 +34,10 @@ class DataCollatorForWholeWordMask(DataCollatorForLanguageModeling):
     use `DataCollatorForLanguageModeling(whole_word_mask=True)`.
 
     Args:
-        tokenizer: The tokenizer that made the rows. Masking needs it to have a mask token.
+        tokenizer, mask_replace_prob, random_replace_prob, pad_to_multiple_of: As in its parent class.
+        return_tensors, seed, rng, id_column: As in its parent class.
         mlm, whole_word_mask: These are always set to True.
         mlm_probability: The share of each row's tokens that become targets.
-        mask_replace_prob: The share of targets that are replaced by the mask token.
-        random_replace_prob: The share of targets that are replaced by a random token. The other targets stay as they
-            are.
-        pad_to_multiple_of: Round the width up to a multiple of this number.
-        return_tensors: The framework of the batch: "pt", "tf", "np" or "jax".
-        seed: The seed of the collator's own random generator. Without one, it uses the global generator.
-        rng: With "stream", masks come from a generator, as in transformers. With "example", a mask depends only on the
-            seed, the epoch (see `set_epoch`) and the example.
-        id_column: With rng="example", the column that identifies an example. By default its tokens do.
         min_masked, padding_free: This class does not support these.
         attention, position_ids_start, return_seq_idx, model, pad_values, tf_experimental_compile: These have no effect
             on the batch.
