@@ -15,7 +15,7 @@ from tests.parity.cases import Case
 from tests.support import BERT, GPT2, ROBERTA, SEP, lists, paragraphs, rows_of, tiny_tokenizer
 from utils.releases import CURRENT, LAST_4X
 
-MLM, EOS, X = "DataCollatorForLanguageModeling", SEP, -100
+MLM, DEFAULT, EOS, X = "DataCollatorForLanguageModeling", "DefaultDataCollator", SEP, -100
 EOS_PADS = (("eos_token", "[SEP]"), ("pad_token", "[SEP]"))
 PADDERS = ["DataCollatorWithPadding", "DataCollatorForSeq2Seq", "DataCollatorForTokenClassification"]
 pytestmark = pytest.mark.filterwarnings("ignore::collatekit.CollatekitWarning")
@@ -127,12 +127,12 @@ def test_flattening_keeps_the_examples_of_a_packed_row_apart(theirs, framework, 
 
 
 @pytest.mark.parametrize("marks", PACKED)
-@pytest.mark.parametrize("name", [*PADDERS, "DataCollatorForPermutationLanguageModeling", "pad", MLM])
+@pytest.mark.parametrize("name", [*PADDERS, "DataCollatorForPermutationLanguageModeling", "pad", DEFAULT, MLM])
 def test_packed_rows_are_refused_where_they_would_be_joined(check, theirs, framework, name, marks):
     row = {"input_ids": [5, 6, 7, 8]} | marks | ({"labels": [5, 6, 7, 8]} if name in PADDERS else {})
     case = Case(name, framework, [[row]], {"mlm": False} if name == MLM else {})
     assert theirs(case).get("attention_mask", [[1] * 4]) == [[1] * 4]
-    if (name, *marks) == ("pad", "position_ids"):  # `pad` is a step of other people's collators, which pack this way.
+    if name in ("pad", DEFAULT) and "position_ids" in marks:  # Other people's collators pack this way, with these two.
         check(case)
     elif (name, *marks) != (MLM, "seq_lengths"):  # That collator keeps them apart.
         refused(case, f"Row 0 is packed: its '{next(iter(marks))}' mark 2 examples.*DataCollatorForCausalLM")
@@ -167,7 +167,7 @@ LATE = {"labels": [X, 8], "loss_mask": [0, 1], "start_positions": 1, "pixel_valu
 
 
 @pytest.mark.parametrize("column", LATE)
-@pytest.mark.parametrize("name", [*PADDERS, "DefaultDataCollator", "pad", MLM])
+@pytest.mark.parametrize("name", [*PADDERS, DEFAULT, "pad", MLM])
 def test_targets_and_inputs_that_the_first_row_lacks_are_refused(theirs, framework, name, column):
     rows = [{"input_ids": [5, 6]}, {"input_ids": [7, 8], column: LATE[column]}]
     case = Case(name, framework, [rows], {"mlm": False} if name == MLM else {})
@@ -195,7 +195,7 @@ def test_the_other_routes_refuse_labels_that_the_first_row_lacks(tokenizer):
             collator(rows)
 
 
-@pytest.mark.parametrize("name", ["DataCollatorWithPadding", "DefaultDataCollator"])
+@pytest.mark.parametrize("name", ["DataCollatorWithPadding", DEFAULT])
 def test_notes_that_the_first_row_lacks_are_left_out_as_upstream_does(check, name):
     notes = {"id": 7, "source": "wiki", "words": ["a"], "attention_mask": [1], "token_type_ids": [0], "label": None}
     check(Case(name, "pt", [[{"input_ids": [5]}, {"input_ids": [6]} | notes]]))
@@ -227,7 +227,7 @@ def test_labels_of_real_words_are_refused_without_any_other_column(pretrained, n
         assert lists(collator([{"input_ids": ids, "labels": [X] + [1] * (len(ids) - 2)}])["labels"])[0][-1] == X
 
 
-@pytest.mark.parametrize("name", ["DataCollatorWithPadding", "DefaultDataCollator", "pad"])
+@pytest.mark.parametrize("name", ["DataCollatorWithPadding", DEFAULT, "pad"])
 def test_positions_with_three_axes_are_not_stacked_in_the_wrong_order(theirs, framework, name):
     case = Case(name, framework, [rows_of(input_ids=[[5] * 5] * 2, position_ids=[[[0, 1, 1, 2, 3]] * 3] * 2)])
     assert np.shape(theirs(case)["position_ids"]) == (2, 3, 5)

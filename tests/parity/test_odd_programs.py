@@ -125,7 +125,7 @@ def _(program, name, theirs, ours):
     return program.kind == odd.FLATTENING and name != "input_ids" and is_packed(program)
 
 
-@excuse("Packed rows in a collator that pads, and rows with `seq_lengths` in `pad`")
+@excuse("Packed rows in a collator that pads, and rows with `seq_lengths` in `pad` or the default collator")
 def _(program, name, theirs, ours):
     return name is None and "is packed" in ours and (program.kind == odd.CHOICES or is_packed(program))
 

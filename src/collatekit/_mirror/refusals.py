@@ -41,7 +41,7 @@ def packed_examples(collator: object, table: Table) -> Unpacked | None:
 
 
 def refuse_packed_rows(collator: object, table: Table) -> None:
-    """For what pads a row as one example. `collator` is `None` for a tokenizer's `pad`."""
+    """For what takes a row for one example. Without a `collator`, only `seq_lengths` count."""
     if (found := packed_examples(collator, table)) is not None:
         row = int(np.argmax(found.counts))
         column = "seq_lengths" if "seq_lengths" in (*table, *table.gaps, *table.late) else "position_ids"

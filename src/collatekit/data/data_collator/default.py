@@ -13,7 +13,7 @@ from ..._mirror.padding.unpadded_columns import (
     stack_loosely,
     stack_natively,
 )
-from ..._mirror.refusals import refuse_position_axes
+from ..._mirror.refusals import refuse_packed_rows, refuse_position_axes
 from ..._mirror.subclassing.overrides import replacement, stock
 from ...backends import NUMPY, Backend, Tensor, backend_of, collator_framework, get_backend, to_numpy
 from ...pickles import PickledAsData
@@ -135,6 +135,8 @@ def _stack_rows(features: Features, return_tensors: str, owner: object) -> dict[
             'Row 0 is a sequence, but this collator needs column names. Pass each row as {"input_ids": row}.'
         )
     refuse_position_axes(table)
+    if "position_ids" not in table:  # This collator adds no mask, so positions that restart still mark the examples.
+        refuse_packed_rows(None, table)
     # Upstream leaves out what is `None` or text in row 0, whichever rows have it.
     for name in table.gaps:
         if table.source[0][name] is None:
