@@ -31,13 +31,15 @@ def users_frame() -> FrameType:
     return (users or others or frames)[0]
 
 
-def calling_object(module: str, method: str) -> object:
-    """The object whose method this call comes from, however indirectly, or `None`.
+def calling_object(module: str, method: str, having: str = "__class__") -> object:
+    """The object that this call comes from, however indirectly, by a method whose name starts so. Or else `None`.
 
-    A loader passes a collator nothing but the rows. So only the stack shows that a persistent worker has begun a new
-    pass, or that accelerate is going to join this batch with others.
+    Loaders tell a collator, a dataset and a sampler nothing about themselves. So only the stack shows that a persistent
+    worker has begun a new pass, that a `Subset` reads packed rows, that a second loader of accelerate sets the epoch,
+    or that accelerate divides batches that are divided already. `having` is an attribute that the object must have.
     """
     for frame in _callers():
-        if frame.f_code.co_name == method and frame.f_globals.get("__name__") == module:
-            return frame.f_locals.get("self")
+        is_method = frame.f_code.co_name.startswith(method) and frame.f_globals.get("__name__") == module
+        if is_method and hasattr(found := frame.f_locals.get("self"), having):
+            return found
     return None

@@ -2,7 +2,6 @@
 
 import json
 import types
-import warnings
 
 import datasets
 import pytest
@@ -143,14 +142,6 @@ def test_a_dataset_of_pairs():
     assert tokenize_chats(datasets.Dataset.from_list(records), tokenizer).to_list() == tokenize_chats(
         records, tokenizer
     )
-
-
-def test_a_batched_map_shows_a_warning_once():
-    dataset = datasets.Dataset.from_list([GOOD, *[{"messages": [user("<|im_end|>"), PLAIN[1]]}] * 5])
-    tokenizer = tokenizer_for("smollm2")
-    with warnings.catch_warnings(record=True, action="default") as caught:
-        dataset.map(lambda batch: tokenize_chats(batch, tokenizer), batched=True, batch_size=2)
-    assert sum("control token" in str(warning.message) for warning in caught) == 1
 
 
 @pytest.mark.parametrize("num_proc", [None, pytest.param(2, marks=pytest.mark.slow)])

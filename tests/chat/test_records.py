@@ -5,6 +5,7 @@ import csv
 import datetime
 import io
 import json
+import warnings
 
 import pandas as pd
 import pyarrow as pa
@@ -183,11 +184,11 @@ MIXED = [{"messages": CALLS, "tools": TOOLS, "weight": 1}, {"messages": REASONED
         lambda table: dict(table.to_pandas()),
     ],
 )
-def test_arrow_and_pandas_change_no_row_and_warn_once(store):
+def test_arrow_and_pandas_change_no_row(store):
     tokenizer, stored = tokenizer_for("qwen3"), store(pa.Table.from_pylist(MIXED * 2))
-    with pytest.warns(UserWarning, match="value is None were dropped") as caught:
+    with warnings.catch_warnings(action="error"):
         rows = tokenize_chats(stored, tokenizer)
-    assert type(rows) is type(stored) and len(caught) == 1
+    assert type(rows) is type(stored)
     found = rows.to_pylist() if isinstance(rows, pa.Table) else pd.DataFrame(rows).to_dict("records")
     assert found == tokenize_chats(MIXED * 2, tokenizer)
 
@@ -203,6 +204,26 @@ def test_a_csv_file():
         pd.read_csv(io.StringIO(file.getvalue())).to_dict("records"),
     ):
         assert tokenize_chats(records, tokenizer_for("qwen3")) == expected
+
+
+@pytest.mark.parametrize(
+    ("parameters", "written"),
+    [
+        ({"properties": {"days": {"type": ["integer", "null"]}}, "required": ["days"]}, '{"days": null}'),
+        ({"properties": {"days": {"type": "integer"}}}, "{}"),
+        ({"properties": {"hours": {"type": "integer"}}}, "{}"),
+        ({"properties": {"days": {"anyOf": [{"type": "integer"}, {"type": "null"}]}}}, None),
+        (None, None),
+    ],
+)
+def test_the_schema_tells_a_real_null_from_a_gap_or_the_record_is_refused(parameters, written):
+    record = {"messages": [user(Q), assistant("", tool_calls=[{"name": "wait", "arguments": {"days": None}}])]}
+    record["tools"] = parameters and [{"name": "wait", "parameters": parameters}]
+    if written is None:
+        with pytest.raises(ValueError, match=r"'days' is None.*JSON text"):
+            rows_of(record)
+    else:
+        assert f'"arguments": {written}' in scored_texts(rows_of(record), tokenizer_for("qwen3"))[0]
 
 
 def test_json_text_keeps_a_real_null():

@@ -216,8 +216,7 @@ SAME_CALL = call("get_weather", city="Oslo")
         (chatml() + "{{ '<think>' if add_generation_prompt }}", PLAIN, "opens a think block"),
         (chatml() + "{{ 'Sure: ' if add_generation_prompt }}", PLAIN, "could not write this answer after that prompt"),
         (chatml("m.content | replace('is', '<|im_end|>is')"), PLAIN, "prints the stop token .* in the middle"),
-        (chatml(), [user("?"), assistant("a<|im_end|>b")], "The answer contains the stop token"),
-        (chatml(), [user("?"), assistant("a</s>b")], "The answer contains the stop token '</s>'"),
+        (chatml(), [user("?"), assistant("a<|im_end|>\n")], "The answer ends with a stop token"),
     ],
     ids=lambda value: "",
 )

@@ -115,9 +115,6 @@ def test_a_mixed_block_is_shuffled_as_a_packed_dataset_is():
     packed = collatekit.pack(COLUMNS, 64, plan="mixed")
     assert packed["id"] == [row["id"] for row in collatekit.PackedDataset(ROWS, 64, plan="mixed")]
 
-
-def test_a_stream_of_blocks_is_reported_once(monkeypatch):
-    monkeypatch.setattr("collatekit.packing.blocks._reported", set())
     with pytest.warns(UserWarning) as caught:
         for length in (6, 7, 8):
             collatekit.pack({"input_ids": [[5] * length, [6, 7], []]}, 4, overflow="truncate")

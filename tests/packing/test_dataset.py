@@ -430,3 +430,16 @@ def test_a_second_accelerate_loader_does_not_change_the_epoch_under_the_first():
         next(at_its_last_batch)
     evaluation.iteration = 1
     assert [row for [row] in evaluation] == neighbours(expected)
+
+
+def test_a_new_epoch_moves_no_example_between_the_parts_of_a_random_split():
+    packed = PackedDataset([{"input_ids": [number] * 2} for number in range(60)], 6)
+    parts = torch.utils.data.random_split(packed, [15, 5])
+
+    def examples(rows):
+        return {int(token) for row in rows for token in row["input_ids"]}
+
+    before, first_row = list(map(examples, parts)), examples([packed[0]])
+    packed.set_epoch(1)
+    assert list(map(examples, parts)) == before and examples([packed[0]]) != first_row
+    assert examples(next(iter(DataLoader(parts[1], 5, collate_fn=list)))) == before[1]

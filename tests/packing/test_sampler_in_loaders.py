@@ -2,6 +2,7 @@ import copy
 import json
 
 import pytest
+from accelerate.data_loader import prepare_data_loader
 from torch.utils.data import DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
 
@@ -105,3 +106,13 @@ def test_the_recipe_for_accelerate_and_trainer(tmp_path, version, world_size):
             expected += own
         results = json.loads((tmp_path / f"{rank}.json").read_text())
         assert results == {"trainer": expected, "accelerate": expected, "resumes": True}
+
+
+def test_accelerate_may_not_divide_the_batches_of_a_rank_again():
+    def batches(world_size):
+        loader = DataLoader(range(8), batch_sampler=TokenBudgetSampler([4] * 8, 8, world_size=world_size))
+        return list(prepare_data_loader(loader, num_processes=2, process_index=0, even_batches=False))
+
+    assert len(batches(world_size=1)) == 2
+    with pytest.raises(ValueError, match=r"Do not pass the loader to accelerator\.prepare"):
+        batches(world_size=2)

@@ -1,6 +1,5 @@
 """Rows that upstream accepts, though the batch that it makes of them is wrong."""
 
-import contextlib
 from collections.abc import Iterable
 
 import numpy as np
@@ -8,12 +7,12 @@ import numpy as np
 from ..backends import Array
 from ..errors import FOR_PACKED_ROWS, bad_length, bad_value
 from ..layout.media import has_position_axes
-from ..layout.unpacking import Unpacked, take_attention_mask, take_packing
+from ..layout.unpacking import Unpacked, find_packing
 from ..objectives.spelling import spelling_of
 from ..objectives.vocabulary import is_special, special_runs
 from ..objectives.words import word_starts
 from ..rows.packed_rows import refuse_planned_rows
-from ..rows.ragged import Ragged, Rows
+from ..rows.ragged import Ragged
 from ..rows.reading import read_flat, read_integers
 from ..rows.table import Table
 from ..rows.values import is_opaque, row_lengths
@@ -30,13 +29,9 @@ def packed_examples(collator: object, table: Table) -> Unpacked | None:
     is_marked = "seq_lengths" in (*table, *table.gaps, *table.late) or (
         "position_ids" in table and collator is not None and not has_own_call(collator)
     )
-    if is_marked and (lengths := row_lengths(table.get("input_ids", []))):
-        with contextlib.suppress(ValueError):  # A square mask keeps examples apart, and other lengths mark none.
-            rest = table.copy()
-            found = take_packing(rest, Rows(lengths), take_attention_mask(rest, lengths), expected=False)
-            if found is not None and max(found.counts) > 1:
-                masks = table.copy().take("attention_mask")  # Some programs number the examples in this mask.
-                return None if masks is not None and read_flat("attention_mask", masks)[0].max() > 1 else found
+    if is_marked and (found := find_packing(table)) is not None and max(found.counts) > 1:
+        masks = table.copy().take("attention_mask")  # Some programs number the examples in this mask.
+        return None if masks is not None and read_flat("attention_mask", masks)[0].max() > 1 else found
     return None
 
 

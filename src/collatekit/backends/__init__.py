@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar, get_args
 
 import numpy as np
 
-from .base import Array, ArrayOps, Backend, Ops, Stream, Tensor
+from .interface import Array, ArrayOps, Backend, Ops, Stream, Tensor
 from .numpy import BACKEND as NUMPY
 
 if TYPE_CHECKING:
@@ -40,7 +40,9 @@ def backend_name(return_tensors: object) -> str:
 
 
 def collator_framework(return_tensors: object) -> str:
-    name = backend_name(return_tensors)
+    name = (
+        return_tensors if type(return_tensors) is str and return_tensors in _COLLATED else backend_name(return_tensors)
+    )
     if name not in _COLLATED:
         raise ValueError(f'This collator has no return_tensors={name!r}. Use "pt", "tf", "np" or "jax".')
     return name

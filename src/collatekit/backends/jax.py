@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .base import WORD_MASK, Array, ArrayOps, Backend, Tensor
+from .interface import WORD_MASK, Array, ArrayOps, Backend, Tensor
 from .numpy import NumpyStream
 
 

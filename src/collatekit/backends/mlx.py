@@ -3,7 +3,7 @@
 import mlx.core as mx
 import numpy as np
 
-from .base import Array, Backend, Tensor
+from .interface import Array, Backend, Tensor
 
 
 class MlxBackend(Backend):

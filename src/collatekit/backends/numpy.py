@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from .base import WORD_MASK, Array, ArrayOps, Backend, Stream, Tensor
+from .interface import WORD_MASK, Array, ArrayOps, Backend, Stream, Tensor
 
 
 class NumpyStream(Stream):

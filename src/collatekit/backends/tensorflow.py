@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from .base import WORD_MASK, Array, ArrayOps, Backend, Stream, Tensor
+from .interface import WORD_MASK, Array, ArrayOps, Backend, Stream, Tensor
 
 
 class TensorFlowStream(Stream):

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from ..call_stack import calling_object
-from .base import WORD_MASK, Array, ArrayOps, Backend, Stream, Tensor
+from .interface import WORD_MASK, Array, ArrayOps, Backend, Stream, Tensor
 
 _CPU, _META = torch.device("cpu"), torch.device("meta")
 _has_mode = torch.overrides.has_torch_function_unary

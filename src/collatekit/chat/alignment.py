@@ -5,8 +5,8 @@ from dataclasses import replace
 from typing import Any
 
 from .messages import THINK_END, THINK_START, Message
-from .probe import MARKER, Probe
 from .refusal import Cause, Refusal
+from .template_probe import MARKER, Probe
 from .text import after
 
 OPEN_THINK_BLOCK = re.compile(rf"{THINK_START}(\s*)\Z")

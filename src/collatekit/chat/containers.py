@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from ..rows.data_frames import columns_of_frame, frame_like
 from ..rows.datasets import TableRows
 from ..rows.progress import with_progress
 from ..rows.table import as_dict, read_columns
@@ -15,7 +16,7 @@ from ..version import __version__
 from .notes import Note, Notes
 from .options import Options
 from .records import CONVERSATION_COLUMNS, SIDES
-from .rows import CHAT_COLUMNS, PAIR_COLUMNS, Row, RowMaker
+from .row_maker import CHAT_COLUMNS, PAIR_COLUMNS, Row, RowMaker
 from .stored import column_key, is_blank, plain
 
 _TITLE = "Tokenizing chats"
@@ -43,17 +44,13 @@ def tokenize_in_memory(data: Any, options: Options) -> tuple[Any, Notes, int]:
 
     columns = _columns_of(data)
     rows, maker = _tokenize(records := _records_in(columns), list(columns), options)
-    result: Any = _as_columns(rows, maker)
-    if not isinstance(data, Mapping):
-        result = type(data).from_pydict(result) if hasattr(data, "to_pydict") else type(data)(result)
-    return result, maker.notes, len(records)
+    result = _as_columns(rows, maker)
+    return result if isinstance(data, Mapping) else frame_like(data, result), maker.notes, len(records)
 
 
 def _columns_of(table: Any) -> dict[str, Any]:
-    if hasattr(table, "to_pydict"):
-        return dict(table.to_pydict())
     if not isinstance(table, Mapping):
-        return {name: table[name].to_list() for name in table.columns}
+        return columns_of_frame(table)
     columns = dict(table)
     for name, column in columns.items():
         first = column[0] if isinstance(column, list) and column and name in CONVERSATION_COLUMNS else None

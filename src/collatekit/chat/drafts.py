@@ -1,20 +1,21 @@
 """Turns a record into the text of its prompts and answers."""
 
+import contextlib
 import itertools
 import re
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from .encoder import Encoder, Exchange
 from .exchanges import ExchangeWriter
-from .messages import THINK_END, THINK_START, Message
+from .messages import THINK_END, THINK_START, Message, Role
 from .options import Options, no_template
-from .probe import Probe
 from .records import Chat, PlainText, read_record
 from .refusal import Cause, Refusal
-from .stored import strings_in
+from .spelled_tokens import message_with_joints, with_joints
 from .template import Sources, Template, keywords_of
+from .template_probe import Probe
 from .text import any_of
 
 _MOST_PROBES = 64  # each record may have keywords of its own
@@ -26,9 +27,7 @@ class Draft:
     """A record that is ready to be tokenized. A pair has one exchange for each side."""
 
     exchanges: list[Exchange]
-    control_token: str | None  # one that the record's own text spells
     is_plain_text: bool = False
-    dropped_nulls: bool = False
 
 
 class DraftWriter:
@@ -41,13 +40,8 @@ class DraftWriter:
     def draft(self, record: Mapping[str, Any]) -> Draft:
         content = read_record(record, self.pairs, self.options.tools)
         if isinstance(content, PlainText):
-            exchanges = self._plain_exchanges(content)
-            texts = [content.prompt, *(exchange.answer.removesuffix(exchange.stop) for exchange in exchanges)]
-            return Draft(exchanges, self._spelled_control_token(texts), is_plain_text=True)
-        exchanges = self._chat_exchanges(content)
-        texts = [text for message in content.messages + content.sides for text in message.texts()]
-        control_token = self._spelled_control_token([*texts, *strings_in(content.tools)])
-        return Draft(exchanges, control_token, dropped_nulls=content.dropped_nulls)
+            return Draft(self._plain_exchanges(content), is_plain_text=True)
+        return Draft(self._chat_exchanges(content))
 
     def _plain_exchanges(self, text: PlainText) -> list[Exchange]:
         eos = self.options.tokenizer.eos_token
@@ -100,6 +94,7 @@ class DraftWriter:
             template = Template(self.options.tokenizer, sources.with_tools if chat.tools else sources.plain, kwargs)
             probe = Probe(template, self._encoder, bool(chat.tools))
             self._writers[key] = ExchangeWriter(probe, self.options.stop_tokens)
+        chat = self._with_text_kept(chat, self._writers[key])
         conversations = [[*chat.messages, side] for side in chat.sides] or [chat.messages]
         return [one for messages in conversations for one in self._writers[key].write(messages, scored, chat.tools)]
 
@@ -114,15 +109,39 @@ class DraftWriter:
             return f" This record works with {name}={value!r}{where}. Use that if you will run the model with it."
         return ""
 
-    def _spelled_control_token(self, texts: list[str]) -> str | None:
-        found = self._control_token.search("\n".join(texts))
-        if found and self._encoder.sanitizes:
-            reason = (
-                f"The text spells the control token {found[0]!r}. This tokenizer escapes such text at inference, "
-                "which tokenize_chats cannot repeat. Remove that text."
+    def _with_text_kept(self, chat: Chat, writer: ExchangeWriter) -> Chat:
+        """The chat, changed so that text which spells a control token stays text."""
+        messages, tokens = chat.messages + chat.sides, self._control_token
+        texts = [
+            text for one in messages for text in (one.content, one.reasoning, one.result, one.other_keys, one.calls)
+        ]
+        spelled = set(tokens.findall("\n".join(map(str, filter(None, [*texts, chat.tools])))))
+        if not spelled or self.options.allows_control_tokens:
+            return chat
+        for token in sorted(spelled):
+            self._encoder.check_stays_text(token)
+        for message in messages:
+            if message.role == "assistant" and message.content.rstrip().endswith(tuple(writer.stops)):
+                reason = "The answer ends with a stop token, but the chat template adds that. Remove it."
+                raise Refusal(Cause.EARLY_STOP, reason, message.place)
+        tags = self._encoder.in_template - _marks_of_turns(writer)
+        in_answers = any_of(spelled - tags)
+        kept = [message_with_joints(message, tokens, in_answers) for message in messages]
+        count = len(chat.messages)
+        return replace(chat, messages=kept[:count], sides=kept[count:], tools=with_joints(chat.tools, tokens))
+
+
+def _marks_of_turns(writer: ExchangeWriter) -> set[str]:
+    """The control tokens that the template prints around plain messages, as opposed to the tags of calls."""
+    probe, texts = writer.probe, []
+    roles: list[Role] = ["system", "user", "assistant", "user"]
+    for first in (0, 1):  # Some templates refuse a system message.
+        with contextlib.suppress(Refusal):
+            texts += probe.template.render(
+                [[probe.forms.write(Message(role, "a")) for role in roles[first:]]], [], True
             )
-            raise Refusal(Cause.TOKENIZER, reason)
-        return found[0] if found else None
+    marks = {*probe.encoder.added.findall("".join(texts)), *writer.stops, probe.encoder.tokenizer.eos_token or ""}
+    return marks if texts else probe.encoder.in_template
 
 
 def _empty_answer(place: str) -> Refusal:

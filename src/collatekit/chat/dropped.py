@@ -7,8 +7,8 @@ from dataclasses import replace
 from typing import Any
 
 from .messages import THINK_END, THINK_START, Message
-from .probe import MARKER, Probe
 from .refusal import Cause, Refusal, quoted
+from .template_probe import MARKER, Probe
 
 _THINK_TAG = re.compile(f"{THINK_START}|{THINK_END}")
 

@@ -2,10 +2,11 @@
 
 import functools
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 from .refusal import Cause, Refusal, quoted
+from .spelled_tokens import JOINT, cannot_stay_text, has_joint, joint_remover
 from .template import ChatTokenizer
 from .text import any_of
 
@@ -45,8 +46,9 @@ class Encoder:
         self.added = any_of(self.added_ids)
         in_template = {token for token in self.added_ids if token in source or token == tokenizer.eos_token}
         # Other added tokens are ordinary words.
+        self.in_template = in_template
         self.control_tokens = in_template | {token.content for _, token in added if token.special}
-        self.sanitizes = bool(getattr(tokenizer, "sanitize_control_tokens", False))
+        self._sanitizes = bool(getattr(tokenizer, "sanitize_control_tokens", False))
 
         all_added = "\0".join(self.added_ids)
         separators = [token for token in in_template if all_added.count(token) == 1]  # no part of a longer token
@@ -91,6 +93,16 @@ class Encoder:
         bare, full = self.ids("a"), self.tokenizer("a")["input_ids"]
         return list(full[: full.index(bare[0])])
 
+    def check_stays_text(self, token: str) -> None:
+        """Some vocabularies have the token as an ordinary piece too."""
+        is_fast = hasattr(self.tokenizer, "backend_tokenizer")
+        if not is_fast or self.added_ids[token] in self._without_joints(token[0] + JOINT + token[1:]):
+            raise cannot_stay_text(token)
+
+    @functools.cached_property
+    def _without_joints(self) -> Callable[[str], list[int]]:
+        return joint_remover(self.tokenizer, self.control_tokens)
+
     def _split(self, text: str) -> list[str]:
         if text not in self._pieces:
             parts = ["", *self._separator.split(text), ""]  # texts, each between two separators
@@ -99,8 +111,9 @@ class Encoder:
 
     def _tokenize(self, texts: Iterable[str]) -> None:
         new = [text for text in dict.fromkeys(texts) if text not in self._piece_ids]
-        if new:
-            options = {"sanitize_control_tokens": False} if self.sanitizes else {}
+        self._piece_ids.update({text: self._without_joints(text) for text in new if has_joint(text)})
+        if new := [text for text in new if text not in self._piece_ids]:
+            options = {"sanitize_control_tokens": False} if self._sanitizes else {}
             batch = self.tokenizer(new, add_special_tokens=False, return_attention_mask=False, verbose=False, **options)
             self._piece_ids.update(zip(new, batch["input_ids"], strict=True))
 

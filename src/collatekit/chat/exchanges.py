@@ -11,8 +11,8 @@ from .alignment import OPEN_THINK_BLOCK, aligned_answer, answer_with_think_block
 from .dropped import check_answer, check_context, check_with_markers, shape_of
 from .encoder import Exchange
 from .messages import THINK_END, THINK_START, Message
-from .probe import Probe
 from .refusal import Cause, Refusal
+from .template_probe import Probe
 from .text import any_of
 
 

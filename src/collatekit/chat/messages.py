@@ -6,7 +6,7 @@ from typing import Any, Literal, TypeAlias
 
 from .refusal import Cause, Refusal, quoted
 from .stored import from_json, is_blank, strings_in, without_nulls
-from .tools import Call, ToolReader
+from .tools import ToolCall, ToolReader
 
 Role: TypeAlias = Literal["system", "user", "assistant", "tool"]
 
@@ -38,7 +38,7 @@ class Message:
     role: Role
     content: str = ""
     reasoning: str | None = None
-    calls: list[Call] = field(default_factory=list)
+    calls: list[ToolCall] = field(default_factory=list)
     result: object = None  # a tool's result, if it is a dict or a list instead of text
     other_keys: dict[str, Any] = field(default_factory=dict)  # such as `name`, which go to the template as they are
     think_block: str = field(default="", compare=False)  # the reasoning with its tags, if the content began so

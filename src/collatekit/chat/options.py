@@ -30,6 +30,7 @@ class Options:
     only_last_turn: bool = False
     skip_errors: bool = False
     keep_columns: tuple[str, ...] = ()
+    allows_control_tokens: bool = False
 
 
 def read_options(
@@ -40,6 +41,7 @@ def read_options(
     on_error: str = "raise",
     keep_columns: str | Iterable[str] = (),
     date: datetime.date | str | None = None,
+    allow_control_tokens: bool = False,
 ) -> Options:
     _check_tokenizer(tokenizer)
     if turns not in ("all", "last"):
@@ -52,7 +54,9 @@ def read_options(
     _check_keywords(kwargs, sources)
     kept = (keep_columns,) if isinstance(keep_columns, str) else tuple(keep_columns)
     stops = _read_stop_tokens(stop_tokens, tokenizer)
-    return Options(tokenizer, sources, kwargs, tools, stops, turns == "last", on_error == "skip", kept)
+    return Options(
+        tokenizer, sources, kwargs, tools, stops, turns == "last", on_error == "skip", kept, allow_control_tokens
+    )
 
 
 def no_template() -> ValueError:
@@ -81,6 +85,7 @@ def _check_keywords(kwargs: dict[str, Any], sources: Sources | None) -> None:
     for name in kwargs:
         if name not in known:
             own = ["turns", "stop_tokens", "on_error", "keep_columns", "date", "num_proc", "chat_template", "tools"]
+            own.append("allow_control_tokens")
             similar = difflib.get_close_matches(name, known + own, n=1)
             fix = _HINTS.get(name) or (f"Did you mean {similar[0]!r}?" if similar else "Remove it.")
             raise ValueError(f"The chat template never reads the keyword {name!r}. {fix} The template reads {known}.")

@@ -31,7 +31,6 @@ class Chat:
     sides: list[Message] = field(default_factory=list)
     tools: list[Any] = field(default_factory=list)
     template_kwargs: dict[str, Any] = field(default_factory=dict)
-    dropped_nulls: bool = False
 
 
 @dataclass
@@ -59,7 +58,7 @@ def read_record(stored: Mapping[str, Any], is_pair: bool, default_tools: object)
     candidates = (record.get("tools"), record.get("functions"), kwargs.pop("tools", None), default_tools)
     tools = ToolReader(next((given for given in candidates if not is_blank(given)), None))
     messages, sides = _read_pair(record, tools) if is_pair else (_read_conversation(record, tools), [])
-    return Chat(_with_system(messages, record), sides, tools.tools, kwargs, tools.dropped_nulls)
+    return Chat(_with_system(messages, record), sides, tools.tools, kwargs)
 
 
 def _first_filled(record: dict[str, Any], columns: tuple[str, ...]) -> str | None:

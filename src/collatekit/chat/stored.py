@@ -1,6 +1,7 @@
 """Undoes what Arrow, pandas and CSV files do to nested values."""
 
 import json
+import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -19,7 +20,7 @@ def plain(value: Any) -> Any:
         return plain(value.tolist())
     if hasattr(value, "model_dump"):  # a message from OpenAI's client
         return plain(value.model_dump())
-    is_gap = (isinstance(value, float) and value != value) or type(value).__name__ == "NAType"
+    is_gap = (isinstance(value, float) and value != value) or value is getattr(sys.modules.get("pandas"), "NA", None)
     return None if is_gap else value
 
 

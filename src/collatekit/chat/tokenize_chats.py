@@ -1,7 +1,7 @@
 """The public function."""
 
 import datetime
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any, Literal
 
 from ..errors import check_count
@@ -20,6 +20,7 @@ def tokenize_chats(
     keep_columns: str | Iterable[str] = (),
     date: datetime.date | str | None = None,
     num_proc: int | None = None,
+    allow_control_tokens: bool = False,
     **template_kwargs: Any,
 ) -> Any:
     """Tokenizes conversations with the tokenizer's chat template, so that only the assistant's turns are scored.
@@ -38,6 +39,7 @@ def tokenize_chats(
         keep_columns: Columns to copy from a record to each of its rows.
         date: The date for templates that print one. The default is today.
         num_proc: The number of processes for a `datasets.Dataset`.
+        allow_control_tokens: A message that spells a control token gets that token. By default its text stays text.
         **template_kwargs: `chat_template`, `tools`, and keywords that the template reads, such as `enable_thinking`.
 
     Returns:
@@ -53,7 +55,9 @@ def tokenize_chats(
         >>> tokenizer.decode([label for label in row["labels"] if label != -100])
         'It is 4.<|im_end|>'
     """
-    options = read_options(tokenizer, template_kwargs, turns, stop_tokens, on_error, keep_columns, date)
+    options = read_options(
+        tokenizer, template_kwargs, turns, stop_tokens, on_error, keep_columns, date, allow_control_tokens
+    )
     num_proc = None if num_proc is None else check_count("num_proc", num_proc)
     if is_dataset(data):
         rows, notes, total = tokenize_dataset(data, options, num_proc)
@@ -61,5 +65,5 @@ def tokenize_chats(
         raise ValueError("num_proc works only for a datasets.Dataset. Convert the data to one, or remove num_proc.")
     else:
         rows, notes, total = tokenize_in_memory(data, options)
-    notes.warn(total, is_batch=isinstance(data, Mapping))
+    notes.warn(total)
     return rows

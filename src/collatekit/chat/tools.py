@@ -4,40 +4,32 @@ from dataclasses import dataclass
 from typing import Any
 
 from .refusal import Cause, Refusal, quoted
-from .stored import check_json, from_json, is_blank, without_nulls
+from .stored import check_json, from_json, is_blank
 
 
 @dataclass
-class Call:
+class ToolCall:
     name: str
     arguments: dict[str, Any]
     id: str | None = None
 
 
 class ToolReader:
-    """Reads the tools of one record, and then its calls. `dropped_nulls` says whether a `None` was left out."""
+    """Reads the tools of one record, and then its calls."""
 
     def __init__(self, stored: Any) -> None:
-        self.dropped_nulls = False
         self.tools: list[Any] = []
         if not is_blank(stored):
-            definitions = self._read(stored, "tools") or []
+            definitions = from_json(stored, "tools") if isinstance(stored, str) else _without_gaps(stored)
             self.tools = [self._definition(tool) for tool in _as_list(definitions)]
 
-    def calls(self, stored: Any, place: str) -> list[Call]:
-        return [] if is_blank(stored) else [self._call(call, place) for call in _as_list(from_json(stored, place))]
+    def calls(self, stored: Any, place: str) -> list[ToolCall]:
+        calls = [] if is_blank(stored) else _as_list(from_json(stored, place))
+        return [self._call(call, place, keep_nulls=isinstance(stored, str)) for call in calls]
 
-    def calls_in_text(self, text: str, place: str) -> list[Call]:
+    def calls_in_text(self, text: str, place: str) -> list[ToolCall]:
         """ShareGPT writes calls as JSON text, where every null is real."""
         return [self._call(call, place, keep_nulls=True) for call in _as_list(from_json(text, place))]
-
-    def _read(self, stored: Any, place: str) -> Any:
-        """Arrow cannot have added a null to JSON text, so such text keeps its nulls."""
-        if isinstance(stored, str):
-            return from_json(stored, place)
-        cleaned = without_nulls(stored)
-        self.dropped_nulls |= cleaned != stored
-        return cleaned
 
     def _definition(self, stored: Any) -> Any:
         if callable(stored):  # apply_chat_template makes the schema of a Python function
@@ -49,24 +41,28 @@ class ToolReader:
             return {"type": "function", **tool}
         return {"type": "function", "function": {key: value for key, value in function.items() if key != "type"}}
 
-    def _call(self, stored: Any, place: str, keep_nulls: bool = False) -> Call:
-        call = from_json(stored, place)
+    def _call(self, stored: Any, place: str, keep_nulls: bool = False) -> ToolCall:
+        call, keep_nulls = from_json(stored, place), keep_nulls or isinstance(stored, str)
         function = _function_of(call, place)
         arguments = function.get("arguments")
         if arguments is None:
             arguments = function.get("parameters")
         if is_blank(arguments):
             arguments = {}
-        arguments = from_json(arguments, place) if keep_nulls else self._read(arguments, place)
+        schema = self._schema(function["name"])
+        if keep_nulls or isinstance(arguments, str):  # Arrow cannot have added a null to JSON text.
+            arguments = from_json(arguments, place)
+        else:
+            arguments = _with_real_nulls(arguments, schema, place)
         if not isinstance(arguments, dict):
             reason = f"The arguments of the call are {quoted(arguments)}. They must be a dict or a JSON object."
             raise Refusal(Cause.BAD_VALUE, reason, place)
         check_json(arguments, place)
-        return Call(function["name"], _with_integers(arguments, self._schema(function["name"])), call.get("id"))
+        return ToolCall(function["name"], _with_integers(arguments, schema), call.get("id"))
 
     def _schema(self, name: str) -> object:
         functions = (tool["function"] for tool in self.tools if isinstance(tool, dict))
-        return next((function.get("parameters") for function in functions if function["name"] == name), None)
+        return next((one.get("parameters") or {"type": "object"} for one in functions if one["name"] == name), None)
 
 
 def _as_list(value: Any) -> list[Any]:
@@ -79,6 +75,41 @@ def _function_of(item: Any, place: str) -> dict[str, Any]:
         reason = f"A tool or a tool call must be a dict with the function's 'name', but this one is {quoted(item)}."
         raise Refusal(Cause.BAD_VALUE, reason, place)
     return function
+
+
+def _allows_null(schema: object) -> bool:
+    if not isinstance(schema, dict):
+        return False
+    if schema.get("nullable") or "null" in _as_list(schema.get("type")) or None in _as_list(schema.get("enum")):
+        return True
+    return any(map(_allows_null, _as_list(schema.get("anyOf") or schema.get("oneOf"))))
+
+
+def _without_gaps(tools: Any) -> Any:
+    """Arrow fills missing keys with `None`. In a schema, only the default of a value that may be null is a real one."""
+    if not isinstance(tools, dict):
+        return [_without_gaps(item) for item in tools] if isinstance(tools, list) else tools
+    real = ("default",) if _allows_null(tools) else ()
+    return {key: _without_gaps(item) for key, item in tools.items() if item is not None or key in real}
+
+
+def _with_real_nulls(value: Any, schema: object, place: str) -> Any:
+    """The arguments without the keys that Arrow filled in. The tool's schema says which `None` is such a gap."""
+    schema = schema if isinstance(schema, dict) else {}
+    if not isinstance(value, dict):
+        return [_with_real_nulls(item, schema.get("items"), place) for item in value] if type(value) is list else value
+    properties, kept = schema.get("properties", {} if schema.get("type") == "object" else None), {}
+    for key, item in value.items():
+        own = properties.get(key) if isinstance(properties, dict) else None
+        if item is not None or key in _as_list(schema.get("required")):
+            kept[key] = _with_real_nulls(item, own, place)
+        elif properties is None or _allows_null(own):
+            reason = (
+                f"The argument {key!r} is None. That may be a real null, or a missing key that Arrow has filled in, "
+                "and no schema in 'tools' rules out either. Store the arguments as JSON text, or remove that key."
+            )
+            raise Refusal(Cause.BAD_VALUE, reason, place)
+    return kept
 
 
 def _with_integers(value: Any, schema: object) -> Any:

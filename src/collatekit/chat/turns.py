@@ -12,9 +12,21 @@ from .encoder import Encoder
 from .exchanges import ExchangeWriter
 from .messages import Message, Role
 from .options import read_options
-from .probe import ANSWER, ARGUMENT, ASKS, ASKS_AGAIN, FOLLOW_UP, QUESTION, RESULT, SYSTEM, TOOL, TOOL_RETURNS, Probe
 from .refusal import Refusal
 from .template import Template
+from .template_probe import (
+    ANSWER,
+    ARGUMENT,
+    ASKS,
+    ASKS_AGAIN,
+    FOLLOW_UP,
+    QUESTION,
+    RESULT,
+    SYSTEM,
+    TOOL,
+    TOOL_RETURNS,
+    Probe,
+)
 from .text import common_prefix
 
 _LONGEST_SYSTEM_HEADER = 40  # characters; the rest may be a date or other text that changes

@@ -24,7 +24,7 @@ from ..rows.table import Features
 from ..tokenizer_protocol import Tokenizer
 from .batch import Batch, Value
 from .model_option import PackingCollator, as_packing, takes_model
-from .steps import Steps, length_limits
+from .preparing import Steps, length_limits
 
 if TYPE_CHECKING:
     from collatekit import BatchEncoding

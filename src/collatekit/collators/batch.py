@@ -66,14 +66,16 @@ class Batch(Mapping[str, Any]):
             else None
         )
         self.padding = None if present is None else ~present  # for each token, whether the rows' own mask covers it
-        self.planned_width = _planned_width(table)
-        self.packing = take_packing(table, self._rows, present, expects_packed) if has_marks else None
+        self.planned_width = self.packing = None
+        if has_marks and ("seq_lengths" in table or "position_ids" in table or table.gaps or table.late):
+            self.planned_width = _planned_width(table)
+            self.packing = take_packing(table, self._rows, present, expects_packed)
         if self.packing is not None:
             self._cut(self.packing.present, self.packing.examples)
             counts, whole = self.packing.counts, [name for name in table if not self.is_aligned(name)]
             table.update({name: _per_example(name, table[name], counts) for name in whole})
             table.media = {name: _media_per_example(rows, counts) for name, rows in table.media.items()}
-        self.names = take_names(table, id_column)
+        self.names = None if id_column is None else take_names(table, id_column)
 
     @classmethod
     def of_texts(cls, table: Table, texts: dict[str, Ragged], id_column: str | None) -> "Batch":
@@ -184,8 +186,6 @@ class Batch(Mapping[str, Any]):
 
 def _planned_width(table: Table) -> int | None:
     """The width that a `PackedDataset` packed these rows for."""
-    if "seq_lengths" not in table and not table.gaps and not table.late:
-        return None
     stated = table.get("seq_lengths", [row.get("seq_lengths") for row in table.source])
     return max((row.width or 0 for row in stated if type(row) is SeqLengths), default=0) or None
 

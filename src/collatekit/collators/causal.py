@@ -20,8 +20,8 @@ from ..rows.values import Column, to_integers
 from .base import Collator
 from .batch import Batch, Value
 from .placing import PlacingSteps, in_our_dtype
+from .preparing import Steps
 from .returned import Columns, goes_with_ids, refuse_left_behind
-from .steps import Steps
 
 _MADE_ANEW = ("input_ids", "labels", *LOSS_MASKS, *TOKENIZER_NOTES)
 

@@ -13,8 +13,8 @@ from ..rows.ragged import Ragged, Rows
 from ..tokenizer_protocol import Tokenizer
 from .batch import Batch, Value
 from .causal import DataCollatorForCausalLM
+from .preparing import Steps
 from .returned import goes_with_ids, refuse_left_behind
-from .steps import Steps
 
 # The marks of the prefix, the suffix and the middle, as tokenizers spell them.
 _SPELLINGS = [

@@ -74,7 +74,8 @@ class PlacingSteps:
         return columns.of_examples(has_tokens), Rows(counts).sum(has_tokens).tolist()
 
     def pads_left(self) -> bool:
-        return pads_left(getattr(self.options.tokenizer, "padding_side", "right"))
+        side = getattr(self.options.tokenizer, "padding_side", "right")
+        return side != "right" and pads_left(side)
 
     def may_pad_left(self) -> bool:
         """Many models count padding on the left as positions, which changes their loss. On the right, none does."""

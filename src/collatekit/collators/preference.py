@@ -9,7 +9,7 @@ from ..randomness.named import Random
 from ..rows.ragged import Ragged, Rows
 from .base import Collator
 from .batch import Batch, Value
-from .steps import Steps
+from .preparing import Steps
 
 PAIR_TEXTS = ("prompt_ids", "chosen_ids", "rejected_ids")
 

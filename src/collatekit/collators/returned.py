@@ -73,8 +73,8 @@ class Columns(NamedTuple):
 
 def sort_columns(options: "Collator", batch: Batch, returned: Mapping[str, Value]) -> Columns:
     method = f"{type(options).__name__}.transform"
-    ids, count = returned_ids(method, returned, "input_ids"), len(batch.main_ids)
-    if not (made := len(ids)) or (batch.packing is not None and made != count):
+    ids, count = returned_ids(method, returned, "input_ids"), len(batch.main_ids.rows.sizes)
+    if not (made := len(ids.rows.sizes)) or (batch.packing is not None and made != count):
         raise ValueError(f"{method} returned {made} rows of 'input_ids' for {count} examples. Return one for each.")
     columns = Columns({"input_ids": ids}, {}, {}, made // count)
     for name, column in returned.items():
@@ -88,7 +88,7 @@ def sort_columns(options: "Collator", batch: Batch, returned: Mapping[str, Value
             columns.own_width[name] = column
         elif name in batch.table and not goes_with_ids(options, batch, name) and column is batch[name]:
             columns.per_example[name] = column
-        elif column.rows.matches(ids.rows):
+        elif column.rows is ids.rows or column.rows.sizes == ids.rows.sizes:
             columns.aligned[name] = column
         else:
             fix = f"Give it one entry for each token, or set own_width = ({name!r},) on the class."

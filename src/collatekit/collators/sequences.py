@@ -8,7 +8,7 @@ import numpy as np
 
 from ..errors import FOR_PACKED_ROWS, bad_value
 from ..layout.padded import ExtraSize
-from ..layout.unpacking import take_text
+from ..layout.unpacking import find_packing, take_text
 from ..rows.conventions import mask_name
 from ..rows.ragged import Ragged
 from ..rows.table import Features, Table
@@ -16,8 +16,8 @@ from ..rows.values import Column, ListColumn, depth, is_sequence
 from .base import Collator
 from .batch import Batch
 from .placing import Layouts, in_our_dtype
+from .preparing import Steps
 from .returned import Columns, one_for_each_example, returned_ids, stacked
-from .steps import Steps
 from .truncation import truncated, truncates_left
 
 if TYPE_CHECKING:
@@ -35,7 +35,9 @@ class _SequenceSteps(Steps):
             raise ValueError("DataCollatorForSequences cannot put its texts into one flat row. Leave padding_free out.")
         table = self.read_table(features, names[0])
         if "input_ids" in table and not _is_nested(table["input_ids"]):
-            _refuse_packed(table.copy())
+            packing = find_packing(table)
+            if packing is not None and max(packing.counts) > 1:
+                raise ValueError(f"DataCollatorForSequences cannot keep packed examples apart. {FOR_PACKED_ROWS}")
         self._count = len(table.require(names[0]))
         self._nested = {name for name in names if _is_nested(table.require(name))}
         texts = {
@@ -117,12 +119,6 @@ class DataCollatorForSequences(Collator):
 
 def _is_nested(rows: Column) -> bool:
     return type(rows) is not ListColumn and any(depth(row) > 1 for row in rows)
-
-
-def _refuse_packed(table: Table) -> None:
-    packing = Batch(table, "input_ids", None).packing if {"seq_lengths", "position_ids"} & table.keys() else None
-    if packing is not None and max(packing.counts) > 1:
-        raise ValueError(f"DataCollatorForSequences cannot keep packed examples apart. {FOR_PACKED_ROWS}")
 
 
 def _take_sequences(table: Table, name: str) -> Ragged:

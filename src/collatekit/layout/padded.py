@@ -87,7 +87,9 @@ class Layout:
         shape = self.shape + values.shape[1:]
         if self.is_full:
             return (values if values.flags.writeable else values.copy()).reshape(shape)
-        dtype = _dtype_holding(values.dtype, filler)
+        dtype = (
+            values.dtype if values.dtype == np.int64 and type(filler) is int else _dtype_holding(values.dtype, filler)
+        )
         if values.ndim > 1:
             check_size("a nested column", shape, int(np.prod(shape)) * dtype.itemsize)
         padded = np.empty(shape, dtype)
@@ -175,8 +177,6 @@ class PackedLayout(Layout):
 
 
 def _dtype_holding(dtype: np.dtype[Any], filler: object) -> np.dtype[Any]:
-    if dtype == np.int64 and type(filler) is int:
-        return dtype
     wanted = np.asarray(filler)
     if dtype.kind == "f" or (np.isfinite(wanted).all() and (wanted.astype(dtype) == wanted).all()):
         return dtype

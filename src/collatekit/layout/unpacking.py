@@ -3,6 +3,7 @@
 This is the one place that reads attention masks, `seq_lengths` and positions that restart.
 """
 
+import contextlib
 import itertools
 import math
 from collections.abc import Mapping
@@ -142,7 +143,9 @@ def take_attention_mask(table: Table, id_lengths: list[int]) -> Array | None:
 def take_square_masks(table: Table) -> list[Any] | None:
     """Remove and return the rows' attention masks if they have two or more axes, and are no batch of one flat mask."""
     masks = table.get("attention_mask")
-    if masks is None or type(masks) is ListColumn or depth(masks[0]) < 2:
+    if masks is None or type(masks) is ListColumn:
+        return None
+    if (type(masks[0]) is list and masks[0] and type(masks[0][0]) is int) or depth(masks[0]) < 2:
         return None
     is_square = all(depth(mask) > 2 or (depth(mask) == 2 and len(mask) == len(mask[0])) for mask in masks)
     return list(table.pop("attention_mask")) if is_square else None
@@ -181,6 +184,21 @@ def take_packing(table: Table, rows: Rows, present: Array | None, expected: bool
     if found is not None:
         table.discard("position_ids")
     return found
+
+
+def find_packing(table: Table, expected: bool = False) -> Unpacked | None:
+    """As `take_packing`, but the table stays whole. Faulty marks give `None`, and their reader names the fault."""
+    has_marks = not {"seq_lengths", "position_ids"}.isdisjoint((*table, *table.gaps, *table.late))
+    if has_marks and (lengths := row_lengths(table.get("input_ids", []))):
+        with contextlib.suppress(ValueError):
+            rest = table.copy()
+            return take_packing(rest, Rows(lengths), take_attention_mask(rest, lengths), expected)
+    return None
+
+
+def has_several_examples(rows: Rows, present: Array | None, positions: Array) -> Array:
+    """For each row, whether its positions restart or jump. Packing it would overwrite them, and so lose that."""
+    return np.array(unpack(rows, present, positions).counts, np.int64) > 1
 
 
 def _without_padding(rows: Rows, present: Array | None) -> Rows:

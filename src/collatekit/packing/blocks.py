@@ -1,16 +1,15 @@
 """Packing one block of examples, as `datasets.map(batched=True)` and Ray Data's `map_batches` pass them."""
 
 import sys
-import warnings
 from collections.abc import Mapping
 from typing import Any, TypeVar, overload
 
 import numpy as np
 
 from ..backends import Array
-from ..errors import check_count
+from ..errors import check_count, warn_once
 from ..rows.arrow import ArrowColumn
-from ..rows.datasets import is_arrow_table, is_data_frame
+from ..rows.data_frames import columns_of_frame, frame_like, is_arrow_table, is_frame
 from ..rows.ragged import Rows
 from ..rows.table import all_wrapped, read_columns, sized, unwrap_single_texts
 from ..rows.values import is_sequence, to_python
@@ -22,9 +21,6 @@ from .sources import ArrowExamples
 _Table = TypeVar("_Table")
 
 _ADDED_COLUMNS = ("seq_lengths", "position_ids")
-
-# What has been warned about, and for which call. A stream has thousands of blocks, and each has other numbers.
-_reported: set[tuple[object, ...]] = set()
 
 
 @overload
@@ -59,10 +55,9 @@ def pack(columns: Any, max_length: int, *, overflow: Overflow = "error", plan: P
     check_overflow(overflow)
     check_plan(plan)
     packer = _Packer(check_count("max_length", max_length), overflow, plan)
-    if is_arrow_table(columns):
-        packed = packer.pack_arrow(columns)
-    elif is_data_frame(columns):
-        packed = type(columns)(packer.pack_columns({name: columns[name].to_list() for name in columns.columns}))
+    if is_frame(columns):
+        in_buffers = packer.pack_arrow(columns) if is_arrow_table(columns) else None
+        packed = frame_like(columns, in_buffers or packer.pack_columns(columns_of_frame(columns)))
     elif isinstance(columns, Mapping):
         packed = packer.pack_columns(columns)
     else:
@@ -70,12 +65,9 @@ def pack(columns: Any, max_length: int, *, overflow: Overflow = "error", plan: P
             f"pack takes a dict of columns, an Arrow table or a data frame, but got a {type(columns).__name__}. For a "
             "whole dataset, use PackedDataset."
         )
-    caller = sys._getframe(1)
-    for kind, notice in packer.notices.items():
-        if (key := (kind, packer.max_length, caller.f_code.co_filename, caller.f_lineno)) not in _reported:
-            _reported.add(key)
-            message = f"pack {notice} These numbers are for one block, and later blocks are not reported."
-            warnings.warn(message, PackingWarning, stacklevel=2)
+    for kind, notice in packer.notices.items():  # A stream has thousands of blocks, and each has other numbers.
+        message = f"pack {notice} These numbers are for one block, and later blocks are not reported."
+        warn_once(None, message, f"pack {kind} {packer.max_length}", PackingWarning)
     return packed
 
 
@@ -149,15 +141,14 @@ class _Packer:
         packed["position_ids"] = _split(block.pieces.positions(), block.rows)
         return packed
 
-    def pack_arrow(self, table: Any) -> Any:
-        """Arrow copies whole stretches of tokens at once, and keeps every type."""
+    def pack_arrow(self, table: Any) -> dict[str, Any] | None:
+        """Arrow copies whole stretches of tokens at once, and keeps every type. `None` if only lists will do."""
         arrow = sys.modules["pyarrow"]
-        same_kind = arrow.record_batch if isinstance(table, arrow.RecordBatch) else arrow.table
         if "input_ids" not in table.column_names:
             raise no_input_ids("The block", table.column_names)
         columns = {name: ArrowColumn(table[name], as_lists=True) for name in table.column_names}
         if _needs_lists(columns):
-            return same_kind(self.pack_columns(table.to_pydict()))
+            return None
         stored = {name: column.lengths() for name, column in columns.items() if column.depth}
         names = token_columns_by_lengths(stored)
         lengths = ArrowExamples(table).measure([name for name in names if name != "attention_mask"])
@@ -193,7 +184,7 @@ class _Packer:
         packed["seq_lengths"] = as_lists(block.pieces.lengths.astype(np.int32), block.groups)
         counting = np.arange(block.pieces.lengths.max(initial=0), dtype=np.int32)
         packed["position_ids"] = stretches(arrow.array(counting), np.zeros(len(block.pieces), np.int64))
-        return same_kind(packed)
+        return packed
 
 
 def _needs_lists(columns: Mapping[str, ArrowColumn]) -> bool:

@@ -2,7 +2,6 @@
 
 import itertools
 import operator
-import warnings
 from collections import UserDict
 from collections.abc import Iterator, Sequence, Sized
 from typing import Any, NamedTuple, SupportsIndex
@@ -10,7 +9,7 @@ from typing import Any, NamedTuple, SupportsIndex
 import numpy as np
 
 from ..backends import Array
-from ..errors import check_count
+from ..errors import check_count, warn
 from ..pickles import PickledAsData, Values
 from ..randomness.source import FollowsEpochs
 from ..rows.arrow import loaded
@@ -21,7 +20,7 @@ from .pieces import Overflow, PackingWarning, Pieces, TooLong, check_overflow, c
 from .plan import EpochRows, Plan, PlanKind, check_plan
 from .reader import PieceReader, PiecesToRead
 from .sources import Indexable, examples_of, load_examples
-from .wrappers import is_second_loader_starting
+from .wrappers import is_read_through_subset, is_second_loader_starting
 
 _SAMPLE = 64  # This many examples decide which columns have one entry for each token.
 _PLAIN = ("names", "token_names", "absent_targets", "lengths", "skips_empty")  # A pickle holds these as they are.
@@ -46,7 +45,7 @@ class PackedDataset(FollowsEpochs):
     Each example is in one row in each epoch, and every epoch has the same number of rows. A row has the columns of its
     examples end to end, and their lengths in `seq_lengths`. A column that has one value for each example becomes a
     list. Give the rows to a collator with `model=`, which keeps the examples apart. Split off your evaluation set
-    before you pack, because each epoch puts other examples in a row.
+    before you pack, because a `Subset` of the rows gets no new rows in later epochs.
 
     Args:
         dataset: The tokenized examples: anything with a length and an index, a dict of columns, a data frame or an
@@ -111,13 +110,13 @@ class PackedDataset(FollowsEpochs):
         self._reader = PieceReader()
 
         if what_happened := describe_overflow(self._pieces, self._lengths, self.max_length - reserve):
-            warnings.warn(f"PackedDataset {what_happened}", PackingWarning, stacklevel=2)
+            warn(f"PackedDataset {what_happened}", PackingWarning)
         # A 0 in `seq_lengths` makes trl join two examples. With `reserve`, the collator gives empty examples tokens.
         empty = count - np.count_nonzero(self._lengths)
         self._skips_empty = bool(empty and not reserve and self._pieces.lengths.any())
         if self._skips_empty:
             message = f"PackedDataset dropped {empty:,} of {count:,} examples for having no tokens."
-            warnings.warn(message, PackingWarning, stacklevel=2)
+            warn(message, PackingWarning)
 
     def set_epoch(self, epoch: int) -> None:
         """Give the examples new neighbours and the rows a new order, also in DataLoader workers that are running.
@@ -205,7 +204,9 @@ class PackedDataset(FollowsEpochs):
         return rows
 
     def _arrangement(self) -> EpochRows:
-        key, arranged = (self.seed, self._collatekit_source.epoch.value), self._arranged
+        epoch = self._collatekit_source.epoch.value
+        # In another epoch, the rows of a `Subset` would hold other examples, and so held-out ones would be trained.
+        key, arranged = (self.seed, 0 if epoch and is_read_through_subset() else epoch), self._arranged
         if arranged is None or arranged[0] != key:
             arranged = self._arranged = None  # The old epoch is freed before the new one takes its memory.
             arranged = self._arranged = key, self._plan.arrange(*key)

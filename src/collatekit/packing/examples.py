@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from ..backends import Array
-from ..layout.unpacking import unpack
+from ..layout.unpacking import has_several_examples
 from ..rows.arrow import NOT_A_LIST, loaded
 from ..rows.conventions import LOSS_MASKS, NO_WORD, POSITIONAL_FILLERS
 from ..rows.ragged import Rows
@@ -130,11 +130,6 @@ def present_tokens(number: int, mask: Any) -> Array | None:
 def is_all_ones(mask: Array) -> bool:
     """Whether this is a flat mask without padding. It takes no memory, as a comparison with 1 would."""
     return mask.ndim == 1 and bool(mask.min(initial=1) == mask.max(initial=1) == 1)
-
-
-def has_several_examples(rows: Rows, present: Array | None, positions: Array) -> Array:
-    """For each row, whether its positions say that it is packed already."""
-    return np.array(unpack(rows, present, positions).counts, np.int64) > 1
 
 
 def read_tokens(name: str, rows: Column, numbers: Sequence[int]) -> tuple[Array, list[int]]:

@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..backends import Array
+from ..layout.unpacking import has_several_examples
 from ..rows.arrow import LazyList, loaded
 from ..rows.ragged import Rows
-from .examples import Example, has_several_examples, is_all_ones, measure_example, present_tokens, read_tokens
+from .examples import Example, is_all_ones, measure_example, present_tokens, read_tokens
 
 
 class PiecesToRead(NamedTuple):

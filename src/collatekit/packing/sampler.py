@@ -5,10 +5,12 @@ import reprlib
 import zlib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from ..backends import Array
+from ..call_stack import calling_object
 from ..errors import check_count
 from ..pickles import PickledAsData, Values
 from ..randomness.epoch import check_epoch
@@ -97,6 +99,13 @@ class TokenBudgetSampler(PickledAsData):
         return (len(self._offsets) - 1) // self._world_size
 
     def __iter__(self) -> Iterator[list[int]]:
+        sharding: Any = calling_object("accelerate.data_loader", "_iter_with", having="num_processes")
+        if sharding is not None and sharding.num_processes > 1 and self._world_size > 1:
+            raise ValueError(
+                "accelerate divides this rank's batches among the ranks again, so most examples are never trained. "
+                "Do not pass the loader to accelerator.prepare. Use prepare_data_loader(loader, device, "
+                "num_processes=1, process_index=0, put_on_device=True) from accelerate.data_loader."
+            )
         if not self._resuming:
             self._progress = _Pass(self._progress.epoch)
         return self._batches(self._progress)

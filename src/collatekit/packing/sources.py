@@ -8,11 +8,13 @@ from typing import Any, Protocol
 import numpy as np
 
 from ..backends import Array
+from ..layout.unpacking import has_several_examples
 from ..rows.arrow import NOT_A_LIST, ArrowColumn
-from ..rows.datasets import TableRows, is_arrow_table, read_example
+from ..rows.data_frames import is_arrow_table
+from ..rows.datasets import TableRows, read_example
 from ..rows.progress import with_progress
 from ..rows.ragged import Rows
-from .examples import Example, has_several_examples, is_all_ones, measure_example
+from .examples import Example, is_all_ones, measure_example
 
 _TOKENS_IN_A_BLOCK = 2**21  # Masks and positions are scanned in blocks, so that a large table is never copied.
 

@@ -1,15 +1,13 @@
 """Looking through the wrappers that torch and accelerate put around a dataset."""
 
-import traceback
 from collections.abc import Iterator, Mapping
-from typing import Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
+
+from ..call_stack import calling_object
 
 _Dataset = TypeVar("_Dataset")
 
-SPLIT_BEFORE_PACKING = (
-    "Each epoch puts other examples in a row, so rows that are held out do not hold out their examples. Split the "
-    "examples first, and make one PackedDataset from each part."
-)
+SPLIT_BEFORE_PACKING = "Split the examples first, and make one PackedDataset from each part."
 
 
 class Found(NamedTuple, Generic[_Dataset]):
@@ -38,15 +36,13 @@ def _unwrap(outer: object, in_subset: bool) -> Iterator[tuple[object, bool]]:
 def is_second_loader_starting(dataset: object) -> bool:
     """Whether the caller is an accelerate loader that starts while another one is in the middle of this dataset.
 
-    Such a loader calls `dataset.set_epoch` with its own count of passes. Nothing but the call stack tells that call
-    from one that the user or the trainer makes.
+    Such a loader calls `dataset.set_epoch` with its own count of passes.
     """
-    for frame, _ in traceback.walk_stack(None):
-        if frame.f_code.co_name == "__iter__" and frame.f_globals.get("__name__") == "accelerate.data_loader":
-            starting = frame.f_locals["self"]
-            if not hasattr(starting, "gradient_state"):  # a sampler, or a wrapper of a dataset
-                continue
-            running = [loader for loader in starting.gradient_state.dataloader_references if loader is not None]
-            others = [loader for loader in running if loader is not starting and not loader.end_of_dataloader]
-            return any(inner is dataset for loader in others for inner, _ in _unwrap(loader.dataset, False))
-    return False
+    starting: Any = calling_object("accelerate.data_loader", "__iter__", having="gradient_state")
+    loaders = () if starting is None else starting.gradient_state.dataloader_references
+    others = [loader for loader in loaders if loader not in (None, starting) and not loader.end_of_dataloader]
+    return any(inner is dataset for loader in others for inner, _ in _unwrap(loader.dataset, False))
+
+
+def is_read_through_subset() -> bool:
+    return calling_object("torch.utils.data.dataset", "__getitem", having="indices") is not None

@@ -4,17 +4,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from .arrow import ArrowColumn
+from .data_frames import is_arrow_table, is_frame
 from .table import Table, all_wrapped, as_dict, is_bare, read_features, unwrap_single_texts
 from .values import ListColumn
-
-
-def is_arrow_table(data: object) -> bool:
-    return hasattr(data, "to_pydict")
-
-
-def is_data_frame(data: object) -> bool:
-    """Of pandas or polars."""
-    return hasattr(data, "columns") and hasattr(data, "to_dict")
 
 
 class TableRows:
@@ -31,7 +23,7 @@ class TableRows:
     def suits(data: object) -> bool:
         if isinstance(data, Mapping) and any(hasattr(value, "column_names") for value in data.values()):
             raise ValueError(f"The data has the splits {list(data)}, but one dataset is needed. Pass one of them.")
-        return isinstance(data, Mapping) or is_arrow_table(data) or is_data_frame(data)
+        return isinstance(data, Mapping) or is_frame(data)
 
     def columns(self) -> dict[str, object]:
         """The table without any class of ours in it."""

@@ -71,9 +71,6 @@ class Rows:
             [values[at : at + size] for at, size in zip(starts.tolist(), self.sizes, strict=True) if size]
         )
 
-    def matches(self, other: "Rows") -> bool:
-        return self is other or self.sizes == other.sizes
-
     def firsts(self) -> Array:
         """The index of the first entry of each row that has one."""
         return self.starts[self.lengths > 0]
@@ -120,16 +117,17 @@ class Ragged(PickledAsData):
         Ragged([[5, 6, 7, 1], [8, 9, 1]])
     """
 
-    __slots__ = ("_rows", "_values")
+    __slots__ = ("_values", "rows")
     _collatekit_private = __slots__
 
     def __init__(self, values: ArrayLike, lengths: ArrayLike | Rows) -> None:
         self._values: Array = np.asarray(values).view()
         self._values.setflags(write=False)
-        self._rows = lengths if isinstance(lengths, Rows) else Rows(np.asarray(lengths))
-        if self._values.shape[:1] != (self._rows.total,):
+        # The offsets of the rows. They are for collatekit's own code, and may change.
+        self.rows = lengths if isinstance(lengths, Rows) else Rows(np.asarray(lengths))
+        if self._values.shape[:1] != (self.rows.total,):
             raise ValueError(
-                f"The rows have {self._rows.total} tokens, but the values have the shape {self._values.shape}. "
+                f"The rows have {self.rows.total} tokens, but the values have the shape {self._values.shape}. "
                 "Give one value for each token. If you have one for each row, call `spread` first."
             )
 
@@ -147,52 +145,47 @@ class Ragged(PickledAsData):
     @property
     def lengths(self) -> Array:
         """The number of tokens in each row."""
-        return self._rows.lengths
-
-    @property
-    def rows(self) -> Rows:
-        """The offsets of the rows. It is for collatekit's own code, and may change."""
-        return self._rows
+        return self.rows.lengths
 
     def __len__(self) -> int:
-        return len(self._rows.sizes)
+        return len(self.rows.sizes)
 
     def __repr__(self) -> str:
-        return f"Ragged({reprlib.repr([row.tolist() for row in np.split(self._values, self._rows.ends)[:-1]])})"
+        return f"Ragged({reprlib.repr([row.tolist() for row in np.split(self._values, self.rows.ends)[:-1]])})"
 
     def like(self, values: ArrayLike) -> "Ragged":
         """The same rows with other values: a flat array, or one number for all."""
-        return Ragged(values if np.ndim(values) else np.full(self._rows.total, values), self._rows)
+        return Ragged(values if np.ndim(values) else np.full(self.rows.total, values), self.rows)
 
     def positions(self) -> Array:
         """Each token's place in its row."""
-        return self._rows.positions()
+        return self.rows.positions()
 
     def spread(self, per_row: ArrayLike) -> Array:
         """Each row's value, once for each of its tokens."""
-        return self._rows.spread(self._per_row(per_row))
+        return self.rows.spread(self._per_row(per_row))
 
     def sum(self) -> Array:
         """The total of each row."""
-        return self._rows.sum(self._values, np.float64 if self._values.dtype.kind == "f" else np.int64)
+        return self.rows.sum(self._values, np.float64 if self._values.dtype.kind == "f" else np.int64)
 
     def cumsum(self) -> Array:
         """Each token's running total within its row, flat."""
         totals = self._values.cumsum()
-        return np.asarray(totals - self._rows.spread(np.append(0, totals)[self._rows.starts]))
+        return np.asarray(totals - self.rows.spread(np.append(0, totals)[self.rows.starts]))
 
     def keep(self, mask: ArrayLike) -> "Ragged":
         """The tokens where the flat mask is true."""
         kept = self.like(mask).values.astype(bool, copy=False).nonzero()[0]
         return Ragged(
-            self._values.take(kept, 0), kept.searchsorted(self._rows.ends) - kept.searchsorted(self._rows.starts)
+            self._values.take(kept, 0), kept.searchsorted(self.rows.ends) - kept.searchsorted(self.rows.starts)
         )
 
     def slice(self, start: ArrayLike | None = None, stop: ArrayLike | None = None) -> "Ragged":
         """`row[start:stop]` of each row. A bound is one number for all rows, or one for each."""
         first = 0 if start is None else self._bound(start)
         taken = Rows(np.maximum((self.lengths if stop is None else self._bound(stop)) - first, 0))
-        return Ragged(taken.gather(self._values, self._rows.starts + first), taken)
+        return Ragged(taken.gather(self._values, self.rows.starts + first), taken)
 
     def token(self, id: ArrayLike, where: ArrayLike = True) -> "Ragged":
         """Rows that hold the token `id` where `where` is true, and else nothing. Each may have one value a row."""

@@ -59,7 +59,7 @@ def read_integers(name: str, rows: Column) -> tuple[Array, list[int]]:
         raise bad_value(
             name, row, shape, "is its shape, but it must be flat", "Give each row one sequence of integers."
         )
-    return to_integers(name, values, lengths), lengths
+    return values if values.dtype == np.int64 else to_integers(name, values, lengths), lengths
 
 
 def check_aligned(name: str, lengths: list[int], id_lengths: list[int]) -> None:

@@ -23,6 +23,7 @@ from .conventions import (
     marks_tokens,
     usual_filler,
 )
+from .data_frames import columns_of_frame, is_frame
 from .values import Column, ListColumn, depth, is_opaque, is_sequence, leaves, to_python
 
 _Batch = TypeVar("_Batch", bound=MutableMapping[str, Any])
@@ -98,7 +99,7 @@ class Table(dict[str, Column]):
         if self.gaps:
             self.refuse_gaps([name])
         rows = self.pop(name, None)
-        if rows is None or all_none(rows):
+        if rows is None or (rows[0] is None and all_none(rows)):
             return None
         # Targets are often tokenized by themselves, and so have a batch axis where the ids have none.
         return [row[0] for row in rows] if name in LABEL_COLUMNS and all_wrapped(rows, 2) else rows
@@ -143,10 +144,8 @@ def all_none(rows: Column) -> bool:
 def read_features(features: Any, main: str = "input_ids", row_depth: int = 1) -> Table:
     """Read a sequence of rows, a mapping of columns, or one example, whose `main` column has `row_depth` axes."""
     if type(features) is not list:
-        if hasattr(features, "to_pydict"):  # Arrow
-            return read_columns(dict(zip(features.column_names, features.columns, strict=True)))
-        if hasattr(features, "columns") and hasattr(features, "to_dict"):  # a data frame
-            return read_columns({name: features[name].to_list() for name in features.columns})
+        if is_frame(features):
+            return read_columns(columns_of_frame(features, as_lists=False))
         if isinstance(features, Mapping):
             return _read_mapping(features, main, row_depth)
     if type(features) is not list and backend_of(features) is not None and depth(features) > 1:

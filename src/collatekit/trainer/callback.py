@@ -15,8 +15,8 @@ from .fitting import patch_trainer
 
 _MISSING = object()
 _KEEPS_ITS_ROWS = (
-    "The training data is a Subset of a PackedDataset, as random_split makes it. EpochCallback does not set its "
-    f"epoch, so it has the same rows in every epoch. Do not call set_epoch on it either. {SPLIT_BEFORE_PACKING}"
+    "The training data is a Subset of a PackedDataset, as random_split makes it. It keeps the same rows in every "
+    f"epoch, since new rows would hold examples from outside it. {SPLIT_BEFORE_PACKING}"
 )
 _NOTHING_TO_DO = (
     "EpochCallback does nothing here: the collator {!r:.80} has no set_epoch, and the training data has no "

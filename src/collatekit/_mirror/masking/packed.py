@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ...backends import Backend, Tensor, to_numpy
-from ...collators.batch import Batch
 from ...collators.model_option import PackingCollator
 from ...collators.placing import PlacingSteps
 from ...collators.returned import Columns, goes_with_ids
 from ...errors import nothing_to_pack
 from ...layout.padded import Layout
+from ...layout.unpacking import find_packing
 from ...rows.reading import read_flat
 from ...rows.table import Table
 from ...rows.values import row_lengths
@@ -35,12 +35,7 @@ def comes_packed(table: Table, settings: "DataCollatorForLanguageModeling") -> b
     if "seq_lengths" in (*table, *table.gaps, *table.late):
         return table.copy().take_optional("seq_lengths", None) is not None
     is_expected = settings.attention not in (None, "refused")
-    if "position_ids" not in table or not (settings.mlm or is_expected):
-        return False
-    try:
-        return Batch(table.copy(), "input_ids", None, (), is_expected).packing is not None
-    except ValueError:  # the padded route names what is wrong, if upstream would not take it either
-        return False
+    return (settings.mlm or is_expected) and find_packing(table, is_expected) is not None
 
 
 class PackedBatch(PlacingSteps):

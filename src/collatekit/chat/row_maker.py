@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, TypeAlias
 from ..rows.conventions import IGNORED_LABEL
 from .drafts import Draft, DraftWriter
 from .encoder import Encoder
-from .notes import CONTROL_TOKEN, DROPPED_NULL, Note, Notes
+from .notes import Note, Notes
 from .options import Options
 from .refusal import Cause, Refusal
 
@@ -40,10 +40,6 @@ class RowMaker:
                 except Refusal as refusal:
                     self._refuse(number, refusal)
                     continue
-                if draft.control_token:
-                    self.notes.add(Note(CONTROL_TOKEN, draft.control_token, first_records=[number]))
-                if draft.dropped_nulls:
-                    self.notes.add(Note(DROPPED_NULL, "", first_records=[number]))
                 kept = {name: record.get(name) for name in self.options.keep_columns}
                 rows += [row | kept for row in made]
         return rows

@@ -67,7 +67,9 @@ class Steps(PlacingSteps):
         """The batch holds what `transform` returns, and the columns that `passed_back` adds."""
         returned = self.options.transform(batch, self.random(batch.main_ids))
         columns = sort_columns(self.options, batch, returned)
-        if "labels" in columns.aligned and len(batch.table) > 1:
+        if len(batch.table) == 1:  # The rows hold nothing but their ids.
+            return columns
+        if "labels" in columns.aligned:
             check_masks_leave_targets(self.options, batch, columns.aligned["labels"])
         return columns._replace(passed_back=passed) if (passed := self.passed_back(returned)) else columns
 

@@ -6,12 +6,12 @@ import re
 from dataclasses import dataclass, replace
 
 from .encoder import Encoder
-from .forms import IN_A_PART, Forms
+from .message_forms import IN_A_PART, Forms
 from .messages import REASONING_KEYS, THINK_END, Message
 from .refusal import Cause, Refusal
 from .template import Template
 from .text import after
-from .tools import Call
+from .tools import ToolCall
 
 # Letters and digits only, so that `trim`, `tojson` and escaping leave them as they are.
 SYSTEM, QUESTION, ANSWER, FOLLOW_UP, REASONING, TOOL, ARGUMENT, SECOND_ARGUMENT, RESULT, MARKER = (
@@ -19,8 +19,8 @@ SYSTEM, QUESTION, ANSWER, FOLLOW_UP, REASONING, TOOL, ARGUMENT, SECOND_ARGUMENT,
 )
 _PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "description": "Any."}}, "required": ["key"]}
 _TOOLS = [{"type": "function", "function": {"name": TOOL, "description": "Any.", "parameters": _PARAMETERS}}]
-_CALL = Call(TOOL, {"key": ARGUMENT}, "probe0001")  # some templates require ids of nine characters
-_SECOND_CALL = Call(TOOL, {"key": SECOND_ARGUMENT}, "probe0002")
+_CALL = ToolCall(TOOL, {"key": ARGUMENT}, "probe0001")  # some templates require ids of nine characters
+_SECOND_CALL = ToolCall(TOOL, {"key": SECOND_ARGUMENT}, "probe0002")
 
 ASKS = Message("user", QUESTION)
 ASKS_AGAIN = Message("user", FOLLOW_UP)

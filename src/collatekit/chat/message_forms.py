@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from .messages import Message
-from .tools import Call
+from .tools import ToolCall
 
 IN_A_PART = "part"
 
@@ -38,7 +38,7 @@ class Forms:
             return None
         return [{"type": "text", "text": text}] if self.content_as_parts else text
 
-    def _call(self, call: Call) -> dict[str, Any]:
+    def _call(self, call: ToolCall) -> dict[str, Any]:
         arguments = json.dumps(call.arguments, ensure_ascii=False) if self.arguments_as_text else call.arguments
         written = {"type": "function", "function": {"name": call.name, "arguments": arguments}}
         return written if call.id is None else {"id": call.id, **written}
