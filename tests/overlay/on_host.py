@@ -11,6 +11,7 @@ from tests.training import arguments, counting_rows, first_and_last_loss, tiny_m
 
 def overlay_state():
     import collatekit
+    from collatekit.errors import _warned
     from collatekit.overlay import report
 
     names = [
@@ -19,7 +20,7 @@ def overlay_state():
         if name.startswith("DataCollatorFor") or name == "BatchEncoding"
     ]
     missing = {name for name in names if getattr(transformers, name, None) is not getattr(collatekit, name)}
-    return report.version, report.left_alone, report.said, missing
+    return report.version, report.left_alone, _warned.get(id(report), set()), missing
 
 
 def train():
