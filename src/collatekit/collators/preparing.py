@@ -74,7 +74,7 @@ class Steps(PlacingSteps):
         return columns._replace(passed_back=passed) if (passed := self.passed_back(returned)) else columns
 
     def random(self, ids: Ragged) -> Random:
-        self._keys = Keys(self.options, self.options, self.batch.names, self.backend, self.options._generator)
+        self._keys = Keys(self.options, self.batch.names, self.backend)
         return Random(ids, self._keys)
 
     def undo_draws(self) -> None:

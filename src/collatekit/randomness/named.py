@@ -1,18 +1,19 @@
 """Draws by name, for objectives on the core. They are stored data, specified in docs/mask-format.md."""
 
-import contextlib
 import functools
 from collections.abc import Callable
-from typing import Protocol
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from ..backends import NUMPY, Array, Backend
 from ..rows.ragged import Ragged
-from ..tokenizer_protocol import Tokenizer
 from .example import Names, RowDraws, example_keys, scrambled_names, scrambled_places
 from .murmur import murmur, scramble
-from .source import FollowsEpochs, Seeding, Source
+from .source import Seeding, Source
+
+if TYPE_CHECKING:
+    from collatekit import Collator
 
 _OPS = NUMPY.ops
 _ROW_PLACE = scramble(_OPS, np.full(1, 2**32 - 1, np.uint32))  # no token's position
@@ -56,35 +57,11 @@ class Random:
         return np.asarray(murmur(_OPS, self._keys, *_name_words(name)))
 
 
-class Seeded(Protocol):
-    @property
-    def tokenizer(self) -> Tokenizer: ...
-    @property
-    def seed(self) -> int | None: ...
-    @property
-    def rng(self) -> str: ...
-    @property
-    def id_column(self) -> str | None: ...
-
-
 class Keys:
     """Where the keys of a batch's draws come from: its examples, or the collator's stream."""
 
-    def __init__(
-        self,
-        collator: FollowsEpochs,
-        options: Seeded,
-        names: Names | None,
-        backend: Backend,
-        generator: Callable[[Backend, int | None], contextlib.AbstractContextManager[object]],
-    ) -> None:
-        self.collator, self.options, self.names, self.backend, self.generator = (
-            collator,
-            options,
-            names,
-            backend,
-            generator,
-        )
+    def __init__(self, collator: "Collator", names: Names | None, backend: Backend) -> None:
+        self.collator, self.names, self.backend = collator, names, backend
         self._rewind: Callable[[], object] | None = None
 
     def undo(self) -> None:
@@ -96,7 +73,7 @@ class Keys:
         source, (seed, by_example, _) = self._state()
         if not by_example:
             return self._from_stream(ids, (2, len(ids))).astype(np.uint32)
-        if self.names is None and (pads := ids.values == self.options.tokenizer.pad_token_id).any():
+        if self.names is None and (pads := ids.values == self.collator.tokenizer.pad_token_id).any():
             ids = ids.keep(~pads)
         keys = example_keys(seed or 0, source.epoch.value, ids, self.names)
         source.watch_examples(keys, ids.rows)
@@ -111,14 +88,14 @@ class Keys:
         return draws.priorities(ids.values)
 
     def _state(self) -> tuple[Source, Seeding]:
-        options = self.options
-        return self.collator._collatekit_source.current(), Seeding.checked(options.seed, options.rng, options.id_column)
+        collator = self.collator
+        return collator._collatekit_source.current(), Seeding.checked(collator.seed, collator.rng, collator.id_column)
 
     def _from_stream(self, ids: Ragged, shape: tuple[int, ...]) -> Array:
         source, (seed, _, _) = self._state()
         if seed is not None:
-            source.watch_stream(ids, self.options.tokenizer)
-        with self.generator(self.backend, seed) as generator:
+            source.watch_stream(ids, self.collator.tokenizer)
+        with self.collator._generator(self.backend, seed) as generator:
             stream = self.backend.stream(generator)
             self._rewind = self._rewind or stream.checkpoint()
             return np.asarray(stream.integers(np.empty(shape, bool), 2**32))
