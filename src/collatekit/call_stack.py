@@ -36,7 +36,9 @@ def calling_object(module: str, method: str, having: str = "__class__") -> objec
 
     Loaders tell a collator, a dataset and a sampler nothing about themselves. So only the stack shows that a persistent
     worker has begun a new pass, that a `Subset` reads packed rows, that a second loader of accelerate sets the epoch,
-    or that accelerate divides batches that are divided already. `having` is an attribute that the object must have.
+    that workers fetch ahead, or that accelerate divides batches that are divided already.
+
+    `having` is an attribute that the object must have.
     """
     for frame in _callers():
         is_method = frame.f_code.co_name.startswith(method) and frame.f_globals.get("__name__") == module

@@ -1,4 +1,5 @@
 import copy
+import itertools
 import json
 
 import pytest
@@ -116,3 +117,15 @@ def test_accelerate_may_not_divide_the_batches_of_a_rank_again():
     assert len(batches(world_size=1)) == 2
     with pytest.raises(ValueError, match=r"Do not pass the loader to accelerator\.prepare"):
         batches(world_size=2)
+
+
+def test_the_state_leaves_out_what_the_workers_of_a_plain_loader_have_fetched_ahead():
+    state, seen = None, []
+    for stop in (2, 3, None):
+        sampler = TokenBudgetSampler([4] * 16, 8)
+        if state is not None:
+            sampler.load_state_dict(state)
+        loader = DataLoader(range(16), batch_sampler=sampler, num_workers=1, collate_fn=list)
+        seen += itertools.islice(loader, stop)
+        state = sampler.state_dict()
+    assert seen == list(TokenBudgetSampler([4] * 16, 8))

@@ -3,7 +3,7 @@
 import heapq
 import reprlib
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -27,7 +27,11 @@ class _Pass:
     """How far a pass has come. Each pass has its own, so that an abandoned pass cannot move the next one."""
 
     epoch: int
-    batches: int = 0
+    batches: int = 0  # those that the sampler has given out
+    count_used: Callable[[], int] | None = None  # for a loader that asks for batches ahead of training
+
+    def saved(self) -> dict[str, int]:
+        return {"epoch": self.epoch, "batches": self.batches if self.count_used is None else self.count_used()}
 
 
 class TokenBudgetSampler(PickledAsData):
@@ -89,7 +93,7 @@ class TokenBudgetSampler(PickledAsData):
         self._resuming = self._epoch_just_set = False
 
     def _collatekit_save(self) -> Values:
-        return vars(self._progress) | {name: getattr(self, f"_{name}") for name in _PLAIN}
+        return self._progress.saved() | {name: getattr(self, f"_{name}") for name in _PLAIN}
 
     def _collatekit_load(self, values: Values) -> None:
         vars(self).update({f"_{name}": values[name] for name in _PLAIN})
@@ -115,6 +119,9 @@ class TokenBudgetSampler(PickledAsData):
         of_examples, of_batches = epoch_permutations(self._seed, progress.epoch)
         examples = longest_first(self._widths, of_examples)
         own = shuffled_range(len(self._offsets) - 1, of_batches)[self._rank :: self._world_size]
+        if (workers := calling_object("torch.utils.data.dataloader", "_try_put_index", "_num_yielded")) is not None:
+            first, counts = progress.batches, vars(workers)  # The iterator itself would keep its workers alive.
+            progress.count_used = lambda: int(first + counts["_num_yielded"])
         for batch in own[progress.batches :].tolist():
             progress.batches += 1
             yield examples[self._offsets[batch] : self._offsets[batch + 1]].tolist()
@@ -142,7 +149,7 @@ class TokenBudgetSampler(PickledAsData):
         self._epoch_just_set = True
 
     def state_dict(self) -> dict[str, int]:
-        """Return what `load_state_dict` needs to resume: the epoch, the batches given so far, and the settings.
+        """Return what `load_state_dict` needs to resume: the epoch, the batches used so far, and the settings.
 
         Example:
             >>> from collatekit import TokenBudgetSampler
@@ -152,7 +159,7 @@ class TokenBudgetSampler(PickledAsData):
             >>> state["epoch"], state["batches"]
             (0, 1)
         """
-        return {"epoch": self._progress.epoch, "batches": self._progress.batches, **self._settings}
+        return self._progress.saved() | self._settings
 
     def load_state_dict(self, state_dict: Mapping[str, int]) -> None:
         """Make the next pass go on where the state was saved, unless `set_epoch` has just chosen a later epoch.
