@@ -1,5 +1,7 @@
 """Two tables: correct set-ups have no finding, and the same with one planted fault name it and its rows."""
 
+import functools
+
 import datasets
 import numpy as np
 import pytest
@@ -29,6 +31,15 @@ class HidesEos(Masking):
         return batch
 
 
+def wrapped(tokenizer, model):
+    """`Trainer` cannot tell that this is one of our collators, so it removes the columns that the collator reads."""
+    return functools.partial(Causal(tokenizer, model=model))
+
+
+def upstreams(tokenizer, model):
+    return Masking(tokenizer, mlm=False)
+
+
 def left(architecture, collator=None):
     return s.causal(collator=collator, architecture=architecture, tokenizer=gpt2(padding_side="left"))
 
@@ -43,7 +54,8 @@ def flattening(tokenizer, model):
 
 def with_evaluation(**settings):
     rows = s.instructions("assistant_masks")
-    return s.packed(rows, extras={"eval_dataset": datasets.Dataset.from_list(rows)}, **settings)
+    extras = {"eval_dataset": datasets.Dataset.from_list(rows), "processing_class": gpt2()}
+    return s.packed(rows, collator=wrapped, extras=extras, **settings)
 
 
 def long_instruction():
@@ -131,15 +143,12 @@ def other_model(fitted):
     """The collator was tried on a Llama, and the trainer has RoBERTa, whose positions start at 2."""
     other = s.build("BertForMaskedLM", load(ROBERTA))
     trainer = s.packed_roberta(lambda tokenizer, model: Masking(tokenizer, model=other))
-    if fitted:
-        trainer.add_callback(kit.EpochCallback())
-    return trainer
+    return trainer if fitted else parts_of(trainer)
 
 
-def other_window(fitted):
-    first, second = (s.build("MistralForCausalLM", gpt2(), sliding_window=size) for size in (4096, 32))
-    extras = {"callbacks": [kit.EpochCallback()] * fitted}
-    return s.packed(collator=lambda *_: Causal(gpt2(), attention="mask", model=first), model=second, extras=extras)
+def parts_of(trainer):
+    """A trainer would fit the collator to its model."""
+    return {"dataset": trainer.train_dataset, "collator": trainer.data_collator, "model": trainer.model}
 
 
 def packed_classes(padding_free):
@@ -317,7 +326,7 @@ FAULTS = {
     "a mask that Trainer removes": (
         "dropped_column",
         ALL,
-        lambda: s.causal(s.instructions()),
+        lambda: s.causal(s.instructions(), wrapped, extras={"processing_class": gpt2()}),
         CORRECT["causal, with a prompt"],
     ),
     "a mask that is removed in evaluation": ("dropped_column", [], with_evaluation, lambda: with_evaluation(**KEEP)),
@@ -466,13 +475,13 @@ FAULTS = {
     "left padding on GPT-2": (
         "wrong_positions",
         None,
-        lambda: left("GPT2LMHeadModel"),
+        lambda: left("GPT2LMHeadModel", upstreams),
         lambda: left("GPT2LMHeadModel", s.tried),
     ),
     "positions from 0 on RoBERTa": (
         "wrong_positions",
         None,
-        lambda: s.packed_roberta(lambda t, m: Masking(t, attention="mask")),
+        lambda: parts_of(s.packed_roberta(lambda t, m: Masking(t, attention="mask"))),
         lambda: s.packed_roberta(lambda t, m: Masking(t, model=m)),
     ),
     "a collator that was tried on another model": (
@@ -481,7 +490,12 @@ FAULTS = {
         lambda: other_model(False),
         lambda: other_model(True),
     ),
-    "a mask for another window": ("unsuitable_packing", None, lambda: other_window(False), lambda: other_window(True)),
+    "packed rows under NEFTune": (
+        "unsuitable_packing",
+        None,
+        lambda: s.packed(neftune_noise_alpha=5),
+        lambda: s.packed(),
+    ),
     "a reward model with another pad id": (
         "wrong_pad_token",
         None,
@@ -523,14 +537,14 @@ FAULTS = {
     "a loss_mask that Trainer removes": (
         "ignored_loss_mask",
         ALL,
-        lambda: s.causal(s.instructions("loss_mask")),
+        lambda: s.causal(s.instructions("loss_mask"), upstreams),
         CORRECT["causal, with a prompt"],
     ),
     "a loss_mask that the loss ignores": (
         "ignored_loss_mask",
         ALL,
-        lambda: s.causal(s.instructions("loss_mask"), kind=s.own_loss(1), **KEEP),
-        lambda: s.causal(s.instructions("loss_mask"), kind=s.own_loss(1, "loss_mask"), **KEEP),
+        lambda: s.causal(s.instructions("loss_mask"), upstreams, kind=s.own_loss(1), **KEEP),
+        lambda: s.causal(s.instructions("loss_mask"), upstreams, kind=s.own_loss(1, "loss_mask"), **KEEP),
     ),
     "a loss that does not shift": (
         "misaligned_labels",

@@ -107,8 +107,7 @@ def _first_and_later_examples(group: BatchGroup, rows: list[Any], batch: Mapping
 @check(
     "unsuitable_packing",
     "The way in which the collator packs these rows does not suit the trainer's model or its arguments.",
-    "Follow the advice in the message. To have the collator fitted to the trainer's model, pass "
-    "callbacks=[collatekit.EpochCallback()].",
+    "Follow the advice in the message.",
     unless=["leak", "packed_classification"],
 )
 def unsuitable_packing(group: BatchGroup) -> Found:
