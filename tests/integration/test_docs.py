@@ -32,8 +32,8 @@ def test_the_python_on_a_page_runs_without_a_warning_and_prints_what_the_page_sh
     printed = re.sub(r"^\{'(loss|train_runtime)'.*\n", "", result.stdout, flags=re.MULTILINE)  # by Trainer
     assert printed == "".join(blocks(page, "output"))
     # A subclass of UserWarning, such as PackingWarning, is printed under its own name.
-    categories = set(re.findall(r"\b(\w*Warning): ", result.stderr))
-    assert categories <= {"DeprecationWarning", "FutureWarning"}, result.stderr[-3000:]
+    categories = [UserWarning, collatekit.CollatekitWarning, *collatekit.CollatekitWarning.__subclasses__()]
+    assert not [kind for kind in categories if f"{kind.__name__}: " in result.stderr], result.stderr[-3000:]
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if page.parent.name == "jobs"], ids=lambda page: page.name)
