@@ -122,7 +122,20 @@ def test_untried_masks_that_cannot_be_right_are_refused(monkeypatch):
     ],
 )
 def test_adapters_that_work_on_whole_rows_are_refused(adapter, reason):
-    assert reason in refusal(peft.get_peft_model(llama(), adapter))
+    collator = Causal(TOKENIZER, model=(model := llama()))
+    collator(PACKED)
+    adapted = peft.get_peft_model(model, adapter)
+    assert reason in refusal(adapted)
+    with pytest.raises(ValueError, match=reason):  # The adapter came after this collator, and no trainer tells it.
+        collator(PACKED)
+    assert len(collator(ROWS)["input_ids"]) == len(ROWS)
+
+
+def test_lora_or_freezing_after_the_collator_was_built_refuses_nothing():
+    collator = Causal(TOKENIZER, model=(model := llama()))
+    collator(PACKED), model.requires_grad_(False), collator(PACKED)
+    adapted = peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM"))
+    assert_trains_as_alone(adapted, "causal", collator(PACKED))
 
 
 def test_a_mixer_whose_output_starts_at_zero_is_refused_and_keeps_its_zeros():

@@ -20,6 +20,7 @@ from ..models.trial import PROBE, Trial
 from ..rehearsal import rehearsal
 from ..tokenizer_protocol import Tokenizer
 from ..unpadding import handle_of, switched_off
+from .later_adapters import AdapterWatch
 
 if TYPE_CHECKING:
     from ..models.runner import ModelRunner
@@ -55,13 +56,16 @@ def choose_form(model: object, request: Request, earlier: Form | None) -> Form:
             f'model= needs a torch model, but it got {model!r:.60}. For JAX or Keras, pass attention="segments".'
         )
     try:
-        return _tried_form(runner, request)
+        form = _tried_form(runner, request)
     except _CannotRunError as error:
         facts = _facts_from_config(runner, request)
         same = ("tried_on", "is_unpadded", "router_loss")
         if earlier and all(getattr(earlier.facts, name) == getattr(facts, name) for name in same):
-            return earlier.with_facts(dtype=facts.dtype)
-        return _untried_form(runner, request, facts._replace(tried_on=None), error)
+            form = earlier.with_facts(dtype=facts.dtype)
+        else:
+            form = _untried_form(runner, request, facts._replace(tried_on=None), error)
+    form.later_problem = AdapterWatch(runner.model)
+    return form
 
 
 def _tried_form(runner: "ModelRunner", request: Request) -> Form:
@@ -255,4 +259,5 @@ class _TryAgain:
             return
         self._failed_at = runner.placement()
         with contextlib.suppress(_CannotRunError):
-            vars(form).update(vars(_tried_form(runner, self._request)))
+            tried = _tried_form(runner, self._request)
+            form.name, form.facts, form.try_again = tried.name, tried.facts, None

@@ -36,14 +36,19 @@ def check_masks_leave_targets(collator: "Collator", batch: Batch, labels: Ragged
 
 
 def check_cut_leaves_targets(
-    collator: "Collator", batch: Batch, whole: dict[str, Ragged], cut: Callable[[Ragged], Ragged]
+    collator: "Collator",
+    batch: Batch,
+    whole: dict[str, Ragged],
+    kept: dict[str, Ragged],
+    cut: Callable[[Ragged], Ragged],
 ) -> None:
+    """`kept` is what is left of the `whole` columns, and `cut` cuts another column likewise."""
     name, ignored = ("labels", IGNORED_LABEL) if "labels" in whole else ("completion_mask", 0)
-    if collator.predicts_next is False:  # Chance chooses its labels, so only the masks count.
-        targets = _allowed_by_masks(batch)
-    else:
-        targets = whole[name].like(whole[name].values != ignored) if name in whole else None
-    if targets is None or targets.values.ndim != 1:
+    if name not in kept or kept[name].values.ndim != 1 or kept[name].rows.sum(kept[name].values != ignored).min() > 1:
+        return
+    by_chance = collator.predicts_next is False  # Chance chooses its labels, so only the masks count.
+    targets = _allowed_by_masks(batch) if by_chance else whole[name].like(whole[name].values != ignored)
+    if targets is None or targets.rows.sizes != whole[name].rows.sizes:
         return
     if not (counts := count_targets(cut(targets), collator.predicts_next)).all():
         why = (

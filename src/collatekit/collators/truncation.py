@@ -35,7 +35,7 @@ def truncate_columns(options: "Collator", batch: Batch, columns: Columns, limit:
     if cut is not whole:
         if batch.main == "input_ids":
             refuse_left_behind(batch, [*columns.per_example, *columns.passed_back], "max_length cuts the tokens")
-        check_cut_leaves_targets(options, batch, whole, lambda column: truncated({"": column}, limit, left)[""])
+        check_cut_leaves_targets(options, batch, whole, cut, lambda column: truncated({"": column}, limit, left)[""])
         if batch.table.media:
             _check_placeholders(options, batch, whole["input_ids"], cut["input_ids"])
     own = {name: truncated({name: column}, limit, False)[name] for name, column in columns.own_width.items()}

@@ -57,8 +57,10 @@ class Form(PickledAsData):
     facts: ModelFacts = _NO_FACTS
     # For a model that could not run: this runs the trial if the model can run now, and updates the form.
     try_again: Callable[["Form"], None] | None = None
+    # This says why the model that was tried cannot be packed any longer, if that is so.
+    later_problem: Callable[[], str | None] | None = None
 
-    _collatekit_private = ("facts", "try_again")
+    _collatekit_private = ("facts", "try_again", "later_problem")
 
     def with_facts(self, **changes: Any) -> "Form":
         return Form(self.name, self.facts._replace(**changes))

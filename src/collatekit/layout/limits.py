@@ -21,6 +21,8 @@ def usable_form(form: Form | None, predicts_next: bool | None) -> Form:
     name, facts = form.name, form.facts
     if facts.refusal is not None:
         raise ValueError(facts.refusal)
+    if form.later_problem is not None and (reason := form.later_problem()):
+        raise ValueError(f"The model got an adapter, and now it cannot be packed: {reason}. Pad instead of packing.")
     if facts.causal is not None:
         return form
     if FORMS[name].is_mask and predicts_next is None:
