@@ -6,8 +6,10 @@ JOBS ?= 2
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 PYTEST := $(BIN)/python -m pytest -n $(JOBS) --dist loadfile
+QUICK := chat collators data_collator layout packing randomness rows tokenization_utils_base test_package.py \
+	inspection/test_checks.py inspection/test_show.py
 
-.PHONY: install demo test test-all test-gpu style quality benchmark sweep check-upstream
+.PHONY: install demo test-quick test test-all test-gpu style quality benchmark sweep check-upstream
 
 install: $(INSTALLED)
 
@@ -19,6 +21,10 @@ $(INSTALLED): requirements-dev.txt pyproject.toml setup.py
 
 demo: install
 	$(BIN)/python docs/examples/demo.py
+
+# It leaves out the comparison with transformers, and the tests that train.
+test-quick: install
+	$(BIN)/python -m pytest -p tests.quick -m "not slow" $(addprefix tests/,$(QUICK))
 
 test: install
 	$(BIN)/python -m utils.releases 4.57.6
