@@ -19,6 +19,8 @@ commands:
             .venv/bin/python -m pip install --quiet uv
             .venv/bin/uv pip install --python .venv --torch-backend cpu $(grep '^torch==' requirements-dev.txt)
             make install
+            test -d .releases/torch-2.11 ||
+              .venv/bin/uv pip install --python .venv --torch-backend cpu --no-deps --target .releases/torch-2.11 torch==2.11.0
 
 jobs:
   test:
