@@ -52,7 +52,7 @@ from .tokenization_utils_base import (
     TruncationStrategy,
 )
 from .trainer.callback import EpochCallback
-from .unpadding import unpad
+from .trainer.unpad import unpad
 from .version import __version__ as __version__
 
 migrations.install()

@@ -8,6 +8,7 @@ change what one of these is built from, give it a new name, and add a stand-in f
 """
 
 import importlib.util
+import operator
 import pkgutil
 import sys
 from collections.abc import Callable
@@ -30,6 +31,7 @@ from .rows.arrow import ArrowColumn
 from .rows.datasets import TableRows
 from .rows.ragged import Ragged
 from .rows.values import ListColumn
+from .unpadding.handle import UnpadHandle
 
 
 class _Record:
@@ -137,6 +139,59 @@ def _report(report: Report, attributes: Values) -> None:
         attributes.update({"eval_rows": {}, "unchecked": {}} | attributes)
 
 
+class _Dispatcher(_Record):
+    """In 0.3.0, this joined the patches of an unpadded model and its handle. They load in any order."""
+
+    handle: UnpadHandle
+    _model: Any
+    _patches: "list[_Patch]"
+
+    def __setstate__(self, state: Any) -> None:
+        super().__setstate__(state)
+        self.convert_once_loaded()
+
+    def convert_once_loaded(self) -> None:
+        if "handle" not in vars(self) or not all(map(vars, [self.handle, *self._patches])):
+            return
+        from .unpadding.callers import CallerPatch
+        from .unpadding.dispatch import BodyPatch
+
+        for patch, kind in zip(self._patches, (BodyPatch, CallerPatch), strict=False):
+            old = vars(patch)
+            patch.__dict__, patch.__class__ = {}, kind  # type: ignore[assignment]
+            patch.__setstate__(
+                _take(old, "key replaced") | {"module": old["module"], "handle": self.handle, "method": "forward"}
+            )
+        CallerPatch(self._model, self.handle, "_call_impl")
+
+    call_body = call_head = undo = convert_once_loaded  # The others name these methods.
+
+
+class _Patch(_Record):
+    _replicate = staticmethod(operator.methodcaller("replicate"))
+
+    def __setstate__(self, state: Any) -> None:
+        super().__setstate__(state)
+        state["_handler"]()
+
+
+def _handle(handle: UnpadHandle, attributes: Values) -> None:
+    if "_undo" in attributes:
+        old = _take(attributes, "model_name undo share_prefixes has_collator reasons_to_step_aside warnings")
+        # `True` was the default, which shared a prefix also under dropout.
+        options = {"share_prefixes": None if old["share_prefixes"] else False, "padding_is_ignored": False}
+        handle._collatekit_load(options | {"model": old["model_name"], "plain": old["reasons_to_step_aside"]})
+        if old["undo"] is not None:
+            old["undo"]()
+
+
+class _Tuple(tuple[object, ...]):
+    """Stands in for a named tuple that is no longer needed."""
+
+    def __new__(cls, *fields: object) -> "_Tuple":
+        return super().__new__(cls, fields)
+
+
 _BARE_ROWS = ("_numpy_collate_batch", "_tf_collate_batch", "_torch_collate_batch")
 
 # For each module inside `collatekit` that a release named: today's module of those names, and the names.
@@ -167,6 +222,12 @@ _STAND_INS = {
     "columns.table:Table": _Columns,
     "columns.values:ListColumn": ListColumn,
     "hidden_state:restore": _restore,
+    "models.unpadding.dispatch:Dispatcher": _Dispatcher,
+    "models.unpadding.handle:UnpadHandle": UnpadHandle,
+    "models.unpadding.patch:Patch": _Patch,
+    "models.unpadding.positions:DefaultPositions": _Tuple,
+    "models.unpadding.probe:Inputs": _Tuple,
+    "models.unpadding.trial:Verdict": _Tuple,
     "packing.sampler:_Progress": _Record,
 }
 
@@ -190,5 +251,5 @@ def install() -> None:
         module, name = path.split(":")
         setattr(_module(module), name, stand_in)
     migrations.update({FollowsEpochs: _source_of_0_1, HasAddedOptions: _options_of_0_1, PackedDataset: _packed_dataset})
-    migrations.update({TokenBudgetSampler: _sampler, Ragged: _ragged, Report: _report})
+    migrations.update({TokenBudgetSampler: _sampler, Ragged: _ragged, Report: _report, UnpadHandle: _handle})
     migrations[DataCollatorForSpanCorruption] = _span_generator

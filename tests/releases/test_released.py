@@ -29,6 +29,8 @@ def test_every_released_call_still_binds_to_the_same_names_and_defaults(path, st
     assert signature.bind(*positional, **keywords).arguments == signature.bind(**everything).arguments == everything
     signature.bind(**{name: name for name, _, *default in named if not default})
     now = {name: (kind, default) for name, kind, *default in record.parameters(function)}
+    if path == "collatekit:unpad":  # The one correction: by default, no prefix is shared under dropout.
+        named = [[*entry[:2], "None"] if entry[0] == "share_prefixes" else entry for entry in named]
     assert all(now[name][1] == default for name, _, *default in named if default)
     assert {kind for _, kind, *_ in stored if kind.startswith("VAR_")} <= {kind for kind, _ in now.values()}
 

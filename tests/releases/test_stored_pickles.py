@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pyarrow
 import pytest
+import torch
 
 import collatekit
 from collatekit import pickles
@@ -85,6 +86,23 @@ def test_a_report_keeps_its_figures_and_its_text():
         assert {name: getattr(report, name) for name in public} == public
         assert str(report).splitlines()[:3] == text.splitlines()[:3] and "<svg" in report._repr_html_()
         assert all(f"{code}: " in str(report) for code in public["rows"]) and public["rows"]
+
+
+@pytest.mark.parametrize("number", range(3))
+def test_an_unpadded_model_stays_unpadded_and_keeps_its_handle(number):
+    stored = pickle.loads((record.STORED / "audited-and-unpadded-0.3.0.pickle").read_bytes())["models"][number]
+    pickled, batch, expected, shares, given, computed = stored
+    batch = {name: torch.tensor(column) for name, column in batch.items()}
+    loaded = pickle.loads(pickled)
+    assert modules_named_by(loaded) == {"collatekit.pickles"}
+    for model in (pickle.loads(pickle.dumps(loaded)), loaded):
+        output, handle = model(**batch)[0], collatekit.unpad(model)
+        found = output if "labels" in batch else output[batch["attention_mask"] == 1].square().mean()
+        tokens = 61 if shares and "labels" in batch else 101
+        assert found.item() == pytest.approx(expected, 1e-5)
+        assert (handle.tokens_given, handle.tokens_computed) == (given + 150, computed + tokens)
+        handle.remove()
+        assert not any("forward" in vars(module) or "_call_impl" in vars(module) for module in model.modules())
 
 
 def modules_named_by(value):

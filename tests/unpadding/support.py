@@ -79,6 +79,19 @@ def packed(rows, start=0):
     return {"input_ids": torch.tensor([ids]), "position_ids": torch.tensor([positions])}
 
 
+class Recorder(torch.overrides.TorchFunctionMode):
+    """Notes the arguments of each call of a function. Unlike a hook, it does not make `unpad` run the plain call."""
+
+    def __init__(self, function):
+        super().__init__()
+        self.function, self.calls = function, []
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        if function is self.function:
+            self.calls.append(args)
+        return function(*args, **(kwargs or {}))
+
+
 def moved(batch, device):
     return {name: value.to(device) for name, value in batch.items()}
 

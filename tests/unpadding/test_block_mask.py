@@ -12,6 +12,7 @@ from collatekit.layout.shared import SharedLayout
 from collatekit.rows.ragged import Rows
 from collatekit.unpadding import block_attention
 from collatekit.unpadding.block_mask import BlockMask
+from collatekit.unpadding.device import Upload
 
 from .support import distance, examples, needs_cuda
 
@@ -19,6 +20,10 @@ from .support import distance, examples, needs_cuda
 def layout_of(rows, shares=True, shortest=16):
     keys = np.concatenate(rows)[:, None] if shares else None
     return SharedLayout(Rows(list(map(len, rows))), keys, shortest)
+
+
+def attention_over(layout, causal, window):
+    return block_attention.BlockAttention(layout, causal, window, Upload())
 
 
 @given(st.lists(st.lists(st.integers(0, 1), min_size=1, max_size=6), min_size=1, max_size=8))
@@ -60,7 +65,7 @@ def alone(layout, causal, window, query, key, value):
 
 @pytest.fixture
 def as_on_an_accelerator(monkeypatch):
-    monkeypatch.setattr(block_attention, "is_accelerator", lambda device: True)
+    monkeypatch.setattr("collatekit.unpadding.device.is_accelerator", lambda device: True)
     monkeypatch.setattr(block_attention, "_CALL_COST", 16)
 
 
@@ -83,7 +88,7 @@ def test_outputs_and_gradients(route, device, dtype, causal, window, request):
     layout = layout_of([*rows, rows[0], rows[0][:18]], shares=causal)
     torch.manual_seed(0)
     inputs = [torch.randn(1, heads, layout.width, 8, requires_grad=True) for heads in (4, 2, 2)]
-    mask = BlockMask(block_attention.BlockAttention(layout, causal, window), device)
+    mask = BlockMask(attention_over(layout, causal, window), device)
 
     moved = [part.to(device, dtype) for part in inputs]
     found = functional.scaled_dot_product_attention(*moved, mask, scale=0.3, enable_gqa=True).float().cpu()
@@ -98,7 +103,7 @@ def test_dropout_is_applied(route, device, dtype, request):
         request.getfixturevalue("as_on_an_accelerator")
     layout = layout_of(examples((200, 90)))
     ones = torch.ones(1, 4, layout.width, 8, device=device, dtype=dtype)
-    mask = BlockMask(block_attention.BlockAttention(layout, False, None), device)
+    mask = BlockMask(attention_over(layout, False, None), device)
     torch.manual_seed(0)
     output = functional.scaled_dot_product_attention(ones, ones, ones, mask, dropout_p=0.5).float()
     assert abs(output.mean() - 1) < 0.02 < output.std()
@@ -109,12 +114,12 @@ def test_an_accelerator_gets_a_few_calls_for_any_number_of_examples(monkeypatch)
     layout, calls = layout_of(examples(range(1, 200), prefix=20)), []
     attend, query = functional.scaled_dot_product_attention, torch.ones(1, 1, layout.width, 1)
     monkeypatch.setattr(functional, "scaled_dot_product_attention", lambda *a, **k: calls.append(1) or attend(*a, **k))
-    attend(query, query, query, BlockMask(block_attention.BlockAttention(layout, True, None), "cpu"))
+    attend(query, query, query, BlockMask(attention_over(layout, True, None), "cpu"))
     assert 1 < len(calls) <= 4
 
 
 def test_the_mask_can_be_handed_on_but_not_computed_with():
-    mask = BlockMask(block_attention.BlockAttention(layout_of(examples((3, 4))), True, None), "cpu")
+    mask = BlockMask(attention_over(layout_of(examples((3, 4))), True, None), "cpu")
     assert (mask.shape, mask.dtype) == ((1, 1, 7, 7), torch.bool)
     assert mask[:, :, :, :7] is mask.to("cpu") is mask.detach() is mask
     for use in (lambda: torch.add(mask, 1), lambda: mask[..., :6], lambda: mask.to(torch.float32), lambda: mask[0]):

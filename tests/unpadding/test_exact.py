@@ -10,6 +10,7 @@ import collatekit
 
 from .support import (
     IS_4X,
+    Recorder,
     assert_like_each_example_alone,
     assert_like_the_plain_call,
     build,
@@ -68,12 +69,21 @@ def test_flash_attention_gets_one_call_of_its_own_kernel_in_a_layer(name, monkey
     model = use_flash(build(name), monkeypatch, runs=lambda query: queries.append(query.shape) or True)
     for side in ("right", "left"):
         handle = assert_like_the_plain_call(model, padded(rows, side))
-        assert (handle.mode, handle.tokens_computed) == ("packed", 80)
+        assert (handle.mode, handle.tokens_computed) == (MODES[name], 80)
     batch = {key: value.view(2, -1) for key, value in packed(rows).items()}
     assert_like_each_example_alone(model, rows, batch)
     queries.clear()
     model(**batch)
     assert queries == [(80, 4, 8)] * 2
+
+
+@pytest.mark.skipif(IS_4X, reason="The stand-in is written for transformers 5.")
+def test_flash_attention_shares_prefixes(monkeypatch):
+    from tests.flash_stand_in import use_flash
+
+    rows = examples((9, 2, 30), prefix=20)
+    model = use_flash(build("mistral"), monkeypatch)
+    assert assert_like_the_plain_call(model, padded([*rows, rows[0][:18]])).tokens_computed == 20 + 9 + 2 + 30
 
 
 def test_a_packed_row_with_a_mask_of_ones_and_the_edges_of_flash_attention():
@@ -232,11 +242,12 @@ def test_a_body_that_takes_no_use_cache_although_its_config_has_one():
 @pytest.mark.parametrize("name", ["llama", "mixtral", "gemma3_text", *["bert"] * (not IS_4X)])
 def test_a_wide_row_runs_in_several_calls_on_a_cpu_and_still_shares(name, monkeypatch):
     rows = [*examples((9, 2), prefix=20), *examples((30, 1, 25), seed=1), *examples((9, 2, 4), prefix=20)[2:]]
-    model, widths = build(name, **{"output_router_logits": True} if name == "mixtral" else {}), []
+    model = build(name, **{"output_router_logits": True} if name == "mixtral" else {})
     in_one_row = assert_like_the_plain_call(model, padded(rows)).tokens_computed
     monkeypatch.setattr("collatekit.unpadding.dispatch._ROW_ON_CPU", 30)
     assert assert_like_the_plain_call(model, padded(rows)).tokens_computed == in_one_row
     assert_like_each_example_alone(model, rows, packed(rows))
-    model.get_input_embeddings().register_forward_hook(lambda _, ids, output: widths.append(ids[0].shape[1]))
-    model(**packed(rows))
+    with Recorder(torch.nn.functional.embedding) as recorder:
+        model(**packed(rows))
+    widths = [ids.shape[1] for ids, weight, *_ in recorder.calls if weight is model.get_input_embeddings().weight]
     assert len(widths) > 1 and sum(widths) == in_one_row

@@ -3,6 +3,7 @@
 import copy
 import inspect
 import pickle
+import types
 
 import accelerate
 import peft
@@ -135,7 +136,11 @@ def test_a_collator_packs_for_an_unpadded_model(name, tokenizer):
 
 def round_by_the_other_tokens(model):
     """Experts do this on some machines: a token's last bits depend on how many other tokens its expert gets."""
-    model.get_input_embeddings().register_forward_hook(lambda _, ids, output: output * (1 + ids[0].sum() % 97 * 1e-7))
+
+    def forward(embeddings, ids):
+        return torch.nn.Embedding.forward(embeddings, ids) * (1 + ids.sum() % 97 * 1e-7)
+
+    model.get_input_embeddings().forward = types.MethodType(forward, model.get_input_embeddings())
 
 
 @pytest.mark.parametrize("name", ["llama", "mamba"])
@@ -156,37 +161,6 @@ def test_a_small_leak_in_the_head_shows_after_unpad_has_moved_the_tokens(tokeniz
     model.lm_head.register_forward_pre_hook(lambda _, states: states[0] + 1e-5 * states[0].cumsum(1) / 8)
     with pytest.raises(ValueError, match="its examples affected each other"):
         collatekit.DataCollatorForCausalLM(tokenizer, model=model, padding_free=True)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(("name", "part"), [("llama", "model"), ("llama", "layers"), ("bloom", "body")])
-def test_torch_compile(name, part):
-    torch.compiler.reset()
-    model, rows = build(name, num_hidden_layers=1), examples((9, 2, 4))
-    expected = model(**padded(rows)).loss
-    alone = torch.cat([model(torch.tensor([row])).logits for row in rows], 1)
-    collatekit.unpad(model)
-    for module in {"model": [model], "body": [model.base_model], "layers": getattr(model.base_model, "layers", None)}[
-        part
-    ]:
-        module.compile(backend="eager")
-    loss = model(**padded(rows)).loss
-    loss.backward()
-    assert distance(loss, expected) < 2e-5
-    if (name, part) == ("bloom", "body"):  # The compiled body never sees the position ids.
-        with pytest.raises(ValueError, match="These rows are packed"):
-            model(**packed(rows))
-    else:
-        assert distance(model(**packed(rows)).logits, alone) < 2e-5
-
-
-@pytest.mark.slow
-def test_torch_compile_still_makes_one_graph_of_a_padded_call():
-    torch.compiler.reset()
-    model = build()
-    expected = model(**padded()).loss
-    collatekit.unpad(model)
-    assert distance(torch.compile(model, backend="eager", fullgraph=True)(**padded()).loss, expected) < 2e-5
 
 
 def test_a_long_packed_row_holds_no_square():

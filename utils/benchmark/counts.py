@@ -30,7 +30,7 @@ _READS = (torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape)
 _INDEXING = (aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_)
 
 
-class Counter(TorchDispatchMode):  # type: ignore[misc]
+class Counter(TorchDispatchMode):
     """Counts the operations of torch as a GPU would get them."""
 
     def __init__(self) -> None:

@@ -80,14 +80,14 @@ def _flash_attention(module: object, query: Any, key: Any, value: Any, mask: Non
     """What a padding-free batch gets from FlashAttention 2, through torch's own copy of that kernel."""
     edges, longest, scale = options["cu_seq_lens_q"], options["max_length_q"], options["scaling"]
     if on_gpu():
-        parts = (part[0].transpose(0, 1) for part in (query, key, value))
+        query, key, value = (part[0].transpose(0, 1) for part in (query, key, value))
         output: Any = varlen_attn(
-            *parts, edges, edges, longest, longest, scale=scale, window_size=(-1, 0), enable_gqa=True
+            query, key, value, edges, edges, longest, longest, scale=scale, window_size=(-1, 0), enable_gqa=True
         )
         return output[None], None
     examples = zip(*(part.split(edges.diff().tolist(), 2) for part in (query, key, value)), strict=True)
     attend = torch.nn.functional.scaled_dot_product_attention
-    outputs = [attend(*example, is_causal=True, scale=scale, enable_gqa=True) for example in examples]
+    outputs = [attend(q, k, v, is_causal=True, scale=scale, enable_gqa=True) for q, k, v in examples]
     return torch.cat(outputs, 2).transpose(1, 2), None
 
 
@@ -185,8 +185,12 @@ def compare(name: str) -> str:
 
 
 def _collating() -> str:
+    def finished(call: Callable[[], object]) -> None:
+        call()
+        torch.cuda.synchronize()
+
     def milliseconds(call: Callable[[], object]) -> float:
-        return 1000 * statistics.median(timeit.repeat(lambda: (call(), torch.cuda.synchronize()), number=1, repeat=50))
+        return 1000 * statistics.median(timeit.repeat(lambda: finished(call), number=1, repeat=50))
 
     batch = collatekit.DataCollatorWithPadding(tokenizer())(make_rows(Work("", MLM)))
     pinned = {name: tensor.pin_memory() for name, tensor in batch.items()}

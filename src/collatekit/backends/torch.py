@@ -13,7 +13,7 @@ _CPU, _META = torch.device("cpu"), torch.device("meta")
 _has_mode = torch.overrides.has_torch_function_unary
 
 
-class IdsForUnpad(torch.Tensor):  # type: ignore[misc]
+class IdsForUnpad(torch.Tensor):
     """The ids of packed rows that only `unpad` keeps apart. It takes this mark off, so no embedding may meet it."""
 
     @classmethod

@@ -9,18 +9,21 @@ from ..backends import get_backend
 from ..layout.forms import FORMS, FULL, SLIDING, Form, ModelFacts
 from ..layout.limits import UNPAD_OR_PAD
 from ..models import runner_for
-from ..models.config import (
+from ..models.facts import (
     has_recurrent_layers,
+    head_kind,
     read_config,
     reason_against_adapters,
+    rescaling_position,
     text_config,
     uses_flash_attention,
 )
 from ..models.trial import PROBE, Trial
 from ..rehearsal import rehearsal
 from ..tokenizer_protocol import Tokenizer
-from ..unpadding import handle_of, switched_off
 from .later_adapters import AdapterWatch
+from ..unpadding import handle_of
+from ..unpadding.switch import switched_off
 
 if TYPE_CHECKING:
     from ..models.runner import ModelRunner
@@ -108,8 +111,6 @@ def _tried_form(runner: "ModelRunner", request: Request) -> Form:
 
 
 def _facts_from_config(runner: "ModelRunner", request: Request) -> ModelFacts:
-    from ..unpadding.setting import rescaling_position
-
     facts, is_unpadded = read_config(runner.config, runner.dtype), handle_of(runner.model) is not None
     router_loss = facts.router_loss or request.with_router_loss
     return facts._replace(
@@ -225,7 +226,7 @@ def _refused(runner: "ModelRunner", facts: ModelFacts, reason: str) -> Form:
 def _untried_form(runner: "ModelRunner", request: Request, facts: ModelFacts, cause: _CannotRunError) -> Form:
     """The named form, completed from the config. Without a name, packed rows are refused until the trial has run."""
     name, has_flash = request.form, uses_flash_attention(runner.config)
-    if runner.name.endswith("ForSequenceClassification"):
+    if head_kind(runner.model) == "sequence":
         return _refused(runner, facts._replace(start=None), _NO_HEAD)
     if name is None:
         refusal = (

@@ -5,7 +5,7 @@ import collections
 import numpy as np
 
 from ..layout.shared import SHORTEST_PREFIX, SharedLayout
-from ..models.config import uses_flash_attention
+from ..models.facts import uses_flash_attention
 from ..packing.dataset import PackedDataset
 from ..packing.wrappers import find_datasets
 from ..rows.conventions import IGNORED_LABEL

@@ -21,7 +21,7 @@ from .training_setup import TrainingSetup
 
 if TYPE_CHECKING:
     from ..models.runner import ModelRunner
-    from ..models.steps import Step
+    from ..models.training_step import Step
 
 _Answer = TypeVar("_Answer")
 _PROBE = 8  # tokens
@@ -159,7 +159,7 @@ class ModelQuestions:
     # Questions about a training step.
 
     def loss(self, batch: Mapping[str, Any]) -> Tensor | None:
-        from ..models.steps import model_loss
+        from ..models.training_step import model_loss
 
         trainer = self.setup.trainer
         return model_loss(self.runner, batch) if trainer is None else trainer.loss(batch, self.loader.is_training)
@@ -196,7 +196,7 @@ class ModelQuestions:
             return None  # Random masking has drawn a token that the model lacks, which `bad_id` reports.
         batch = {**batch, **{name: change(batch[name]) for name, change in (changes or {}).items()}}
         with self.running() as runner:
-            from ..models.steps import run_step
+            from ..models.training_step import run_step
 
             try:
                 step = run_step(runner, self.loss, _for_torch(batch), trace_targets)
@@ -227,7 +227,7 @@ class ModelQuestions:
 
     def gives_a_loss(self, batch: Mapping[str, Any]) -> bool:
         """Whether the model by itself gives a loss for this batch. If it raises, that is another fault."""
-        from ..models.steps import model_loss, run_step
+        from ..models.training_step import model_loss, run_step
 
         with contextlib.suppress(Crash), self.running() as runner:
             return run_step(runner, functools.partial(model_loss, runner), _for_torch(batch), False).loss is not None
@@ -235,7 +235,7 @@ class ModelQuestions:
 
     def model_inputs(self, batch: Mapping[str, Any]) -> dict[str, Any]:
         """What the model gets for this batch in training, without the labels. Call it inside `running`."""
-        from ..models.steps import model_inputs
+        from ..models.training_step import model_inputs
 
         inputs = model_inputs(self.runner, self.loss, _for_torch(batch))
         kept = {

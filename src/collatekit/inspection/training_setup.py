@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from ..chat.turns import TurnReader, stop_token_ids, turn_reader
 from ..models import runner_for
-from ..models.config import text_config
+from ..models.facts import text_config
 from ..objectives.spelling import added_tokens
 from ..objectives.vocabulary import vocabulary_size
 from .heads import head_kind

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from ..backends import Array, Tensor, preserving_generators
-from .config import text_config
+from .facts import text_config
 
 # Larger buffers are tables and quantized weights. No forward pass writes to them, and a copy would cost too much.
 _LARGEST_COPIED_BUFFER = 2**20
@@ -189,7 +189,7 @@ class ModelRunner:
         return torch.as_tensor(value, device=self.device) if isinstance(value, (np.ndarray, torch.Tensor)) else value
 
 
-class RoundingWatch(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
+class RoundingWatch(torch.overrides.TorchFunctionMode):
     """Notes the coarsest dtype of any result. The weights do not tell it under autocast or quantization."""
 
     def __init__(self) -> None:

@@ -15,7 +15,7 @@ from ..objectives.vocabulary import vocabulary_size
 from ..rows.conventions import IGNORED_LABEL
 from ..rows.ragged import Rows
 from ..tokenizer_protocol import Tokenizer
-from .config import has_router_loss, reserved_ids, text_config
+from .facts import has_router_loss, reserved_ids, text_config
 
 if TYPE_CHECKING:
     from .runner import ModelRunner

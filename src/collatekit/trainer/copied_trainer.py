@@ -28,7 +28,7 @@ class _NoGradientError(Exception):
     """The user's loss asked for a gradient, and the audit keeps none."""
 
 
-class _GradientWatch(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
+class _GradientWatch(torch.overrides.TorchFunctionMode):
     def __torch_function__(self, function: Any, types: object, args: Any = (), kwargs: Any = None) -> object:
         tensor = torch.Tensor
         try:

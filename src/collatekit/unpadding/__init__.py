@@ -1,63 +1,67 @@
-"""`unpad`: the body of a model computes only the tokens of a batch. Importing this package does not import torch.
+"""`unpad`: a model computes only what the loss reads, and only once. Importing this package does not import torch.
+
+Four things always hold:
+
+1. A layout changes the time that a call takes, and never its result at real tokens.
+2. We act only where we know that it is safe. Any other call runs as it is, or raises if packed examples would leak.
+3. A trial runs on a twin, so it never touches the user's model, its hooks or the other ranks.
+4. A step waits for the device once, to read its batch.
+
+Read in this order:
 
 ```text
-patch.py     finds the body, and replaces its `forward`
-dispatch.py  decides what to do with each call
-call.py      reads the call's arguments, and finds its examples
-trial.py     finds the best mode that is exact on this model
-modes.py     lays the examples out anew, and runs the body
-outputs.py   puts the hidden states back into the batch's cells
+dispatch.py     decides what to do with each call of the body; callers.py tells it who called
+model_call.py   reads the call's arguments, and finds its examples
+modes.py        finds the best mode that is exact on this model
+safety.py       says whether padding may be left out, and gain.py whether that pays
+plans.py        lays the examples out anew and runs the body, with the mask of block_mask.py
+outputs.py      puts the hidden states back into the batch's cells
+scored_head.py  runs the head only on scored tokens, where head_choice.py allows it
 ```
 """
 
+from typing import TYPE_CHECKING, TypeGuard
+
 from ..backends import imported_backend
+from ..models.facts import body_of, models_in, without_engine
 from .handle import ATTRIBUTE, UnpadHandle
-from .patch import find_model
-from .patch import switched_off as switched_off
+
+if TYPE_CHECKING:
+    from torch import nn
 
 
-def unpad(model: object, *, share_prefixes: bool = True) -> UnpadHandle:
-    """Change a torch model of transformers in place, so that it computes no padding, and a shared prompt only once.
+def unpad_module(module: object, handle: UnpadHandle | None = None) -> UnpadHandle:
+    """Patch the model in this module, and return its handle. A model that has none yet gets this one, or a new one."""
+    if not is_module(module):
+        raise TypeError(
+            f"unpad takes a torch model of transformers or a Trainer, but it got a {type(module).__name__}."
+        )
+    from .callers import CallerPatch
+    from .dispatch import BodyPatch
+    from .patch import patches_of
 
-    At real tokens, the outputs, the loss and the gradients of a padded batch stay those of the plain call. Those of
-    packed rows, whose `position_ids` restart, are those of each example alone. Cells of padding hold finite values
-    that mean nothing. At its first call, the model is tried on a few short examples to find a mode that is exact.
-
-    Args:
-        model: The model, or a module that holds it, such as a PEFT model or a `SentenceTransformer`.
-        share_prefixes: Whether a causal model computes a prefix that several examples have only once. Under dropout,
-            those examples then share the noise of the prefix.
-
-    Returns:
-        A handle that counts the tokens and can undo the change. A second call returns the same handle.
-
-    Example:
-        >>> import collatekit, torch, transformers
-        >>> config = transformers.LlamaConfig(vocab_size=50, hidden_size=64, intermediate_size=64, num_hidden_layers=1)
-        >>> model = transformers.LlamaForCausalLM(config)
-        >>> handle = collatekit.unpad(model)
-        >>> ids = torch.tensor([[5, 6, 7, 8], [9, 0, 0, 0]])
-        >>> model(input_ids=ids, attention_mask=ids != 0).logits.shape
-        torch.Size([2, 4, 50])
-        >>> handle.mode, handle.tokens_given, handle.tokens_computed
-        ('shared', 8, 5)
-    """
-    if not _is_torch_model(model):
-        raise TypeError(f"unpad takes a torch model of transformers, but it got a {type(model).__name__}.")
-    from .dispatch import Dispatcher
-
-    found = find_model(model)
-    handle = handle_of(found) or Dispatcher(found).handle
-    handle._share_prefixes = share_prefixes
+    outer = without_engine(module)
+    models, name = models_in(outer), type(outer).__name__
+    if not models:
+        raise TypeError(f"unpad takes a torch model of transformers, but this {name} is none and holds none.")
+    if len(models) > 1:
+        raise ValueError(f"This {name} holds {len(models)} models of transformers. Call unpad on each of them.")
+    model, body = models[0], body_of(models[0])
+    handle = handle_of(body) or handle or UnpadHandle(type(model).__name__)
+    wanted = [(BodyPatch, body, "forward"), (CallerPatch, model, "_call_impl")]
+    for kind, owner, method in wanted + [(CallerPatch, one, "forward") for one in (model, outer) if one is not body]:
+        if all(patch.method != method for patch in patches_of(owner)):
+            kind(owner, handle, method)
+    vars(body)[ATTRIBUTE] = handle
     return handle
 
 
 def handle_of(model: object) -> UnpadHandle | None:
     """The handle of a model that is unpadded, and `None` for anything else."""
-    modules = model.modules() if _is_torch_model(model) else ()  # type: ignore[attr-defined]
+    modules = model.modules() if is_module(model) else ()
     return next((vars(module)[ATTRIBUTE] for module in modules if ATTRIBUTE in vars(module)), None)
 
 
-def _is_torch_model(model: object) -> bool:
+def is_module(value: object) -> "TypeGuard[nn.Module]":
     torch = imported_backend("pt")
-    return torch is not None and torch.is_model(model)
+    return torch is not None and torch.is_model(value)

@@ -3,27 +3,31 @@
 Queries, keys and values have the shape (1, heads, width, size), as in `scaled_dot_product_attention`.
 """
 
-from collections.abc import Callable
-from typing import Any, TypeVar
+import inspect
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 from torch.nn import functional
+from torch.nn.attention import varlen
 
-from ..backends import Array, Tensor
 from ..layout.grouped import GroupedLayout, group_by_length
 from ..layout.shared import SharedLayout
-
-_Kept = TypeVar("_Kept")
+from . import device
+from .device import Indices, Upload
 
 # On a CPU, a call with a mask takes this many queries, so that the mask grows only with the length of an example.
 _QUERIES_IN_A_CALL = 256
 # On an accelerator, a further call costs as much as this many tokens, and a layer makes at most this many calls.
 _CALL_COST, MOST_CALLS = 2048, 4
+_VARLEN_TAKES_GROUPS = "enable_gqa" in inspect.signature(varlen.varlen_attn).parameters
 
 
-def is_accelerator(device: Any) -> bool:
-    return bool(device.type != "cpu")
+class _Groups(NamedTuple):
+    places: Indices  # the place in the row that each cell of the groups reads
+    filled: list[tuple[Indices | None, torch.Size]]  # for each group, its real cells if that matters, and its shape
+    back: Indices  # the cell of each place
 
 
 class BlockAttention:
@@ -33,32 +37,53 @@ class BlockAttention:
         layout: Where the examples are in the row.
         causal: Whether a token sees only the tokens before it.
         window: As in transformers: a causal token sees this many tokens, and another sees this many to each side.
+        upload: Takes the indices to the device.
+        in_groups: Whether to have the indices ready for an accelerator that lacks the kernel for variable lengths.
     """
 
-    def __init__(self, layout: SharedLayout, causal: bool, window: int | None) -> None:
-        self.layout, self._causal = layout, causal
+    def __init__(
+        self, layout: SharedLayout, causal: bool, window: int | None, upload: Upload, in_groups: bool = False
+    ) -> None:
+        self.layout, self._causal, self._upload = layout, causal, upload
         self._longest = max(layout.examples.sizes)
         # How many tokens a token sees before it and after it.
         self._before = self._longest if window is None else min(window - causal, self._longest)
         self._after = 0 if causal else self._before
+        # An example that is a prefix of another has no query of its own, so it needs no keys either.
+        has_queries = layout.added.lengths > 0
+        queries, keys = layout.added.lengths[has_queries], layout.examples.lengths[has_queries]
+        self._query_sizes, self._key_sizes = queries.tolist(), keys.tolist()
+        self._edges = upload.add(np.pad(np.stack([queries, keys]).cumsum(1), ((0, 0), (1, 0))))
+        self._key_places = upload.add(layout.places[layout.examples.spread(has_queries)]) if layout.shares else None
+        self.groups = self._make_groups() if in_groups else None
         self._kept: dict[object, Any] = {}
+        # How often a layer has used this, and how often it came through transformers' table of attention functions.
+        self.uses = self.uses_by_table = 0
 
-    def __call__(self, query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
-        device = query.device
-        if torch.is_autocast_enabled(device.type) and query.dtype != torch.float64:
-            query, key, value = (part.to(torch.get_autocast_dtype(device.type)) for part in (query, key, value))
-        if not is_accelerator(device):
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, dropout: float, scale: float | None) -> Tensor:
+        kind = query.device.type
+        if torch.is_autocast_enabled(kind) and query.dtype != torch.float64:
+            query, key, value = (part.to(torch.get_autocast_dtype(kind)) for part in (query, key, value))
+        options = {"dropout_p": dropout, "scale": scale, "enable_gqa": query.shape[1] != key.shape[1]}
+        if not device.is_accelerator(query.device):
             route = self._one_by_one
         else:
             route = self._in_one_kernel if _has_flash_kernel(query, key, value, options) else self._in_groups
         # The routes work on the shape (tokens, heads, size), which is how the projections lie in memory.
         return _heads_first(route(_tokens_first(query), _tokens_first(key), _tokens_first(value), options))
 
+    def for_flash_attention(self, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor, dict[str, object]]:
+        """The keys, the values and the keywords that transformers' own FlashAttention function takes."""
+        keys, values = (_heads_first(self._by_example(_tokens_first(part))) for part in (key, value))
+        query_edges, key_edges = self._edges_on(key.device)
+        edges = {"cu_seq_lens_q": query_edges, "cu_seq_lens_k": key_edges}
+        return keys, values, edges | {"max_length_q": max(self._query_sizes), "max_length_k": self._longest}
+
     def _one_by_one(self, query: Tensor, key: Tensor, value: Tensor, options: dict[str, Any]) -> Tensor:
         """One call for each example. On a CPU calls are cheap, and this computes no padding."""
-        keys, values = (self._by_example(part).split(self.layout.examples.sizes) for part in (key, value))
-        examples = zip(query.split(self.layout.added.sizes), keys, values, strict=True)
-        return torch.cat([self._one_example(*example, options) for example in examples if len(example[0])])
+        keys, values = (self._by_example(part).split(self._key_sizes) for part in (key, value))
+        examples = zip(query.split(self._query_sizes), keys, values, strict=True)
+        return torch.cat([self._one_example(*example, options) for example in examples])
 
     def _one_example(self, query: Tensor, key: Tensor, value: Tensor, options: dict[str, Any]) -> Tensor:
         """The queries are those of the example's last tokens. Another example computes its shared prefix."""
@@ -69,7 +94,9 @@ class BlockAttention:
             output = _attention(query, key, value, is_causal=self._causal, **options)
             return output[shared:] if shared else output
 
-        band, outputs = self._keep(("band", query.device, query.dtype), lambda: self._band(query)), []
+        if query.dtype not in self._kept:
+            self._kept[query.dtype] = self._band(query)
+        band, outputs = self._kept[query.dtype], []
         starts = range(shared, length, _QUERIES_IN_A_CALL)
         for start, queries in zip(starts, query.split(_QUERIES_IN_A_CALL), strict=True):
             first, end = max(start - self._before, 0), min(start + len(queries) + self._after, length)
@@ -86,73 +113,70 @@ class BlockAttention:
 
     def _in_groups(self, query: Tensor, key: Tensor, value: Tensor, options: dict[str, Any]) -> Tensor:
         """One padded call for each group of examples of similar length."""
-        places, masks, back = self._keep(("groups", query.device), lambda: self._groups(query.device))
-        sizes, outputs = [shape.numel() for _, shape in masks], []
-        gathered = (part.index_select(0, places).split(sizes) for part in (query, key, value))
-        for (mask, shape), *parts in zip(masks, *gathered, strict=True):
-            padded = (part.unflatten(0, shape).transpose(1, 2) for part in parts)
+        groups = self.groups = self.groups or self._make_groups()
+        if ("masks", query.device) not in self._kept:
+            self._kept["masks", query.device] = [self._group_mask(*group, query.device) for group in groups.filled]
+        shapes, outputs = [shape for _, shape in groups.filled], []
+        sizes, places = [shape.numel() for shape in shapes], groups.places.on(query.device)
+        queries, keys, values = (part.index_select(0, places) for part in (query, key, value))
+        if query.is_cuda and options["enable_gqa"]:  # CUDA's kernel for masks and float32 takes no grouped keys.
+            keys, values = (part.repeat_interleave(query.shape[1] // key.shape[1], 1) for part in (keys, values))
+            options = options | {"enable_gqa": False}
+        parts = zip(queries.split(sizes), keys.split(sizes), values.split(sizes), strict=True)
+        for mask, shape, group in zip(self._kept["masks", query.device], shapes, parts, strict=True):
+            queries, keys, values = (part.unflatten(0, shape).transpose(1, 2) for part in group)
             is_causal = self._causal and mask is None
-            output = functional.scaled_dot_product_attention(*padded, mask, is_causal=is_causal, **options)
+            output = functional.scaled_dot_product_attention(
+                queries, keys, values, mask, is_causal=is_causal, **options
+            )
             outputs.append(output.transpose(1, 2).flatten(0, 1))
-        return torch.cat(outputs).index_select(0, back)
+        return torch.cat(outputs).index_select(0, groups.back.on(query.device))
 
-    def _groups(self, device: Any) -> tuple[Tensor, list[tuple[Tensor | None, Any]], Tensor]:
-        """The place that each cell of the groups reads, each group's mask and shape, and the cell of each place."""
-        examples = self.layout.examples
+    def _make_groups(self) -> _Groups:
+        examples, add = self.layout.examples, self._upload.add
         groups = GroupedLayout(examples, group_by_length(examples.lengths, _CALL_COST, MOST_CALLS))
         places = self.layout.places[np.concatenate([tokens.ravel() for tokens in groups.tokens])]
-        masks = [(self._group_mask(filled, device), torch.Size(filled.shape)) for filled in groups.filled]
-        back = groups.places[self.layout.tokens]
-        return torch.as_tensor(places, device=device), masks, torch.as_tensor(back, device=device)
-
-    def _group_mask(self, filled: Array, device: Any) -> Tensor | None:
         # Padding is on the right, where no causal token sees it.
-        real = None if self._causal or filled.all() else torch.as_tensor(filled, device=device)[:, None, None]
-        if filled.shape[1] <= self._before + 1:
+        filled = [(None if self._causal or one.all() else add(one), torch.Size(one.shape)) for one in groups.filled]
+        return _Groups(add(places), filled, add(groups.places[self.layout.tokens]))
+
+    def _group_mask(self, filled: Indices | None, shape: torch.Size, on: torch.device) -> Tensor | None:
+        real = None if filled is None else filled.on(on).bool()[:, None, None]
+        if shape[1] <= self._before + 1:
             return real
-        columns = torch.arange(filled.shape[1], device=device)
+        columns = torch.arange(shape[1], device=on)
         near = self._sees(columns, columns)
         # Padding may see padding, since a query that sees nothing can give NaN.
         return near if real is None else near & (real | ~real.mT)
 
     def _in_one_kernel(self, query: Tensor, key: Tensor, value: Tensor, options: dict[str, Any]) -> Tensor:
         """torch's FlashAttention for variable lengths. It aligns an example's last query with its last key."""
-        edges = np.array([[0, *rows.ends] for rows in (self.layout.added, self.layout.examples)], np.int32)
-        query_edges, key_edges = self._keep(("edges", query.device), lambda: torch.tensor(edges, device=query.device))
-        has_window = self._before + 1 < self._longest
-        # The public `varlen_attn` calls this operator too, but it has no dropout.
-        output, *_ = torch.ops.aten._flash_attention_forward(
-            query,
-            self._by_example(key),
-            self._by_example(value),
-            query_edges,
-            key_edges,
-            max(self.layout.added.sizes),
-            self._longest,
-            options["dropout_p"],
-            self._causal,
-            return_debug_mask=False,
-            scale=options["scale"],
-            window_size_left=self._before if has_window else None,
-            window_size_right=self._after if has_window else None,
-        )
-        return output
+        rows = query, self._by_example(key), self._by_example(value), *self._edges_on(query.device)
+        sizes = max(self._query_sizes), self._longest
+        window = (self._before, self._after) if self._before + 1 < self._longest else (-1, 0 if self._causal else -1)
+        grouped = {"enable_gqa": True} if options["enable_gqa"] else {}
+        if not options["dropout_p"] and (_VARLEN_TAKES_GROUPS or not grouped):
+            output: Any = varlen.varlen_attn(*rows, *sizes, scale=options["scale"], window_size=window, **grouped)  # type: ignore[arg-type]
+        else:  # This is the operator behind `varlen_attn`, which has no dropout, and no grouped keys in torch 2.11.
+            limits = {"scale": options["scale"], "window_size_left": window[0], "window_size_right": window[1]}
+            operator = torch.ops.aten._flash_attention_forward
+            output, *_ = operator(*rows, *sizes, options["dropout_p"], self._causal, False, **limits)
+        result: Tensor = output
+        return result
+
+    def _edges_on(self, on: torch.device) -> tuple[Tensor, Tensor]:
+        """Where each example's queries begin and end, and where its keys do."""
+        if ("edges", on) not in self._kept:
+            self._kept["edges", on] = tuple(edges.to(torch.int32) for edges in self._edges.on(on))
+        edges: tuple[Tensor, Tensor] = self._kept["edges", on]
+        return edges
 
     def _by_example(self, part: Tensor) -> Tensor:
         """The keys or the values of whole examples, one after another. A shared prefix is copied for each."""
-        if not self.layout.shares:
-            return part
-        places = self._keep(("places", part.device), lambda: torch.as_tensor(self.layout.places, device=part.device))
-        return part.index_select(0, places)
+        return part if self._key_places is None else part.index_select(0, self._key_places.on(part.device))
 
     def _sees(self, queries: Tensor, keys: Tensor) -> Tensor:
         return (keys >= queries[:, None] - self._before) & (keys <= queries[:, None] + self._after)
-
-    def _keep(self, name: object, make: Callable[[], _Kept]) -> _Kept:
-        if name not in self._kept:
-            self._kept[name] = make()
-        kept: _Kept = self._kept[name]
-        return kept
 
 
 def _has_flash_kernel(query: Tensor, key: Tensor, value: Tensor, options: dict[str, Any]) -> bool:
@@ -164,7 +188,8 @@ def _has_flash_kernel(query: Tensor, key: Tensor, value: Tensor, options: dict[s
 
 
 def _attention(query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
-    return _tokens_first(functional.scaled_dot_product_attention(*map(_heads_first, (query, key, value)), **options))
+    query, key, value = map(_heads_first, (query, key, value))
+    return _tokens_first(functional.scaled_dot_product_attention(query, key, value, **options))
 
 
 def _tokens_first(part: Tensor) -> Tensor:

@@ -4,9 +4,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from ..backends import Tensor
 from .block_attention import BlockAttention
+from .compiling import never_compiled
 
 # Questions about the shape and the dtype. Properties arrive as `__get__` and `__set__`.
 _QUESTIONS = {"__get__", "__set__", "__len__", "dim", "size", "numel", "is_floating_point", "is_complex"}
@@ -14,7 +15,7 @@ _QUESTIONS = {"__get__", "__set__", "__len__", "dim", "size", "numel", "is_float
 _COPIES = {"detach", "contiguous", "clone", "requires_grad_"}
 
 
-class BlockMask(torch.Tensor):  # type: ignore[misc]
+class BlockMask(Tensor):
     """It looks like a boolean mask of shape (1, 1, width, width), which transformers hands to the attention as it is.
 
     When it reaches `scaled_dot_product_attention`, its `BlockAttention` runs instead. It has no entries, so a model
@@ -24,17 +25,24 @@ class BlockMask(torch.Tensor):  # type: ignore[misc]
     attention: BlockAttention
 
     @staticmethod
-    def __new__(cls: "type[BlockMask]", attention: BlockAttention, device: Any) -> "BlockMask":
+    def __new__(cls: "type[BlockMask]", attention: BlockAttention, device: torch.device) -> "BlockMask":
         shape = (1, 1, attention.layout.width, attention.layout.width)
         mask: BlockMask = torch.Tensor._make_wrapper_subclass(cls, shape, dtype=torch.bool, device=device)
         mask.attention = attention
         return mask
 
-    def __repr__(self) -> str:
+    def use(self, *parts: Tensor) -> BlockAttention:
+        """Count that a layer attends with this mask, with these queries, keys and values."""
+        if any(part.ndim != 4 or part.shape[0] != 1 or part.shape[2] != self.attention.layout.width for part in parts):
+            raise _not_a_square("attention over other tokens than those of the row")
+        self.attention.uses += 1
+        return self.attention
+
+    def __repr__(self) -> str:  # type: ignore[override]
         return f"BlockMask({len(self.attention.layout.examples)} examples in {self.attention.layout.width} tokens)"
 
     @classmethod
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    @never_compiled
     def __torch_function__(
         cls, function: Callable[..., object], types: object, args: Sequence[Any] = (), kwargs: Any = None
     ) -> object:
@@ -49,7 +57,7 @@ class BlockMask(torch.Tensor):  # type: ignore[misc]
         raise _not_a_square(name)
 
     @classmethod
-    def __torch_dispatch__(cls, function: object, types: object, args: object = (), kwargs: object = None) -> object:
+    def __torch_dispatch__(cls, function: object, types: object, args: object = (), kwargs: object = None) -> object:  # type: ignore[override]
         raise _not_a_square(str(function))
 
 
@@ -63,13 +71,10 @@ def _attend(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
-    width = attn_mask.attention.layout.width
-    if any(part.ndim != 4 or part.shape[0] != 1 or part.shape[2] != width for part in (query, key, value)):
-        raise _not_a_square("attention over other tokens than those of the row")
-    return attn_mask.attention(query, key, value, dropout_p=dropout_p, scale=scale, enable_gqa=enable_gqa)
+    return attn_mask.use(query, key, value)(query, key, value, dropout_p, scale)
 
 
-def _changes_nothing(method: str, args: Sequence[Any], kwargs: dict[str, object]) -> bool:
+def _changes_nothing(method: str, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
     """Whether a call such as `mask[:, :, :, :width]` or `mask.to(device)` keeps the shape and the dtype."""
     mask, *rest = args
     if method == "to":

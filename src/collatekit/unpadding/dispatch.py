@@ -1,236 +1,302 @@
 """Deciding, call by call, whether the body runs on a new layout or as it is."""
 
-import contextvars
-import dataclasses
-import itertools
+import functools
+import threading
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from ..layout.grouped import GroupedLayout, group_by_length
 from ..layout.shared import SharedLayout
-from ..models.config import read_config, text_config
-from . import modes, setting
-from .block_attention import MOST_CALLS, is_accelerator
-from .call import CACHES, Call, StepAside
-from .handle import ATTRIBUTE, UnpadHandle
-from .neftune import NoiseOfBatch, noisy_embeddings
-from .outputs import MissingCache, with_missing_cache
-from .padding_readers import check_padding_is_unread
-from .patch import Module, Patch, find_body, is_switched_off
-from .probe import Inputs
-from .trial import Verdict, try_modes
+from ..models.facts import pad_id_of, read_config, rescaling_position, text_config, uses_flash_attention
+from ..models.hooks import is_stock
+from . import compiling, device, gain, plans
+from .attention_table import attention_function
+from .block_attention import MOST_CALLS
+from .callers import BATCH_BY_LENGTH, Caller, callers_of, count_plain_call, is_served, refuse_packed
+from .head_choice import HeadChoice, may_score
+from .inventory import Inventory, splits_sequences
+from .lazy import MissingCache, Snapshot, lazy_cache
+from .model_call import CACHES, LABELS, ModelCall, NoGain, RunPlain
+from .modes import Verdict, plain_call_keeps_apart, try_modes
+from .neftune import NoiseOfBatch
+from .outputs import PaddingGuard, Restorer, output_of
+from .patch import Patch
+from .safety import PAD_RIGHT, PaddingRule
 
-# A new layout has its own cost, so a padded batch gets one only if at most this share of its cells is left.
-_WORTHWHILE = 0.95
 # A further call of the body costs as much as this many tokens.
 _GROUP_COST_ON_CPU, _GROUP_COST_ON_ACCELERATOR = 16, 2048
 # On a CPU, each tensor of a wider row gets fresh memory from the system. That took a third of a small model's time.
 _ROW_ON_CPU = 4096
-
-_BATCH_BY_LENGTH = "To compute less padding, batch examples of similar length with TokenBudgetSampler."
-
-
-@dataclasses.dataclass
-class _HeadCall:
-    """The call of the whole model that is in progress. The body does not get all its arguments, such as the labels."""
-
-    arguments: Mapping[str, Any]
-    was_unpadded: bool = False
+# A keyword whose text differs in each call gets this many trials. Later calls with new texts run plain.
+_MOST_TEXTS = 4
 
 
-_head_call: contextvars.ContextVar[_HeadCall | None] = contextvars.ContextVar("head_call", default=None)
+class BodyPatch(Patch):
+    """Takes the calls of the body, and keeps what earlier calls have shown."""
+
+    def __setstate__(self, values: Any) -> None:
+        super().__setstate__(values)
+        self.lock, self.guard = threading.RLock(), PaddingGuard()
+        self.texts: set[Hashable] = set()
+        self.verdicts: dict[Hashable, Any] = {}
+        self._inventory: Inventory | None = None
+        self.cache_was_used = False
+        self.ran_plain_without_gradients = False  # while dropout was active
+        self.has_laid_out = False
+
+    def inventory(self) -> Inventory:
+        with self.lock:
+            if self._inventory is None or not self._inventory.is_current():
+                self._inventory, self.verdicts = Inventory(self.module), {}
+            return self._inventory
+
+    @functools.cached_property
+    def keywords(self) -> dict[str, bool]:
+        return plans.without_cache(self.module, self.plain)
+
+    def run(self, args: Sequence[object], kwargs: Mapping[str, object]) -> Any:
+        return _Dispatch(self, self.by_name(args, kwargs)).run(args, kwargs)
 
 
-class Dispatcher:
-    """Patches a model, and takes the calls of its head and of its body."""
+class _Dispatch:
+    """One call of the body."""
 
-    def __init__(self, model: Module) -> None:
-        self._model, self._body = model, find_body(model)
-        self._name = type(self._model).__name__
-        self._verdicts: dict[Hashable, Verdict] = {}
-        self._body_was_called = False
-        self._patches = [Patch(self._body, self.call_body)]
-        if self._model is not self._body:
-            self._patches.append(Patch(self._model, self.call_head))
-        self.handle = UnpadHandle(self._name, self.undo)
-        setattr(self._body, ATTRIBUTE, self.handle)
+    def __init__(self, patch: BodyPatch, arguments: dict[str, Any]) -> None:
+        self._patch, self._body, self._handle = patch, patch.module, patch.handle
+        self._config, self._inventory = self._body.config, patch.inventory()
+        self._callers = callers_of(self._handle)
+        self._heads = [caller for caller in self._callers if caller.patch.takes_a_batch]
+        of_heads = {name: value for caller in self._heads for name, value in caller.arguments.items()}
+        if arguments.get("use_cache") and self._heads and "use_cache" not in of_heads:
+            del arguments["use_cache"]  # Some heads fill in `config.use_cache`. Their caller has not asked for a cache.
+        self._call = ModelCall(arguments, of_heads)
+        self._has_labels = any(name in of_heads for name in LABELS)
+        self._noise = self._inventory.active_noise(self._body)
 
-    def undo(self) -> None:
-        delattr(self._body, ATTRIBUTE)
-        for patch in self._patches:
-            patch.remove()
-
-    def call_head(self, patch: Patch, args: Sequence[object], kwargs: Mapping[str, object]) -> Any:
-        if torch.compiler.is_compiling() and not _may_be_packed(patch.by_name(args, kwargs)):
-            return patch.plain(*args, **kwargs)
-        return self._call_head(patch, args, kwargs)
-
-    def call_body(self, patch: Patch, args: Sequence[object], kwargs: Mapping[str, object]) -> Any:
-        self._body_was_called = True
-        if torch.compiler.is_compiling() and not _may_be_packed(patch.by_name(args, kwargs)):
-            return patch.plain(*args, **kwargs)
-        output = self._unpadded_output(patch, patch.by_name(args, kwargs))
-        return patch.plain(*args, **kwargs) if output is None else output
-
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def _call_head(self, patch: Patch, args: Sequence[object], kwargs: Mapping[str, object]) -> Any:
-        if is_switched_off():
-            return patch.plain(*args, **kwargs)
-        head_call = _HeadCall(patch.by_name(args, kwargs))
-        token = _head_call.set(head_call)
+    def run(self, args: Sequence[object], kwargs: Mapping[str, object]) -> Any:
+        call, head = self._call, self._head_choice()
         try:
-            output = patch.plain(*args, **kwargs)
-        finally:
-            _head_call.reset(token)
-        if not self._body_was_called:
-            self.handle.mode = "unchanged"
-            reason = f"its head does not call its {type(self._body).__name__}"
-            self._note_stepping_aside(Call(head_call.arguments), StepAside(reason, _BATCH_BY_LENGTH))
-        elif not head_call.was_unpadded:
-            self._refuse_packed(Call(head_call.arguments), "its head does not hand the batch to its body as it is")
-        return output
+            output, parts, shapes = self._run_on_new_layout()
+        except RunPlain as plain:
+            if not is_served(call) and call.is_packed and not self._plain_call_keeps_apart():
+                refuse_packed(self._handle, plain.reason)
+            count_plain_call(self._handle, call, plain)
+            parts, shapes, head = None, [call.shape], head if isinstance(plain, NoGain) else None
+        self._tell_callers()
+        if parts is None:
+            parts = [output := compiling.as_compiled(self._patch.plain, args, kwargs)]
+        return output if head is None else head.narrow(output, parts, shapes)
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def _unpadded_output(self, patch: Patch, arguments: Mapping[str, Any]) -> Any:
-        """The output of the body, or `None` if the call has to run as it is."""
-        if is_switched_off():
+    def _tell_callers(self) -> None:
+        call = self._call
+        for caller in self._callers:
+            caller.reached_body = True
+            caller.packing_was_seen |= call.may_be_packed
+            caller.packed_examples = len(call.cells.rows) if not is_served(call) and call.is_packed else 0
+
+    def _head_choice(self) -> HeadChoice | None:
+        caller: Caller | None = self._heads[-1] if self._heads else None
+        if caller is None or self._patch.is_replica or not may_score(caller, self._body, self._call):
             return None
-        if torch.is_tensor(ids := arguments.get("input_ids", ())):
-            arguments = {**arguments, "input_ids": ids.as_subclass(torch.Tensor)}
-        head_call = _head_call.get() or _HeadCall(arguments)
-        if arguments.get("use_cache") and "use_cache" not in head_call.arguments:
-            # Some heads fill in `config.use_cache`. Their caller has not asked for a cache.
-            arguments = {name: value for name, value in arguments.items() if name != "use_cache"}
-        call, modules = Call(arguments, head_call.arguments.get("position_ids")), list(self._body.modules())
-        embeddings = noisy_embeddings(modules) if "input_ids" in arguments else None
-        try:
-            self._check_kind_of_call(patch, call, modules)
-            # The ranks run the trial together, so nothing before this line may depend on a rank's own batch.
-            verdict = self._verdict(patch, call, modules)
-            call.check_movable()
-            self._check_default_cache(call, verdict, head_call.arguments)
-            check_padding_is_unread(self._model, self._body, head_call.arguments, call, verdict.causal)
-            plan = self._plan(call, verdict, modules, may_share=embeddings is None)
-        except StepAside as step_aside:
-            self._note_stepping_aside(call, step_aside)
-            return None
+        return HeadChoice(caller, self._patch, self._call)
+
+    def _run_on_new_layout(self) -> tuple[Any, list[Any] | None, list[tuple[int, ...]]]:
+        call, body, patch = self._call, self._body, self._patch
+        self._check_kind_of_call()
+        verdict = self._verdict()
+        is_compiled = compiling.is_compiled() or self._inventory.has_compiled_layers
+        # Compiled layers would need further graphs for the plain call.
+        must_gain = not (is_compiled and patch.has_laid_out)
+        if must_gain and not call.is_packed:
+            gain.check_shape(call, self._config, self._is_precise())
+        call.check_movable()
+        rule = PaddingRule(patch, call, self._callers, verdict)
+        if call.is_packed and rule.may_leave_out_filler():
+            call.leave_out_filler(pad_id_of(self._config))
+        embeddings = self._inventory.noisy_embeddings() if "input_ids" in call.arguments else None
+        if embeddings is not None and compiling.is_compiled() and not call.is_packed:
+            raise RunPlain("NEFTune adds its noise inside the compiled model")
+        plan = self._plan(verdict, must_gain and not call.is_packed, embeddings is None, is_compiled)
+        rule.check(self._backward_will_check)
+        cache = self._default_cache(verdict)
 
         noise = None if embeddings is None else NoiseOfBatch(embeddings, call)
-        is_trained = torch.is_grad_enabled() and any(weight.requires_grad for weight in self._model.parameters())
-        output = modes.run(patch, call, plan, noise, is_trained)
-        head_call.was_unpadded = True
-        self.handle._count(call.size, sum(part.cells.numel() for part in plan.parts))
-        if self._has_default_cache(call, verdict):
-            output = with_missing_cache(output)
-        wants_dict = arguments.get("return_dict", getattr(self._body.config, "return_dict", True))
-        return output if wants_dict else output.to_tuple()
+        restorer = Restorer(call, plan, patch.guard, torch.is_grad_enabled() and self._is_trained())
+        plain = functools.partial(patch.plain, **patch.keywords)
+        forward = plain if noise is not None else lambda **inputs: compiling.as_compiled(plain, (), inputs)
+        try:
+            parts = plans.run(body, forward, call, plan, noise, is_compiled)
+        except RunPlain as dropped:
+            if self._inventory.allows_one_call_only():
+                raise RuntimeError(
+                    f"This call of the model is wrong, because {dropped.reason}. Do not unpad it."
+                ) from None
+            raise
+        output = restorer.restore(body, parts)
+        patch.has_laid_out = True
+        self._handle._count(call.size, plan.size)
+        if cache is not None:
+            field = next((name for name in CACHES if name in output.__dataclass_fields__), None)
+            output = output if field is None else output_of(type(output), dict(output) | {field: cache})
+        wants_dict = call.arguments.get("return_dict", getattr(self._config, "return_dict", True))
+        return output if wants_dict else output.to_tuple(), parts, [part.shape for part in plan.parts]
 
-    def _check_kind_of_call(self, patch: Patch, call: Call, modules: list[Module]) -> None:
+    def _check_kind_of_call(self) -> None:
+        call = self._call
         caches = [call.arguments[name] for name in CACHES if name in call.arguments]
         for cache in caches:
             if isinstance(cache, MissingCache):
                 cache.refuse()
         if caches or call.arguments.get("use_cache"):
-            raise StepAside("the call passes or asks for a cache")
-        if call.arguments.get("output_attentions", getattr(self._body.config, "output_attentions", False)):
-            raise StepAside("the call asks for output_attentions")
-        if patch.is_replica:
-            raise StepAside("the model runs under DataParallel", "Start one process for each GPU, with torchrun.")
-        if setting.has_adapters_by_row(modules):
-            raise StepAside("PEFT treats each row in its own way, as with adapter_names or aLoRA")
+            raise RunPlain("the call passes or asks for a cache")
+        if call.arguments.get("output_attentions", getattr(self._config, "output_attentions", False)):
+            raise RunPlain("the call asks for output_attentions")
+        if self._patch.is_replica:
+            raise RunPlain("the model runs under DataParallel", "Start one process for each GPU, with torchrun.")
+        if self._splits_sequences():
+            raise RunPlain("each rank has only a part of each row, under context or sequence parallelism")
+        if (name := self._inventory.unknown_hook()) is not None:
+            raise RunPlain(f"a hook on {name} may rely on where each token is in the batch")
+        if call.has_own_mask:
+            raise RunPlain("the call has its own square attention mask")
+        if not call.size:
+            raise RunPlain("the call has no rows of tokens")
+        for name in LABELS:
+            if name in call.arguments and (name in self._patch.parameters or not self._has_stock_forward()):
+                raise RunPlain(f"the body may read {name!r}, which cannot be moved with the tokens")
 
-    def _verdict(self, patch: Patch, call: Call, modules: list[Module]) -> Verdict:
-        inputs = Inputs(call.token_input, "token_type_ids" in call.arguments)
-        around = setting.fingerprint(self._body, modules), str(sorted(call.options.items()))
-        if (around, inputs) not in self._verdicts:
-            sharded = setting.is_sharded(modules)
-            # Another rank may have other inputs now, or get these only later.
-            every = itertools.starmap(Inputs, itertools.product(("input_ids", "inputs_embeds"), (False, True)))
-            for tried in every if sharded else [inputs]:
-                self._verdicts[around, tried] = try_modes(patch, tried, call.options, sharded)
-        verdict = self._verdicts[around, inputs]
-        self.handle.mode = "packed" if verdict.mode == "shared" and not self.handle._share_prefixes else verdict.mode
+    def _splits_sequences(self) -> bool:
+        return splits_sequences(attention_function(getattr(text_config(self._config), "_attn_implementation", None)))
+
+    def _has_stock_forward(self) -> bool:
+        return is_stock(type(self._body).forward) and is_stock(self._patch.plain)
+
+    def _key(self) -> Hashable:
+        """What a trial depends on. A text that transformers' own code does not name is only handed on."""
+        call, is_stock_body = self._call, functools.cache(self._has_stock_forward)
+        switches = {name: value for name, value in call.options.items() if not isinstance(value, str)}
+        texts = [
+            name for name in call.options.keys() - switches if name in self._patch.parameters or not is_stock_body()
+        ]
+        named = str(sorted((name, call.options[name]) for name in texts))
+        if named not in self._patch.texts and len(self._patch.texts) >= _MOST_TEXTS:
+            raise RunPlain(f"each call has another text for {texts}")
+        self._patch.texts.add(named)
+        inputs = call.token_input, "token_type_ids" in call.arguments, str(sorted(switches.items())), named
+        return self._inventory.setting(self._body), self._inventory.is_sharded(), inputs
+
+    def _verdict(self) -> Verdict:
+        with self._patch.lock:
+            if (key := self._key()) not in self._patch.verdicts:
+                self._patch.verdicts[key] = try_modes(self._patch, self._call, self._inventory.is_sharded())
+            verdict: Verdict = self._patch.verdicts[key]
+        share = self._handle._share_prefixes
+        self._shares = not self._noise if share is None else share
+        self._handle.mode = "packed" if verdict.mode == "shared" and not self._shares else verdict.mode
         if verdict.mode == "unchanged":
-            raise StepAside(verdict.reason, _BATCH_BY_LENGTH)
+            raise NoGain(verdict.reason, BATCH_BY_LENGTH)
         return verdict
 
-    def _has_default_cache(self, call: Call, verdict: Verdict) -> bool:
-        """Whether the plain call would return a cache only because the config says so."""
-        by_default = getattr(text_config(self._body.config), "use_cache", False)
-        return bool(by_default) and verdict.causal and "use_cache" not in call.arguments
+    def _plain_call_keeps_apart(self) -> bool:
+        call = self._call
+        if self._splits_sequences():  # A trial would need the other ranks.
+            return uses_flash_attention(self._config) and "attention_mask" not in call.arguments
+        has_cache = any(name in call.arguments for name in CACHES)
+        if has_cache or call.has_edges_that_disagree or not self._is_narrow() or self._rescales_positions():
+            return False
+        kinds = sorted(call.arguments), call.arguments.get("use_cache"), call.shape[0] > 1, bool(call.present.all())
+        with self._patch.lock:
+            if (key := ("plain", str(kinds), self._inventory.setting(self._body))) not in self._patch.verdicts:
+                self._patch.verdicts[key] = plain_call_keeps_apart(self._patch, call)
+            return bool(self._patch.verdicts[key])
 
-    def _check_default_cache(self, call: Call, verdict: Verdict, head_arguments: Mapping[str, Any]) -> None:
-        """The first call of a decoding loop passes no cache, and expects one back."""
-        trains = (self._body.training and torch.is_grad_enabled()) or "labels" in head_arguments
-        if self._has_default_cache(call, verdict) and not trains and not call.is_packed:
-            raise StepAside("config.use_cache asks for a cache, and the call does not pass use_cache=False")
+    def _is_precise(self) -> bool:
+        is_cast = torch.is_autocast_enabled(self._call.device.type)
+        return not is_cast and self._inventory.first_weight().element_size() > 2
 
-    def _plan(self, call: Call, verdict: Verdict, modules: list[Module], may_share: bool) -> modes.Plan:
-        if call.pads_left and not (verdict.moves_left_padding and self._is_narrow(call)):
-            advice = 'Pad on the right, with tokenizer.padding_side = "right".'
-            raise StepAside("padding on the left changes the outputs of this model", advice)
-        examples, positions = call.cells.rows, modes.positions_of(call, verdict.positions)
-        if self._rescales_positions(call):
-            reason = "the positions are so large that the model rescales them for the whole batch"
-            if not call.is_packed or not _may_call_again(modules):
-                raise StepAside(reason)
+    def _is_trained(self) -> bool:
+        around = (caller.patch.inventory(self._body) for caller in self._callers)
+        return self._inventory.is_trained() or any(inventory.is_trained() for inventory in around)
+
+    def _is_training_step(self) -> bool:
+        """Checkpointing and GradCache repeat a pass with gradients. Under dropout, both passes need the same layout."""
+        if self._noise and not torch.is_grad_enabled():
+            self._patch.ran_plain_without_gradients = True
+        is_repeated = bool(self._noise) and self._patch.ran_plain_without_gradients
+        return self._body.training and torch.is_grad_enabled() and not is_repeated
+
+    def _backward_will_check(self) -> bool:
+        embeds = self._call.arguments.get("inputs_embeds")
+        return self._is_training_step() and (self._is_trained() or (embeds is not None and embeds.requires_grad))
+
+    def _default_cache(self, verdict: Verdict) -> object:
+        """What takes the place of the cache that the plain call returns only because the config says so."""
+        call, patch = self._call, self._patch
+        by_default = getattr(text_config(self._config), "use_cache", False) and "use_cache" not in call.arguments
+        if not by_default or not verdict.causal:
+            return None
+        if call.is_packed or (self._has_labels and self._body.training):
+            return MissingCache()
+        if verdict.cache is None or self._noise or self._inventory.is_sharded():
+            if self._has_labels or self._is_training_step():
+                return MissingCache()
+            raise RunPlain("config.use_cache asks for a cache, and the call does not pass use_cache=False")
+        if patch.cache_was_used and not self._has_labels:
+            raise RunPlain("the program uses the cache that config.use_cache asks for")
+
+        kind, plain = verdict.cache, patch.plain  # This keeps the body alive.
+        arguments = {name: one.clone() if isinstance(one, Tensor) else one for name, one in call.arguments.items()}
+        snapshot = Snapshot(self._inventory.weights, self._inventory.state, call.device.type)
+
+        def compute() -> object:
+            snapshot.require_no_change("cache", "Pass use_cache=True to get it at once.")
+            patch.cache_was_used = True
+            with snapshot.as_in_the_call():
+                return plain(**arguments | {"use_cache": True, "return_dict": True})[kind.field]
+
+        return lazy_cache(kind, compute)
+
+    def _plan(self, verdict: Verdict, must_gain: bool, may_share: bool, is_compiled: bool) -> plans.RunPlan:
+        call = self._call
+        if call.pads_left and not (verdict.moves_left_padding and self._is_narrow()):
+            raise RunPlain("padding on the left changes the outputs of this model", PAD_RIGHT)
+        examples, positions = call.cells.rows, plans.positions_of(call, verdict.positions)
+        # LayerDrop skips other layers in each call.
+        skips_layers = any("layerdrop" in name for name in self._noise)
+        is_once = self._inventory.allows_one_call_only() or skips_layers
+        if self._rescales_positions():
+            if not call.is_packed or is_once:
+                raise RunPlain("the positions are so large that the model rescales them for the whole batch")
             groups = [np.flatnonzero(examples.lengths == length) for length in np.unique(examples.lengths)]
-        elif verdict.form is not None and positions is not None:
-            shares = may_share and self.handle.mode == "shared"
-            layout = modes.shared_layout(call, positions) if shares else SharedLayout(examples)
-            _check_gain(call, layout.width)
-            if layout.width > _ROW_ON_CPU and not is_accelerator(call.device) and _may_call_again(modules):
-                return modes.in_rows(self._body, call, layout, positions, verdict.form, verdict.causal, _ROW_ON_CPU)
-            return modes.in_one_row(self._body, call, layout, positions, verdict.form, verdict.causal)
-        elif setting.allows_one_call_only(modules):
+        elif verdict.form is not None and positions is not None and not skips_layers:
+            can_share = may_share and verdict.mode == "shared" and self._handle._share_prefixes is not False
+            shared = plans.shared_layout(call, positions) if can_share else SharedLayout(examples)
+            layout = shared if self._shares or not shared.shares else SharedLayout(examples)
+            self._handle._count(0, 0, unshared=layout.width - shared.width)
+            if must_gain:
+                gain.check_saving(call, self._config, layout.width, layout)
+            is_cut = layout.width > _ROW_ON_CPU and not (is_once or is_compiled or device.is_accelerator(call.device))
+            return plans.in_rows(self._config, call, layout, positions, verdict.form, _ROW_ON_CPU if is_cut else None)
+        elif is_once:
             groups = [np.arange(len(examples))]
-        elif is_accelerator(call.device):
+        elif device.is_accelerator(call.device):
             groups = group_by_length(examples.lengths, _GROUP_COST_ON_ACCELERATOR, MOST_CALLS)
         else:
             groups = group_by_length(examples.lengths, _GROUP_COST_ON_CPU)
         grouped = GroupedLayout(examples, groups)
-        _check_gain(call, grouped.size)
-        return modes.in_groups(self._body, call, grouped, verdict.positions)
+        if not call.is_packed:
+            gain.check_saving(call, self._config, grouped.size)
+        return plans.in_groups(call, grouped, verdict.positions)
 
-    def _is_narrow(self, call: Call) -> bool:
+    def _is_narrow(self) -> bool:
         """Some models treat a token by its column, but only in rows that are wider than those of the trial."""
-        widest = read_config(self._body.config, "").widest
-        return widest is None or call.shape[1] <= widest
+        widest = read_config(self._config, "").widest
+        return widest is None or self._call.shape[1] <= widest
 
-    def _rescales_positions(self, call: Call) -> bool:
-        limit = setting.rescaling_position(self._body.config)
-        return limit is not None and (call.shape[1] - 1 if call.positions is None else call.positions.max()) >= limit
-
-    def _note_stepping_aside(self, call: Call, step_aside: StepAside) -> None:
-        self._refuse_packed(call, step_aside.reason)
-        if step_aside.advice is not None:
-            self.handle._warn_once(
-                f"unpad lets {self._name} compute all padding, because {step_aside.reason}. {step_aside.advice}"
-            )
-        self.handle._count(call.size, call.size, step_aside.reason)
-
-    def _refuse_packed(self, call: Call, reason: str) -> None:
-        # Continuous batching generates from packed rows, and keeps them apart through its own cache.
-        is_served = "cu_seq_lens_q" in call.arguments and any(name in call.arguments for name in CACHES)
-        if not is_served and call.is_packed:
-            raise ValueError(
-                "These rows are packed, since their position_ids restart. unpad cannot keep their examples apart in "
-                f"this call of {self._name}, because {reason}. Change that, or pad the examples and do not pack them."
-            ) from None
-
-
-def _may_be_packed(arguments: Mapping[str, object]) -> bool:
-    """A new layout depends on the data, so it cannot be compiled. Only calls that may need one leave the graph."""
-    return "position_ids" in arguments and not any(name in arguments for name in CACHES)
-
-
-def _may_call_again(modules: list[Module]) -> bool:
-    return not setting.is_sharded(modules) and not setting.allows_one_call_only(modules)
-
-
-def _check_gain(call: Call, computed: int) -> None:
-    if not call.is_packed and computed > _WORTHWHILE * call.size:
-        raise StepAside("there was too little to gain")
+    def _rescales_positions(self) -> bool:
+        limit, positions = rescaling_position(self._config), self._call.positions
+        return limit is not None and (self._call.shape[1] - 1 if positions is None else positions.max()) >= limit

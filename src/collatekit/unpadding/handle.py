@@ -1,10 +1,11 @@
 """What `unpad` returns."""
 
 import collections
-import warnings
+import weakref
 from collections.abc import Callable
-from typing import Literal, Self
+from typing import Literal, Protocol, Self
 
+from ..pickles import PickledAsData, Values
 from ..rehearsal import is_rehearsal
 
 Mode = Literal["shared", "packed", "grouped", "unchanged"]
@@ -13,38 +14,51 @@ Mode = Literal["shared", "packed", "grouped", "unchanged"]
 ATTRIBUTE = "_collatekit_unpad"
 
 
-class UnpadHandle:
+class Removable(Protocol):
+    def remove(self) -> None: ...
+
+
+class UnpadHandle(PickledAsData):
     """Tells what `unpad` has saved on one model, and undoes it. As a context manager, it undoes it at the end.
 
     Attributes:
-        mode: `"shared"`, `"packed"`, `"grouped"` or `"unchanged"`. It is `None` until the model has been called.
+        mode: `"shared"`, `"packed"`, `"grouped"` or `"unchanged"`. It is `None` until the model has been tried.
         tokens_given: The cells of all batches so far, padding included.
         tokens_computed: How many cells the body of the model has computed for those batches.
     """
 
-    def __init__(self, model_name: str, undo: Callable[[], None]) -> None:
+    _collatekit_private = (
+        *("_model_name", "_share_prefixes", "_padding_is_ignored", "_plain_calls"),
+        *("_unshared_tokens", "_logits_are_read", "_changes", "_on_removal"),
+    )
+
+    def __init__(self, model_name: str) -> None:
         self.mode: Mode | None = None
         self.tokens_given = 0
         self.tokens_computed = 0
-        self._model_name = model_name
-        self._undo: Callable[[], None] | None = undo
-        self._share_prefixes = True
-        self._has_collator = False
-        self._reasons_to_step_aside: collections.Counter[str] = collections.Counter()
-        self._warnings: set[str] = set()
+        self._collatekit_load({"model": model_name, "share_prefixes": None, "padding_is_ignored": False, "plain": {}})
+
+    def _collatekit_save(self) -> Values:
+        options = {"share_prefixes": self._share_prefixes, "padding_is_ignored": self._padding_is_ignored}
+        return options | {"model": self._model_name, "plain": dict(self._plain_calls)}
+
+    def _collatekit_load(self, values: Values) -> None:
+        self._model_name: str = values["model"]
+        self._share_prefixes: bool | None = values["share_prefixes"]
+        self._padding_is_ignored: bool = values["padding_is_ignored"]
+        self._plain_calls = collections.Counter[str](values["plain"])  # by their reason
+        self._unshared_tokens = 0  # what sharing would have saved under dropout
+        self._logits_are_read = False
+        # The handle keeps no model alive.
+        self._changes = weakref.WeakSet[Removable]()
+        self._on_removal: list[Callable[[], None]] = []
 
     def remove(self) -> None:
         """Give the model its plain `forward` back. A second call does nothing."""
-        if self._undo is None:
-            return
-        self._undo()
-        self._undo = None
-        if self._has_collator:
-            warnings.warn(
-                f"A collator was built for this {self._model_name} while it was unpadded. Without unpad, the examples "
-                "in its packed rows may affect each other. Build the collator again, or call unpad(model) again.",
-                stacklevel=2,
-            )
+        for undo in [*(change.remove for change in self._changes), *self._on_removal]:
+            undo()
+        self._changes.clear()
+        self._on_removal.clear()
 
     def __enter__(self) -> Self:
         return self
@@ -59,21 +73,23 @@ class UnpadHandle:
         saved = 1 - self.tokens_computed / self.tokens_given
         text = f"{self._model_name} computed {self.tokens_computed:,} of {self.tokens_given:,} tokens{mode}"
         text += f", so unpad saved {saved:.0%}." if saved >= 0 else ", since its groups needed padding."
-        for reason, count in self._reasons_to_step_aside.most_common(1):
-            text += f" It stepped aside in {count:,} {'call' if count == 1 else 'calls'} because {reason}."
+        for reason, count in self._plain_calls.most_common(2):
+            text += f" It ran {count:,} {'call' if count == 1 else 'calls'} without a change, because {reason}."
+        if self._unshared_tokens:
+            text += (
+                f" Under dropout it shares no prefix. share_prefixes=True would save {self._unshared_tokens:,} more "
+                f"tokens ({self._unshared_tokens / self.tokens_given:.0%}), and the examples would share their noise."
+            )
+        if self._logits_are_read:
+            text += " The head computes all logits, because the program reads them."
         return f"<{text}>"
 
-    def _note_collator(self) -> None:
-        """A collator's packed rows rely on `unpad` from now on."""
-        self._has_collator = True
-
-    def _count(self, given: int, computed: int, reason_to_step_aside: str | None = None) -> None:
+    def _count(self, given: int, computed: int, reason_for_plain_call: str | None = None, unshared: int = 0) -> None:
         if not is_rehearsal():
             self.tokens_given += given
             self.tokens_computed += computed
-            self._reasons_to_step_aside.update([reason_to_step_aside] if reason_to_step_aside else [])
+            self._unshared_tokens += unshared
+            self._plain_calls.update([reason_for_plain_call] if reason_for_plain_call else [])
 
-    def _warn_once(self, message: str) -> None:
-        if not is_rehearsal() and message not in self._warnings:
-            self._warnings.add(message)
-            warnings.warn(message, stacklevel=2)
+    def _note_that_logits_are_read(self) -> None:
+        self._logits_are_read |= not is_rehearsal()

@@ -1,136 +1,287 @@
-"""Running the body on the examples of a call: in one row, or in groups of similar length."""
+"""Finding the best mode that is exact on a model, with a few short examples.
+
+Each mode has to give the outputs of the plain call. In low precision a small leak could pass as rounding, so the trial
+also changes the tokens that an example must not see, and checks that this moves none of its outputs by even a bit.
+
+The trial runs on a twin of the body, in the mode of the real call. Under tensor parallelism all ranks have to make the
+same calls, so no comparison whose result may turn on rounding decides which calls follow.
+"""
 
 import contextlib
-from typing import Any, Literal, NamedTuple
+import types
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
-import torch
+from torch import nn
 
-from ..backends import Array, Tensor
-from ..layout.forms import SLIDING, boundaries
+from ..backends import Array
+from ..layout.forms import FULL, SLIDING, boundaries
 from ..layout.grouped import GroupedLayout
-from ..layout.shared import SHORTEST_PREFIX, SharedLayout
-from ..models.config import read_config, text_config
-from .block_attention import BlockAttention
-from .block_mask import BlockMask
-from .call import Call
-from .neftune import NoiseOfBatch
-from .outputs import Restorer
-from .patch import Module, Patch
-from .positions import DefaultPositions
+from ..layout.shared import SharedLayout
+from ..models.facts import pad_id_of, read_config, text_config, uses_flash_attention
+from ..models.runner import FLOAT32_ROUNDING
+from ..models.trial import ordinary_tokens, reaches
+from ..models.twin import is_fsdp2, quiet_twin
+from ..rows.ragged import Rows
+from . import plans
+from .body_runner import BodyRunner, Inputs, row_errors, token_errors
+from .handle import Mode
+from .inventory import is_spread
+from .lazy import CacheKind
+from .model_call import CACHES, ModelCall
+from .outputs import Restorer, map_cells
+from .patch import Patch
+from .plans import RowForm, RunPlan
+from .positions import DefaultPositions, likely_defaults
 
-# How one row tells the model where its examples are: by a block mask, by one for each kind of layer, or by the edges
-# that FlashAttention takes.
-RowForm = Literal["mask", "layer_masks", "flash"]
+# The first three examples have a prefix in common, and the first two a longer one.
+_LENGTHS = (13, 14, 11, 5, 9)
+_PREFIX, _LONGER_PREFIX = 3, 6
+_WIDTH, _WINDOW = 15, 4
+_LEFT_PADDING = (2, 0, 3, 10, 4)
+_MOST_ROUNDING = 0.1
+
+Batch = dict[str, Any]
 
 
-class Part(NamedTuple):
-    """One call of the body."""
+class Verdict(NamedTuple):
+    mode: Mode
+    reason: str = ""  # Why the mode is "unchanged".
+    causal: bool = False
+    positions: DefaultPositions | None = None
+    form: RowForm | None = None  # For the modes that use one row.
+    moves_left_padding: bool = False
+    cache: CacheKind | None = None  # `None` if it cannot be computed later.
+    sample: Any = None  # The body's output for one token.
 
-    cells: Tensor  # For each of its cells, the cell of the batch that it holds.
-    inputs: dict[str, Any]
+
+def try_modes(patch: Patch, call: ModelCall, is_sharded: bool) -> Verdict:
+    body = patch.module
+    if (refusal := read_config(body.config, "").refusal) is not None:
+        return Verdict("unchanged", refusal)
+    if any(hasattr(weight, "_fsdp_flattened") for weight in body.parameters()):
+        return Verdict("unchanged", "the first FSDP holds its weights. FSDP2 works")
+    # The pooler runs a second time on the restored batch, and other ranks would not follow.
+    pooler = getattr(body, "pooler", None) or nn.Identity()
+    if is_sharded and (any(map(is_fsdp2, pooler.modules())) or any(map(is_spread, pooler.parameters()))):
+        return Verdict("unchanged", "its pooler is sharded between the ranks")
+    try:
+        with _trial(patch, call) as trial:
+            return trial.verdict(is_sharded)
+    except Exception as error:  # A model may raise anything.
+        return Verdict("unchanged", f"its trial failed ({type(error).__name__}: {error!s:.200})")
 
 
-class Plan(NamedTuple):
-    parts: list[Part]
-    places: Array  # For each token of the examples, where it is among the cells of all parts.
+def plain_call_keeps_apart(patch: Patch, call: ModelCall) -> bool:
+    """Whether the body itself keeps the examples of packed rows apart, given the kinds of input that this call has."""
+    with contextlib.suppress(Exception), _trial(patch, call) as trial:  # A model may raise anything.
+        return trial.plain_call_keeps_apart(call)
+    return False
 
 
-def positions_of(call: Call, default: DefaultPositions | None) -> Array | None:
-    """The positions that the plain call would use, for each cell."""
-    if "position_ids" in call.arguments:
-        return call.positions
-    if default is None:
+@contextlib.contextmanager
+def _trial(patch: Patch, call: ModelCall) -> Iterator["_BodyTrial"]:
+    inputs = Inputs(call.token_input, "token_type_ids" in call.arguments)
+    with quiet_twin(patch.module) as twin:
+        runner = BodyRunner(twin, patch, inputs, call.options)
+        runner.replace_zero_weights()
+        runner.shorten_windows(_WINDOW)
+        runner.shorten_scaling_period(_WINDOW)
+        yield _BodyTrial(runner, inputs)
+
+
+class _BodyTrial:
+    def __init__(self, runner: BodyRunner, inputs: Inputs) -> None:
+        self._body, self._runner, self._inputs = runner.model, runner, inputs
+        self._config = text_config(runner.config)
+        self._tokens = ordinary_tokens(runner, types.SimpleNamespace())
+        self._right, self._left = self._padded(np.zeros(len(_LENGTHS), int)), self._padded(np.array(_LEFT_PADDING))
+
+        if not np.isfinite(runner.outputs(self._right)[self._right["attention_mask"] == 1]).all():
+            raise ValueError("its outputs are not finite")
+        self._is_precise = not runner.has_low_precision
+        self._expected_right = runner.plain(self._right)
+        self._padding_error = self._error_against_alone()
+        # Rounding grows with the depth of a model. The distance between a padded batch and its examples measures it.
+        most = 10 * FLOAT32_ROUNDING if self._is_precise else _MOST_ROUNDING
+        least = FLOAT32_ROUNDING if self._is_precise else runner.rounding / 3
+        self._tolerance = min(max(least, 3 * self._padding_error), most)
+
+    def verdict(self, is_sharded: bool) -> Verdict:
+        if self._sees_padding(self._right) | (not self._padding_error <= self._tolerance):
+            return Verdict("unchanged", "padding changes its outputs at real tokens")
+        columns = np.broadcast_to(np.arange(_WIDTH), (len(_LENGTHS), _WIDTH))
+        present = self._right["attention_mask"] == 1
+        looks_ahead = self._reaches(self._right, changed=present & (columns > 0), watched=columns == 0)
+        looks_back = self._reaches(self._right, changed=columns == 0, watched=present & (columns > 0))
+        found = Verdict("unchanged", causal=not looks_ahead, positions=self._default_positions())
+
+        # If no token affects another, a leak would not show either.
+        in_one_row = self._in_one_row(found) if looks_back else None
+        if in_one_row is None and is_sharded:
+            return Verdict("unchanged", "it cannot run in one row, and sharded weights allow only one call for a batch")
+        verdict = in_one_row if in_one_row is not None else found._replace(mode="grouped")
+        moves_left_padding = self._moves_left_padding(verdict)
+        if verdict.mode == "grouped" and not self._matches(self._right, self._expected_right, verdict):
+            return Verdict("unchanged", "its outputs for an example depend on the rest of the batch")
+        first = map_cells(
+            self._body, [self._expected_right], [present.shape], (1, 1), lambda _, rows: rows[0][:1].clone()
+        )
+        cache = self._cache_kind() if verdict.causal else None
+        return verdict._replace(moves_left_padding=moves_left_padding, cache=cache, sample=first)
+
+    def _cache_kind(self) -> CacheKind | None:
+        with contextlib.suppress(Exception):  # It makes no cache, or one that is a tuple.
+            output = self._runner.plain(self._right | {"use_cache": True})
+            field = next(name for name in output if name in CACHES)
+            return CacheKind(field, type(output[field]), frozenset(vars(output[field])))
         return None
-    # In packed rows, each example gets the positions that it would get alone.
-    return default.of_examples(call) if call.is_packed else default.of(call)
 
+    def plain_call_keeps_apart(self, call: ModelCall) -> bool:
+        """The last two examples stand in a row, or in each of two rows."""
+        examples, given = Rows(list(_LENGTHS[-2:])), call.arguments
+        tokens = self._right["attention_mask"][-2:] == 1
+        rows, start = min(call.shape[0], 2), 0 if call.positions is None else int(call.positions[call.present].min())
+        columns = {name: column[-2:][tokens] for name, column in self._right.items()}
+        columns |= {"position_ids": examples.positions(start), "seq_idx": examples.spread(np.arange(2, dtype=np.int32))}
+        batch = {name: np.tile(column, (rows, 1)) for name, column in columns.items() if name in (*given, "input_ids")}
+        if "attention_mask" in given and not call.present.all():
+            batch = {name: np.pad(column, ((0, 0), (0, 1))) for name, column in batch.items()}
+        inputs: Batch = batch | (boundaries(Rows(examples.sizes * rows)) if "cu_seq_lens_q" in given else {})
+        if "use_cache" in self._runner.forward.keywords:
+            inputs["use_cache"] = given.get("use_cache", getattr(self._config, "use_cache", False))
+        is_last = np.zeros(batch["input_ids"].shape, bool)
+        is_last[-1, examples.sizes[0] : examples.total] = True
+        found, alone = self._runner.outputs(inputs)[is_last], self._expected_right.last_hidden_state[-1]
+        errors = row_errors(found, alone[: len(found)].cpu(), len(found))
+        return (self._summary(errors) <= self._tolerance) & (not self._reaches(inputs, ~is_last, is_last))
 
-def shared_layout(call: Call, positions: Array, shortest_prefix: int = SHORTEST_PREFIX) -> SharedLayout:
-    columns = [call.on_host(name) for name in ("input_ids", "token_type_ids") if name in call.arguments]
-    keys = np.stack([*columns, positions], 1)[call.cells.values]
-    return SharedLayout(call.cells.rows, keys, shortest_prefix)
+    def _padded(self, left_padding: Array) -> Batch:
+        examples = Rows(list(_LENGTHS))
+        rows = np.split(self._tokens[: examples.total].copy(), examples.ends[:-1])
+        rows[1][:_LONGER_PREFIX], rows[2][:_PREFIX] = rows[0][:_LONGER_PREFIX], rows[0][:_PREFIX]
+        # Some models count these: RoBERTa gives the pad id no position, and ESM scales a row by its share of masks.
+        pad_id, mask_id = pad_id_of(self._config), getattr(self._config, "mask_token_id", None)
+        if pad_id is not None:
+            rows[-1][2] = pad_id
+        if isinstance(mask_id, int) and 0 <= mask_id < (self._runner.vocabulary_size or 0):
+            rows[-2][1:3] = mask_id
 
+        places = np.arange(_WIDTH) - left_padding[:, None]
+        present = (places >= 0) & (places < examples.lengths[:, None])
+        ids = np.full(present.shape, self._tokens[-1] if pad_id is None else pad_id, np.int64)
+        ids[present] = np.concatenate(rows)
+        batch = {"input_ids": ids, "attention_mask": present.astype(np.int64)}
+        if self._inputs.has_token_types:
+            second_type = int(getattr(self._config, "type_vocab_size", 2) > 1)
+            batch["token_type_ids"] = (present & (places >= _LONGER_PREFIX + 1)) * second_type
+        return batch
 
-def in_one_row(body: Module, call: Call, layout: SharedLayout, positions: Array, form: RowForm, causal: bool) -> Plan:
-    return Plan([_row(body, call, call.cells.values, layout, positions, form, causal)], layout.places)
+    def _error_against_alone(self) -> float:
+        """How far the last two examples move when they leave the padded batch."""
+        errors = []
+        for row in (-1, -2):
+            alone = {name: column[[row], : _LENGTHS[row]] for name, column in self._right.items()}
+            expected = self._runner.plain(alone).last_hidden_state[0]
+            errors += [
+                *row_errors(self._expected_right.last_hidden_state[row, : len(expected)], expected, len(expected))
+            ]
+        return self._summary(np.array(errors))
 
+    def _summary(self, errors: Array) -> float:
+        """In low precision, rounding may send a few tokens to another expert, so the worst ones do not count."""
+        return float(np.quantile(errors, 1 if self._is_precise else 0.8))
 
-def in_rows(
-    body: Module, call: Call, layout: SharedLayout, positions: Array, form: RowForm, causal: bool, width: int
-) -> Plan:
-    """As `in_one_row`, but the body is called once for each row of about this width."""
-    parts, places, offset = [], np.empty_like(layout.places), 0
-    for tokens, row in layout.split(width):
-        parts.append(_row(body, call, call.cells.values[tokens], row, positions, form, causal))
-        places[tokens] = offset + row.places
-        offset += row.width
-    return Plan(parts, places)
+    def _reaches(self, batch: Batch, changed: Array, watched: Array) -> bool:
+        return reaches(self._runner, self._tokens, batch, self._runner.outputs(batch), changed, watched)
 
+    def _sees_padding(self, batch: Batch) -> bool:
+        present = batch["attention_mask"] == 1
+        # RoBERTa would count other ids as positions.
+        if self._runner.reserved_positions and not present[:, 0].all():
+            batch = batch | {"position_ids": np.cumsum(present, 1) + self._runner.reserved_positions}
+        return self._reaches(batch, changed=~present, watched=present)
 
-def _row(
-    body: Module, call: Call, cells: Array, layout: SharedLayout, positions: Array, form: RowForm, causal: bool
-) -> Part:
-    part = _part(call, cells[layout.tokens][None], positions)
-    if "token_type_ids" not in part.inputs and hasattr(getattr(body, "embeddings", None), "token_type_ids"):
-        # BERT would cut its default token types from a buffer that is shorter than this row.
-        part.inputs["token_type_ids"] = torch.zeros_like(part.cells)
+    def _default_positions(self) -> DefaultPositions | None:
+        """The same shapes give the same bits, so the right rule stands out in any precision."""
+        call, present = self._runner.call_with(self._left), self._left["attention_mask"] == 1
+        try:
+            expected = self._runner.outputs(self._left)[present]
+            errors = {}
+            for rule in likely_defaults(self._inputs.tokens, self._runner.reserved_positions):
+                found = self._runner.outputs(self._left | {"position_ids": rule.of(call).reshape(call.shape)})[present]
+                errors[rule] = float(row_errors(found, expected, len(found)).max())
+        except Exception:  # It takes no position ids.
+            return None
+        if not any(errors.values()):  # It ignores them.
+            return None
+        best = min(errors, key=errors.__getitem__)
+        return best if errors[best] <= self._tolerance else None
 
-    facts = read_config(body.config, "")
-    if form == "flash":
-        for name, value in boundaries(layout.examples).items():
-            part.inputs[name] = value if isinstance(value, int) else torch.as_tensor(value, device=call.device)
-    elif form == "mask":
-        part.inputs["attention_mask"] = BlockMask(BlockAttention(layout, causal, facts.window), call.device)
-    else:
-        part.inputs["attention_mask"] = {
-            kind: BlockMask(BlockAttention(layout, causal, facts.window if kind == SLIDING else None), call.device)
-            for kind in facts.layer_types
-        }
-    return part
+    def _in_one_row(self, found: Verdict) -> Verdict | None:
+        # A model that ignores position ids would count the places of the whole row, or run out of them.
+        for form in self._forms(found.causal) if found.positions is not None else ():
+            with contextlib.suppress(Exception):  # It does not take this form.
+                form = self._as_used(found._replace(mode="packed", form=form))
+                packed, shared = (found._replace(mode=mode, form=form) for mode in ("packed", "shared"))
+                can_pack = self._matches(self._right, self._expected_right, packed) & self._keeps_apart(packed)
+                if found.causal and self._inputs.tokens == "input_ids":
+                    can_share = self._matches(self._right, self._expected_right, shared) & self._keeps_apart(shared)
+                    return (shared if can_share else packed) if can_pack else None
+                return packed if can_pack else None
+        return None
 
+    def _forms(self, causal: bool) -> list[RowForm]:
+        facts = read_config(self._runner.config, self._runner.dtype)
+        if facts.widest is not None or not set(facts.layer_types) <= {FULL, SLIDING}:
+            return []
+        if getattr(self._config, "_attn_implementation", None) != "sdpa" and not uses_flash_attention(self._config):
+            return []
+        by_layer = [RowForm("by_layer", causal)] if facts.layer_types else []
+        return by_layer if len(facts.layer_types) > 1 else [RowForm("one", causal), *by_layer]
 
-def in_groups(body: Module, call: Call, layout: GroupedLayout, default: DefaultPositions | None) -> Plan:
-    # Examples that already start in the first column get the same positions from the model as before.
-    positions = positions_of(call, default if call.pads_left else None)
-    pad_id, mask = pad_id_of(body), call.arguments.get("attention_mask")
-    parts = []
-    for tokens, filled in zip(layout.tokens, layout.filled, strict=True):
-        part = _part(call, call.cells.values[tokens], positions)
-        is_token = torch.as_tensor(filled, device=call.device)
-        part.inputs["attention_mask"] = is_token.to(torch.int64 if mask is None else mask.dtype)
-        if pad_id is not None and "input_ids" in part.inputs:
-            part.inputs["input_ids"] = part.inputs["input_ids"].masked_fill(~is_token, pad_id)
-        parts.append(part)
-    return Plan(parts, layout.places)
+    def _as_used(self, verdict: Verdict) -> RowForm:
+        """The form, with what the layers do with its masks. Each later call has to do the same."""
+        call, plan = self._plan(self._right, verdict)
+        plans.run(self._body, self._runner.forward, call, plan)
+        attentions = plan.parts[0].attentions.values()
+        uses, by_table = sum(one.uses for one in attentions), sum(one.uses_by_table for one in attentions)
+        in_groups = any(one.groups is not None for one in attentions)
+        assert verdict.form is not None
+        return verdict.form._replace(uses=uses, is_by_table=uses == by_table, in_groups=in_groups)
 
+    def _plan(self, batch: Batch, verdict: Verdict) -> tuple[ModelCall, RunPlan]:
+        call = self._runner.call_with(batch)
+        positions = plans.positions_of(call, verdict.positions)
+        if verdict.form is None or positions is None:
+            groups = [np.array([0, 2, 3]), np.array([1]), np.array([4])]
+            return call, plans.in_groups(call, GroupedLayout(call.cells.rows, groups), verdict.positions)
+        shares = verdict.mode == "shared"
+        layout = plans.shared_layout(call, positions, _PREFIX) if shares else SharedLayout(call.cells.rows)
+        return call, plans.in_rows(self._runner.config, call, layout, positions, verdict.form)
 
-def pad_id_of(body: Module) -> int | None:
-    config = text_config(body.config)
-    pad_id = getattr(config, "pad_token_id", None)
-    return pad_id if isinstance(pad_id, int) and 0 <= pad_id < getattr(config, "vocab_size", 0) else None
+    def _matches(self, batch: Batch, expected: Any, verdict: Verdict) -> bool:
+        call, plan = self._plan(batch, verdict)
+        found = Restorer(call, plan).restore(self._body, plans.run(self._body, self._runner.forward, call, plan))
+        return self._summary(token_errors(found, expected, batch["attention_mask"] == 1)) <= self._tolerance
 
+    def _keeps_apart(self, verdict: Verdict) -> bool:
+        """Whether the second example, which has neighbours on both sides, sees no place but its own."""
+        call, plan = self._plan(self._right, verdict)
+        row = plans.inputs_of(self._body, call, plan.parts[0])
+        row.pop("inputs_embeds", None)
+        row["input_ids"] = self._right["input_ids"].reshape(-1)[plan.parts[0].cells.on(call.device).numpy(force=True)]
+        own = np.isin(np.arange(plan.size), plan.places[_LENGTHS[0] : _LENGTHS[0] + _LENGTHS[1]])[None]
+        return not self._reaches(row, changed=~own, watched=own)
 
-def _part(call: Call, cells: Array, positions: Array | None) -> Part:
-    indices = torch.as_tensor(cells, device=call.device)
-    inputs = {name: column[indices.to(column.device)] for name, column in call.columns().items()}
-    if positions is not None and "position_ids" not in inputs:
-        inputs["position_ids"] = torch.as_tensor(positions[cells], device=call.device)
-    return Part(indices, inputs)
-
-
-def run_body(patch: Patch, inputs: dict[str, Any]) -> Any:
-    """One call of the plain body, without a cache."""
-    has_setting = hasattr(text_config(patch.module.config), "use_cache")
-    takes_cache = "use_cache" in patch.parameters or (has_setting and patch.takes_any_keyword)
-    return patch.plain(**inputs, **({"use_cache": False} if takes_cache else {}), return_dict=True)
-
-
-def run(patch: Patch, call: Call, plan: Plan, noise: NoiseOfBatch | None = None, is_trained: bool = False) -> Any:
-    """The output of the body, in the cells of the batch."""
-    outputs = []
-    for part in plan.parts:
-        with contextlib.nullcontext() if noise is None else noise.picking(part.cells):
-            outputs.append(run_body(patch, part.inputs | call.options))
-    shapes = [tuple(part.cells.shape) for part in plan.parts]
-    return Restorer(call, plan.places, shapes, is_trained).restore(patch.module, outputs)
+    def _moves_left_padding(self, verdict: Verdict) -> bool:
+        # Positions that the model counts for itself move with the example. Low precision could hide that.
+        if verdict.positions is None and self._runner.has_position_table and not self._is_precise:
+            return False
+        try:
+            return not self._sees_padding(self._left) and self._matches(
+                self._left, self._runner.plain(self._left), verdict
+            )
+        except Exception:  # It takes no padding on the left.
+            return False

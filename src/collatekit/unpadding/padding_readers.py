@@ -1,65 +1,144 @@
-"""Heads and losses that read padding, as far as that shows before the call."""
+"""Whether the result of a module depends on what the body returns at padding.
 
-from collections.abc import Mapping
-from typing import Any
+A twin of the module runs twice on a stand-in body. The two runs differ only in the hidden states at padding.
+"""
+
+import copy
+import dataclasses
+from collections.abc import Hashable, Iterator, Mapping, MutableMapping, Sequence
+from typing import Any, Literal
 
 import numpy as np
 import torch
+from torch import Tensor, nn
 
-from ..backends import Array, Tensor
-from ..models.config import text_config
-from ..rows.conventions import IGNORED_LABEL
-from .call import Call, StepAside
-from .patch import Module
+from ..backends import Array
+from ..models.facts import has_language_head, pad_id_of
+from ..models.twin import quiet_twin
+from .callers import Caller
+from .model_call import ModelCall
+from .patch import Patch
+from .stand_in import StandInBody, small_batch
 
-_PAD_RIGHT = 'Pad on the right, with tokenizer.padding_side = "right".'
+# "by token" means that the result has an entry for each cell, and that only the entries of the padding change.
+Reading = Literal["never", "by token", "always", "unknown"]
+
+# A program that passes another text in each call would get a trial in each.
+_MOST_TRIALS = 32
 
 
-def check_padding_is_unread(
-    model: Module, body: Module, head_arguments: Mapping[str, Any], call: Call, causal: bool
-) -> None:
-    """Step aside if the result of this call depends on the hidden states at padding."""
+def how_padding_is_read(caller: Caller, patch: Patch, call: ModelCall, sample: Any) -> Reading:
+    """`patch` and `call` are the body's, and `sample` is its output for one token."""
+    module, body, args, kwargs = caller.patch.module, patch.module, caller.args, caller.kwargs
+    inventory, findings = caller.patch.inventory(body), caller.patch.findings(body)
+    if inventory.unknown_hook() is not None:  # The twin would not run it.
+        return "unknown"
+    outer = ModelCall(caller.arguments)
+    is_small = has_language_head(module) and bool(outer.size) and not outer.unknown_arguments
+    if is_small:  # The logits of the real batch would take long.
+        question: Hashable = _outline(outer.options), outer.label_name, tuple(outer.for_the_head)
+    else:
+        question = _outline((args, kwargs)), _settings([module, *inventory.modules]), _kind_of_padding(call, body)
+    key = "padding", question, inventory.setting(module), id(vars(module).get("forward")), tuple(sample)
+    if key not in findings and len(findings) < _MOST_TRIALS:
+        if is_small:
+            args, kwargs = (), small_batch(module.config, outer)
+        findings[key] = _try(module, patch, args, kwargs, sample)
+    reading: Reading = findings.get(key, "unknown")
+    return reading
+
+
+def _outline(value: object) -> Hashable:
+    """The arguments of a call, without their data."""
+    if isinstance(value, Mapping):
+        return tuple((name, _outline(item)) for name, item in value.items())
+    if isinstance(value, (tuple, list)):
+        return frozenset(map(_outline, value))
+    return value if isinstance(value, bool) or (isinstance(value, str) and len(value) < 20) else str(type(value))
+
+
+def _settings(modules: Sequence[nn.Module]) -> Hashable:
+    """Attributes such as the mode of a pooling layer."""
+    values = (value for module in modules for value in vars(module).values())
+    return tuple(_outline(value) for value in values if isinstance(value, (bool, str, tuple)))
+
+
+def _kind_of_padding(call: ModelCall, body: nn.Module) -> Hashable:
+    """Heads pool the first cell of a row, the last one, or the last one whose id is not the pad id."""
     padding = ~call.present.reshape(call.shape)
-    if not padding.any():
-        return
-    kinds = " ".join(kind.__name__ for kind in type(model).__mro__)
-    if "start_positions" in head_arguments:
-        reason = "the loss of a question-answering head takes a softmax over all cells, padding included"
-        raise StepAside(reason, "Batch examples of similar length instead, with TokenBudgetSampler.")
-
-    shifts = causal and "TokenClassification" not in kinds
-    if (_scored_cells(head_arguments, call, shifts) & padding).any():
-        advice = (
-            "Give padding the label -100. After padding on the left, a causal model also needs it on the first token."
-        )
-        raise StepAside("the labels score cells of padding", advice)
-
-    classifies = "SequenceClassification" in kinds or "MultipleChoice" in kinds
-    if padding[:, 0].any() and (getattr(body, "pooler", None) is not None or (classifies and not causal)):
-        raise StepAside("the model pools the first cell of each row, which is padding", _PAD_RIGHT)
-    if classifies and causal and padding[np.arange(len(padding)), _pooled_columns(model, call)].any():
-        advice = "Pass input_ids, and set model.config.pad_token_id to the id that the batch is padded with."
-        raise StepAside("the head takes a cell of padding for the last token of its row", advice)
-    summary = getattr(getattr(model, "sequence_summary", None), "summary_type", None)
-    if summary == "mean" or (summary == "last" and padding[:, -1].any()):
-        raise StepAside(f"the head's summary_type {summary!r} reads padding", 'Use summary_type="first".')
+    has_ids = "input_ids" in call.arguments
+    has_pad_ids = has_ids and bool((call.array("input_ids")[~call.present] == pad_id_of(body.config)).all())
+    return bool(padding[:, 0].any()), bool(padding[:, -1].any()), has_pad_ids
 
 
-def _scored_cells(head_arguments: Mapping[str, Any], call: Call, shifts: bool) -> Array:
-    name = "shift_labels" if "shift_labels" in head_arguments else "labels"
-    labels: Tensor = head_arguments.get(name)
-    # Labels of floats are those of whole rows, whose number may equal the width by chance.
-    if not torch.is_tensor(labels) or labels.shape != call.shape or labels.is_floating_point():
-        return np.zeros(call.shape, bool)
-    scored: Array = labels.numpy(force=True) != IGNORED_LABEL
-    if shifts and name == "labels":  # Most causal heads score the cell before a label, and BART's the cell itself.
-        scored[:, :-1] |= scored[:, 1:].copy()
-    return scored
+def _try(module: nn.Module, patch: Patch, args: Sequence[object], kwargs: Mapping[str, object], sample: Any) -> Reading:
+    with quiet_twin(module) as twin:
+        body = StandInBody(twin.of(patch.module), patch, [sample], [(1, 1)])
+
+        def result(padding_seed: int) -> object:
+            body.restart(padding_seed)
+            return twin.module.forward(*_copied(args), **_copied(kwargs))
+
+        try:
+            first = result(1)
+            reading = _compare(first, result(2), body.paddings)
+            if reading == "always" and _compare(first, result(1), body.paddings) != "never":
+                return "unknown"  # Its result is random.
+        except Exception:  # A model may raise anything.
+            return "unknown"
+        return "never" if reading == "by token" and _marks_its_padding(first, body.paddings) else reading
 
 
-def _pooled_columns(model: Module, call: Call) -> Array:
-    """A causal classifier reads the last cell whose id is not the config's pad id."""
-    pad_id, last = getattr(text_config(model.config), "pad_token_id", None), call.shape[1] - 1
-    if pad_id is None or "input_ids" not in call.arguments:
-        return np.full(call.shape[0], last)
-    return np.asarray(((call.on_host("input_ids") != pad_id).reshape(call.shape) * np.arange(last + 1)).argmax(1))
+def _copied(value: Any) -> Any:
+    """sentence-transformers writes its results into its input."""
+    if isinstance(value, MutableMapping):
+        copied = copy.copy(value)
+        copied.update({name: _copied(item) for name, item in value.items()})
+        return copied
+    if type(value) in (tuple, list):
+        return type(value)(map(_copied, value))
+    return value.clone() if isinstance(value, Tensor) else value
+
+
+def _leaves(value: object) -> Iterator[Tensor | str]:
+    """It raises for a value that cannot be compared."""
+    if isinstance(value, (Mapping, tuple, list)):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from _leaves(item)
+    elif dataclasses.is_dataclass(value):
+        yield from _leaves(vars(value))
+    elif value is not None:
+        yield value if isinstance(value, (Tensor, str)) else torch.as_tensor(value)
+
+
+def _compare(first: object, second: object, paddings: Sequence[Array]) -> Reading:
+    pairs = list(zip(_leaves(first), _leaves(second), strict=True))
+    if not pairs or not any(padding.any() for padding in paddings):
+        return "unknown"
+    reading: Reading = "never"
+    for one, other in pairs:
+        if isinstance(one, str) or isinstance(other, str) or one.shape != other.shape:
+            if not isinstance(one, str) or one != other:
+                return "always"
+        elif (differs := (one != other) & ~(one.isnan() & other.isnan())).any():
+            if not any(_is_only_at(padding, differs) for padding in paddings):
+                return "always"
+            reading = "by token"
+    return reading
+
+
+def _is_only_at(padding: Array, differs: Tensor) -> bool:
+    has_cells = differs.shape[:2] == padding.shape or differs.shape[:1] == (padding.size,)
+    return has_cells and not differs.reshape(padding.size, -1).any(1).numpy(force=True)[~padding.reshape(-1)].any()
+
+
+def _marks_its_padding(result: object, paddings: Sequence[Array]) -> bool:
+    """sentence-transformers returns the states of all cells, but beside its pooled result and the attention mask.
+
+    ColBERT has no pooled result, and its callers do read the states at padding.
+    """
+    if not isinstance(result, Mapping) or not isinstance(mask := result.get("attention_mask"), Tensor):
+        return False
+    floats = (value for value in result.values() if isinstance(value, Tensor) and value.is_floating_point())
+    is_pooled = any(value.ndim < 3 and len(value) == len(mask) and value is not mask for value in floats)
+    return is_pooled and any(np.array_equal(mask.numpy(force=True) == 0, padding) for padding in paddings)

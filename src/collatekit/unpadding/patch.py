@@ -1,85 +1,84 @@
-"""Finding the body of a model, and replacing the `forward` of one module."""
+"""Replacing a method of one module, in a way that copies, pickles and other libraries' wrappers survive."""
 
-import contextlib
-import contextvars
 import functools
 import inspect
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+import operator
+import types
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, SupportsIndex
 
-Module = Any
+import torch
+from torch import nn
 
-_is_off = contextvars.ContextVar("is_off", default=False)
+from ..models.twin import StandsInForMethod
+from ..pickles import FORMAT, PickledAsData, load
+from . import compiling
+from .handle import ATTRIBUTE, UnpadHandle
+from .model_call import CACHES, PACKING
+from .switch import is_switched_off
 
-
-@contextlib.contextmanager
-def switched_off() -> Iterator[None]:
-    """Inside this, and in this thread, an unpadded model runs as if it were not."""
-    token = _is_off.set(True)
-    try:
-        yield
-    finally:
-        _is_off.reset(token)
-
-
-def is_switched_off() -> bool:
-    return _is_off.get()
+_KEY = "_collatekit_patch_"
+_REPLICATE = "_replicate_for_data_parallel"
 
 
-def find_model(wrapper: Module) -> Module:
-    """The model of transformers in a module, which may be the module itself."""
-    found = list({id(model): model for model in _outermost_models(wrapper)}.values())
-    name = type(wrapper).__name__
-    if not found:
-        raise TypeError(f"unpad takes a torch model of transformers, but this {name} is none and holds none.")
-    if len(found) > 1:
-        raise ValueError(f"This {name} holds {len(found)} models of transformers. Call unpad on each of them.")
-    return found[0]
+class Patch(StandsInForMethod, PickledAsData):
+    """Stands in for a method of a module, and hands each call to `run`.
 
-
-def _outermost_models(module: Module) -> list[Module]:
-    if _is_model(module):
-        return [module]
-    return [model for child in module.children() for model in _outermost_models(child)]
-
-
-def _is_model(module: Module) -> bool:
-    # Wrappers hand attributes on to their model, so this asks the class.
-    return hasattr(type(module), "base_model_prefix") and "config" in vars(module)
-
-
-def find_body(model: Module) -> Module:
-    """The module that turns tokens into hidden states, and that the head calls."""
-    body = model.base_model
-    if body is model:  # Either it has no head, or its `base_model_prefix` is wrong, as in Llama 4.
-        inner = [child for child in model.children() if _is_model(child)]
-        body = inner[0] if len(inner) == 1 and model.get_output_embeddings() is not None else model
-    # The heads of OPT and of BART's relatives go round the base model, and call its decoder.
-    return body.decoder if [name for name, _ in body.named_children()] == ["decoder"] else body
-
-
-class Patch:
-    """Stands in for the `forward` of a module, and hands each call to `handler(patch, args, kwargs)`.
-
-    It is an object and not a closure, so that copies and pickles of the model refer to their own modules.
+    It holds its module weakly, so `del model` frees the weights at once.
     """
 
-    def __init__(self, module: Module, handler: Callable[..., Any], is_replica: bool = False) -> None:
-        self.module, self.is_replica = module, is_replica
-        self._handler: Callable[..., Any] | None = handler
-        # accelerate and trl also replace `forward` on the instance.
-        self._replaced = None if is_replica else vars(module).get("forward")
-        parameters = self.__signature__.parameters
-        self.parameters = list(parameters)
-        self.takes_any_keyword = any(one.kind is one.VAR_KEYWORD for one in parameters.values())
-        self._key = f"_collatekit_patch_{id(self)}"
-        module.forward = module.__dict__[self._key] = self
-        module._replicate_for_data_parallel = functools.partial(Patch._replicate, self)
+    def __init__(self, module: nn.Module, handle: UnpadHandle, method: str = "forward") -> None:
+        attributes, key = vars(module), f"{_KEY}{id(self)}"
+        # accelerate's hook keeps the `forward` that it wraps, and puts that one back when it is removed.
+        slot = "_old_forward" if method == "forward" and "_old_forward" in attributes else method
+        values = {"module": module, "handle": handle, "method": method, "key": key, "replaced": attributes.get(slot)}
+        self.__setstate__(values)
+        attributes[slot] = attributes[key] = self
+        attributes[_REPLICATE] = functools.partial(operator.methodcaller("replicate"), self)
+
+    def __setstate__(self, values: Any) -> None:
+        self._module: Callable[[], nn.Module | None] = weakref.ref(values["module"])
+        self.handle: UnpadHandle = values["handle"]
+        self.method: str = values["method"]
+        self._key: str = values["key"]
+        self._replaced: Callable[..., Any] | None = values["replaced"]  # accelerate and trl replace `forward` too.
+        self._is_active: bool = values.get("is_active", True)
+        self.is_replica = False
+        self.handle._changes.add(self)
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[object, ...]:
+        values = {"module": self.module, "handle": self.handle, "method": self.method, "key": self._key}
+        values |= {"replaced": self._replaced, "is_active": self._is_active}
+        # The values are the state and no arguments, because what this patch replaced may refer back to it.
+        return load, (type(self).__name__, FORMAT, {}), values
+
+    def run(self, args: Sequence[object], kwargs: Mapping[str, object]) -> Any:
+        raise NotImplementedError
+
+    def __call__(self, /, *args: object, **kwargs: object) -> Any:
+        if not self._is_active or compiling.is_traced():
+            return self.plain(*args, **kwargs)
+        if torch.compiler.is_dynamo_compiling() and _stays_in_the_graph(kwargs):
+            return self.plain(*args, **kwargs)
+        return compiling.outside_the_graph(self._run_unless_switched_off, args, kwargs)
+
+    def _run_unless_switched_off(self, args: Sequence[object], kwargs: Mapping[str, object]) -> Any:
+        return self.plain(*args, **kwargs) if is_switched_off() else self.run(args, kwargs)
+
+    @property
+    def module(self) -> nn.Module:
+        module = self._module()
+        if module is None:
+            raise ReferenceError("The unpadded model no longer exists. Keep the model, and not only its forward.")
+        return module
 
     @property
     def plain(self) -> Callable[..., Any]:
-        forward: Callable[..., Any] = self._replaced or type(self.module).forward.__get__(self.module)
-        return forward
+        if self._replaced is not None:
+            return self._replaced
+        module = self.module
+        return functools.partial(getattr(type(module), self.method), module)
 
     @property
     def __signature__(self) -> inspect.Signature:
@@ -87,19 +86,26 @@ class Patch:
         return inspect.signature(self.plain)
 
     @property
+    def __code__(self) -> types.CodeType:
+        """`torch.export` reads the name and the file of a `forward` from this."""
+        return type(self.module).forward.__code__
+
+    @property
     def __func__(self) -> Callable[..., Any]:
         """accelerate wraps this for mixed precision and binds it again, so that a later copy runs its own module."""
         key, signature = self._key, self.__signature__
 
-        def forward(module: Module, /, *args: object, **kwargs: object) -> Any:
-            return vars(module)[key](*args, **kwargs)
+        def forward(module: nn.Module, /, *args: object, **kwargs: object) -> Any:
+            return getattr(module, key)(*args, **kwargs)
 
         first = inspect.Parameter("self", inspect.Parameter.POSITIONAL_ONLY)
         vars(forward)["__signature__"] = signature.replace(parameters=[first, *signature.parameters.values()])
         return forward
 
-    def __call__(self, *args: object, **kwargs: object) -> Any:
-        return self.plain(*args, **kwargs) if self._handler is None else self._handler(self, args, kwargs)
+    @functools.cached_property
+    def parameters(self) -> Mapping[str, inspect.Parameter]:
+        """Those of the module's `forward`."""
+        return inspect.signature(self.plain if self.method == "forward" else self.module.forward).parameters
 
     def by_name(self, args: Sequence[object], kwargs: Mapping[str, object]) -> dict[str, Any]:
         """The arguments of a call that are not `None`."""
@@ -108,17 +114,35 @@ class Patch:
 
     def remove(self) -> None:
         """If somebody has wrapped this patch since, it stays in their wrapper and passes all calls on."""
-        self._handler = None
-        attributes = self.module.__dict__
-        attributes.pop("_replicate_for_data_parallel", None)
-        if attributes.get("forward") is self:
-            del attributes["forward"], attributes[self._key]
+        self._is_active = False
+        module = self._module()
+        attributes = {} if module is None else vars(module)
+        attributes.pop(_REPLICATE, None)
+        if attributes.get(ATTRIBUTE) is self.handle:
+            del attributes[ATTRIBUTE]
+        if attributes.get(self.method) is self:
+            del attributes[self.method], attributes[self._key]
             if self._replaced is not None:
-                attributes["forward"] = self._replaced
+                attributes[self.method] = self._replaced
 
-    def _replicate(self) -> Module:
+    def replicate(self) -> nn.Module:
         """`DataParallel` copies the attributes of a module, so its replica would call the original module."""
-        replica = type(self.module)._replicate_for_data_parallel(self.module)
-        if self._handler is not None:
-            Patch(replica, self._handler, is_replica=True)
+        replica: nn.Module = getattr(type(self.module), _REPLICATE)(self.module)
+        patches = patches_of(replica)
+        for original in patches:
+            for name in (original.method, "_old_forward", original._key):
+                vars(replica).pop(name, None)
+        for original in patches:
+            type(original)(replica, original.handle, original.method).is_replica = True
         return replica
+
+
+def patches_of(module: nn.Module) -> list[Patch]:
+    return [value for name, value in vars(module).items() if name.startswith(_KEY) and value._is_active]
+
+
+def _stays_in_the_graph(kwargs: Mapping[str, object]) -> bool:
+    """Decoding keeps its one graph. So does `fullgraph=True`, unless the rows may be packed and would then leak."""
+    if any(kwargs.get(name) is not None for name in CACHES):
+        return True
+    return compiling.needs_one_graph() and all(kwargs.get(name) is None for name in PACKING)

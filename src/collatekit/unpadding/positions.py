@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from ..backends import Array
-from .call import Call
+from .model_call import ModelCall
 
 
 class DefaultPositions(NamedTuple):
@@ -14,16 +14,16 @@ class DefaultPositions(NamedTuple):
     counts: Literal["columns", "mask", "ids"]
     start: int = 0
 
-    def of(self, call: Call) -> Array:
+    def of(self, call: ModelCall) -> Array:
         """One position for each cell."""
         if self.counts == "columns":
             return np.tile(np.arange(call.shape[1]) + self.start, call.shape[0])
         # RoBERTa starts just after its pad id, and gives padding the position before the start.
-        counted = call.present if self.counts == "mask" else call.on_host("input_ids") != self.start - 1
+        counted = call.present if self.counts == "mask" else call.array("input_ids") != self.start - 1
         counts = counted.reshape(call.shape).cumsum(1).reshape(-1)
         return np.asarray(np.maximum(counts * counted + self.start - 1, 0))
 
-    def of_examples(self, call: Call) -> Array:
+    def of_examples(self, call: ModelCall) -> Array:
         """One position for each cell, counted from the start of its example."""
         positions = np.zeros(call.size, np.int64)
         positions[call.cells.values] = call.cells.rows.positions(self.start)

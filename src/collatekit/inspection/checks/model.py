@@ -8,7 +8,7 @@ import numpy as np
 
 from ...backends import Array, to_numpy
 from ...layout.unpacking import unpack_batch
-from ...models.config import text_config, uses_flash_attention
+from ...models.facts import text_config, uses_flash_attention
 from ...models.trial import reaches
 from ...rows.conventions import IGNORED_LABEL
 from ...rows.values import first_leaf, is_sequence

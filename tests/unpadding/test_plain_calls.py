@@ -6,7 +6,7 @@ import torch
 
 import collatekit
 
-from .support import CACHE, IS_4X, assert_like_the_plain_call, build, distance, examples, packed, padded
+from .support import IS_4X, assert_like_the_plain_call, build, distance, examples, packed, padded
 
 
 def steps_aside(model, batch):
@@ -64,25 +64,6 @@ def test_generation(name):
     expected = model.generate(**batch, max_new_tokens=4, do_sample=False)
     with collatekit.unpad(model):
         assert torch.equal(model.generate(**batch, max_new_tokens=4, do_sample=False), expected)
-
-
-def test_a_decoding_loop_gets_the_cache_that_the_config_asks_for():
-    model, batch = build().eval(), padded(side="left", labels=False)
-    with collatekit.unpad(model) as handle:
-        assert model(**batch)[CACHE].get_seq_length() == 40
-        assert "does not pass use_cache=False" in repr(handle)
-        assert CACHE not in model(**batch, use_cache=False) and handle.tokens_computed == 200 + 79
-
-
-def test_a_training_step_has_a_cache_that_says_why_it_is_missing():
-    model, batch = build(), padded(side="left", labels=False)
-    with collatekit.unpad(model):
-        cache = model(**batch)[CACHE]
-        with pytest.raises(AttributeError, match="Pass use_cache=True"):
-            cache.get_seq_length()
-        with pytest.raises(ValueError, match="Pass use_cache=True"):
-            model(batch["input_ids"][:, -1:], **{CACHE: cache})
-        assert model(**batch, use_cache=True)[CACHE].get_seq_length() == 40
 
 
 def test_adapter_names_and_alora_go_by_row():

@@ -1,5 +1,6 @@
-"""Running the plain body on short examples, in the middle of a real call."""
+"""Running a twin of the body on short examples, in the middle of a real call."""
 
+import functools
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -7,12 +8,14 @@ import numpy as np
 import torch
 
 from ..backends import Array
-from ..models.config import text_config
+from ..models.facts import text_config
 from ..models.runner import ModelRunner
+from ..models.twin import Twin
 from .block_mask import BlockMask
-from .call import Call
-from .modes import run_body
+from .inventory import is_spread
+from .model_call import ModelCall
 from .patch import Patch
+from .plans import without_cache
 
 
 class Inputs(NamedTuple):
@@ -25,12 +28,14 @@ class Inputs(NamedTuple):
 class BodyRunner(ModelRunner):
     """Takes `input_ids`, and gives the body their embeddings instead if the real call has `inputs_embeds`."""
 
-    def __init__(self, patch: Patch, inputs: Inputs, options: Mapping[str, object], sharded: bool) -> None:
-        super().__init__(patch.module)
-        self._patch, self._inputs, self._options = patch, inputs, options
-        self.is_sharded |= sharded
-        # FSDP2 has gathered the body's own weights for the call that is in progress, so they must stay.
-        self._fsdp2_modules = [module for module in self._fsdp2_modules if module is not patch.module]
+    def __init__(self, twin: Twin, patch: Patch, inputs: Inputs, options: Mapping[str, object]) -> None:
+        super().__init__(twin.module)
+        self._inputs, self._options, self._configs = inputs, options, twin.configs
+        self.forward = functools.partial(twin.of(patch), **without_cache(patch.module, patch.plain))
+        self.is_sharded = any(map(is_spread, twin.module.parameters()))
+
+    def _modules_and_configs(self) -> list[object]:
+        return [*self.model.modules(), *self._configs]
 
     def shorten_scaling_period(self, size: int) -> None:
         """Ministral 3 scales its queries once in each long period. Some releases count that by the place in the row."""
@@ -38,14 +43,14 @@ class BodyRunner(ModelRunner):
         if rope.get("llama_4_scaling_beta"):
             rope["original_max_position_embeddings"] = size
 
-    def call_with(self, batch: Mapping[str, object]) -> Call:
+    def call_with(self, batch: Mapping[str, object]) -> ModelCall:
         arguments = self._moved(batch)
         if self._inputs.tokens == "inputs_embeds" and "input_ids" in arguments:
             arguments["inputs_embeds"] = self.embeddings(arguments.pop("input_ids"))
-        return Call({**arguments, **self._options})
+        return ModelCall({**arguments, **self._options})
 
     def plain(self, batch: Mapping[str, object]) -> Any:
-        return run_body(self._patch, dict(self.call_with(batch).arguments))
+        return self.forward(**self.call_with(batch).arguments)
 
     def _call(self, inputs: Mapping[str, object]) -> Any:
         return self.plain(inputs)

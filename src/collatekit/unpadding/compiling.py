@@ -1,0 +1,77 @@
+"""`unpad` under `torch.compile` and other tracers. A layout depends on the data, so it is made outside the graph."""
+
+import contextlib
+import contextvars
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, TypeVar, cast
+
+import torch
+from torch._C._dynamo import eval_frame
+
+_Function = TypeVar("_Function", bound=Callable[..., object])
+
+# What compiles the frames of the call in progress. `None` means that nothing does.
+_compiler: contextvars.ContextVar[Any] = contextvars.ContextVar("compiler", default=None)
+# The same, while it waits for the next patch further in.
+_deferred: contextvars.ContextVar[Any] = contextvars.ContextVar("deferred", default=None)
+
+
+def never_compiled(function: _Function) -> _Function:
+    return cast(_Function, torch.compiler.disable(function))
+
+
+def is_traced() -> bool:
+    """Whether a tracer records this call as one graph, which could not hold a layout."""
+    if torch.compiler.is_exporting():
+        return True
+    if torch.compiler.is_dynamo_compiling():
+        return False
+    is_captured = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+    return bool(torch._C._is_tracing() or torch._C._are_functorch_transforms_active() or is_captured)
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def needs_one_graph() -> bool:
+    """Whether Dynamo traces this call with `fullgraph=True`. It runs this function while it traces."""
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    return bool(InstructionTranslator.current_tx().one_graph)
+
+
+@torch.compiler.disable(recursive=False)  # type: ignore[untyped-decorator]
+def outside_the_graph(function: Callable[..., Any], *args: object) -> Any:
+    """Nothing that the function calls is compiled, apart from what it gives to `as_compiled`."""
+    compiler = eval_frame.set_eval_frame(None)
+    try:
+        with _assigned(_deferred.get() if compiler is None else compiler, None):
+            return function(*args)
+    finally:
+        eval_frame.set_eval_frame(compiler)
+
+
+def deferred() -> contextlib.AbstractContextManager[None]:
+    """Inside this, `as_compiled` compiles nothing until the call reaches the next patch."""
+    return _assigned(None, _compiler.get())
+
+
+@contextlib.contextmanager
+def _assigned(now: object, later: object) -> Iterator[None]:
+    tokens = _compiler.set(now), _deferred.set(later)
+    try:
+        yield
+    finally:
+        _compiler.reset(tokens[0])
+        _deferred.reset(tokens[1])
+
+
+def is_compiled() -> bool:
+    return _compiler.get() is not None
+
+
+def as_compiled(function: Callable[..., Any], args: Sequence[object], kwargs: Mapping[str, object]) -> Any:
+    """Call the user's model, compiled if the call in progress was."""
+    before = eval_frame.set_eval_frame(_compiler.get())
+    try:
+        return function(*args, **kwargs)
+    finally:
+        eval_frame.set_eval_frame(before)
