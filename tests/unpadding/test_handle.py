@@ -111,6 +111,16 @@ def test_a_copy_after_accelerate_has_added_mixed_precision(accelerator):
     assert handle.tokens_computed == 79
 
 
+@pytest.mark.parametrize("unpads_first", [True, False])
+def test_the_autocast_of_accelerate_ends_with_the_call(accelerator, unpads_first):
+    model = build()
+    for change in [collatekit.unpad, accelerator.prepare][:: 1 if unpads_first else -1]:
+        change(model)
+    output = model(**padded())
+    assert output.logits.dtype == torch.float32 and output.logits.isfinite().all()
+    assert not torch.is_autocast_enabled("cpu") and "reads them" in repr(handle_of(model))
+
+
 @pytest.mark.parametrize(
     "config",
     [

@@ -1,5 +1,6 @@
 """The head of a language model runs only on scored tokens, and all logits are computed if they are read."""
 
+import contextlib
 import copy
 import io
 import pickle
@@ -183,6 +184,16 @@ def test_logits_that_are_first_read_after_a_change_raise(change):
         torch.optim.AdamW(model.parameters(), 1e-6, fused=change == "fused optimizer").step()
     with pytest.raises(RuntimeError, match="weights or adapters have changed"):
         output.logits.argmax(-1)
+
+
+def test_asking_for_the_gradient_of_the_logits_raises_once():
+    model = unpadded(build())
+    for is_first in (True, False):
+        output = model(**batch_for(model))
+        output.logits.retain_grad()
+        with pytest.raises(RuntimeError, match="make this call again") if is_first else contextlib.nullcontext():
+            output.loss.backward()
+    assert output.logits.grad.any()
 
 
 class WithZLoss(transformers.LlamaForCausalLM):

@@ -82,8 +82,7 @@ class Twin:
 
     def _fill(self, original: nn.Module, twin: nn.Module) -> None:
         attributes = vars(twin)
-        for name, value in list(vars(original).items()):
-            attributes[name] = value.copy() if type(value) in (dict, OrderedDict, list, set) else self.of(value)
+        attributes.update(self._attributes_of(original))
         for table in HOOK_TABLES:
             hooks = attributes[table].items()
             attributes[table] = OrderedDict(
@@ -128,12 +127,16 @@ class Twin:
                 function = self.of(vars(function).get("_torchdynamo_orig_callable", function))
             return self._with_new_closure(function) if isinstance(function, types.FunctionType) else function
         held = getattr(function, "__dict__", {})
-        rebound = {name: self.of(value) for name, value in held.items()}
-        if _are_same(rebound.values(), held.values()):
+        # accelerate wraps `forward` in one autocast object, which cannot be entered while the real call is inside it.
+        if _are_same(map(self.of, held.values()), held.values()) and not isinstance(function, torch.autocast):
             return function
         twin = object.__new__(type(function))
-        vars(twin).update(rebound)
+        vars(twin).update(self._attributes_of(function))
         return twin
+
+    def _attributes_of(self, original: object) -> dict[str, Any]:
+        held = list(vars(original).items())
+        return {name: one.copy() if type(one) in (dict, OrderedDict, list, set) else self.of(one) for name, one in held}
 
     def _partial(self, partial: "functools.partial[object]") -> object:
         keywords = {name: self.of(value) for name, value in partial.keywords.items()}

@@ -1,14 +1,17 @@
 """`unpad`, for a model or for all models of a trainer."""
 
 import functools
+import itertools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from ..models.facts import is_model, is_peft_wrapper, without_engine
 from ..unpadding import is_module, unpad_module
 from ..unpadding.handle import UnpadHandle
 from .fitting import prepare_trainer
+
+_MOST_MODELS = 64
 
 
 def unpad(model: object, *, share_prefixes: bool | None = None, padding_is_ignored: bool | None = None) -> UnpadHandle:
@@ -56,7 +59,7 @@ def _unpad_trainer(trainer: Any) -> list[UnpadHandle]:
     """The first handle is that of the trained model. Removing it undoes everything."""
     handle = unpad_module(trainer.model)
     # Subclasses keep a reference or a teacher under names of their own.
-    modules = [without_engine(value) for value in vars(trainer).values() if is_module(value)]
+    modules = [without_engine(item) for value in vars(trainer).values() for item in _items(value) if is_module(item)]
     found = (unpad_module(module) for module in modules if is_model(module) or is_peft_wrapper(module))
     others = [other for other in dict.fromkeys(found) if other is not handle]
     handle._on_removal += [other.remove for other in others]
@@ -66,6 +69,12 @@ def _unpad_trainer(trainer: Any) -> list[UnpadHandle]:
         trainer.model_init.follow(handle)
     prepare_trainer(trainer)
     return [handle, *others]
+
+
+def _items(value: object) -> Iterable[object]:
+    """A short list or dict may hold several teachers. A long one is data."""
+    items = value.values() if isinstance(value, dict) else value if isinstance(value, (list, tuple)) else [value]
+    return itertools.islice(items, _MOST_MODELS)
 
 
 class _UnpaddingInit:

@@ -136,6 +136,7 @@ class AllLogits(torch.autograd.Function):
     def forward(
         ctx: Any,
         compute: Callable[..., Tensor],
+        on_watch: Callable[[], None],
         values: Sequence[Tensor] | None,
         scored_logits: Tensor,
         *inputs: Tensor,
@@ -143,10 +144,10 @@ class AllLogits(torch.autograd.Function):
         ctx.set_materialize_grads(False)
         ctx.compute, ctx.values = compute, inputs if values is None else values
         detached, shape = [one.detach() for one in ctx.values], (*inputs[0].shape[:2], scored_logits.shape[-1])
-        return LazyTensor(torch.no_grad()(lambda: compute(*detached)), shape, scored_logits)
+        return LazyTensor(torch.no_grad()(lambda: compute(*detached)), on_watch, shape, scored_logits)
 
     @staticmethod
     def backward(ctx: Any, of_logits: Tensor | None) -> tuple[Tensor | None, ...]:
         if of_logits is None:
-            return (None,) * (3 + len(ctx.values))
-        return None, None, None, *_gradients(ctx.compute, ctx, ctx.values, of_logits)
+            return (None,) * (4 + len(ctx.values))
+        return None, None, None, None, *_gradients(ctx.compute, ctx, ctx.values, of_logits)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
+from ..models.hooks import is_harmless
 from .compiling import never_compiled
 
 _SAMPLE = 1024
@@ -123,15 +124,29 @@ class LazyTensor(Tensor):
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     _compute: Callable[[], Tensor]
+    _on_watch: Callable[[], None]  # It is called if the user asks for this tensor's gradient.
     _shared: list[Tensor]  # Empty until they are computed. A detached tensor shares this list.
 
     @staticmethod
     def __new__(
-        cls: "type[LazyTensor]", compute: Callable[[], Tensor], shape: Sequence[int], like: Tensor
+        cls: "type[LazyTensor]",
+        compute: Callable[[], Tensor],
+        on_watch: Callable[[], None],
+        shape: Sequence[int],
+        like: Tensor,
     ) -> "LazyTensor":
         lazy: LazyTensor = Tensor._make_wrapper_subclass(cls, shape, dtype=like.dtype, device=like.device)
-        lazy._compute, lazy._shared = compute, []
+        lazy._compute, lazy._on_watch, lazy._shared = compute, on_watch, []
         return lazy
+
+    def retain_grad(self) -> None:
+        self._on_watch()
+        super().retain_grad()
+
+    def register_hook(self, hook: Callable[[Tensor], Tensor | None]) -> Any:
+        if not is_harmless(hook):
+            self._on_watch()
+        return super().register_hook(hook)
 
     @never_compiled
     def _computed(self) -> Tensor:
@@ -144,7 +159,7 @@ class LazyTensor(Tensor):
     def __torch_dispatch__(cls, operator: Any, types: object, args: Sequence[Any] = (), kwargs: Any = None) -> object:  # type: ignore[override]
         source, kwargs, aten = args[0], kwargs or {}, torch.ops.aten
         if isinstance(source, cls) and operator is aten.detach.default:
-            alias = cls(source._compute, source.shape, source)
+            alias = cls(source._compute, source._on_watch, source.shape, source)
             alias._shared = source._shared
             return alias
         if isinstance(source, cls) and not source._shared and operator in (aten.clone.default, aten._to_copy.default):
@@ -152,7 +167,7 @@ class LazyTensor(Tensor):
                 operator(torch.empty(0, 0, 0, dtype=source.dtype, device=source.device), **kwargs),
                 source._compute,
             )
-            return cls(lambda: compute().to(like), source.shape, like)
+            return cls(lambda: compute().to(like), source._on_watch, source.shape, like)
         args, kwargs = tree_map_only(cls, cls._computed, (args, kwargs))
         return operator(*args, **kwargs)
 

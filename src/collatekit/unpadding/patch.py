@@ -42,14 +42,14 @@ class Patch(StandsInForMethod, PickledAsData):
         self.handle: UnpadHandle = values["handle"]
         self.method: str = values["method"]
         self._key: str = values["key"]
-        self._replaced: Callable[..., Any] | None = values["replaced"]  # accelerate and trl replace `forward` too.
+        self.replaced: Callable[..., Any] | None = values["replaced"]  # accelerate and trl replace `forward` too.
         self._is_active: bool = values.get("is_active", True)
         self.is_replica = False
         self.handle._changes.add(self)
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[object, ...]:
         values = {"module": self.module, "handle": self.handle, "method": self.method, "key": self._key}
-        values |= {"replaced": self._replaced, "is_active": self._is_active}
+        values |= {"replaced": self.replaced, "is_active": self._is_active}
         # The values are the state and no arguments, because what this patch replaced may refer back to it.
         return load, (type(self).__name__, FORMAT, {}), values
 
@@ -75,8 +75,8 @@ class Patch(StandsInForMethod, PickledAsData):
 
     @property
     def plain(self) -> Callable[..., Any]:
-        if self._replaced is not None:
-            return self._replaced
+        if self.replaced is not None:
+            return self.replaced
         module = self.module
         return functools.partial(getattr(type(module), self.method), module)
 
@@ -122,8 +122,8 @@ class Patch(StandsInForMethod, PickledAsData):
             del attributes[ATTRIBUTE]
         if attributes.get(self.method) is self:
             del attributes[self.method], attributes[self._key]
-            if self._replaced is not None:
-                attributes[self.method] = self._replaced
+            if self.replaced is not None:
+                attributes[self.method] = self.replaced
 
     def replicate(self) -> nn.Module:
         """`DataParallel` copies the attributes of a module, so its replica would call the original module."""

@@ -95,8 +95,25 @@ class ScoredHead:
 
     def finish(self, output: Any) -> Any:
         compute = functools.partial(_all_logits, self._head, self._snapshot, self._on_read, output.logits.dtype)
-        output["logits"] = AllLogits.apply(compute, self._values, output.logits, self._states, *self._head.weights)
+        on_watch = functools.partial(_refuse_backward_pass, output.logits.grad_fn, self._on_read)
+        inputs = output.logits, self._states, *self._head.weights
+        output["logits"] = AllLogits.apply(compute, on_watch, self._values, *inputs)
         return output
+
+
+def _refuse_backward_pass(scored_logits: torch.autograd.graph.Node | None, on_read: Callable[[], None]) -> None:
+    """The model's loss has not read the logits of all cells, so they would silently get no gradient from it."""
+
+    def refuse(gradients: Sequence[Tensor | None]) -> None:
+        if any(gradient is not None for gradient in gradients):
+            raise RuntimeError(
+                "The program asks for the gradient of the logits, but collatekit.unpad has computed the model's loss "
+                "without them. Later calls compute all logits, so make this call again."
+            )
+
+    on_read()
+    if scored_logits is not None:
+        scored_logits.register_prehook(refuse)
 
 
 def _all_logits(
