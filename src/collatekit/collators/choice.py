@@ -21,9 +21,9 @@ from ..models.facts import (
 from ..models.trial import PROBE, Trial
 from ..rehearsal import rehearsal
 from ..tokenizer_protocol import Tokenizer
-from .later_adapters import AdapterWatch
 from ..unpadding import handle_of
 from ..unpadding.switch import switched_off
+from .later_adapters import AdapterWatch
 
 if TYPE_CHECKING:
     from ..models.runner import ModelRunner
