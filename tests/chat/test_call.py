@@ -74,6 +74,9 @@ def test_skipping_warns_once_with_the_counts_and_the_first_records():
         ({"stop_tokens": []}, "is empty"),
         ({"keep_columns": ["id"]}, r"the data's columns are \['messages', 'labels'\]"),
         ({"keep_columns": ["labels"]}, "writes itself"),
+        ({"record_column": "labels"}, "record_column has 'labels', which tokenize_chats writes itself"),
+        ({"record_column": True}, "name of a new column"),
+        ({"record_column": "messages", "keep_columns": "messages"}, "name of a new column"),
         ({"num_proc": 2}, "only for a datasets.Dataset"),
         ({"chat_template": "my.jinja"}, "Pass the text of the template"),
     ],
@@ -134,6 +137,18 @@ def test_each_container_gives_the_same_rows_with_their_kept_columns():
     for given in (dataset, dataset.to_iterable_dataset()):
         assert list(given.map(tokenize, batched=True, batch_size=4, remove_columns=["messages"])) == expected
     assert len(collatekit.PackedDataset(tokenize(dataset), 512)) < len(expected)
+
+
+@pytest.mark.filterwarnings("ignore:tokenize_chats skipped")
+def test_each_row_has_the_number_of_its_record():
+    tokenizer, options = tokenizer_for("qwen3"), {"record_column": "record", "on_error": "skip"}
+    records = [*[ROBOT] * 1000, GOOD, EMPTY, {"messages": PLAIN[:4]}]
+    dataset, expected = datasets.Dataset.from_list(records), [1000, 1000, 1000, 1002, 1002]
+    assert [row["record"] for row in tokenize_chats(records, tokenizer, **options)] == expected
+    assert list(tokenize_chats(dataset, tokenizer, **options)["record"]) == expected
+    assert list(tokenize_chats(dataset.to_pandas(), tokenizer, **options)["record"]) == expected
+    with pytest.raises(ValueError, match="each batch would start at 0"):
+        dataset.map(tokenize_chats, fn_kwargs={"tokenizer": tokenizer, **options}, batched=True)
 
 
 def test_a_dataset_of_pairs():

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import importlib
 import json
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -42,6 +42,12 @@ def tokenize_in_memory(data: Any, options: Options) -> tuple[Any, Notes, int]:
         rows, maker = _tokenize(records, names if records else options.keep_columns, options)
         return rows, maker.notes, len(records)
 
+    if isinstance(data, Mapping) and options.record_column is not None:
+        raise ValueError(
+            "record_column cannot number a dict of columns. That is what a batched map passes, and each batch would "
+            "start at 0 again. Pass the whole dataset, a file or a list of records. On a stream, give the records a "
+            "column of ids, and name it in keep_columns."
+        )
     columns = _columns_of(data)
     rows, maker = _tokenize(records := _records_in(columns), list(columns), options)
     result = _as_columns(rows, maker)
@@ -71,7 +77,7 @@ def _tokenize(records: list[Row], names: Collection[str], options: Options) -> t
     sides = _side_columns(names)
     answers = (plain(record.get(side)) for record in records for side in sides)
     pairs = not all(map(is_blank, answers)) if records else bool(sides)
-    _check_kept_columns(options.keep_columns, names, pairs)
+    _check_columns(options, names, pairs)
     maker = RowMaker(options, pairs)
     return maker.rows(enumerate(with_progress(records, _TITLE))), maker
 
@@ -80,16 +86,17 @@ def _side_columns(names: Iterable[str]) -> list[str]:
     return [name for name in names if column_key(name) in SIDES]
 
 
-def _check_kept_columns(kept: Sequence[str], names: Collection[str], pairs: bool) -> None:
-    for name in kept:
-        if name not in names:
+def _check_columns(options: Options, names: Collection[str], pairs: bool) -> None:
+    for name in options.other_columns():
+        argument = "record_column" if name == options.record_column else "keep_columns"
+        if name in options.keep_columns and name not in names:
             raise ValueError(f"keep_columns has {name!r}, but the data's columns are {list(names)}.")
         if name in (PAIR_COLUMNS if pairs else CHAT_COLUMNS):
-            raise ValueError(f"keep_columns has {name!r}, which tokenize_chats writes itself. Rename that column.")
+            raise ValueError(f"{argument} has {name!r}, which tokenize_chats writes itself. Rename that column.")
 
 
 def _as_columns(rows: list[Row], maker: RowMaker) -> dict[str, list[Any]]:
-    names = (*(PAIR_COLUMNS if maker.pairs else CHAT_COLUMNS), *maker.options.keep_columns)
+    names = (*(PAIR_COLUMNS if maker.pairs else CHAT_COLUMNS), *maker.options.other_columns())
     return {name: [row[name] for row in rows] for name in names}
 
 
@@ -100,10 +107,12 @@ def tokenize_dataset(dataset: Any, options: Options, num_proc: int | None) -> tu
         dataset = dataset.with_format(None)
     stored = dataset.data
     pairs = any(stored[side].null_count < max(len(stored), 1) for side in _side_columns(stored.column_names))
-    _check_kept_columns(options.keep_columns, dataset.column_names, pairs)
+    _check_columns(options, dataset.column_names, pairs)
     token_columns = PAIR_COLUMNS if pairs else CHAT_COLUMNS
     features = {name: datasets.Sequence(datasets.Value("int32")) for name in token_columns}
     features |= {name: dataset.features[name] for name in options.keep_columns}
+    if options.record_column is not None:
+        features[options.record_column] = datasets.Value("int64")
     if not len(dataset):
         return datasets.Dataset.from_dict({name: [] for name in features}, datasets.Features(features)), Notes(), 0
 

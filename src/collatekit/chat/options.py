@@ -31,6 +31,11 @@ class Options:
     skip_errors: bool = False
     keep_columns: tuple[str, ...] = ()
     allows_control_tokens: bool = False
+    record_column: str | None = None
+
+    def other_columns(self) -> tuple[str, ...]:
+        """The columns of a row besides its tokens."""
+        return self.keep_columns if self.record_column is None else (*self.keep_columns, self.record_column)
 
 
 def read_options(
@@ -42,6 +47,7 @@ def read_options(
     keep_columns: str | Iterable[str] = (),
     date: datetime.date | str | None = None,
     allow_control_tokens: bool = False,
+    record_column: str | None = None,
 ) -> Options:
     _check_tokenizer(tokenizer)
     if turns not in ("all", "last"):
@@ -53,9 +59,14 @@ def read_options(
     tools = plain(kwargs.pop("tools", None))
     _check_keywords(kwargs, sources)
     kept = (keep_columns,) if isinstance(keep_columns, str) else tuple(keep_columns)
+    if record_column is not None and (not isinstance(record_column, str) or record_column in ("", *kept)):
+        raise ValueError(
+            f"record_column={record_column!r} is not valid. Pass the name of a new column, as in 'record'."
+        )
     stops = _read_stop_tokens(stop_tokens, tokenizer)
+    only_last, skips = turns == "last", on_error == "skip"
     return Options(
-        tokenizer, sources, kwargs, tools, stops, turns == "last", on_error == "skip", kept, allow_control_tokens
+        tokenizer, sources, kwargs, tools, stops, only_last, skips, kept, allow_control_tokens, record_column
     )
 
 
@@ -85,7 +96,7 @@ def _check_keywords(kwargs: dict[str, Any], sources: Sources | None) -> None:
     for name in kwargs:
         if name not in known:
             own = ["turns", "stop_tokens", "on_error", "keep_columns", "date", "num_proc", "chat_template", "tools"]
-            own.append("allow_control_tokens")
+            own += ["allow_control_tokens", "record_column"]
             similar = difflib.get_close_matches(name, known + own, n=1)
             fix = _HINTS.get(name) or (f"Did you mean {similar[0]!r}?" if similar else "Remove it.")
             raise ValueError(f"The chat template never reads the keyword {name!r}. {fix} The template reads {known}.")

@@ -41,6 +41,8 @@ class RowMaker:
                     self._refuse(number, refusal)
                     continue
                 kept = {name: record.get(name) for name in self.options.keep_columns}
+                if self.options.record_column is not None:
+                    kept[self.options.record_column] = number
                 rows += [row | kept for row in made]
         return rows
 

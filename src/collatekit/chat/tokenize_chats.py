@@ -18,6 +18,7 @@ def tokenize_chats(
     stop_tokens: str | int | Iterable[str | int] | None = None,
     on_error: Literal["raise", "skip"] = "raise",
     keep_columns: str | Iterable[str] = (),
+    record_column: str | None = None,
     date: datetime.date | str | None = None,
     num_proc: int | None = None,
     allow_control_tokens: bool = False,
@@ -37,6 +38,7 @@ def tokenize_chats(
         stop_tokens: The tokens that end a turn, as text or ids. By default they are found from the template.
         on_error: `"raise"` stops at the first bad record. `"skip"` leaves bad records out, and warns once.
         keep_columns: Columns to copy from a record to each of its rows.
+        record_column: The name of a new column that gets the record's number, from 0, in each of its rows.
         date: The date for templates that print one. The default is today.
         num_proc: The number of processes for a `datasets.Dataset`.
         allow_control_tokens: A message that spells a control token gets that token. By default its text stays text.
@@ -56,7 +58,15 @@ def tokenize_chats(
         'It is 4.<|im_end|>'
     """
     options = read_options(
-        tokenizer, template_kwargs, turns, stop_tokens, on_error, keep_columns, date, allow_control_tokens
+        tokenizer,
+        template_kwargs,
+        turns,
+        stop_tokens,
+        on_error,
+        keep_columns,
+        date,
+        allow_control_tokens,
+        record_column,
     )
     num_proc = None if num_proc is None else check_count("num_proc", num_proc)
     if is_dataset(data):
