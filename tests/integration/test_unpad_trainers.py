@@ -13,7 +13,7 @@ from tests.integration import unpad_on_rank
 from tests.support import BERT, GPT2, paragraphs, run_python
 from tests.training import arguments
 from tests.unpadding.support import build, examples
-from utils.releases import LAST_4X, ROOT, environment
+from utils.releases import LAST_4X, OLDEST_TORCH, ROOT, environment
 
 pytestmark = pytest.mark.slow
 
@@ -45,19 +45,28 @@ def decoder(tokenizer, name="llama", head=None, **settings):
 
 
 def assert_same_training(make_trainer, model, mode, most_computed):
+    """`unpad` comes before the trainer, and so before trl's fused head, and then after it."""
     logs = []
-    for unpads in (False, True):
+    for unpadded in (None, "model", "trainer"):
         trained = copy.deepcopy(model)
-        handle = collatekit.unpad(trained) if unpads else None
+        handle = collatekit.unpad(trained) if unpadded == "model" else None
         transformers.set_seed(0)
         trainer = make_trainer(trained)
-        if unpads and getattr(trainer, "ref_model", None) is not None:
-            collatekit.unpad(trainer.ref_model)
+        handle = collatekit.unpad(trainer) if unpadded == "trainer" else handle
         trainer.train()
-        logs.append([(entry["loss"], entry["grad_norm"]) for entry in trainer.state.log_history if "loss" in entry])
-    assert len(logs[0]) == STEPS and all(norm > 0 for _, norm in logs[0])
-    np.testing.assert_allclose(logs[1], logs[0], rtol=2e-4, atol=2e-6)
-    assert handle.mode == mode and handle.tokens_computed < most_computed * handle.tokens_given, handle
+        history = trainer.state.log_history
+        logs.append([entry[name] for entry in history for name in ("loss", "grad_norm", "eval_loss") if name in entry])
+        assert len(logs[0]) >= 2 * STEPS and all(entry.get("grad_norm", 1) > 0 for entry in history)
+        np.testing.assert_allclose(logs[-1], logs[0], rtol=2e-4, atol=2e-6)
+        if handle is not None:
+            assert handle.mode == mode
+            assert_saves(handle, most_computed)
+    if getattr(trainer, "ref_model", None) is not None:
+        assert_saves(collatekit.unpad(trainer.ref_model), most_computed)
+
+
+def assert_saves(handle, most_computed):
+    assert handle.tokens_computed < most_computed * handle.tokens_given, handle
 
 
 @pytest.mark.parametrize(
@@ -101,6 +110,21 @@ def test_dpo(tmp_path, small_tokenizer, lora):
         )
 
     assert_same_training(make, model, "shared", 0.6)
+
+
+def test_kto(tmp_path, small_tokenizer):
+    import trl
+
+    rows = datasets.Dataset.from_dict({"prompt": prompts(16), "completion": texts(16), "label": [True, False] * 8})
+    model, config = decoder(small_tokenizer), arguments(tmp_path, trl.KTOConfig, **SETTINGS)
+    assert_same_training(
+        lambda trained: trl.KTOTrainer(
+            trained, copy.deepcopy(model), config, train_dataset=rows, processing_class=small_tokenizer
+        ),
+        model,
+        "shared",
+        0.9,
+    )
 
 
 def test_reward(tmp_path, small_tokenizer):
@@ -149,6 +173,20 @@ def test_trainer_with_a_classifier(tmp_path, tokenizer, head):
     )
 
 
+@pytest.mark.parametrize("settings", [{"eval_strategy": "steps", "eval_steps": STEPS}, {"label_smoothing_factor": 0.1}])
+def test_trainer_with_a_model_that_is_made_later(tmp_path, tokenizer, settings):
+    rows = [{"input_ids": ids} for ids in examples(range(2, 60, 3), prefix=16)]
+    config, collator = arguments(tmp_path, **SETTINGS | settings), collatekit.DataCollatorForCausalLM(tokenizer)
+    logs = []
+    for unpads in (False, True):
+        trainer = transformers.Trainer(None, config, collator, rows, rows, model_init=lambda: build("llama"))
+        handle = collatekit.unpad(trainer) if unpads else None
+        trainer.train()
+        logs.append([entry[name] for entry in trainer.state.log_history for name in entry if "loss" in name])
+    np.testing.assert_allclose(logs[1], logs[0], rtol=2e-4)
+    assert_saves(handle, 0.7)
+
+
 def test_sentence_transformers(tmp_path, pretrained):
     import sentence_transformers as st
     from sentence_transformers.sentence_transformer.losses import MultipleNegativesRankingLoss
@@ -165,10 +203,31 @@ def test_sentence_transformers(tmp_path, pretrained):
     )
 
 
+@pytest.mark.parametrize("name", ["sentence-transformers/all-MiniLM-L6-v2", "cross-encoder/ms-marco-MiniLM-L6-v2"])
+def test_sentence_transformers_encode_and_predict(name):
+    import sentence_transformers as st
+
+    if "cross" in name:
+        model, given = st.CrossEncoder(name, device="cpu"), list(zip(texts(12), texts(12, 20), strict=True))
+    else:
+        model, given = st.SentenceTransformer(name, device="cpu"), texts(12)
+    run = model.predict if "cross" in name else model.encode
+    expected, handle = run(given), collatekit.unpad(model)
+    np.testing.assert_allclose(run(given), expected, atol=1e-4)
+    assert_saves(handle, 0.8)
+
+
 def test_the_real_wrappers_on_ranks_whose_batches_differ():
-    unpad_on_rank.launch(
-        *(case for case in unpad_on_rank.CASES if case.startswith(("ddp", "tensor", "qlora", "zero2")))
-    )
+    unpad_on_rank.launch()
+
+
+def test_the_oldest_torch():
+    code = f"""
+        import sys, pytest, torch
+        assert torch.__version__.startswith({OLDEST_TORCH.removeprefix("torch-")!r})
+        sys.exit(pytest.main(["tests/models", "tests/unpadding", "-q", "-m", "not slow", "-p", "no:cacheprovider"]))
+    """
+    run_python(code=code, env=environment(OLDEST_TORCH, overlay=True), cwd=ROOT)
 
 
 def test_the_last_release_of_transformers_4():

@@ -16,6 +16,7 @@ from utils.releases import WRAPPERS, environment
 
 # Each case has the mode that it must get. DeepSpeed comes last, since it patches torch for good.
 CASES = {
+    "trainer llama tied": "shared",
     "ddp llama": "shared",
     "ddp llama tied before": "shared",
     "ddp bert tied": "packed",

@@ -11,6 +11,8 @@ from torch.distributed import fsdp
 from torch.distributed.tensor import DTensor
 
 import collatekit
+from tests.support import tiny_tokenizer
+from tests.training import arguments
 from tests.unpadding.support import build, distance, examples, padded, real_logits
 
 transformers.logging.disable_progress_bar()
@@ -130,11 +132,29 @@ def train(wrapped, name, wrapper):
     return results
 
 
+def train_with_trainer(model, folder, unpads):
+    """`Trainer` wraps the model itself. Returns the handle, and the logs with the last weights."""
+    collator = collatekit.DataCollatorForCausalLM(tiny_tokenizer(collatekit))
+    rows = [{"input_ids": ids} for ids in examples([30] * 6 + [3, 40, 9] * 4, prefix=17)]
+    settings = {"max_steps": 4, "per_device_train_batch_size": 2, "optim": "sgd", "learning_rate": 0.1}
+    trainer = transformers.Trainer(model, arguments(folder, **settings), collator, rows)
+    trainer.remove_callback(transformers.PrinterCallback)
+    handle = collatekit.unpad(trainer) if unpads else None
+    trainer.train()
+    assert isinstance(trainer.model_wrapped, torch.nn.parallel.DistributedDataParallel)
+    logs = [[entry["loss"], entry["grad_norm"]] for entry in trainer.state.log_history if "loss" in entry]
+    return handle, [*torch.tensor(logs).T, *model.parameters()]
+
+
 def compare(folder, wrapper, name, *options):
     """Returns the handle, and the largest relative error of a loss, a gradient or an output that was read."""
     results = []
     for unpads in (False, True):
         model = build(name, tie_word_embeddings="tied" in options)
+        if wrapper == "trainer":
+            handle, found = train_with_trainer(model, folder, unpads)
+            results.append(found)
+            continue
         handle = collatekit.unpad(model) if unpads and "before" in options else None
         wrapped = wrap(wrapper, model, options, folder)
         handle = handle or (collatekit.unpad(wrapped.model) if unpads else None)

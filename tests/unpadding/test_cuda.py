@@ -16,7 +16,8 @@ pytestmark = needs_cuda
 
 @pytest.mark.parametrize("precision", ["float32", "bfloat16", "autocast bfloat16", "autocast float16"])
 @pytest.mark.parametrize("name", [*MODES, "mixtral"])
-def test_the_error_is_that_of_the_plain_call(name, precision):
+def test_the_error_is_that_of_the_plain_call(name, precision, monkeypatch):
+    monkeypatch.setattr("collatekit.unpadding.gain._LAUNCH_TIME", 0)  # Launches bound the step of so small a model.
     exact, dtype = build(name, max_position_embeddings=2048).cuda(), getattr(torch, precision.split()[-1])
     model = copy.deepcopy(exact) if "autocast" in precision else copy.deepcopy(exact).to(dtype)
     rows = [*examples((9, 2, 4) * 10, prefix=20), *examples((1, 7, 200 if name == "mamba" else 900), seed=1)]

@@ -47,7 +47,7 @@ class Counter(TorchDispatchMode):
             self.counts["waits"] += any(index is not None and index.dtype == torch.bool for index in args[1])
         elif "output_size" not in (kwargs or {}):
             self.counts["waits"] += any(tag in op.tags for tag in _READS)
-        self.counts["copies"] += kind is aten.lift_fresh and result.ndim > 0  # The tensor was made from host data.
+        self.counts["copies"] += kind is aten.lift_fresh and result.numel() > 1  # The tensor was made from host data.
         self.counts["attention"] += kind in (aten._scaled_dot_product_flash_attention_for_cpu, aten._safe_softmax)
         return result
 

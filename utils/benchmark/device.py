@@ -133,7 +133,7 @@ class Result(NamedTuple):
 
 
 def _measure(model: Any, job: Job, ways: Mapping[str, Way]) -> dict[str, Result]:
-    draw, fitting = Draw(shrink=1 if on_gpu() else 16), {}
+    draw, fitting = Draw(shrink=1 if on_gpu() else 40), {}
     batches = [job.kind(draw) for _ in range(job.batches if on_gpu() else 1)]
     for name, way in ways.items():
         options = {"fused_lm_head": True} if way.with_trls_head else {}
