@@ -162,12 +162,44 @@ def test_a_model_that_was_loaded_again_without_unpad_is_refused(tmp_path):
         step(tiny_model("causal", "mamba"), Causal(TOKENIZER, model=model), PACKED, tmp_path)
 
 
-def test_neftune_needs_unpad(tmp_path):
+def test_neftune_needs_unpad(tmp_path, monkeypatch):
     with pytest.raises(ValueError, match=r"NEFTune.*unpad"):
         step(llama(), Causal(TOKENIZER), PACKED, tmp_path, neftune_noise_alpha=5)
     collatekit.unpad(model := llama())
     assert step(model, Causal(TOKENIZER), PACKED, tmp_path, neftune_noise_alpha=5).any()
+    with pytest.raises(ValueError, match="NEFTune"):  # unpad leaves a call with a mask of four axes as it is.
+        step(model, Causal(TOKENIZER, attention="mask"), PACKED, tmp_path, neftune_noise_alpha=5)
+    collatekit.unpad(model := use_flash(llama(), monkeypatch))
+    assert step(model, Causal(TOKENIZER), PACKED, tmp_path, neftune_noise_alpha=5).any()
     assert step(llama(), Causal(TOKENIZER, model=llama()), ROWS, tmp_path, neftune_noise_alpha=5).any()
+
+
+ROPE = {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 10000.0}
+
+
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        ("mamba", {}),
+        ("mixtral", {"output_router_logits": True, "router_aux_loss_coef": 10.0}),
+        ("llama", {"rope_parameters": ROPE, "max_position_embeddings": 20}),
+    ],
+)
+def test_what_only_unpad_gets_right_trains_under_it_and_fails_without_it(tmp_path, name, settings):
+    def model():
+        return tiny_model("causal", name, **settings)
+
+    trainer = trainer_for(model(), Causal(TOKENIZER, pad_to_multiple_of=16), PACKED, tmp_path)
+    collatekit.unpad(trainer)
+    batch = trainer.data_collator(PACKED)
+    with pytest.raises(ValueError, match="only under collatekit"):
+        model()(**batch)
+    if name == "llama":  # Under padding too, the longest example would set the factors of the others.
+        alone = [model()(torch.tensor([row["input_ids"]])).logits[0, 1:] for row in ROWS]
+        found = trainer.model(**batch).logits[batch["labels"] != -100]
+        torch.testing.assert_close(found, torch.cat(alone), atol=1e-4, rtol=1e-4)
+    else:
+        assert_same(update(trainer), step(model(), Causal(TOKENIZER), ROWS, tmp_path))
 
 
 def test_the_routers_loss_that_trl_adds_is_that_of_padded_rows(tmp_path):
@@ -272,6 +304,7 @@ def test_an_old_accelerate_cannot_dispatch_a_packed_stream_even_in_one_process(t
         ("4.57.6", True, ""),
         (transformers.__version__, False, "trainer.add_callback(collatekit.EpochCallback())"),
         (transformers.__version__, False, "collatekit.audit(trainer)"),
+        (transformers.__version__, False, "collatekit.unpad(trainer)"),
     ],
 )
 def test_the_mask_reaches_the_collator_on_older_hosts_and_with_the_overlay_off(tmp_path, version, overlay, line):

@@ -30,6 +30,10 @@ if TYPE_CHECKING:
 
 PAD_INSTEAD = "Pad instead: leave out padding_free and PackedDataset. TokenBudgetSampler keeps the padding small."
 _NO_HEAD = "it gives one output for a whole row, and not one for each token"
+_NEFTUNE = (
+    "NEFTune scales its noise by the width of a row, so packed examples would get too little of it. "
+    f"{UNPAD_OR_PAD} With unpad, leave attention= out."
+)
 _SHORT_WINDOW = 4
 
 
@@ -78,11 +82,7 @@ def _tried_form(runner: "ModelRunner", request: Request) -> Form:
     if reason := facts.refusal or reason_against_adapters(runner.model):
         return _refused(runner, facts._replace(start=None), reason)
     if facts.needs_unpad and not facts.is_unpadded:
-        refusal = (
-            "NEFTune scales its noise by the width of a row, so packed examples would get too little of it. "
-            f"{UNPAD_OR_PAD}"
-        )
-        return Form("refused", facts._replace(refusal=refusal))
+        return Form("refused", facts._replace(refusal=_NEFTUNE))
     with rehearsal(), runner.borrowed():
         runner.replace_zero_weights()
         try:
@@ -103,7 +103,7 @@ def _tried_form(runner: "ModelRunner", request: Request) -> Form:
         if not facts.is_unpadded or form.facts.refusal is not None:
             return form
         if FORMS[form.name].is_mask:  # unpad leaves a call with such a mask as it is.
-            return form.with_facts(is_unpadded=False)
+            return form.with_facts(is_unpadded=False, refusal=_NEFTUNE if facts.needs_unpad else None)
         with switched_off():
             is_exact = not trial.ignores_position_ids(facts.start) and trial.is_exact(form)
             is_exact = is_exact and _window_that_breaks(runner, request, form, _SHORT_WINDOW) is None
