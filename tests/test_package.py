@@ -107,3 +107,10 @@ def test_frameworks_are_imported_only_by_code_that_holds_their_objects():
     assert users["tensorflow"] == users["jax"] == users["mlx"] == {"backends"}
     assert users["torch"] <= {"backends", *with_a_model}
     assert users["transformers"] | users["accelerate"] | users["trl"] | users["peft"] <= {"inspection", *with_a_model}
+
+
+def test_no_two_files_or_classes_of_the_core_share_a_name():
+    core = {parts: tree for parts, tree in MODULES.items() if any(parts[0] in names for names in CORE)}
+    files = [parts[-1] for parts in core if parts[-1] != "__init__"]
+    classes = [node.name for tree in core.values() for node in tree.body if isinstance(node, ast.ClassDef)]
+    assert [name for name, count in collections.Counter(files + classes).items() if count > 1] == []

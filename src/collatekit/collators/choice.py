@@ -18,7 +18,8 @@ from ..models.facts import (
     text_config,
     uses_flash_attention,
 )
-from ..models.trial import PROBE, Trial
+from ..models.probe import PROBE
+from ..models.trial import Trial
 from ..rehearsal import rehearsal
 from ..tokenizer_protocol import Tokenizer
 from ..unpadding import handle_of

@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Iterator
 
-from ..trainer.copied_state import is_instance
+from ..models.facts import is_instance
 
 
 class CannotCheck(Exception):

@@ -11,7 +11,8 @@ import numpy as np
 
 from ..backends import Array, Tensor, to_numpy
 from ..models import runner_for
-from ..models.trial import ordinary_tokens, reaches
+from ..models.facts import body_of, models_in
+from ..models.probe import PROBE, ModelProbe, ordinary_tokens
 from ..rows.conventions import IGNORED_LABEL
 from ..trainer.copied_loader import LoaderCopy
 from ..trainer.copied_state import fresh
@@ -24,7 +25,6 @@ if TYPE_CHECKING:
     from ..models.training_step import Step
 
 _Answer = TypeVar("_Answer")
-_PROBE = 8  # tokens
 # The model runs on no batch with more cells or logits than this, so that the audit needs little memory and time.
 _MOST_CELLS, _MOST_LOGITS = 2048, 2**25
 _MOST_CELLS_WITH_MEDIA = 4096
@@ -100,15 +100,11 @@ class ModelQuestions:
     def tokens(self) -> Array:
         return ordinary_tokens(self.runner, self.setup.tokenizer)
 
-    def _plain_inputs(self) -> dict[str, Array]:
-        ids = self.tokens[None, :_PROBE]
-        return {"input_ids": ids} | ({"decoder_input_ids": ids[:, :2]} if self.setup.is_encoder_decoder else {})
-
     def require_a_model_that_runs(self) -> None:
         """Raise the model's own error if it fails on plain input too, as on `meta`. Then the data is not the cause."""
         with self.running() as runner:
             if getattr(runner.model, "main_input_name", None) == "input_ids":
-                runner.outputs(self._plain_inputs())
+                ModelProbe(runner, self.setup.tokenizer)
             else:
                 to_numpy(next(runner.model.parameters()).flatten()[:1])
 
@@ -117,44 +113,26 @@ class ModelQuestions:
 
         def answer() -> bool:
             with self.running() as runner:
-                model = getattr(runner.model, "get_base_model", lambda: runner.model)()
                 # A classifier has no output for each token, but its body has.
                 pools = self.setup.classifies or self.setup.head in ("choice", "answer")
-                body = (runner_for(getattr(model, "base_model", None)) if pools else None) or runner
-                inputs, is_later = self._plain_inputs(), np.arange(_PROBE)[None] >= _PROBE // 2
-                outputs = body.outputs(inputs)
-                if outputs.shape[:2] != (1, _PROBE) and not (self.setup.generates and outputs.ndim == 3):
-                    raise CannotCheck("The model gives no output for each token. Try it on a padded batch yourself.")
-                virtual = outputs.shape[1] - _PROBE  # Prompt tuning puts tokens before the input.
-                if virtual:
-                    return self.setup.generates
-                return not reaches(body, self.tokens, inputs, outputs, is_later, ~is_later)
+                body = runner_for(body_of(*models_in(runner.model))) if pools else None
+                probe = ModelProbe(body or runner, self.setup.tokenizer)
+                if probe.alone.shape[:2] == (1, PROBE):
+                    return not probe.looks_ahead()
+            if self.setup.generates and probe.alone.ndim == 3:  # Prompt tuning puts tokens before the input.
+                return True
+            raise CannotCheck("The model gives no output for each token. Try it on a padded batch yourself.")
 
         return not self.setup.is_encoder_decoder and self.once("causal", answer)
 
-    def left_padding_matters(self) -> bool:
-        """Whether masked padding on the left changes an example's outputs, when there are no position ids."""
+    def ask(self, question: Callable[[ModelProbe, int], bool], value: int) -> bool:
+        """Call a method of the probe, once for each value."""
 
-        def change(inputs: dict[str, Array]) -> dict[str, Array]:
-            pad_id = self.setup.token("pad") or 0
-            ids = np.pad(inputs["input_ids"], ((0, 0), (_PROBE, 0)), constant_values=pad_id)
-            return {"input_ids": ids, "attention_mask": (np.arange(2 * _PROBE)[None] >= _PROBE).astype(np.int64)}
+        def answer() -> bool:
+            with self.running() as runner:
+                return question(ModelProbe(runner, self.setup.tokenizer), value)
 
-        return self.once("left padding", lambda: self._changes_outputs(change))
-
-    def start_matters(self, start: int) -> bool:
-        """Whether positions that count from `start` give other outputs than the model's own positions."""
-        positions = {"position_ids": np.arange(start, start + _PROBE)[None]}
-        return self.once(("start", start), lambda: self._changes_outputs(lambda inputs: positions))
-
-    def _changes_outputs(self, change: Callable[[dict[str, Array]], dict[str, Array]]) -> bool:
-        with self.running() as runner:
-            inputs = self._plain_inputs() | {"attention_mask": np.ones((1, _PROBE), np.int64)}
-            expected = runner.outputs(inputs)
-            found = runner.outputs(inputs | change(inputs))
-        if expected.ndim == 3 or expected.shape != found.shape:  # There is one output for each token.
-            found, expected = found[:, -_PROBE:], expected[:, -_PROBE:]
-        return bool(np.linalg.norm(found - expected) > 2 * runner.rounding * np.linalg.norm(expected))
+        return self.once((question, value), answer)
 
     # Questions about a training step.
 

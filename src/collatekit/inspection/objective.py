@@ -4,8 +4,8 @@ from typing import Literal
 
 from ..backends import Array
 from ..data.data_collator import DataCollatorForSeq2Seq, DataCollatorForTokenClassification
+from ..models.facts import is_instance
 from ..rows.conventions import IGNORED_LABEL
-from ..trainer.copied_state import is_instance
 from .collated_batch import CollatedBatch
 from .dataset_rows import columns_of, is_pair
 from .training_setup import TrainingSetup

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple, TextIO
 import numpy as np
 
 from ..backends import Array
+from ..models.facts import is_instance
 from ..rows.conventions import IGNORED_LABEL
 from ..tokenizer_protocol import Tokenizer
-from ..trainer.copied_state import is_instance
 from .printing import counted, decoded, visible
 from .shown_examples import LabelKind, Shown, examples_to_show, label_kind
 

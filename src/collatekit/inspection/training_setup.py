@@ -8,10 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 from ..chat.turns import TurnReader, stop_token_ids, turn_reader
 from ..models import runner_for
-from ..models.facts import text_config
+from ..models.facts import HeadKind, head_kind, is_model, is_peft_wrapper, text_config
 from ..objectives.spelling import added_tokens
 from ..objectives.vocabulary import vocabulary_size
-from .heads import head_kind
 
 if TYPE_CHECKING:
     from ..trainer.copied_trainer import TrainerCopy
@@ -33,8 +32,10 @@ class TrainingSetup:
         self.is_encoder_decoder = bool(getattr(self.config, "is_encoder_decoder", False))
 
     @functools.cached_property
-    def head(self) -> str | None:
-        return None if self.runner is None else head_kind(self.runner.model)
+    def head(self) -> HeadKind | None:
+        """A module of the user's may put any head on the model that it holds."""
+        model = None if self.runner is None else self.runner.model
+        return head_kind(model) if model is not None and (is_model(model) or is_peft_wrapper(model)) else None
 
     @property
     def classifies(self) -> bool:

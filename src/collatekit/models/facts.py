@@ -33,14 +33,14 @@ def text_config(config: object) -> Any:
 
 def is_model(module: object) -> bool:
     """Whether this is a torch model of transformers, and not a wrapper around one."""
-    return _is_instance(module, "transformers.modeling_utils", "PreTrainedModel")
+    return is_instance(module, "transformers.modeling_utils", "PreTrainedModel")
 
 
 def is_peft_wrapper(module: object) -> bool:
-    return _is_instance(module, "peft", "PeftModel") or _is_instance(module, "peft", "PeftMixedModel")
+    return is_instance(module, "peft", "PeftModel") or is_instance(module, "peft", "PeftMixedModel")
 
 
-def _is_instance(value: object, module: str, name: str) -> bool:
+def is_instance(value: object, module: str, name: str) -> bool:
     """Nothing is imported, since an instance exists only once its module has been imported."""
     return isinstance(value, getattr(sys.modules.get(module), name, ()))
 
@@ -50,7 +50,7 @@ def without_engine(module: "nn.Module") -> "nn.Module":
     engines = [("torch.nn.parallel", "DataParallel"), ("torch.nn.parallel", "DistributedDataParallel")]
     if "_orig_mod" in module._modules:
         return without_engine(module.get_submodule("_orig_mod"))
-    if any(_is_instance(module, *engine) for engine in [*engines, ("deepspeed", "DeepSpeedEngine")]):
+    if any(is_instance(module, *engine) for engine in [*engines, ("deepspeed", "DeepSpeedEngine")]):
         return without_engine(module.get_submodule("module"))
     return module
 

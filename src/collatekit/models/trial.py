@@ -1,4 +1,4 @@
-"""Measuring a model: one short example, the probe, is watched while the examples around it change."""
+"""The trial of packed rows: the probe is watched while the examples around it change."""
 
 import contextlib
 import functools
@@ -11,31 +11,25 @@ import numpy as np
 from ..backends import Array, get_backend
 from ..layout.forms import Form, form_inputs, needs_one_row
 from ..layout.padded import PackedLayout
-from ..objectives.vocabulary import vocabulary_size
 from ..rows.conventions import IGNORED_LABEL
 from ..rows.ragged import Rows
 from ..tokenizer_protocol import Tokenizer
-from .facts import has_router_loss, reserved_ids, text_config
+from .facts import has_router_loss, text_config
+from .probe import PROBE, ModelProbe, distance, reaches
 
 if TYPE_CHECKING:
     from .runner import ModelRunner
 
-PROBE, _BEFORE, _AFTER = 7, 5, 4  # tokens
+_BEFORE, _AFTER = 5, 4  # tokens
 # Rounding grows with depth. An error may be this many times the dtype's own if plain padding causes as much.
 _MOST_GROWTH, _MOST_ROUNDING = 20, 0.2
 
 
-class Trial:
-    """Use it inside `runner.borrowed()`. The constructor raises whatever a model raises that cannot run."""
-
+class Trial(ModelProbe):
     def __init__(self, runner: "ModelRunner", tokenizer: Tokenizer) -> None:
-        self._runner = runner
-        self._tokens = ordinary_tokens(runner, tokenizer)
-        self._probe = {"input_ids": self._tokens[None, :PROBE]}
-        self._alone = runner.outputs(self._probe)
-        if not np.isfinite(self._alone).all():
+        super().__init__(runner, tokenizer)
+        if not np.isfinite(self.alone).all():
             raise ValueError("its outputs are not finite")
-        self.has_token_outputs = self._alone.ndim >= 3 and self._alone.shape[1] == PROBE
 
     def pools_whole_rows(self) -> bool:
         """Whether a row of two examples gets one output, as it does from a classifier's head."""
@@ -43,7 +37,7 @@ class Trial:
             positions = Rows([_BEFORE, _AFTER]).positions(self._runner.reserved_positions)[None]
             inputs = {"input_ids": self._tokens[None, : positions.size], "position_ids": positions}
             return self._runner.outputs(inputs).shape[:1] == (1,)
-        return self._alone.shape[:1] == (1,)
+        return self.alone.shape[:1] == (1,)
 
     def first_position(self) -> int | None:
         """The same shapes give the same bits, so the right start stands out in any precision."""
@@ -66,16 +60,7 @@ class Trial:
         return False
 
     def _error_with(self, positions: Array) -> float:
-        return _distance(self._runner.outputs(self._probe | {"position_ids": positions[None]}), self._alone)
-
-    def looks_ahead(self) -> bool:
-        return self._affects_the_rest(np.arange(PROBE)[None] >= PROBE // 2)
-
-    def looks_back(self) -> bool:
-        return self._affects_the_rest(np.arange(PROBE)[None] < PROBE // 2)
-
-    def _affects_the_rest(self, changed: Array) -> bool:
-        return reaches(self._runner, self._tokens, self._probe, self._alone, changed, ~changed)
+        return distance(self._runner.outputs(self._probe | {"position_ids": positions[None]}), self.alone)
 
     @functools.cached_property
     def shifts_labels(self) -> bool | None:
@@ -97,7 +82,7 @@ class Trial:
 
     def _loss(self, inputs: Mapping[str, Any], scored: Array) -> float:
         # A classifier has fewer classes than there are ids, and a GPU does not survive a label that is out of range.
-        labels = np.where(scored, inputs["input_ids"] % self._alone.shape[-1], IGNORED_LABEL)
+        labels = np.where(scored, inputs["input_ids"] % self.alone.shape[-1], IGNORED_LABEL)
         # A router's loss belongs to the batch as a whole, so it gets a warning instead.
         plain = {"output_router_logits": False} if has_router_loss(self._runner.config) else {}
         return self._runner.loss({**inputs, **plain, "labels": labels})
@@ -113,7 +98,7 @@ class Trial:
         try:
             inputs = {"input_ids": ids} | form_inputs(form, layout, get_backend("pt"))
             outputs = self._runner.outputs(inputs)
-            if not self._is_rounding(_distance(outputs[watched], np.concatenate([self._alone[0]] * 2))):
+            if not self._is_rounding(distance(outputs[watched], np.concatenate([self.alone[0]] * 2))):
                 return False
             if reaches(self._runner, self._tokens, inputs, outputs, changed=~watched, watched=watched):
                 return False
@@ -128,7 +113,7 @@ class Trial:
         def matches(given: Mapping[str, Any], first_cell: int) -> bool:
             scored = np.zeros(given["input_ids"].shape, bool)
             scored[0, first_cell + bool(self.shifts_labels) : first_cell + PROBE] = True
-            return self._is_rounding(_distance(np.array(self._loss(given, scored)), np.array(alone)))
+            return self._is_rounding(distance(np.array(self._loss(given, scored)), np.array(alone)))
 
         # A term that counts every cell, such as a z-loss, differs under padding too. Packing is then not the cause.
         return matches(inputs, _BEFORE) or not matches(self._padded, 0)
@@ -147,28 +132,4 @@ class Trial:
 
     @functools.cached_property
     def _padded_error(self) -> float:
-        return _distance(self._runner.outputs(self._padded)[:1, :PROBE], self._alone)
-
-
-def _distance(found: Array, expected: Array) -> float:
-    return float(np.linalg.norm(found - expected) / max(float(np.linalg.norm(expected)), 1e-30))
-
-
-def ordinary_tokens(runner: "ModelRunner", tokenizer: Tokenizer) -> Array:
-    """64 ids that mean nothing special to the model."""
-    size = runner.vocabulary_size or getattr(text_config(runner.config), "vocab_size", 0) or vocabulary_size(tokenizer)
-    reserved = reserved_ids(runner.config) | set(getattr(tokenizer, "all_special_ids", ()))
-    ordinary = np.setdiff1d(np.arange(min(size, 4000)), list(reserved))
-    return ordinary[np.arange(1, 65) * 7919 % len(ordinary)]
-
-
-def reaches(
-    runner: "ModelRunner", tokens: Array, inputs: Mapping[str, Any], outputs: Array, changed: Array, watched: Array
-) -> bool:
-    """Whether other `tokens` in the `changed` cells move the outputs in the `watched` cells by even one bit."""
-    others = np.where(changed, np.resize(tokens[::-1], changed.shape), inputs["input_ids"])
-    error = _distance(runner.outputs({**inputs, "input_ids": others})[watched], outputs[watched])
-    if error == 0 or not error <= runner.rounding:
-        return error != 0
-    # Experts round by how many tokens they get. A gradient is exactly zero where nothing leaks.
-    return runner.gradient_reaches(inputs, watched, changed)
+        return distance(self._runner.outputs(self._padded)[:1, :PROBE], self.alone)

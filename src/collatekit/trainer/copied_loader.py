@@ -6,9 +6,10 @@ from collections.abc import Callable, Container, Iterable, Iterator, Sequence, S
 from dataclasses import dataclass
 from typing import Any
 
+from ..models.facts import is_instance
 from ..packing.dataset import PackedDataset
 from ..rows.datasets import TableRows
-from .copied_state import deep_copy, fresh, is_instance, with_own_state
+from .copied_state import deep_copy, fresh, with_own_state
 
 # A `datasets.Dataset` in one of these formats gives tables, and not rows.
 _TABLE_FORMATS = ("arrow", "pandas", "polars")

@@ -3,13 +3,13 @@
 import collections
 import copy
 import random
-import sys
 from collections.abc import Iterable
 from typing import Any, TypeVar
 
 import numpy as np
 
 from ..backends import backend_of
+from ..models.facts import is_instance
 
 _Value = TypeVar("_Value")
 _LIBRARIES = ("builtins", "datasets", "torch", "transformers", "trl")
@@ -20,11 +20,6 @@ _LARGEST_COPY, _LARGEST_TENSOR = 10_000, 2**20  # entries; anything larger holds
 def package_of(kind: object) -> str:
     """The package that defines a class or a function."""
     return str(getattr(kind, "__module__", "")).partition(".")[0]
-
-
-def is_instance(value: object, module: str, name: str) -> bool:
-    """As `isinstance`, for a class of a library that may be absent. Without its module, it can have no instances."""
-    return isinstance(value, getattr(sys.modules.get(module), name, ()))
 
 
 def deep_copy(value: _Value, shared: Iterable[object]) -> _Value:

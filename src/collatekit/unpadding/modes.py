@@ -20,8 +20,8 @@ from ..layout.forms import FULL, SLIDING, boundaries
 from ..layout.grouped import GroupedLayout
 from ..layout.shared import SharedLayout
 from ..models.facts import pad_id_of, read_config, text_config, uses_flash_attention
+from ..models.probe import ordinary_tokens, reaches
 from ..models.runner import FLOAT32_ROUNDING
-from ..models.trial import ordinary_tokens, reaches
 from ..models.twin import is_fsdp2, quiet_twin
 from ..rows.ragged import Rows
 from . import plans

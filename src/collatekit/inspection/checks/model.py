@@ -9,7 +9,7 @@ import numpy as np
 from ...backends import Array, to_numpy
 from ...layout.unpacking import unpack_batch
 from ...models.facts import text_config, uses_flash_attention
-from ...models.trial import reaches
+from ...models.probe import reaches
 from ...rows.conventions import IGNORED_LABEL
 from ...rows.values import first_leaf, is_sequence
 from ..batch_group import BatchGroup

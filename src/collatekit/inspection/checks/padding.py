@@ -3,6 +3,7 @@
 import numpy as np
 
 from ...backends import Array
+from ...models.probe import ModelProbe
 from ...rows.conventions import IGNORED_LABEL
 from ..batch_group import BatchGroup
 from ..by_example import any_of, runs_at_ends, token_at
@@ -117,8 +118,8 @@ def wrong_pad_token(group: BatchGroup) -> Found:
     unless=["attended_padding", "leak", "bad_id"],
 )
 def wrong_positions(group: BatchGroup) -> Found:
-    questions, has_positions = group.questions, "position_ids" in group.keys
-    if not has_positions and group.left_padding.any() and questions.left_padding_matters():
+    questions, has_positions, pad_id = group.questions, "position_ids" in group.keys, group.setup.token("pad") or 0
+    if not has_positions and group.left_padding.any() and questions.ask(ModelProbe.left_padding_matters, pad_id):
         yield Detail(group.owners[group.left_padding > 0], "The row is padded on the left, and has no position_ids")
     is_joined = group.shares_its_row | np.isin(group.owners, joined_rows(group))
     if not (has_positions or is_joined.any()) or not questions.runner.takes("position_ids", by_name=True):
@@ -132,7 +133,7 @@ def wrong_positions(group: BatchGroup) -> Found:
         starts = np.where(is_joined, later, own_start)
     starts = np.where(group.ids.lengths > 0, starts.clip(0, later), own_start)
     for start in np.unique(starts[starts != own_start]).tolist():
-        if questions.start_matters(start):
+        if questions.ask(ModelProbe.start_matters, start):
             yield Detail(group.owners[starts == start], f"The model's positions start at {own_start}")
 
 
