@@ -137,7 +137,7 @@ def test_the_note_on_speed_and_its_advice():
     report = audit(rows, Causal(T), model=model)  # Of 320 cells, 174 hold tokens, and 80 of those are repeated.
     assert "46% of the cells are padding, and 25% of the cells repeat a prefix" in speed(report) and report.ok
     assert "collatekit.unpad(model)" in speed(report)
-    handle = kit.unpad(model)
+    handle = kit.unpad(model, share_prefixes=True)  # This model has dropout.
     assert speed(audit(rows, Causal(T), model=model)) is None and handle.tokens_given == 0
     model(**Causal(T)(rows))
     assert handle.tokens_computed == 174 - 80

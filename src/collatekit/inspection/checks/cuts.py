@@ -155,7 +155,8 @@ def scored_boundary(group: BatchGroup) -> Found:
 @check(
     "split_after_packing",
     "These rows are a subset of a PackedDataset, as after random_split.",
-    SPLIT_BEFORE_PACKING,
+    "Each epoch puts other examples in a row, so rows that are held out do not hold out their examples. "
+    + SPLIT_BEFORE_PACKING,
     training_only=True,
 )
 def split_after_packing(group: BatchGroup) -> Found:
