@@ -84,7 +84,7 @@ def _tried_form(runner: "ModelRunner", request: Request) -> Form:
         return _refused(runner, facts._replace(start=None), reason)
     if facts.needs_unpad and not facts.is_unpadded:
         return Form("refused", facts._replace(refusal=_NEFTUNE))
-    with rehearsal(), runner.borrowed():
+    with rehearsal(), runner.on_twin() as runner:
         runner.replace_zero_weights()
         try:
             trial = Trial(runner, request.tokenizer)
@@ -178,7 +178,7 @@ def _first_exact(runner: "ModelRunner", trial: Trial, request: Request, facts: M
 
 def _window_that_breaks(runner: "ModelRunner", request: Request, form: Form, size: int) -> int | None:
     """Try the form with the model's sliding window cut to this size. If it fails, return the real window."""
-    with runner.borrowed():
+    with runner.on_twin() as runner:
         if (window := runner.shorten_windows(size)) is None:
             return None
         facts = form.facts._replace(window=form.facts.window and read_config(runner.config, runner.dtype).window)
@@ -255,9 +255,9 @@ class _TryAgain:
         self._model, self._request, self._failed_at = weakref.ref(runner.model), request, runner.placement()
 
     def __call__(self, form: Form) -> None:
-        # A worker has only a copy of the model, and the other ranks of a sharded model would not take part.
+        # A worker has only a copy of the model.
         runner = runner_for(self._model()) if get_backend("pt").worker_id() is None else None
-        if runner is None or runner.is_sharded or runner.placement() == self._failed_at:
+        if runner is None or runner.placement() == self._failed_at:
             return
         self._failed_at = runner.placement()
         with contextlib.suppress(_CannotRunError):

@@ -36,6 +36,11 @@ def is_model(module: object) -> bool:
     return is_instance(module, "transformers.modeling_utils", "PreTrainedModel")
 
 
+def class_name(module: object) -> str:
+    """For messages. FSDP2 gives a module a class of its own making, which this leaves out."""
+    return next(kind.__name__ for kind in type(module).__mro__ if not hasattr(kind, "reshard"))
+
+
 def is_peft_wrapper(module: object) -> bool:
     return is_instance(module, "peft", "PeftModel") or is_instance(module, "peft", "PeftMixedModel")
 

@@ -10,12 +10,12 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor, nn
 
-from ..backends import Array, Tensor, preserving_generators
-from .facts import text_config
+from ..backends import Array, preserving_generators
+from .facts import class_name, text_config, without_engine
+from .twin import LARGEST_COPIED_BUFFER, is_fsdp2, is_quantized, quiet_twin
 
-# Larger buffers are tables and quantized weights. No forward pass writes to them, and a copy would cost too much.
-_LARGEST_COPIED_BUFFER = 2**20
 # How far rounding alone moves a model's outputs, as a share of their size.
 _ROUNDING = {torch.bfloat16: 0.05, torch.float16: 0.01}
 FLOAT32_ROUNDING = 1e-4
@@ -23,15 +23,13 @@ _SHORT_WINDOWS = ("sliding_window", "sliding_window_size", "window_size", "local
 
 
 class ModelRunner:
-    """Runs a model without its parallel and compiling wrappers. Call it only inside `borrowed`."""
+    """Runs a model without its parallel and compiling wrappers. Call it only on a twin, or inside `borrowed`."""
 
     def __init__(self, model: Any) -> None:
         # Compiling for the trial's shapes would be slow, and the other ranks do not wait for the trial.
-        wrappers = (torch.nn.DataParallel, torch.nn.parallel.DistributedDataParallel)
-        while isinstance(model, wrappers) or "_orig_mod" in model._modules:
-            model = model.module if isinstance(model, wrappers) else model._orig_mod
-        self.model = model
-        self.name: str = type(getattr(model, "get_base_model", lambda: model)()).__name__
+        self.model: Any = without_engine(model)
+        model = self.model
+        self.name = class_name(getattr(model, "get_base_model", lambda: model)())
         self.config: object = getattr(model, "config", None)
         self.embeddings = _input_embeddings(model)
         self.vocabulary_size: int | None = getattr(self.embeddings, "num_embeddings", None)
@@ -48,34 +46,35 @@ class ModelRunner:
         self.dtype = str(weight.dtype).removeprefix("torch.")
         # An offloaded model moves its inputs itself.
         self.device = torch.device("cpu") if weight.is_meta else weight.device
-        self._fsdp2_modules = [module for module in model.modules() if hasattr(module, "reshard")]
-        self.is_sharded = bool(self._fsdp2_modules) or self._is_sharded_otherwise()
+        self._has_first_fsdp = any(hasattr(weight, "_fsdp_flattened") for weight in weights)
+        has_shards = any(map(is_fsdp2, model.modules())) or any(hasattr(weight, "ds_id") for weight in weights)
+        self.is_sharded = has_shards or self._has_first_fsdp
+        self._configs = [self.config, text_config(self.config)]
         self._watch, self._is_first_call = RoundingWatch(), True
 
-    def _is_sharded_otherwise(self) -> bool:
-        """Whether DeepSpeed or the first FSDP holds the weights. Both record the order of calls, which is a trace."""
-        return any(hasattr(weight, "ds_id") or hasattr(weight, "_fsdp_flattened") for weight in self.model.parameters())
+    @contextlib.contextmanager
+    def on_twin(self) -> Iterator["ModelRunner"]:
+        """A runner for a twin in evaluation mode, which has the user's hooks. The model itself is not touched."""
+        with quiet_twin(self.model, is_bare=False) as twin, warnings.catch_warnings(action="ignore"):
+            _evaluate(twin.module)
+            runner = ModelRunner(twin.module)
+            runner._configs, runner.is_sharded = twin.configs, self._has_first_fsdp
+            yield runner
 
     @contextlib.contextmanager
     def borrowed(self) -> Iterator[None]:
-        """Inside this, the model runs without dropout and without compiling. Afterwards it is as it was."""
-        self._reshard()
+        """For a trainer's loss, which calls the model itself. Afterwards the model is as it was."""
         # A forward pass may leave caches, hooks and new buffers on a module, so all attributes are put back.
         attributes = [vars(owner) for owner in self._modules_and_configs()]
         tables = [value for held in attributes for value in held.values() if type(value) in (dict, OrderedDict)]
         saved = [(table, table.copy()) for table in (*attributes, *tables)]
-        small = (buffer for buffer in self.model.buffers() if buffer.numel() <= _LARGEST_COPIED_BUFFER)
+        small = (buffer for buffer in self.model.buffers() if buffer.numel() <= LARGEST_COPIED_BUFFER)
         buffers = [(buffer, buffer.clone()) for buffer in small if not buffer.is_meta]
         try:
             with warnings.catch_warnings(action="ignore"), preserving_generators(), _without_compiling():
-                self.model.eval()
-                for module in self.model.modules():
-                    # In evaluation mode, bitsandbytes repacks its weights into a form that passes no gradient on.
-                    module.training = any(not weight.is_floating_point() for weight in module.parameters(False))
-                    module.training |= hasattr(module, "quant_state")
+                _evaluate(self.model)
                 yield
         finally:
-            self._reshard()
             for table, before in saved:
                 table.clear()
                 table.update(before)
@@ -84,16 +83,12 @@ class ModelRunner:
                     buffer.data.copy_(before)
 
     def _modules_and_configs(self) -> list[object]:
-        owners = (*self.model.modules(), self.config, text_config(self.config))
+        owners = (*self.model.modules(), *self._configs)
         return list({id(owner): owner for owner in owners if hasattr(owner, "__dict__")}.values())
 
-    def _reshard(self) -> None:
-        for module in self._fsdp2_modules:
-            module.reshard()
-
     def replace_zero_weights(self) -> None:
-        """Until `borrowed` ends, trained weights that are all zero hold noise. A layer behind zeros hides its leak."""
-        for module in () if self.is_sharded else self.model.modules():
+        """On a twin, trained weights that are all zero get noise. A layer behind zeros hides its leak."""
+        for module in self.model.modules():
             for name, weight in module.named_parameters(recurse=False):
                 is_plain = type(weight) is torch.nn.Parameter and weight.requires_grad and not weight.is_meta
                 if is_plain and not weight.flatten()[:64].any() and not weight.any():
@@ -101,7 +96,7 @@ class ModelRunner:
                     module._parameters[name] = torch.nn.Parameter(noise.view(weight.shape).to(weight.dtype))
 
     def shorten_windows(self, size: int) -> int | None:
-        """Until `borrowed` ends, no sliding window is longer than this, so that short examples show what it does.
+        """On a twin, cut each sliding window to this size, so that short examples show what it does.
 
         Return the shortest window that was cut, or `None` if none was.
         """
@@ -174,14 +169,9 @@ class ModelRunner:
             return True
 
     def _call(self, inputs: Mapping[str, object]) -> Any:
-        if self.is_sharded and not self._fsdp2_modules:
+        if self.is_sharded:
             raise RuntimeError("its weights are sharded between the ranks")
-        try:
-            return self.model(**self._moved(inputs))
-        except Exception:
-            for root in self._fsdp2_modules[:1]:  # FSDP2 would go on waiting for the end of this call.
-                root.reset_iter_state()
-            raise
+        return self.model(**self._moved(inputs))
 
     def _moved(self, value: object) -> Any:
         if isinstance(value, Mapping):
@@ -205,6 +195,11 @@ class RoundingWatch(torch.overrides.TorchFunctionMode):
             is_tf32 = result.is_cuda and torch.backends.cuda.matmul.fp32_precision == "tf32"
             self.rounding = max(self.rounding, _ROUNDING.get(result.dtype, 0), _ROUNDING[torch.float16] * is_tf32)
         return result
+
+
+def _evaluate(model: nn.Module) -> None:
+    for module in model.eval().modules():
+        module.training = is_quantized(module)
 
 
 def _without_compiling() -> contextlib.AbstractContextManager[object]:

@@ -20,30 +20,32 @@ from .noise import switch_off_noise
 _Value = TypeVar("_Value")
 
 # Larger buffers are tables and quantized weights. No forward pass writes to them, and a copy would cost too much.
-_LARGEST_COPIED_BUFFER = 2**20
+LARGEST_COPIED_BUFFER = 2**20
 _MODEL_PARALLEL = ("tp", "ep")
 
 
 class StandsInForMethod:
-    """An object that has replaced a method of a module. A twin gets the method that it replaced."""
+    """An object that has replaced a method of a module."""
 
-    @property
-    def plain(self) -> Callable[..., Any]:
+    def for_twin(self, twin: "Twin") -> Callable[..., Any]:
         raise NotImplementedError
 
 
 class Twin:
-    """The twin has no hooks of the user, of FSDP2 or of DeepSpeed, and it is not compiled.
+    """The twin has no hooks of FSDP2 or of DeepSpeed, and it is not compiled.
 
     Args:
         original: The root of the modules to copy.
         hollow: A module among them that gets no children or weights, because the caller will replace its `forward`.
         is_for_trial: Whether the twin gets configs and small buffers of its own, which a trial may change.
+        is_bare: Whether the user's hooks and `unpad` are left out too.
     """
 
-    def __init__(self, original: nn.Module, hollow: nn.Module | None = None, is_for_trial: bool = True) -> None:
+    def __init__(
+        self, original: nn.Module, hollow: nn.Module | None = None, is_for_trial: bool = True, is_bare: bool = True
+    ) -> None:
         self._copies: dict[int, Any] = {}
-        self._hollow, self._is_for_trial = hollow, is_for_trial
+        self._hollow, self._is_for_trial, self.is_bare = hollow, is_for_trial, is_bare
         self._originals: list[nn.Module] = []
         self.configs: list[Any] = []
         self.module = self._shell(original)
@@ -69,6 +71,10 @@ class Twin:
             self._copies[id(value)] = self._rebound(value)
         return cast(_Value, self._copies[id(value)])
 
+    def copy_of(self, value: _Value) -> _Value:
+        """A shallow copy, which is the same each time."""
+        return cast(_Value, self._copies.setdefault(id(value), copy.copy(value)))
+
     def _shell(self, module: nn.Module) -> nn.Module:
         if id(module) not in self._copies:
             if (compiled := module._modules.get("_orig_mod")) is not None:
@@ -85,10 +91,8 @@ class Twin:
         attributes.update(self._attributes_of(original))
         for table in HOOK_TABLES:
             hooks = attributes[table].items()
-            attributes[table] = OrderedDict(
-                (key, self.of(one)) for key, one in hooks if is_part_of_the_computation(one)
-            )
-        if "_hf_hook" in attributes and not is_harmless(attributes["_hf_hook"]):
+            attributes[table] = OrderedDict((key, self.of(one)) for key, one in hooks if self._keeps(one))
+        if self.is_bare and "_hf_hook" in attributes and not is_harmless(attributes["_hf_hook"]):
             attributes["forward"] = attributes["_old_forward"]
         attributes.pop("_compiled_call_impl", None)
         attributes["_modules"] = {name: self.of(child) for name, child in original._modules.items()}
@@ -97,10 +101,13 @@ class Twin:
             attributes.update(_modules={}, _parameters={})
         if self._is_for_trial:
             if hasattr(attributes.get("config"), "__dict__"):
-                attributes["config"] = self._config(attributes["config"])
+                attributes["config"] = self._config(vars(original)["config"])
             for name, buffer in original._buffers.items():
-                if buffer is not None and buffer.numel() <= _LARGEST_COPIED_BUFFER:
+                if buffer is not None and buffer.numel() <= LARGEST_COPIED_BUFFER:
                     twin._buffers[name] = buffer.clone()
+
+    def _keeps(self, hook: object) -> bool:
+        return is_part_of_the_computation(hook) or not (self.is_bare or is_harmless(hook))
 
     def _config(self, config: Any) -> Any:
         if id(config) not in self._copies:
@@ -116,7 +123,7 @@ class Twin:
     def _rebound(self, function: Any) -> Any:
         """accelerate, trl, Liger and tensor parallelism replace `forward` with something that holds the module."""
         if isinstance(function, StandsInForMethod):
-            return self.of(function.plain)
+            return function.for_twin(self)
         if isinstance(function, types.MethodType):
             parts = self.of(function.__func__), self.of(function.__self__)
             return function if _are_same(parts, (function.__func__, function.__self__)) else types.MethodType(*parts)
@@ -165,7 +172,6 @@ class Twin:
         not disturb the wrapper. All matrices are views of one buffer, which is as large as the largest of them.
         """
         fsdp2 = [module for module in self._originals if is_fsdp2(module)]
-        dtype = fsdp2[0]._get_fsdp_state()._mp_policy.param_dtype if fsdp2 else None  # type: ignore[operator]
         places = [
             (module, *item)
             for module in self.modules
@@ -173,10 +179,11 @@ class Twin:
         ]
         shards = [(module, name, weight) for module, name, weight in places if is_shard(weight, bool(fsdp2))]
         largest = max((math.prod(_whole_shape(weight)) for _, _, weight in shards), default=0)
-        noise: Tensor | None = None
+        state = fsdp2[0]._get_fsdp_state() if fsdp2 and shards else None  # type: ignore[operator]
+        dtype, noise = None if state is None else state._mp_policy.param_dtype, None
         for number, (module, name, weight) in enumerate(shards):
             local, shape = _local_part(weight), _whole_shape(weight)
-            device = fsdp2[0]._get_fsdp_state()._device if fsdp2 else weight.device  # type: ignore[operator]
+            device = weight.device if state is None else state._device
             size, kind = math.prod(shape), dtype if dtype and local.is_floating_point() else local.dtype
             if len(shape) > 1 and local.is_floating_point():
                 if noise is None:
@@ -191,6 +198,11 @@ class Twin:
 
 def _are_same(these: Iterable[object], those: Iterable[object]) -> bool:
     return all(map(operator.is_, these, those))
+
+
+def is_quantized(module: nn.Module) -> bool:
+    """Such a module must not run in evaluation mode, where bitsandbytes repacks its weights to pass no gradient on."""
+    return "quant_state" in vars(module) or any(not weight.is_floating_point() for weight in module.parameters(False))
 
 
 def is_fsdp2(module: nn.Module) -> bool:
@@ -226,16 +238,15 @@ def _split_like(weight: Any, whole: Tensor) -> Tensor:
 
 
 @contextlib.contextmanager
-def quiet_twin(original: nn.Module, hollow: nn.Module | None = None) -> Iterator[Twin]:
+def quiet_twin(original: nn.Module, hollow: nn.Module | None = None, is_bare: bool = True) -> Iterator[Twin]:
     """A twin for a trial. It is in the mode of the original, but gives the same result each time that it is called."""
-    with Twin(original, hollow) as twin, preserving_generators(), torch.no_grad():
+    with Twin(original, hollow, is_bare=is_bare) as twin, preserving_generators(), torch.no_grad():
         twin.replace_shards()
         switch_off_noise([*twin.modules, *twin.configs])
         for module in twin.modules:
             if "gradient_checkpointing" in vars(module):
                 vars(module)["gradient_checkpointing"] = False
-            # In evaluation mode, bitsandbytes repacks its weights into a form that passes no gradient on.
-            module.training |= "quant_state" in vars(module)
+            module.training |= is_quantized(module)
         try:
             yield twin
         finally:

@@ -23,7 +23,7 @@ scored_head.py  runs the head only on scored tokens, where head_choice.py allows
 from typing import TYPE_CHECKING, TypeGuard
 
 from ..backends import imported_backend
-from ..models.facts import body_of, models_in, without_engine
+from ..models.facts import body_of, class_name, models_in, without_engine
 from .handle import ATTRIBUTE, UnpadHandle
 
 if TYPE_CHECKING:
@@ -47,7 +47,7 @@ def unpad_module(module: object, handle: UnpadHandle | None = None) -> UnpadHand
     if len(models) > 1:
         raise ValueError(f"This {name} holds {len(models)} models of transformers. Call unpad on each of them.")
     model, body = models[0], body_of(models[0])
-    handle = handle_of(body) or handle or UnpadHandle(type(model).__name__)
+    handle = handle_of(body) or handle or UnpadHandle(class_name(model))
     wanted = [(BodyPatch, body, "forward"), (CallerPatch, model, "_call_impl")]
     for kind, owner, method in wanted + [(CallerPatch, one, "forward") for one in (model, outer) if one is not body]:
         if all(patch.method != method for patch in patches_of(owner)):

@@ -34,9 +34,6 @@ class BodyRunner(ModelRunner):
         self.forward = functools.partial(twin.of(patch), **without_cache(patch.module, patch.plain))
         self.is_sharded = any(map(is_spread, twin.module.parameters()))
 
-    def _modules_and_configs(self) -> list[object]:
-        return [*self.model.modules(), *self._configs]
-
     def shorten_scaling_period(self, size: int) -> None:
         """Ministral 3 scales its queries once in each long period. Some releases count that by the place in the row."""
         rope = getattr(text_config(self.config), "rope_parameters", None) or {}

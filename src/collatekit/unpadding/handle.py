@@ -29,7 +29,7 @@ class UnpadHandle(PickledAsData):
 
     _collatekit_private = (
         *("_model_name", "_share_prefixes", "_padding_is_ignored", "_plain_calls"),
-        *("_unshared_tokens", "_logits_are_read", "_changes", "_on_removal"),
+        *("_unshared_tokens", "_why_all_logits", "_changes", "_on_removal"),
     )
 
     def __init__(self, model_name: str) -> None:
@@ -48,7 +48,7 @@ class UnpadHandle(PickledAsData):
         self._padding_is_ignored: bool = values["padding_is_ignored"]
         self._plain_calls = collections.Counter[str](values["plain"])  # by their reason
         self._unshared_tokens = 0  # what sharing would have saved under dropout
-        self._logits_are_read = False
+        self._why_all_logits: str | None = None
         # The handle keeps no model alive.
         self._changes = weakref.WeakSet[Removable]()
         self._on_removal: list[Callable[[], None]] = []
@@ -80,8 +80,8 @@ class UnpadHandle(PickledAsData):
                 f" Under dropout it shares no prefix. share_prefixes=True would save {self._unshared_tokens:,} more "
                 f"tokens ({self._unshared_tokens / self.tokens_given:.0%}), and the examples would share their noise."
             )
-        if self._logits_are_read:
-            text += " The head computes all logits, because the program reads them."
+        if self._why_all_logits is not None:
+            text += f" The head computes all logits, because {self._why_all_logits}."
         return f"<{text}>"
 
     def _count(self, given: int, computed: int, reason_for_plain_call: str | None = None, unshared: int = 0) -> None:
@@ -91,5 +91,6 @@ class UnpadHandle(PickledAsData):
             self._unshared_tokens += unshared
             self._plain_calls.update([reason_for_plain_call] if reason_for_plain_call else [])
 
-    def _note_that_logits_are_read(self) -> None:
-        self._logits_are_read |= not is_rehearsal()
+    def _keep_all_logits(self, reason: str = "the program reads them") -> None:
+        if not is_rehearsal():
+            self._why_all_logits = reason

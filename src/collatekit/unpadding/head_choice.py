@@ -35,7 +35,9 @@ def may_score(caller: Caller, body: nn.Module, call: ModelCall) -> bool:
     if not torch.is_grad_enabled() or call.label_name is None or gain.is_narrow(call) or not has_language_head(model):
         return False
     outer, inventory = ModelCall(caller.arguments), caller.patch.inventory(body)
-    wants_all = caller.patch.handle._logits_are_read or not _is_zero(outer.arguments.get("logits_to_keep", 0))
+    wants_all = caller.patch.handle._why_all_logits is not None or not _is_zero(
+        outer.arguments.get("logits_to_keep", 0)
+    )
     wants_tuple = not outer.arguments.get("return_dict", getattr(model.config, "return_dict", True))
     if wants_all or wants_tuple or outer.shape != call.shape or outer.unknown_arguments:
         return False
@@ -88,16 +90,18 @@ class HeadChoice:
         )
         snapshot = Snapshot(current, self._inventory.state, output.last_hidden_state.device.type)
         self._caller.head, stack = self._scored, self._caller.until_it_returns
-        return self._scored.narrow(output, head, snapshot, stack, handle._note_that_logits_are_read, are_gathered)
+        return self._scored.narrow(output, head, snapshot, stack, handle._keep_all_logits, are_gathered)
 
     def _try(self, parts: Sequence[Any], shapes: Sequence[tuple[int, ...]]) -> bool | None:
         """Whether the model shifts its labels, or `None` if the head has to run on all cells."""
         with quiet_twin(self._model, hollow=self._patch.module) as twin:
             body = StandInBody(twin.of(self._patch.module), self._patch, parts, shapes)
             trial = _HeadTrial(twin, twin.of(self._caller.patch), body, self._patch.module, self._outer)
-            with contextlib.suppress(Exception):  # A model may raise anything.
+            try:
                 return trial.shifts()
-        return None
+            except Exception as error:  # A model may raise anything.
+                self._patch.handle._keep_all_logits(f"its trial failed ({type(error).__name__}: {error!s:.200})")
+                return None
 
 
 def _shards(modules: Sequence[Any], weights: Sequence[Tensor]) -> list[Tensor]:
@@ -118,6 +122,8 @@ class _HeadTrial:
     def shifts(self) -> bool | None:
         """A fused head never calls `cross_entropy`. That comes first, since its kernel must not get other shapes."""
         first, calls = self._without_cross_entropy(last_seed=0)
+        if len(calls) != 1:
+            return None
         [(labels, options)] = calls
         is_usual = options.pop("reduction") in ("mean", "sum") and all(
             options[name] == _DEFAULTS[name] for name in options

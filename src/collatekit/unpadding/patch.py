@@ -11,7 +11,7 @@ from typing import Any, SupportsIndex
 import torch
 from torch import nn
 
-from ..models.twin import StandsInForMethod
+from ..models.twin import StandsInForMethod, Twin
 from ..pickles import FORMAT, PickledAsData, load
 from . import compiling
 from .handle import ATTRIBUTE, UnpadHandle
@@ -47,11 +47,21 @@ class Patch(StandsInForMethod, PickledAsData):
         self.is_replica = False
         self.handle._changes.add(self)
 
-    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[object, ...]:
+    def _values(self) -> dict[str, object]:
         values = {"module": self.module, "handle": self.handle, "method": self.method, "key": self._key}
-        values |= {"replaced": self.replaced, "is_active": self._is_active}
+        return values | {"replaced": self.replaced, "is_active": self._is_active}
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[object, ...]:
         # The values are the state and no arguments, because what this patch replaced may refer back to it.
-        return load, (type(self).__name__, FORMAT, {}), values
+        return load, (type(self).__name__, FORMAT, {}), self._values()
+
+    def for_twin(self, twin: Twin) -> Callable[..., Any]:
+        if twin.is_bare:
+            return twin.of(self.plain)
+        patch, handle = object.__new__(type(self)), twin.copy_of(self.handle)
+        values = {"module": twin.of(self.module), "replaced": twin.of(self.replaced), "handle": handle}
+        patch.__setstate__(self._values() | values)
+        return patch
 
     def run(self, args: Sequence[object], kwargs: Mapping[str, object]) -> Any:
         raise NotImplementedError
