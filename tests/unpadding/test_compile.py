@@ -76,6 +76,20 @@ def test_packed_rows(name, part):
     assert distance(compiled(model, part, backend="eager")(**packed(rows)).logits, alone) < 2e-5
 
 
+@pytest.mark.skipif(IS_4X, reason="The stand-in is written for transformers 5.")
+def test_flash_attention_runs_between_the_graphs_of_a_layer(monkeypatch):
+    from tests.flash_stand_in import use_flash
+
+    model, graphs = use_flash(build(num_hidden_layers=1), monkeypatch), []
+    plain, handle = copy.deepcopy(model), collatekit.unpad(model)
+    compiled(model, "layers", backend=lambda graph, inputs: graphs.append(graph) or graph)
+    for length in range(10, 20):
+        batch, before = padded(examples((length, 2), prefix=20)), len(graphs)
+        assert distance(model(**batch).loss, plain(**batch).loss) < 2e-5
+        assert length < 12 or len(graphs) == before
+    assert graphs and handle.tokens_computed < 0.6 * handle.tokens_given
+
+
 def test_fullgraph_gets_the_plain_call():
     model = build()
     expected = model(**padded()).loss

@@ -13,6 +13,8 @@ import transformers
 from torch.nn import functional
 
 import collatekit
+from tests.support import run_python
+from utils.releases import ROOT
 
 from .support import IS_4X, Recorder, build, distance, examples, gradient, padded
 
@@ -97,6 +99,21 @@ def test_other_kinds_of_step(kind, in_chunks, request):
         model.model.layers.requires_grad_(False)
     assert_same_step(model.bfloat16() if kind == "bfloat16" else model, batch, 0.03 if kind == "bfloat16" else 2e-5)
     assert max(head_rows(model, batch)) <= (5 if in_chunks else 24)
+
+
+@pytest.mark.slow
+def test_the_logits_of_a_large_vocabulary_take_bounded_memory():
+    """All logits of this step would take 1.8 GB, and the plain loss needs three times that."""
+    code = """
+        import resource, collatekit
+        from tests.unpadding.support import build, examples, padded
+        model = build(vocab_size=150_000, num_hidden_layers=1)
+        collatekit.unpad(model)
+        before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        model(**padded(examples([500] * 6))).loss.backward()
+        print(1024 * (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before))
+    """
+    assert int(run_python(code=code, cwd=ROOT).stdout) < 1.5e9
 
 
 def test_a_batch_without_targets_has_the_plain_loss():

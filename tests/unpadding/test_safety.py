@@ -335,6 +335,18 @@ def test_tracers_get_the_plain_call(program):
     assert_plain(Logits(build("bert", attn_implementation="eager")).eval(), program)
 
 
+@pytest.mark.skipif(IS_4X, reason="Its Trainer has no sequence parallelism.")
+@pytest.mark.parametrize("kind", ["cp_size", "sp_size"])
+def test_context_and_sequence_parallelism_get_the_plain_call(kind, monkeypatch):
+    config = accelerate.ParallelismConfig(**{kind: 2})
+    monkeypatch.setitem(accelerate.state.AcceleratorState._shared_state, "parallelism_config", config)
+    monkeypatch.setattr("collatekit.unpadding.inventory._has_ranks", lambda: True)
+    model = build()
+    assert_plain(model, lambda model: model(**padded()).loss)
+    with collatekit.unpad(model), pytest.raises(ValueError, match="context or sequence parallelism"):
+        model(**packed(examples()))
+
+
 def test_layerdrop_is_plain():
     model = build("opt", layerdrop=0.5, num_hidden_layers=4)
     assert compared(model, lambda model: model(**padded(), output_hidden_states=True).hidden_states[-1]) == (0, False)

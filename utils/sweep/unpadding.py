@@ -5,6 +5,7 @@ import contextlib
 import importlib
 import random
 import sys
+import unittest.mock
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -17,6 +18,7 @@ from .tiny import architectures, tiny_model
 _LENGTHS, _PREFIX = (51, 33, 30, 1, 9, 44), 20
 TOLERANCE = 2e-4
 LEAST_SHARE = 0.9
+WHOLE_HEAD = "its head computes all cells"
 
 Batch = Mapping[str, Any]
 
@@ -38,6 +40,9 @@ def judge_unpadding(model: Any) -> tuple[str, str]:
         expected["packed"] = _results(model, [_padded([example], pad_id, "right") for example in examples])
     except Exception as error:
         return "does not run", f"{type(error).__name__}: {' '.join(str(error).split()):.150}"
+    labelled = _with_labels(batches["right"])
+    with contextlib.suppress(Exception):  # It has no loss of its own.
+        expected["labels"] = _step(model, labelled)[0]
     if importlib.import_module("collatekit.models").runner_for(model).takes("position_ids"):
         batches["packed"] = _packed(examples, _first_position(model, examples[-1]))
 
@@ -54,7 +59,17 @@ def judge_unpadding(model: Any) -> tuple[str, str]:
             if not distance < TOLERANCE:
                 return "wrong", f"{handle.mode}, {name}: off by {distance:.1e}"
             if name != "packed" and handle.tokens_computed - computed == handle.tokens_given - given:
-                notes.append(f"steps aside for padding on the {name}")
+                notes.append(f"runs plain for padding on the {name}")
+        for logits in (2**26, 2000) if "labels" in expected else ():
+            try:
+                with unittest.mock.patch("collatekit.unpadding.scored_head._MOST_LOGITS", logits):
+                    found, is_scored = _step(model, labelled)
+            except Exception as error:
+                return "raises", f"{handle.mode}, labels: {type(error).__name__}: {error!s:.150}"
+            if not (distance := _distance(found, expected["labels"])) < TOLERANCE:
+                return "wrong", f"{handle.mode}, labels: off by {distance:.1e}"
+        if "labels" not in expected or not is_scored:
+            notes.append(WHOLE_HEAD + repr(handle).partition("all logits")[2].removesuffix(".>"))
     if handle.mode == "unchanged":
         reasons = (str(warning.message).partition("because ")[2] for warning in caught)
         return "unchanged", next(filter(None, reasons), "").partition(". To compute")[0]
@@ -75,6 +90,25 @@ def _padded(examples: Sequence[list[int]], pad_id: int, side: str) -> Batch:
         "input_ids": pad(ids, True, pad_id, side),
         "attention_mask": pad([torch.ones_like(row) for row in ids], True, 0, side),
     }
+
+
+def _with_labels(batch: Batch) -> Batch:
+    """Two of three tokens are scored."""
+    labels = batch["input_ids"].masked_fill(batch["attention_mask"] == 0, -100)
+    labels[:, ::3] = -100
+    return {**batch, "labels": labels}
+
+
+def _step(model: Any, batch: Batch) -> tuple[list[Any], bool]:
+    """The model's own loss with its gradient, and whether the logits are of the kind that is computed on first use."""
+    output = model(**batch)
+    return [output.loss.detach(), _gradient(model, output.loss)], type(output.logits) is not type(output.loss)
+
+
+def _gradient(model: Any, loss: Any) -> Any:
+    torch = importlib.import_module("torch")
+    weights = [weight for weight in model.parameters() if weight.requires_grad]
+    return torch.cat([one.flatten() for one in torch.autograd.grad(loss, weights, materialize_grads=True)])
 
 
 def _first_position(model: Any, example: list[int]) -> int:
@@ -107,9 +141,7 @@ def _results(model: Any, batches: Sequence[Batch]) -> list[Any]:
 
     logits = torch.cat(list(real_logits()))
     loss = torch.nn.functional.cross_entropy(logits, torch.arange(len(logits)) % logits.shape[1])
-    weights = [weight for weight in model.parameters() if weight.requires_grad]
-    gradients = torch.autograd.grad(loss, weights, materialize_grads=True)
-    return [logits.detach(), loss.detach(), torch.cat([gradient.flatten() for gradient in gradients])]
+    return [logits.detach(), loss.detach(), _gradient(model, loss)]
 
 
 def _distance(found: Sequence[Any], expected: Sequence[Any]) -> float:
@@ -121,7 +153,7 @@ def main(names: Sequence[str]) -> None:
     warnings.simplefilter("ignore")
     transformers = importlib.import_module("transformers")
     transformers.logging.set_verbosity(50)
-    outcomes = []
+    outcomes, scored_heads = [], 0
     for kind, name in architectures():
         if names and name not in names:
             continue
@@ -132,11 +164,13 @@ def main(names: Sequence[str]) -> None:
         else:
             outcome, detail = judge_unpadding(model)
         outcomes.append(outcome)
+        scored_heads += outcome in ("shared", "packed", "grouped") and WHOLE_HEAD not in detail
         print(f"{outcome:<14}{kind:<8}{name:<32}{detail}", flush=True)
     counts = collections.Counter(outcomes)
     tried = len(outcomes) - counts["does not run"]
     share = sum(counts[mode] for mode in ("shared", "packed", "grouped")) / max(tried, 1)
     print(f"unpad: {dict(counts)}. {share:.0%} of {tried} architectures are in a mode other than 'unchanged'.")
+    print(f"The head runs only on scored tokens in {scored_heads} of those.")
     if {"wrong", "raises"} & set(outcomes):
         raise SystemExit("Some architectures are wrong or raise under unpad.")
     if share < LEAST_SHARE and not names and transformers.__version__ == CURRENT:

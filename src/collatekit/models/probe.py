@@ -17,7 +17,7 @@ PROBE = 7  # tokens
 
 
 class ModelProbe:
-    """Use it inside `runner.borrowed()`. The constructor raises whatever a model raises that cannot run."""
+    """Use it on a twin or a borrowed model. The constructor raises whatever a model raises that cannot run."""
 
     def __init__(self, runner: "ModelRunner", tokenizer: Tokenizer) -> None:
         self._runner, self._tokens = runner, ordinary_tokens(runner, tokenizer)

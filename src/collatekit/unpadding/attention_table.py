@@ -10,7 +10,9 @@ from typing import Any
 from torch import Tensor, nn
 
 from . import compiled_attention
+from .block_attention import BlockAttention
 from .block_mask import BlockMask
+from .compiling import never_compiled
 
 Attend = Callable[..., tuple[Tensor, Tensor | None]]
 _MARK = "_takes_block_mask"
@@ -45,29 +47,37 @@ def _around_sdpa(plain: Attend) -> Attend:
     def attend(
         module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, *args: Any, **kwargs: Any
     ) -> tuple[Tensor, Tensor | None]:
-        dropout, scale = kwargs.get("dropout", 0.0), kwargs.get("scaling")
-        if isinstance(attention_mask, BlockMask):
-            if args or any(kwargs.get(name) is not None for name in _BEYOND_SDPA):
-                return plain(module, query, key, value, attention_mask, *args, **kwargs)
-            attention = attention_mask.use(query, key, value)
-            attention.uses_by_table += 1
-            output = attention(query, key, value, dropout, scale)
-        elif compiled_attention.is_ticket(attention_mask):
-            output = compiled_attention.attend(query, key, value, attention_mask, dropout, scale)
-        else:
+        is_ours = isinstance(attention_mask, BlockMask) or compiled_attention.is_ticket(attention_mask)
+        if not is_ours or args or any(kwargs.get(name) is not None for name in _BEYOND_SDPA):
             return plain(module, query, key, value, attention_mask, *args, **kwargs)
+        route = _attend_in_blocks if isinstance(attention_mask, BlockMask) else compiled_attention.attend
+        output = route(query, key, value, attention_mask, kwargs.get("dropout", 0.0), kwargs.get("scaling"))
         return output.transpose(1, 2).contiguous(), None
 
     return attend
 
 
+@never_compiled
+def _attend_in_blocks(
+    query: Tensor, key: Tensor, value: Tensor, mask: Any, dropout: float, scale: float | None
+) -> Tensor:
+    attention: BlockAttention = mask.use(query, key, value)
+    attention.uses_by_table += 1
+    return attention(query, key, value, dropout, scale)
+
+
 def _around_flash_attention(plain: Attend) -> Attend:
+    @never_compiled
+    def attend_in_blocks(
+        module: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: BlockMask, *args: Any, **kwargs: Any
+    ) -> tuple[Tensor, Tensor | None]:
+        key, value, edges = mask.use(query, key, value).for_flash_attention(key, value)
+        return plain(module, query, key, value, None, *args, **kwargs | edges)
+
     def attend(
         module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, *args: Any, **kwargs: Any
     ) -> tuple[Tensor, Tensor | None]:
-        if isinstance(attention_mask, BlockMask):
-            key, value, edges = attention_mask.use(query, key, value).for_flash_attention(key, value)
-            attention_mask, kwargs = None, kwargs | edges
-        return plain(module, query, key, value, attention_mask, *args, **kwargs)
+        route: Attend = attend_in_blocks if isinstance(attention_mask, BlockMask) else plain
+        return route(module, query, key, value, attention_mask, *args, **kwargs)
 
     return attend

@@ -62,7 +62,7 @@ class BlockAttention:
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, dropout: float, scale: float | None) -> Tensor:
         kind = query.device.type
-        if torch.is_autocast_enabled(kind) and query.dtype != torch.float64:
+        if not query.is_meta and torch.is_autocast_enabled(kind) and query.dtype != torch.float64:
             query, key, value = (part.to(torch.get_autocast_dtype(kind)) for part in (query, key, value))
         options = {"dropout_p": dropout, "scale": scale, "enable_gqa": query.shape[1] != key.shape[1]}
         if not device.is_accelerator(query.device):
