@@ -43,7 +43,7 @@ def test_calls_that_run_as_they_are(kind):
     [
         ({"use_cache": True}, "asks for a cache"),
         ({"output_attentions": True}, "output_attentions"),
-        ({"weights": torch.ones(1, 79)}, "'weights' cannot be moved"),
+        ({"weight": 0.5}, "'weight' cannot be moved"),
         ({"seq_idx": torch.arange(79)[None] // 50}, "marks other examples"),
     ],
 )

@@ -1,7 +1,7 @@
 """Reading the arguments of one call of the body, and finding the examples in its batch."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -43,6 +43,24 @@ class NoGain(RunPlain):
     """The body has to run as it is, but nothing about the call is odd. So the head may still skip cells."""
 
 
+class _ColumnThatNoModelMayRead:
+    """Stands for a column of the dataset in the trials and in a new layout. Code that reads it raises an error."""
+
+    def __bool__(self) -> bool:
+        raise TypeError("This input cannot be moved with the tokens.")
+
+
+_UNREAD = _ColumnThatNoModelMayRead()
+
+
+def unread_columns(arguments: Mapping[str, object], parameters: Collection[str]) -> dict[str, object]:
+    """Stand-ins for the columns that the model does not name. `Trainer` removes none from packed rows."""
+    others = arguments.keys() - _KNOWN - {*parameters, *CACHES, "output_hidden_states"}
+    if not others or arguments.keys().isdisjoint(PACKING):
+        return {}
+    return {name: _UNREAD for name in others if isinstance(arguments[name], (Tensor, list))}
+
+
 class ModelCall:
     """The arguments of one call, by name. Cells are counted through all rows, as in a flattened batch.
 
@@ -64,7 +82,8 @@ class ModelCall:
         self.options = {
             name: value
             for name, value in arguments.items()
-            if name not in _KNOWN and (isinstance(value, (bool, str)) or name == "output_hidden_states")
+            if name not in _KNOWN
+            and (isinstance(value, (bool, str)) or value is _UNREAD or name == "output_hidden_states")
         }
         self.for_the_head = {name: arguments[name] for name in _FOR_THE_HEAD if name in arguments}
         self.upload = device.Upload()

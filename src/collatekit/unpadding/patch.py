@@ -11,11 +11,12 @@ from typing import Any, SupportsIndex
 import torch
 from torch import nn
 
+from ..models.hooks import is_stock
 from ..models.twin import StandsInForMethod, Twin
 from ..pickles import FORMAT, PickledAsData, load
 from . import compiling
 from .handle import ATTRIBUTE, UnpadHandle
-from .model_call import CACHES, PACKING
+from .model_call import CACHES, PACKING, unread_columns
 from .switch import is_switched_off
 
 _KEY = "_collatekit_patch_"
@@ -120,7 +121,12 @@ class Patch(StandsInForMethod, PickledAsData):
     def by_name(self, args: Sequence[object], kwargs: Mapping[str, object]) -> dict[str, Any]:
         """The arguments of a call that are not `None`."""
         arguments = {**dict(zip(self.parameters, args, strict=False)), **kwargs}
-        return {name: value for name, value in arguments.items() if value is not None}
+        arguments = {name: value for name, value in arguments.items() if value is not None}
+        unread = unread_columns(arguments, self.parameters)
+        return arguments | unread if unread and self.has_stock_forward() else arguments
+
+    def has_stock_forward(self) -> bool:
+        return is_stock(type(self.module).forward) and (self.method != "forward" or is_stock(self.plain))
 
     def remove(self) -> None:
         """If somebody has wrapped this patch since, it stays in their wrapper and passes all calls on."""
