@@ -1,5 +1,7 @@
 """docs/plan-format.md, one example at a time. It shares no code with the package."""
 
+import functools
+import itertools
 from collections import Counter
 
 WORD = 2**32
@@ -99,3 +101,46 @@ def batches(lengths, max_tokens, epoch, seed=0, rank=0, world_size=1, pad_to_mul
         at = cut.index(batch)
         cut[at : at + 1] = batch[: len(batch) // 2], batch[len(batch) // 2 :]
     return [cut[number] for number in sorted(range(len(cut)), key=permutation(seed, epoch, 2))][rank::world_size]
+
+
+def shared(one, other):
+    length = next((at for at, pair in enumerate(zip(one, other, strict=False)) if pair[0] != pair[1]), None)
+    length = min(len(one), len(other)) if length is None else length
+    return length if length >= 16 else 0
+
+
+def size_of(examples, reserve=0):
+    """The first 16 tokens are shared together or not at all, and each later token is known by all before it."""
+    long = [tuple(example) for example in examples if len(example) >= 16]
+    later = {example[:stop] for example in long for stop in range(17, len(example) + 1)}
+    short = sum(len(example) for example in examples if len(example) < 16)
+    return short + 16 * len({example[:16] for example in long}) + len(later) + reserve * len(examples)
+
+
+def parts_of(group, examples, capacity, reserve):
+    def size(part):
+        return size_of([examples[index] for index in part], reserve)
+
+    line = sorted((index for index in group if len(examples[index]) >= 16), key=examples.__getitem__)
+    if line:
+        with_previous = [0, *(shared(examples[a], examples[b]) for a, b in itertools.pairwise(line))]
+        trunk = examples[line[with_previous.index(max(with_previous))]]
+        line.sort(key=lambda index: shared(examples[index], trunk))
+    line = [index for index in group if len(examples[index]) < 16] + line
+
+    @functools.cache
+    def best(stop):
+        fitting = [start for start in range(stop) if size(line[start:stop]) <= capacity]
+        ways = [[*best(start), line[start:stop]] for start in fitting]
+        return min(ways, key=lambda parts: (sum(map(size, parts)), len(parts)), default=[])
+
+    return [sorted(part) for part in best(len(line))]
+
+
+def grouped_rows(examples, values, capacity, seed=0, epoch=0, plan="tight", reserve=0):
+    groups = {}
+    for index, value in enumerate(values):
+        groups.setdefault(object() if value is None else value, []).append(index)
+    parts = [part for group in groups.values() for part in parts_of(group, examples, capacity, reserve)]
+    sizes = [size_of([examples[index] for index in part], reserve) for part in parts]
+    return [[index for part in row for index in parts[part]] for row in rows(sizes, capacity, seed, epoch, plan)]

@@ -8,6 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from collatekit import PackedDataset
 from collatekit.packing.plan import Plan
 from collatekit.packing.sampler import TokenBudgetSampler
 from tests.packing import by_the_page
@@ -15,6 +16,7 @@ from utils.releases import ROOT
 
 STORED = json.loads((ROOT / "tests/stored/plans-v1.json").read_text())
 MIXED = json.loads((ROOT / "tests/stored/plans-mixed-v1.json").read_text())
+GROUPED = json.loads((ROOT / "tests/stored/plans-grouped-v1.json").read_text())
 SEEDS, EPOCHS = st.integers(-(2**63), 2**64 - 1), st.integers(0, 2**32 - 1)
 
 
@@ -22,6 +24,18 @@ def rows(lengths, capacity, seed=None, epoch=0, plan="tight"):
     planned = Plan(np.array(lengths, np.int64), capacity, plan)
     arrangement = planned.in_order() if seed is None else planned.arrange(seed, epoch)
     return [arrangement.row(index).tolist() for index in range(len(planned))]
+
+
+def grouped_rows(examples, values, capacity, seed=0, epoch=0, plan="tight", reserve=0):
+    columns = {"input_ids": examples, "group": values, "number": list(range(len(values)))}
+    packed = PackedDataset(columns, capacity, seed=seed, plan=plan, reserve=reserve, group_by="group")
+    packed.set_epoch(epoch)
+    return [row["number"] for row in packed]
+
+
+def from_runs(runs):
+    """Each example is stored as pairs of an id and how often it stands there."""
+    return [[token for token, count in example for _ in range(count)] for example in runs]
 
 
 def batches(lengths, max_tokens, epoch, **options):
@@ -40,6 +54,23 @@ def digest_of_a_large_plan(count, shortest, longest, capacity, plan="tight"):
 def test_frozen_rows(implementation):
     cases = STORED["rows"] + MIXED["rows"]
     assert [implementation(**case["given"]) for case in cases] == [case["gives"] for case in cases]
+
+
+@pytest.mark.parametrize("implementation", [grouped_rows, by_the_page.grouped_rows])
+def test_frozen_grouped_rows(implementation):
+    examples, cases = from_runs(GROUPED["runs"]), GROUPED["rows"]
+    found = [implementation(examples, GROUPED["values"], **case["given"]) for case in cases]
+    assert found == [case["gives"] for case in cases]
+
+
+@given(st.data(), st.integers(48, 130), SEEDS, EPOCHS, st.sampled_from(["tight", "mixed"]), st.integers(0, 3))
+def test_grouped_rows_follow_the_page(data, capacity, seed, epoch, plan, reserve):
+    run = st.tuples(st.sampled_from([1, 256]), st.sampled_from([1, 7, 8, 9]))
+    tails = data.draw(st.lists(st.lists(run, min_size=1, max_size=4), min_size=1, max_size=25))
+    examples = from_runs([[(5, 8), *tail] for tail in tails])
+    values = [data.draw(st.sampled_from([0, 0, 0, 1, 2, None])) for _ in examples]
+    arguments = examples, values, capacity, seed, epoch, plan, reserve
+    assert grouped_rows(*arguments) == by_the_page.grouped_rows(*arguments)
 
 
 @pytest.mark.parametrize("implementation", [batches, by_the_page.batches])

@@ -12,6 +12,10 @@ Array = NDArray[Any]
 Tensor = Any  # of whichever framework, none of which has to be installed
 
 WORD_MASK = 0xFFFFFFFF
+NEEDS_SHARING = (
+    "These rows come from a PackedDataset with group_by, so they are wider than its max_length unless the model "
+    "computes each shared prefix only once."
+)
 
 
 class Stream(ABC):
@@ -166,8 +170,8 @@ class Backend(ABC):
         """Afterwards, the framework's global generators are as they were."""
         return nullcontext()
 
-    def only_for_unpad(self, ids: Tensor) -> Tensor:
-        """The ids, marked so that a model which is not unpadded refuses them."""
+    def only_for_unpad(self, ids: Tensor, with_sharing: bool = False) -> Tensor:
+        """The ids, marked so that a model refuses them unless it is unpadded and, if asked, shares prefixes."""
         return ids
 
     def move(self, tensor: Tensor, device: object, non_blocking: bool, dtype: object) -> Tensor:

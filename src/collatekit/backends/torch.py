@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from ..call_stack import calling_object
-from .interface import WORD_MASK, Array, ArrayOps, Backend, Stream, Tensor
+from .interface import NEEDS_SHARING, WORD_MASK, Array, ArrayOps, Backend, Stream, Tensor
 
 _CPU, _META = torch.device("cpu"), torch.device("meta")
 _has_mode = torch.overrides.has_torch_function_unary
@@ -16,16 +16,18 @@ _has_mode = torch.overrides.has_torch_function_unary
 class IdsForUnpad(torch.Tensor):
     """The ids of packed rows that only `unpad` keeps apart. It takes this mark off, so no embedding may meet it."""
 
+    refusal = (
+        "The examples in this packed batch stay apart only under collatekit.unpad, because the model was unpadded when "
+        "the collator tried it. This model is not unpadded, or an adapter such as prompt tuning reads the ids before "
+        "it. Call collatekit.unpad(model), or build the collator again with model=model."
+    )
+
     @classmethod
     def __torch_function__(
         cls, function: Callable[..., object], types: object, args: Sequence[object] = (), kwargs: Any = None
     ) -> object:
         if function in (torch.nn.functional.embedding, torch.embedding):
-            raise ValueError(
-                "The examples in this packed batch stay apart only under collatekit.unpad, because the model was "
-                "unpadded when the collator tried it. This model is not unpadded, or an adapter such as prompt tuning "
-                "reads the ids before it. Call collatekit.unpad(model), or build the collator again with model=model."
-            )
+            raise ValueError(cls.refusal)
         result = torch.Tensor.__torch_function__(function, (), args, kwargs)
         if not isinstance(result, torch.Tensor):
             return result
@@ -33,10 +35,19 @@ class IdsForUnpad(torch.Tensor):
         return result.as_subclass(cls if function in _KEEP_THE_IDS else torch.Tensor)
 
     def __reduce_ex__(self, protocol: object) -> tuple[object, ...]:
-        return _marked, (self.as_subclass(torch.Tensor),)
+        return _marked, (self.as_subclass(torch.Tensor), isinstance(self, IdsForSharing))
 
     def __deepcopy__(self, memo: object) -> Tensor:
         return self.clone()
+
+
+class IdsForSharing(IdsForUnpad):
+    """The ids of rows that fit their `max_length` only if `unpad` computes each shared prefix once."""
+
+    refusal = (
+        f"{NEEDS_SHARING} This model is not unpadded, or an adapter or its head reads the ids before unpad does. "
+        "Call collatekit.unpad(trainer) or collatekit.unpad(model), or leave out group_by."
+    )
 
 
 _MOVES = ("to", "cpu", "cuda", "pin_memory", "clone", "detach", "contiguous", "long", "int")
@@ -44,8 +55,8 @@ _RESHAPES = ("view", "reshape", "flatten", "squeeze", "unsqueeze", "__getitem__"
 _KEEP_THE_IDS = {torch.cat, torch.stack, *(getattr(torch.Tensor, name) for name in _MOVES + _RESHAPES)}
 
 
-def _marked(ids: Tensor) -> Tensor:
-    return ids.as_subclass(IdsForUnpad)
+def _marked(ids: Tensor, with_sharing: bool = False) -> Tensor:
+    return ids.as_subclass(IdsForSharing if with_sharing else IdsForUnpad)
 
 
 class TorchStream(Stream):
@@ -178,8 +189,8 @@ class TorchBackend(Backend):
         context: AbstractContextManager[object] = torch.random.fork_rng(devices)
         return context
 
-    def only_for_unpad(self, ids: Tensor) -> Tensor:
-        return _marked(ids)
+    def only_for_unpad(self, ids: Tensor, with_sharing: bool = False) -> Tensor:
+        return _marked(ids, with_sharing)
 
     def move(self, tensor: Tensor, device: object, non_blocking: bool, dtype: object) -> Tensor:
         cast = {"dtype": dtype} if dtype is not None and tensor.is_floating_point() else {}

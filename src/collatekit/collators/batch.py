@@ -66,9 +66,9 @@ class Batch(Mapping[str, Any]):
             else None
         )
         self.padding = None if present is None else ~present  # for each token, whether the rows' own mask covers it
-        self.planned_width = self.packing = None
+        self.planned_width, self.is_grouped, self.packing = None, False, None
         if has_marks and ("seq_lengths" in table or "position_ids" in table or table.gaps or table.late):
-            self.planned_width = _planned_width(table)
+            self.planned_width, self.is_grouped = _planned(table)
             self.packing = take_packing(table, self._rows, present, expects_packed)
         if self.packing is not None:
             self._cut(self.packing.present, self.packing.examples)
@@ -184,10 +184,11 @@ class Batch(Mapping[str, Any]):
         return column
 
 
-def _planned_width(table: Table) -> int | None:
-    """The width that a `PackedDataset` packed these rows for."""
+def _planned(table: Table) -> tuple[int | None, bool]:
+    """The width that a `PackedDataset` packed these rows for, and whether it packed them by groups."""
     stated = table.get("seq_lengths", [row.get("seq_lengths") for row in table.source])
-    return max((row.width or 0 for row in stated if type(row) is SeqLengths), default=0) or None
+    ours = [row for row in stated if type(row) is SeqLengths]
+    return max((row.width or 0 for row in ours), default=0) or None, any(row.is_grouped for row in ours)
 
 
 def _per_example(name: str, rows: Column, counts: list[int]) -> list[object]:

@@ -8,7 +8,7 @@ import numpy as np
 from ..backends import Array, Backend, convert_arrays, new_batch
 from ..errors import check_count
 from ..layout.forms import checked_form, facts_of, form_inputs, left_padding_inputs, needs_one_row, takes_left_padding
-from ..layout.limits import relies_on_unpad, usable_form
+from ..layout.limits import form_for_groups, relies_on_unpad, usable_form
 from ..layout.media import has_position_axes, joined_media
 from ..layout.padded import ExtraSize, Layout, PackedLayout, pads_left, round_up
 from ..rows.conventions import IGNORED_LABEL, PadValues, holds_ids, pad_or_eos_id, required_pad_id, usual_filler
@@ -65,6 +65,8 @@ class PlacingSteps:
         """Also return how many examples each row of the batch gets."""
         packing, lengths = self.batch.packing, columns.ids.rows.sizes
         self.form = usable_form(checked_form(self.options.attention), self.predicts_next)
+        if self.batch.is_grouped:
+            self.form = form_for_groups(self.form, self.backend)
         is_flat = bool(self.options.padding_free) or needs_one_row(self.form)
         counts = [len(lengths)] if packing is None or is_flat else packing.counts
         self.width = None if is_flat else self.width or self.batch.planned_width
@@ -111,7 +113,7 @@ class PlacingSteps:
         one_row = not self.is_packed and layout.shape[0] == 1
         batch = self.delivered(self.converted(arrays, columns, layout), one_row, columns.copies)
         if needs_unpad:
-            batch["input_ids"] = self.backend.only_for_unpad(batch["input_ids"])
+            batch["input_ids"] = self.backend.only_for_unpad(batch["input_ids"], self.batch.is_grouped)
         return batch
 
     def _token_arrays(self, columns: Columns, layout: Layout) -> dict[str, Any]:

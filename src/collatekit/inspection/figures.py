@@ -9,14 +9,17 @@ from ..models.facts import uses_flash_attention
 from ..packing.dataset import PackedDataset
 from ..packing.wrappers import find_datasets
 from ..rows.conventions import IGNORED_LABEL
+from ..rows.packed_rows import is_grouped
 from ..trainer.copied_loader import LoaderCopy
 from ..unpadding import handle_of
 from .batch_group import BatchGroup
 from .checks.chats import scores_whole_chats
 from .printing import counted
+from .scattered_prefixes import ScatteredPrefixes
 from .training_setup import TrainingSetup
 
 _WORTH_SAVING = 0.1  # of the cells
+_WORTH_GROUPING = 0.2  # of the tokens that unpad computes
 _COSTLY_MASK = 2  # times the attention that the examples need
 _PREFIX_SAMPLE = 32  # batches in which shared prefixes are measured
 
@@ -28,6 +31,7 @@ class Figures:
         self.row_count = self.cells = self.targets = 0
         self.has_separate_targets = False  # as a decoder's, or classes
         self._counts: collections.Counter[str] = collections.Counter()
+        self._scattered = ScatteredPrefixes()
 
     def add(self, group: BatchGroup) -> None:
         lengths, cells = group.ids.lengths, group.cells
@@ -45,6 +49,8 @@ class Figures:
         self._counts.update(input_cells=group.cells, input_tokens=group.ids.rows.total)
         self._counts["for a decoder"] += group.objective == "seq2seq"
         self._count_shared_prefixes(group)
+        if group.objective == "causal" and not any(map(is_grouped, group.rows)):
+            self._scattered.add(group.ids, len(group.batches))
         self._count_attention(group)
         self._count_repeated_positives(group)
         if group.objective == "causal" and not group.is_cut_into_blocks and scores_whole_chats(group):
@@ -87,6 +93,12 @@ class Figures:
         for found in find_datasets(self._loader.dataset, PackedDataset):
             if (cut := found.dataset._too_long()) is not None and cut.overflow == "drop":
                 notes.append(f"PackedDataset leaves out {counted(len(cut.examples), 'example')} for being too long.")
+        if (saving := self._scattered.saving()) > _WORTH_GROUPING:
+            notes.append(
+                "Examples that share a prefix, such as the turns of a conversation, fall into different batches. "
+                f"PackedDataset(..., group_by=) keeps them together, and unpad then computes about {saving:.0%} fewer "
+                'tokens. tokenize_chats(..., record_column="record") adds a column to group by.'
+            )
         return [*notes, *self._speed_note()]
 
     def _speed_note(self) -> list[str]:

@@ -1,5 +1,7 @@
 """Checking a packed layout against what is known of the model, before a form's inputs are made for it."""
 
+from ..backends import Backend
+from ..backends.interface import NEEDS_SHARING
 from ..errors import warn_once
 from .forms import FORMS, Form, ModelFacts
 from .padded import PackedLayout
@@ -39,6 +41,14 @@ def usable_form(form: Form | None, predicts_next: bool | None) -> Form:
         )
     has_cache = (name == "positions" or facts.has_cache) and predicts_next is not False
     return form.with_facts(causal=predicts_next, has_cache=has_cache)
+
+
+def form_for_groups(form: Form, backend: Backend) -> Form:
+    """`unpad` may come after the collator, so only the model can refuse such rows. They have no fixed width to fill."""
+    if backend.name != "pt":
+        raise ValueError(f'{NEEDS_SHARING} Only torch models do. Use return_tensors="pt", or leave out group_by.')
+    facts = form.facts._replace(start=form.facts.start or 0, one_row=True, is_unpadded=True, needs_unpad=True)
+    return Form("flash" if form.name == "flash" else "positions", facts)
 
 
 def relies_on_unpad(facts: ModelFacts, layout: PackedLayout, owner: object) -> bool:

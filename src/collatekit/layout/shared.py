@@ -30,10 +30,10 @@ class SharedLayout:
     """
 
     def __init__(self, examples: Rows, keys: Array | None = None, shortest_prefix: int = SHORTEST_PREFIX) -> None:
-        prefixes = [] if keys is None else _shared_prefixes(Ragged(keys, examples), shortest_prefix)
-        shared = np.zeros(len(examples), np.int64)
-        for example, _, length in prefixes:
-            shared[example] = length
+        shared, order = np.zeros(len(examples), np.int64), np.zeros(0, np.int64)
+        if keys is not None:
+            order, prefixes = shared_prefixes(Ragged(keys, examples), shortest_prefix)
+            shared[order] = prefixes
         self.examples, self._keys, self._shortest_prefix = examples, keys, shortest_prefix
         # How many tokens each example adds to the row.
         self.added = Rows(examples.lengths - shared)
@@ -41,8 +41,8 @@ class SharedLayout:
         self.tokens: Array = self.added.indices(examples.starts + shared)
         # For each token, its place in the row.
         self.places: Array = examples.indices(self.added.starts - shared)
-        for example, owner, length in prefixes:
-            start, owner_start = examples.starts[example], examples.starts[owner]
+        for owner, example in itertools.pairwise(order.tolist()):
+            start, owner_start, length = examples.starts[example], examples.starts[owner], shared[example]
             self.places[start : start + length] = self.places[owner_start : owner_start + length]
 
     @property
@@ -64,18 +64,17 @@ class SharedLayout:
             yield tokens, SharedLayout(Rows(self.examples.lengths[rows == row]), keys, self._shortest_prefix)
 
 
-def _shared_prefixes(keys: Ragged, shortest: int) -> list[tuple[int, int, int]]:
-    """Each is an example, the example that it takes its prefix from, and the length. An owner is listed first.
+def shared_prefixes(keys: Ragged, shortest: int) -> tuple[Array, Array]:
+    """The examples that are long enough to share, sorted, and the prefix that each shares with the one before it.
 
     In sorted order, no earlier example has more in common with an example than the one just before it.
     """
     rows = np.split(keys.values, keys.rows.ends[:-1])
     order = sorted(np.flatnonzero(keys.lengths >= shortest).tolist(), key=lambda example: rows[example].tobytes())
-    prefixes = []
-    for owner, example in itertools.pairwise(order):
+    prefixes = np.zeros(len(order), np.int64)
+    for place, (owner, example) in enumerate(itertools.pairwise(order), 1):
         length = min(len(rows[owner]), len(rows[example]))
         differs = (rows[owner][:length] != rows[example][:length]).any(1)
         length = int(differs.argmax()) if differs.any() else length
-        if length >= shortest:
-            prefixes.append((example, owner, length))
-    return prefixes
+        prefixes[place] = length if length >= shortest else 0
+    return np.array(order, np.int64), prefixes

@@ -3,7 +3,7 @@
 import itertools
 import operator
 from collections import UserDict
-from collections.abc import Iterator, Sequence, Sized
+from collections.abc import Iterable, Iterator, Sequence, Sized
 from typing import Any, NamedTuple, SupportsIndex
 
 import numpy as np
@@ -16,6 +16,7 @@ from ..rows.arrow import loaded
 from ..rows.packed_rows import SeqLengths
 from .arguments import check_seed, read_lengths
 from .examples import Example, absent_targets, refuse_rare_targets, token_columns
+from .groups import Parts, check_group_by, find_parts
 from .pieces import Overflow, PackingWarning, Pieces, TooLong, check_overflow, cut_into_pieces, describe_overflow
 from .plan import EpochRows, Plan, PlanKind, check_plan
 from .reader import PieceReader, PiecesToRead
@@ -58,6 +59,8 @@ class PackedDataset(FollowsEpochs):
         reserve: How many tokens to leave free for each example, for a collator that adds tokens.
         plan: `"tight"` makes the fewest rows, but puts examples of similar length together. `"mixed"` spreads long and
             short examples over all rows, so that a step sees the data as in a shuffled run. Use it for fine-tuning.
+        group_by: A column whose equal values keep examples in one row, such as the turns of a conversation. A prefix
+            that they share counts once for `max_length`, so the model needs `unpad`. The rows leave the column out.
 
     Example:
         >>> from collatekit import PackedDataset
@@ -69,7 +72,9 @@ class PackedDataset(FollowsEpochs):
         {'input_ids': array([ 5,  6,  3, 11,  3]), 'seq_lengths': [3, 2]}
     """
 
-    _collatekit_private = (*(f"_{name}" for name in _PLAIN), "_examples", "_pieces", "_plan", "_arranged", "_reader")
+    _collatekit_private = tuple(
+        f"_{name}" for name in (*_PLAIN, "examples", "pieces", "parts", "plan", "arranged", "reader")
+    )
 
     def __init__(
         self,
@@ -81,6 +86,7 @@ class PackedDataset(FollowsEpochs):
         lengths: Sized | None = None,
         reserve: int = 0,
         plan: PlanKind = "tight",
+        group_by: str | None = None,
     ) -> None:
         self.max_length, self.seed = check_count("max_length", max_length), check_seed(seed)
         reserve = check_count("reserve", reserve, least=0)
@@ -96,7 +102,10 @@ class PackedDataset(FollowsEpochs):
         count = len(self._examples)
         sample = self._examples.fetch(np.linspace(0, count - 1, min(_SAMPLE, count), dtype=int).tolist())
         self._names = list(dict.fromkeys(name for example in sample for name in example))
-        columns = {name: [example.get(name) for example in sample] for name in self._names if name != "attention_mask"}
+        if group_by is not None:
+            check_group_by(group_by, self._names)
+        names = [name for name in self._names if name not in ("attention_mask", group_by)]
+        columns = {name: [example.get(name) for example in sample] for name in names}
         self._token_names, self._absent_targets = token_columns(columns), absent_targets(sample)
         self._lengths = self._examples.measure(self._token_names) if lengths is None else read_lengths(lengths)
         if len(self._lengths) != count:
@@ -105,9 +114,13 @@ class PackedDataset(FollowsEpochs):
                 "for each example."
             )
         self._pieces = cut_into_pieces(self._lengths, self.max_length - reserve, overflow)
-        self._plan = Plan(self._pieces.lengths.astype(np.int64) + reserve, self.max_length, plan)
-        self._arranged: tuple[tuple[int, int], EpochRows] | None = None
         self._reader = PieceReader()
+        self._parts: Parts | None = None
+        if group_by is not None:
+            self._parts = find_parts(self._examples, group_by, self._pieces, self._keys, self.max_length, reserve)
+        sizes = self._pieces.lengths.astype(np.int64) + reserve if self._parts is None else self._parts.sizes
+        self._plan = Plan(sizes, self.max_length, plan)
+        self._arranged: tuple[tuple[int, int], EpochRows] | None = None
 
         if what_happened := describe_overflow(self._pieces, self._lengths, self.max_length - reserve):
             warn(f"PackedDataset {what_happened}", PackingWarning)
@@ -143,20 +156,24 @@ class PackedDataset(FollowsEpochs):
         return len(self._plan)
 
     def __repr__(self) -> str:
-        padding = 1 - int(self._pieces.lengths.sum()) / (len(self) * self.max_length) if len(self) else 0
+        tokens = int((self._pieces.lengths if self._parts is None else self._parts.sizes).sum())
+        padding = 1 - tokens / (len(self) * self.max_length) if len(self) else 0
         examples = len(self._lengths if self._splits_examples else self._pieces.lengths)
-        rows = f"{len(self):,} rows of {self.max_length:,} tokens"
+        rows = f"{len(self):,} rows of {self.max_length:,} {'tokens' if self._parts is None else 'distinct tokens'}"
         return f"PackedDataset({examples:,} examples in {rows}, {padding:.2%} padding)"
 
     def _collatekit_save(self) -> Values:
-        parts = {"examples": self._examples.saved(), "pieces": self._pieces._asdict(), "plan": self._plan.saved()}
-        return super()._collatekit_save() | parts | {name: getattr(self, f"_{name}") for name in _PLAIN}
+        values = {"examples": self._examples.saved(), "pieces": self._pieces._asdict(), "plan": self._plan.saved()}
+        if self._parts is not None:
+            values["parts"] = self._parts._asdict()
+        return super()._collatekit_save() | values | {name: getattr(self, f"_{name}") for name in _PLAIN}
 
     def _collatekit_load(self, values: Values) -> None:
         super()._collatekit_load(values)
         vars(self).update({f"_{name}": values[name] for name in _PLAIN})
         self._examples, self._pieces = load_examples(**values["examples"]), Pieces(**values["pieces"])
         self._plan, self._arranged, self._reader = Plan(**values["plan"]), None, PieceReader()
+        self._parts = Parts(**values["parts"]) if "parts" in values else None
 
     def __iter__(self) -> Iterator[PackedRow]:
         return map(self.__getitem__, range(len(self)))
@@ -179,10 +196,10 @@ class PackedDataset(FollowsEpochs):
         for index in indices:
             if not -count <= operator.index(index) < count:
                 raise IndexError(f"There is no row {index}. The PackedDataset has {count} rows.")
-        groups = [self._pieces_in(arrangement, operator.index(index)) for index in indices]
-        if not groups:
+        contents = [self._pieces_in(arrangement, operator.index(index)) for index in indices]
+        if not contents:
             return []
-        pieces = self._pieces_to_read(np.concatenate(groups))
+        pieces = self._pieces_to_read(np.concatenate(contents))
         examples = self._examples.fetch(pieces.numbers)
         columns = self._reader.read(examples, pieces, self._token_names)
         names = dict.fromkeys(itertools.chain(self._names, *examples))
@@ -190,10 +207,14 @@ class PackedDataset(FollowsEpochs):
         refuse_rare_targets(pieces.numbers, examples, names.keys() & self._absent_targets)
 
         rows, first, start = [], 0, 0
-        for group in groups:
-            last = first + len(group)
+        for content in contents:
+            last = first + len(content)
             seq_lengths = SeqLengths(pieces.lengths[first:last])
-            seq_lengths.width, stop = self.max_length, start + sum(seq_lengths)
+            stop = start + sum(seq_lengths)
+            if self._parts is None:
+                seq_lengths.width = self.max_length
+            else:
+                seq_lengths.is_grouped = True
             row = PackedRow.__new__(PackedRow)  # Its constructor would set the items one by one, which is slow.
             row.data = {name: values[start:stop] for name, values in columns.items()}
             if has_others:
@@ -214,18 +235,28 @@ class PackedDataset(FollowsEpochs):
 
     def _pieces_in(self, arrangement: EpochRows, index: int) -> Array:
         """Empty examples keep their places in the plan, which is a stored format, and are left out only here."""
-        pieces = arrangement.row(index)
+        pieces = arrangement.row(index) if self._parts is None else self._parts.pieces_of(arrangement.row(index))
         return pieces[self._pieces.lengths[pieces] > 0] if self._skips_empty else pieces
 
     def _pieces_to_read(self, pieces: Array) -> PiecesToRead:
         numbers, starts, lengths = self._pieces.select(pieces)
         return PiecesToRead(numbers.tolist(), starts.tolist(), lengths.tolist(), self._lengths[numbers].tolist())
 
+    def _keys(self, pieces: Array) -> Array:
+        """For each token of these pieces, all that `unpad` compares before it shares the token."""
+        wanted = self._pieces_to_read(pieces)
+        names = [name for name in ("input_ids", "token_type_ids") if name in self._token_names]
+        return np.stack(list(self._reader.read(self._examples.fetch(wanted.numbers), wanted, names).values()), 1)
+
+    def _example_columns(self, names: Iterable[str]) -> list[str]:
+        """Those of the names that a row has with one value for each example."""
+        left_out = (*self._token_names, "attention_mask", None if self._parts is None else self._parts.column)
+        return [name for name in names if name not in left_out]
+
     def _other_columns(self, examples: list[Example]) -> dict[str, list[object]]:
-        """The columns that have one value for each example. An example that lacks one gives `None`."""
-        names = dict.fromkeys(itertools.chain(self._names, *examples))
-        others = [name for name in names if name not in self._token_names and name != "attention_mask"]
-        return {name: [loaded(example.get(name)) for example in examples] for name in others}
+        """An example that lacks one of these columns gives `None`."""
+        names = self._example_columns(dict.fromkeys(itertools.chain(self._names, *examples)))
+        return {name: [loaded(example.get(name)) for example in examples] for name in names}
 
     # The audit uses the rest.
 

@@ -17,6 +17,7 @@ Example = Mapping[str, Any]
 
 _ALWAYS_PER_TOKEN = ("attention_mask", *LOSS_MASKS)
 _USUALLY_PER_TOKEN = ("labels", "token_type_ids", "special_tokens_mask", *POSITIONAL_FILLERS)
+TOKEN_COLUMNS = ("input_ids", *_ALWAYS_PER_TOKEN, *_USUALLY_PER_TOKEN)
 _PACKED_ALREADY = (
     "Packing it again would join its examples. Give packed rows straight to the collator, or pack the original "
     "examples."

@@ -1,5 +1,7 @@
 """What marks a row of a `PackedDataset`."""
 
+from collections.abc import Mapping
+
 from ..errors import FOR_PACKED_ROWS
 from ..pickles import PickledAsData
 from .table import Table
@@ -9,6 +11,11 @@ class SeqLengths(list[int], PickledAsData):
     """The lengths of a row's examples. It also knows how wide the row is meant to be."""
 
     width: int | None = None
+    is_grouped = False  # Such a row has no fixed width, and needs a model that shares prefixes.
+
+
+def is_grouped(row: Mapping[str, object]) -> bool:
+    return type(lengths := row.get("seq_lengths")) is SeqLengths and lengths.is_grouped
 
 
 def refuse_planned_rows(table: Table) -> None:

@@ -1,7 +1,8 @@
 """`Trainer` removes the columns that its model does not take. This lets those through that our collators read."""
 
 import contextlib
-from collections.abc import Callable, Iterator, MutableMapping
+import inspect
+from collections.abc import Callable, Iterable, Iterator, MutableMapping
 from typing import Any
 
 from ..collators.base import Collator
@@ -10,6 +11,9 @@ from ..collators.masked_diffusion import DataCollatorForMaskedDiffusion
 from ..collators.model_option import as_packing
 from ..collators.preference import PAIR_TEXTS, DataCollatorForPreference
 from ..collators.sequences import DataCollatorForSequences
+from ..models.facts import models_in
+from ..packing.dataset import PackedDataset
+from ..packing.wrappers import find_datasets
 from ..rows.conventions import mask_name
 from ..rows.labels import looks_like_a_loss_mask
 
@@ -61,11 +65,29 @@ def also_keeping_columns(trainer: Any, dataset: object) -> Iterator[None]:
 
 
 def drop_kept_columns(plain: Callable[..., Any], trainer: Any, inputs: Any, *args: object, **kwargs: object) -> Any:
-    """A collator applies `loss_mask` and passes it on. Unless the model or the user's loss takes it, it ends here."""
+    """A `loss_mask` and the extra columns of packed rows end here, unless the model or the user's loss takes them."""
     inputs, of_model = plain(trainer, inputs, *args, **kwargs), trainer._signature_columns
-    if not _reads_loss_masks(trainer.data_collator) or of_model is None or not isinstance(inputs, MutableMapping):
+    if as_packing(trainer.data_collator) is None or of_model is None or not isinstance(inputs, MutableMapping):
         return inputs
     if getattr(trainer.compute_loss, "__module__", "").partition(".")[0] in ("transformers", "trl"):
-        for name in [name for name in inputs if looks_like_a_loss_mask(name) and name not in of_model]:
+        masks = filter(looks_like_a_loss_mask, inputs) if _reads_loss_masks(trainer.data_collator) else ()
+        for name in {*masks, *_extra_columns(trainer, inputs)}.difference(of_model):
             del inputs[name]
     return inputs
+
+
+def _extra_columns(trainer: Any, inputs: Iterable[str]) -> set[str]:
+    """`Trainer` removes no columns from a `PackedDataset`. One named "source" would break the model's loss."""
+    from ..models.hooks import is_stock  # It imports torch.
+
+    packed = [found.dataset for one in datasets_of(trainer) for found in find_datasets(one, PackedDataset)]
+    names = {name for one in packed for name in one._example_columns(one._names)}.intersection(inputs)
+    forwards = [type(model).forward for model in models_in(trainer.model)] if names else []
+    if not forwards or not all(map(is_stock, [type(trainer.model).forward, *forwards])):
+        return set()  # The user's own model may read any keyword.
+    return names.difference(*(inspect.signature(forward).parameters for forward in forwards))
+
+
+def datasets_of(trainer: Any) -> list[object]:
+    held_out = trainer.eval_dataset
+    return [trainer.train_dataset, *(held_out.values() if isinstance(held_out, dict) else [held_out])]

@@ -9,7 +9,7 @@ from ..layout.forms import FORMS, Form, needs_one_row
 from ..models import runner_for
 from ..packing.dataset import PackedDataset
 from ..packing.wrappers import find_datasets
-from .columns import also_keeping_columns, drop_kept_columns
+from .columns import also_keeping_columns, datasets_of, drop_kept_columns
 
 _PAD = "Pad instead: leave out padding_free and PackedDataset."
 _plain_methods: dict[str, Callable[..., Any]] = {}
@@ -81,8 +81,7 @@ def fit_to_trainer(collator: object, trainer: Any, dataset: object = None) -> No
     packing = as_packing(collator)
     if packing is None:
         return
-    held_out = trainer.eval_dataset
-    datasets = [dataset, trainer.train_dataset, *(held_out.values() if isinstance(held_out, dict) else [held_out])]
+    datasets = [dataset, *datasets_of(trainer)]
     runner, padding_free = runner_for(trainer.model), bool(packing.options.padding_free)
     packs = padding_free or any(map(_has_packed_rows, datasets))
     if runner is None or not (packs or packing.options.attention is not None):

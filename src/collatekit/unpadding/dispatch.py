@@ -3,16 +3,17 @@
 import functools
 import threading
 from collections.abc import Hashable, Mapping, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from ..backends.interface import NEEDS_SHARING
+from ..backends.torch import IdsForSharing
 from ..layout.grouped import GroupedLayout, group_by_length
 from ..layout.shared import SharedLayout
 from ..models.facts import pad_id_of, read_config, rescaling_position, text_config, uses_flash_attention
-from ..models.hooks import is_stock
 from . import compiling, device, gain, plans
 from .attention_table import attention_function
 from .block_attention import MOST_CALLS
@@ -76,12 +77,15 @@ class _Dispatch:
         self._call = ModelCall(arguments, of_heads)
         self._has_labels = any(name in of_heads for name in LABELS)
         self._noise = self._inventory.active_noise(self._body)
+        self._must_share = isinstance(arguments.get("input_ids"), IdsForSharing)
 
     def run(self, args: Sequence[object], kwargs: Mapping[str, object]) -> Any:
         call, head = self._call, self._head_choice()
         try:
             output, parts, shapes = self._run_on_new_layout()
         except RunPlain as plain:
+            if self._must_share:
+                self._refuse_groups(plain.reason)
             if not is_served(call) and call.is_packed and not self._plain_call_keeps_apart():
                 refuse_packed(self._handle, plain.reason)
             count_plain_call(self._handle, call, plain)
@@ -90,6 +94,20 @@ class _Dispatch:
         if parts is None:
             parts = [output := compiling.as_compiled(self._patch.plain, args, kwargs)]
         return output if head is None else head.narrow(output, parts, shapes)
+
+    def _refuse_groups(self, reason: str, fix: str = "Leave out group_by.") -> NoReturn:
+        raise ValueError(f"{NEEDS_SHARING} {self._handle._model_name} does not, because {reason}. {fix}") from None
+
+    def _check_sharing(self, verdict: Verdict, may_share: bool) -> None:
+        if verdict.mode != "shared":
+            fix = "Use a causal model whose layers all attend with sdpa or FlashAttention, or leave out group_by."
+            self._refuse_groups(f"unpad found it exact only in the mode {verdict.mode!r}", fix)
+        if not may_share:
+            self._refuse_groups("NEFTune gives each example its own noise")
+        if not self._shares:
+            reason = "dropout is active" if self._handle._share_prefixes is None else "unpad got share_prefixes=False"
+            fix = "Pass share_prefixes=True to unpad. Under dropout, examples then share the noise of their prefix."
+            self._refuse_groups(reason, fix)
 
     def _tell_callers(self) -> None:
         call = self._call
@@ -166,18 +184,15 @@ class _Dispatch:
         if not call.size:
             raise RunPlain("the call has no rows of tokens")
         for name in LABELS:
-            if name in call.arguments and (name in self._patch.parameters or not self._has_stock_forward()):
+            if name in call.arguments and (name in self._patch.parameters or not self._patch.has_stock_forward()):
                 raise RunPlain(f"the body may read {name!r}, which cannot be moved with the tokens")
 
     def _splits_sequences(self) -> bool:
         return splits_sequences(attention_function(getattr(text_config(self._config), "_attn_implementation", None)))
 
-    def _has_stock_forward(self) -> bool:
-        return is_stock(type(self._body).forward) and is_stock(self._patch.plain)
-
     def _key(self) -> Hashable:
         """What a trial depends on. A text that transformers' own code does not name is only handed on."""
-        call, is_stock_body = self._call, functools.cache(self._has_stock_forward)
+        call, is_stock_body = self._call, functools.cache(self._patch.has_stock_forward)
         switches = {name: value for name, value in call.options.items() if not isinstance(value, str)}
         texts = [
             name for name in call.options.keys() - switches if name in self._patch.parameters or not is_stock_body()
@@ -262,6 +277,8 @@ class _Dispatch:
 
     def _plan(self, verdict: Verdict, must_gain: bool, may_share: bool, is_compiled: bool) -> plans.RunPlan:
         call = self._call
+        if self._must_share:
+            self._check_sharing(verdict, may_share)
         if call.pads_left and not (verdict.moves_left_padding and self._is_narrow()):
             raise RunPlain("padding on the left changes the outputs of this model", PAD_RIGHT)
         examples, positions = call.cells.rows, plans.positions_of(call, verdict.positions)
@@ -269,7 +286,7 @@ class _Dispatch:
         skips_layers = any("layerdrop" in name for name in self._noise)
         is_once = self._inventory.allows_one_call_only() or skips_layers
         if self._rescales_positions():
-            if not call.is_packed or is_once:
+            if not call.is_packed or is_once or self._must_share:
                 raise RunPlain("the positions are so large that the model rescales them for the whole batch")
             groups = [np.flatnonzero(examples.lengths == length) for length in np.unique(examples.lengths)]
         elif verdict.form is not None and positions is not None and not skips_layers:
@@ -281,6 +298,8 @@ class _Dispatch:
                 gain.check_saving(call, self._config, layout.width, layout)
             is_cut = layout.width > _ROW_ON_CPU and not (is_once or is_compiled or device.is_accelerator(call.device))
             return plans.in_rows(self._config, call, layout, positions, verdict.form, _ROW_ON_CPU if is_cut else None)
+        elif self._must_share:
+            raise RunPlain("its examples have to run in separate rows, as under LayerDrop")
         elif is_once:
             groups = [np.arange(len(examples))]
         elif device.is_accelerator(call.device):
