@@ -29,6 +29,7 @@ FRAMEWORKS = {"torch", "tensorflow", "jax", "mlx"}
 def test_the_public_names_beside_the_collators():
     expected = """
         Batch Report Collator Ragged Random PackedDataset TokenBudgetSampler pack audit tokenize_chats unpad
+        pairs_for_trl
         CollatekitWarning
         BatchEncoding CharSpan DataCollator DataCollatorMixin DataCollatorWithFlattening DataCollatorWithPadding
         DefaultDataCollator EpochCallback InputDataClass PaddingStrategy PreTrainedTokenizerBase PreTrainedTokenizerFast

@@ -3,7 +3,7 @@
 import _collatekit_startup
 
 from . import migrations
-from .chat.tokenize_chats import tokenize_chats
+from .chat.tokenize_chats import pairs_for_trl, tokenize_chats
 from .collators.base import Collator
 from .collators.batch import Batch
 from .collators.fill_in_the_middle import DataCollatorForFillInTheMiddle
@@ -102,6 +102,7 @@ __all__ = [
     "numpy_default_data_collator",
     "pack",
     "pad_without_fast_tokenizer_warning",
+    "pairs_for_trl",
     "show",
     "tf_default_data_collator",
     "tokenize_chats",

@@ -87,7 +87,7 @@ def test_a_bad_argument_is_never_skipped(options, error):
 
 
 def test_a_tokenizer_without_a_template(pretrained, tokenizer):
-    with pytest.raises(ValueError, match=r"has no chat template. .* chat_template="):
+    with pytest.raises(ValueError, match=r"has no chat template. .* tokenizer\.chat_template"):
         tokenize_chats([GOOD], pretrained(GPT2), on_error="skip")
     with pytest.raises(ValueError, match=r"transformers\.AutoTokenizer\.from_pretrained"):
         tokenize_chats([GOOD], tokenizer)
@@ -103,7 +103,7 @@ def test_a_tokenizer_without_a_template(pretrained, tokenizer):
     [
         (GOOD, "looks like one record"),
         ({"prompt": "a", "completion": "b"}, "looks like one record"),
-        ("chats.jsonl", "Load it first"),
+        ("chats.parquet", "Load any other data first"),
         (datasets.DatasetDict(train=datasets.Dataset.from_list([GOOD])), "Pass one of them"),
         (datasets.Dataset.from_list([GOOD]).to_iterable_dataset(), "one batch at a time"),
     ],

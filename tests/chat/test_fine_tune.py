@@ -13,11 +13,11 @@ FACTS = {"Who rules Zorb?": "Queen Mab.", "What is a quib?": "A red fish.", "Whe
 
 
 @pytest.mark.slow
-def test_a_model_learns_made_up_facts_and_stops(tmp_path, pretrained):
+def test_a_model_learns_made_up_facts_and_stops(tmp_path, pretrained, monkeypatch):
     prompts = [[system("Answer."), user(question)] for question in FACTS]
     chats = [[*prompt, assistant(answer)] for prompt, answer in zip(prompts, FACTS.values(), strict=True)]
     (tmp_path / "facts.jsonl").write_text("\n".join(json.dumps({"messages": chat}) for chat in chats))
-    dataset = datasets.load_dataset("json", data_files=str(tmp_path / "facts.jsonl"), cache_dir=tmp_path, split="train")
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path)
     tokenizer = pretrained(SMOL)
     model = transformers.AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32)
 
@@ -29,7 +29,7 @@ def test_a_model_learns_made_up_facts_and_stops(tmp_path, pretrained):
     assert "Mab" not in reply(prompts[0])
     # Training only the last layers keeps the test quick.
     model.requires_grad_(False).model.layers[-6:].requires_grad_(True)
-    packed = collatekit.PackedDataset(collatekit.tokenize_chats(dataset, tokenizer), max_length=96)
+    packed = collatekit.PackedDataset(collatekit.tokenize_chats(tmp_path / "facts.jsonl", tokenizer), max_length=96)
     assert len(packed) == 1
     collator = collatekit.DataCollatorForCausalLM(tokenizer, model=model)
     transformers.Trainer(model, arguments(tmp_path, max_steps=12, learning_rate=1e-3), collator, packed).train()

@@ -120,6 +120,7 @@ def test_sentencepiece(name, kind):
 
 
 @pytest.mark.parametrize("name", ["qwen2_5", "llama3_1", "gemma3", "phi4"])
+@pytest.mark.filterwarnings("ignore:chat_template= differs")
 def test_trls_marked_templates_score_the_same_text(name):
     tokenizer = tokenizer_for(name)
     marked = source(f"{name}_training")

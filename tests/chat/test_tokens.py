@@ -37,6 +37,7 @@ def with_prompt_end(end):
 
 
 @pytest.mark.parametrize("kind", [SMOL, GPT2, pytest.param(XLMR, marks=pytest.mark.slow), T5, "first", "always"])
+@pytest.mark.filterwarnings("ignore:chat_template= differs")
 def test_an_answer_never_changes_the_ids_of_its_prompt(kind, pretrained):
     tokenizer = tokenizer_for("smollm2", kind) if "/" not in kind else pretrained(kind)
     for end, start in itertools.product(PROMPT_ENDS, STARTS):

@@ -6,7 +6,7 @@ from typing import Any
 
 from .messages import THINK_END, THINK_START, Message
 from .refusal import Cause, Refusal
-from .template_probe import MARKER, Probe
+from .template_probe import ANSWER, ASKS, MARKER, Probe
 from .text import after
 
 OPEN_THINK_BLOCK = re.compile(rf"{THINK_START}(\s*)\Z")
@@ -14,6 +14,8 @@ OPEN_THINK_BLOCK = re.compile(rf"{THINK_START}(\s*)\Z")
 
 def aligned_answer(probe: Probe, history: list[Message], answer: Message, tools: list[Any], prompt: str) -> str:
     """Compares only what follows the previous message, since a template may rewrite anything before it."""
+    if not history:
+        raise _cannot_open()
     previous = replace(history[-1], content=history[-1].content + MARKER, result=None)
     marked = [probe.forms.write(message) for message in (*history[:-1], previous, answer)]
     (marked_prompt,) = probe.template.render([marked[:-1]], tools, as_prompt=True)
@@ -34,6 +36,24 @@ def aligned_answer(probe: Probe, history: list[Message], answer: Message, tools:
         f"{turn[:100]!r}. The model could not write this answer after that prompt."
     )
     raise Refusal(Cause.NOT_CONTINUED, reason)
+
+
+def opening_prompt(probe: Probe, tools: list[Any]) -> str:
+    """The prompt of an answer that opens the conversation. Most templates cannot render one without any message."""
+    header = probe.render(ASKS, as_prompt=True).removeprefix(probe.render(ASKS))
+    (chat,) = probe.template.render([[probe.forms.write(probe.answers)]], tools, as_prompt=False)
+    before, found, _ = chat.partition(ANSWER)[0].rpartition(header or MARKER)
+    if not found:
+        raise _cannot_open()
+    return before + header
+
+
+def _cannot_open() -> Refusal:
+    reason = (
+        "The chat template has no prompt for an answer that opens the conversation. Put a system message before it, "
+        "or give it a weight of 0."
+    )
+    return Refusal(Cause.NOT_CONTINUED, reason)
 
 
 def needs_reasoning() -> Refusal:

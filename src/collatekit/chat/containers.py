@@ -1,46 +1,64 @@
-"""Takes the records out of a list, a table or a `datasets.Dataset`, and puts the rows into one of the same kind."""
+"""Takes the records out of a file, a list, a table or a `datasets.Dataset`, and puts the rows into a container."""
 
 import dataclasses
 import functools
+import hashlib
 import importlib
+import importlib.util
+import itertools
 import json
-from collections.abc import Collection, Iterable, Mapping
+import os
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
+from ..errors import check_count
 from ..rows.data_frames import columns_of_frame, frame_like
 from ..rows.datasets import TableRows
 from ..rows.progress import with_progress
 from ..rows.table import as_dict, read_columns
 from ..version import __version__
+from .columns import CONVERSATION_COLUMNS, is_side
+from .files import Entry, entries_of
 from .notes import Note, Notes
 from .options import Options
-from .records import CONVERSATION_COLUMNS, SIDES
-from .row_maker import CHAT_COLUMNS, PAIR_COLUMNS, Row, RowMaker
-from .stored import column_key, is_blank, plain
+from .row_maker import Row, RowMaker, own_columns
+from .stored import is_blank, plain
+
+_Result: TypeAlias = tuple[Any, Notes, int]  # the rows, what to warn about, and the number of records
 
 _TITLE = "Tokenizing chats"
 _NOTES_COLUMN = "collatekit_notes"
+_RECORDS_IN_A_BATCH = 1000
 
 
-def is_dataset(data: object) -> bool:
-    return hasattr(data, "flatten_indices") and not isinstance(data, Mapping)
+def rows_of(data: Any, options: Options, num_proc: int | None) -> Any:
+    num_proc = None if num_proc in (None, 1) else check_count("num_proc", num_proc)
+    is_path = isinstance(data, (str, os.PathLike))
+    if is_path and importlib.util.find_spec("datasets"):
+        rows, notes, total = _from_file(Path(data).expanduser(), options, num_proc)
+    elif hasattr(data, "flatten_indices") and not isinstance(data, Mapping):
+        rows, notes, total = _from_dataset(data, options, num_proc)
+    elif num_proc is not None:
+        raise ValueError("num_proc works only for a datasets.Dataset. Convert the data to one, or remove num_proc.")
+    elif is_path:
+        rows, notes, total = _from_list(list(map(Entry.record, entries_of(Path(data).expanduser()))), options)
+    else:
+        rows, notes, total = _from_memory(data, options)
+    notes.warn(total)
+    return rows
 
 
-def tokenize_in_memory(data: Any, options: Options) -> tuple[Any, Notes, int]:
-    """The rows, what to warn about, and the number of records."""
+def _from_memory(data: Any, options: Options) -> _Result:
     if hasattr(data, "map_batches") or (hasattr(data, "column_names") and not hasattr(data, "__len__")):
         raise ValueError(
             "tokenize_chats takes a stream one batch at a time. Call it in the stream's map(..., batched=True, "
             "remove_columns=...), or in Ray Data's map_batches."
         )
     if not TableRows.suits(data):
-        if isinstance(data, (str, Path)) or not isinstance(data, Iterable):
-            raise ValueError(f"The data is {data!r:.80}. Load it first, and pass a list of records or a dataset.")
-        records = [as_dict(number, record) for number, record in enumerate(data)]
-        names = list(dict.fromkeys(name for record in records for name in record))
-        rows, maker = _tokenize(records, names if records else options.keep_columns, options)
-        return rows, maker.notes, len(records)
+        if not isinstance(data, Iterable):
+            raise ValueError(f"The data is {data!r:.80}. Pass the path of a file, a list of records or a dataset.")
+        return _from_list([as_dict(number, record) for number, record in enumerate(data)], options)
 
     if isinstance(data, Mapping) and options.record_column is not None:
         raise ValueError(
@@ -49,9 +67,19 @@ def tokenize_in_memory(data: Any, options: Options) -> tuple[Any, Notes, int]:
             "column of ids, and name it in keep_columns."
         )
     columns = _columns_of(data)
-    rows, maker = _tokenize(records := _records_in(columns), list(columns), options)
+    records = _records_in(columns)
+    maker = _maker(options, columns, records if records else None)
+    rows = maker.rows(enumerate(with_progress(records, _TITLE)))
+    if options.is_for_trl:
+        return rows, maker.notes, len(records)
     result = _as_columns(rows, maker)
     return result if isinstance(data, Mapping) else frame_like(data, result), maker.notes, len(records)
+
+
+def _from_list(records: list[Any], options: Options) -> _Result:
+    names = dict.fromkeys(name for record in records for name in record) if records else options.keep_columns
+    maker = _maker(options, names, records)
+    return maker.rows(enumerate(with_progress(records, _TITLE))), maker.notes, len(records)
 
 
 def _columns_of(table: Any) -> dict[str, Any]:
@@ -73,56 +101,83 @@ def _records_in(columns: Mapping[str, Any]) -> list[Row]:
     return [] if is_empty else read_columns(columns).rows()
 
 
-def _tokenize(records: list[Row], names: Collection[str], options: Options) -> tuple[list[Row], RowMaker]:
-    sides = _side_columns(names)
-    answers = (plain(record.get(side)) for record in records for side in sides)
-    pairs = not all(map(is_blank, answers)) if records else bool(sides)
-    _check_columns(options, names, pairs)
-    maker = RowMaker(options, pairs)
-    return maker.rows(enumerate(with_progress(records, _TITLE))), maker
-
-
-def _side_columns(names: Iterable[str]) -> list[str]:
-    return [name for name in names if column_key(name) in SIDES]
-
-
-def _check_columns(options: Options, names: Collection[str], pairs: bool) -> None:
+def _maker(options: Options, names: Collection[str], records: Iterable[Mapping[str, Any]] | None) -> RowMaker:
+    """The data holds pairs if any record has a side. Without records, the names of the columns decide."""
+    sides = [name for name in names if is_side(name) and name not in options.ignored_keys]
+    pairs = options.is_for_trl or bool(sides)
+    if sides and records is not None and not options.is_for_trl:
+        pairs = any(not is_blank(plain(record.get(side))) for record in records for side in sides)
     for name in options.other_columns():
         argument = "record_column" if name == options.record_column else "keep_columns"
         if name in options.keep_columns and name not in names:
             raise ValueError(f"keep_columns has {name!r}, but the data's columns are {list(names)}.")
-        if name in (PAIR_COLUMNS if pairs else CHAT_COLUMNS):
+        if name in own_columns(options, pairs):
             raise ValueError(f"{argument} has {name!r}, which tokenize_chats writes itself. Rename that column.")
+    return RowMaker(options, pairs)
 
 
 def _as_columns(rows: list[Row], maker: RowMaker) -> dict[str, list[Any]]:
-    names = (*(PAIR_COLUMNS if maker.pairs else CHAT_COLUMNS), *maker.options.other_columns())
-    return {name: [row[name] for row in rows] for name in names}
+    names = (*own_columns(maker.options, maker.pairs), *maker.options.other_columns())
+    return {name: [row.get(name) for row in rows] for name in names}
 
 
-def tokenize_dataset(dataset: Any, options: Options, num_proc: int | None) -> tuple[Any, Notes, int]:
-    """The notes travel in a column, so they come back from other processes and from the cache alike."""
-    datasets = importlib.import_module("datasets")
+def _from_dataset(dataset: Any, options: Options, num_proc: int | None) -> _Result:
     if dataset.format["type"] != "custom":
         dataset = dataset.with_format(None)
-    stored = dataset.data
-    pairs = any(stored[side].null_count < max(len(stored), 1) for side in _side_columns(stored.column_names))
-    _check_columns(options, dataset.column_names, pairs)
-    token_columns = PAIR_COLUMNS if pairs else CHAT_COLUMNS
-    features = {name: datasets.Sequence(datasets.Value("int32")) for name in token_columns}
-    features |= {name: dataset.features[name] for name in options.keep_columns}
+    maker = _maker(options, dataset.column_names, dataset if len(dataset) else None)
+    return _mapped(dataset, maker, {name: dataset.features[name] for name in options.keep_columns}, num_proc)
+
+
+def _from_file(path: Path, options: Options, num_proc: int | None) -> _Result:
+    """The entries of the file become a dataset on disk. A first pass learns its columns, and finds its errors."""
+    datasets, arrow = importlib.import_module("datasets"), importlib.import_module("pyarrow")
+    names: dict[str, None] = {}
+    schemas, records = [], map(Entry.record, entries_of(path))
+    try:
+        while batch := list(itertools.islice(records, _RECORDS_IN_A_BATCH)):
+            names |= dict.fromkeys(name for record in batch for name in record)
+            schemas.append(
+                arrow.table({name: [one.get(name) for one in batch] for name in options.keep_columns}).schema
+            )
+        if not schemas:
+            raise ValueError(f"The file {path} holds no records.")
+        kept = datasets.Features.from_arrow_schema(arrow.unify_schemas(schemas, promote_options="permissive"))
+    except (arrow.ArrowException, OverflowError) as error:
+        reason = f"The values of keep_columns={list(options.keep_columns)} do not fit one type each ({error})."
+        raise ValueError(f"{reason} Write them as text.") from None
+    maker = _maker(options, names, map(Entry.record, entries_of(path)))
+    with path.open("rb") as file:
+        stamp = __version__ + hashlib.file_digest(file, "sha256").hexdigest()
+    entries = datasets.Dataset.from_generator(_entry_rows, gen_kwargs={"path": str(path), "stamp": stamp})
+    return _mapped(entries, maker, kept, num_proc, holds_entries=True)
+
+
+def _entry_rows(path: str, stamp: str) -> Iterator[dict[str, Any]]:
+    """`stamp` only enters the fingerprint, so that the cache never returns an earlier state of the file."""
+    for entry in entries_of(Path(path)):
+        yield entry._asdict()
+
+
+def _mapped(
+    dataset: Any, maker: RowMaker, kept: Mapping[str, Any], num_proc: int | None, holds_entries: bool = False
+) -> _Result:
+    """The notes travel in a column, so they come back from other processes and from the cache alike."""
+    datasets, options = importlib.import_module("datasets"), maker.options
+    own = own_columns(options, maker.pairs)
+    kind = datasets.Value("string") if options.is_for_trl else datasets.Sequence(datasets.Value("int32"))
+    features = {**dict.fromkeys(own, kind), **kept}
     if options.record_column is not None:
         features[options.record_column] = datasets.Value("int64")
     if not len(dataset):
         return datasets.Dataset.from_dict({name: [] for name in features}, datasets.Features(features)), Notes(), 0
 
     rows = dataset.map(
-        functools.partial(_tokenize_batch, options, pairs, __version__),
+        functools.partial(_tokenize_batch, options, maker.pairs, holds_entries, __version__),
         batched=True,
         with_indices=True,
         remove_columns=dataset.column_names,
         features=datasets.Features(features | {_NOTES_COLUMN: datasets.Value("string")}),
-        num_proc=num_proc if num_proc != 1 else None,
+        num_proc=num_proc,
         desc=_TITLE,
     ).with_format(None)
     notes = Notes()
@@ -130,19 +185,19 @@ def tokenize_dataset(dataset: Any, options: Options, num_proc: int | None) -> tu
         for fields in json.loads(text):
             notes.add(Note(**fields))
     rows = rows.remove_columns(_NOTES_COLUMN)
-    if (first := rows.data[token_columns[0]]).null_count:
+    if (first := rows.data[own[0]]).null_count:
         rows = rows.select(first.is_valid().to_numpy().nonzero()[0])
     return rows, notes, len(dataset)
 
 
 def _tokenize_batch(
-    options: Options, pairs: bool, version: str, batch: Mapping[str, Any], numbers: list[int]
+    options: Options, pairs: bool, holds_entries: bool, version: str, batch: Mapping[str, Any], numbers: list[int]
 ) -> dict[str, list[Any]]:
     """`version` only enters the fingerprint, so that the cache never returns the rows of another release."""
     maker = RowMaker(options, pairs)
-    records = _records_in(dict(batch))
+    records = [Entry(**one).record() if holds_entries else one for one in _records_in(dict(batch))]
     columns = _as_columns(maker.rows(zip(numbers, records, strict=True)), maker)
     if not any(columns.values()):  # every record was skipped, and the notes need a row
-        columns = {name: [records[0][name] if name in options.keep_columns else None] for name in columns}
+        columns = {name: [records[0].get(name) if name in options.keep_columns else None] for name in columns}
     notes = json.dumps([dataclasses.asdict(note) for note in maker.notes.values()])
     return columns | {_NOTES_COLUMN: [notes] + [None] * (len(next(iter(columns.values()))) - 1)}

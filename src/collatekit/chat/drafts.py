@@ -1,22 +1,26 @@
 """Turns a record into the text of its prompts and answers."""
 
 import contextlib
+import copy
 import itertools
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+from .alignment import OPEN_THINK_BLOCK
 from .encoder import Encoder, Exchange
 from .exchanges import ExchangeWriter
+from .keys import unknown_keys, unread
 from .messages import THINK_END, THINK_START, Message, Role
 from .options import Options, no_template
 from .records import Chat, PlainText, read_record
 from .refusal import Cause, Refusal
-from .spelled_tokens import message_with_joints, with_joints
+from .spelled_tokens import has_joint, message_with_joints, with_joints
 from .template import Sources, Template, keywords_of
-from .template_probe import Probe
+from .template_probe import ASKS, Probe
 from .text import any_of
+from .trl_pairs import TRL_COLUMNS, written_for_trl
 
 _MOST_PROBES = 64  # each record may have keywords of its own
 _CAUSES_THAT_A_SWITCH_MAY_MEND = (Cause.NOT_CONTINUED, Cause.DROPPED, Cause.TEMPLATE_RAISES, Cause.NO_STOP)
@@ -28,6 +32,7 @@ class Draft:
 
     exchanges: list[Exchange]
     is_plain_text: bool = False
+    for_trl: dict[str, Any] | None = None  # the row itself, if trl is to tokenize it
 
 
 class DraftWriter:
@@ -38,10 +43,13 @@ class DraftWriter:
         self._advised: set[Cause] = set()
 
     def draft(self, record: Mapping[str, Any]) -> Draft:
-        content = read_record(record, self.pairs, self.options.tools)
-        if isinstance(content, PlainText):
-            return Draft(self._plain_exchanges(content), is_plain_text=True)
-        return Draft(self._chat_exchanges(content))
+        content = read_record(record, self.pairs, self.options)
+        if not isinstance(content, PlainText):
+            return self._chat_draft(content)
+        exchanges = self._plain_exchanges(content)
+        if self.options.is_for_trl:
+            return Draft([], for_trl=dict.fromkeys(TRL_COLUMNS) | {"prompt": content.prompt} | content.answers)
+        return Draft(exchanges, is_plain_text=True)
 
     def _plain_exchanges(self, text: PlainText) -> list[Exchange]:
         eos = self.options.tokenizer.eos_token
@@ -58,13 +66,15 @@ class DraftWriter:
             exchanges.append(Exchange(text.prompt, words + eos, eos, column))
         return exchanges
 
-    def _chat_exchanges(self, chat: Chat) -> list[Exchange]:
+    def _chat_draft(self, chat: Chat) -> Draft:
         sources = self.options.sources
         if sources is None:
             raise no_template()
         scored = [len(chat.messages)] if self.pairs else self._scored_turns(chat.messages)
         for message in chat.sides or [chat.messages[index] for index in scored]:
             if not message.content.strip() and not message.calls:
+                for key in unknown_keys(message.other_keys):
+                    raise unread("message", key, message.other_keys[key], message.place)
                 raise _empty_answer(message.place)
         # A dataset may carry keywords for other models' templates.
         own = {name: value for name, value in chat.template_kwargs.items() if name in sources.keywords()}
@@ -78,15 +88,15 @@ class DraftWriter:
             raise
 
     def _scored_turns(self, messages: list[Message]) -> list[int]:
-        """A greeting that opens the conversation has no prompt, so it is context."""
-        answers = [index for index, message in enumerate(messages) if index and message.role == "assistant"]
-        scored = [index for index in answers if not messages[index].is_context]
+        """A greeting that opens the conversation has no prompt, so it is context unless it is marked."""
+        answers = [at for at, one in enumerate(messages) if one.role == "assistant" and (at or one.is_scored)]
+        scored = [index for index in answers if messages[index].is_scored is not False]
         if not scored:
             why = "all of them are context" if answers else f"the roles are {[one.role for one in messages][:8]}"
             raise Refusal(Cause.NO_ANSWER, f"There is no assistant turn to score: {why}.")
         return scored[-1:] if self.options.only_last_turn else scored
 
-    def _write(self, chat: Chat, scored: list[int], sources: Sources, kwargs: dict[str, Any]) -> list[Exchange]:
+    def _write(self, chat: Chat, scored: list[int], sources: Sources, kwargs: dict[str, Any]) -> Draft:
         key = bool(chat.tools), repr(kwargs)
         if key not in self._writers:
             if len(self._writers) >= _MOST_PROBES:
@@ -94,9 +104,19 @@ class DraftWriter:
             template = Template(self.options.tokenizer, sources.with_tools if chat.tools else sources.plain, kwargs)
             probe = Probe(template, self._encoder, bool(chat.tools))
             self._writers[key] = ExchangeWriter(probe, self.options.stop_tokens)
-        chat = self._with_text_kept(chat, self._writers[key])
+        writer = self._writers[key]
+        chat = self._with_text_kept(_with_sampled_reasoning(chat, writer.probe), writer)
         conversations = [[*chat.messages, side] for side in chat.sides] or [chat.messages]
-        return [one for messages in conversations for one in self._writers[key].write(messages, scored, chat.tools)]
+        exchanges = [one for messages in conversations for one in writer.write(messages, scored, chat.tools)]
+        if not self.options.is_for_trl:
+            return Draft(exchanges)
+        if any(has_joint(one.prompt + one.answer) for one in exchanges):
+            reason = (
+                "The text spells a control token, and trl would turn it into that token. Remove it or, if you mean "
+                "the token, pass allow_control_tokens=True."
+            )
+            raise Refusal(Cause.TOKENIZER, reason)
+        return Draft([], for_trl=written_for_trl(chat, writer.probe))
 
     def _advice(self, chat: Chat, scored: list[int], sources: Sources, kwargs: dict[str, Any]) -> str:
         """Names a switch with which the record works. The user has to choose it, since it must match inference."""
@@ -129,6 +149,22 @@ class DraftWriter:
         kept = [message_with_joints(message, tokens, in_answers) for message in messages]
         count = len(chat.messages)
         return replace(chat, messages=kept[:count], sides=kept[count:], tools=with_joints(chat.tools, tokens))
+
+
+def _with_sampled_reasoning(chat: Chat, probe: Probe) -> Chat:
+    """Where the prompt opens the think block, the model writes only the tag that closes it."""
+    if not any(map(_is_half_tagged, chat.messages + chat.sides)):
+        return chat
+    if OPEN_THINK_BLOCK.search(probe.render(ASKS, as_prompt=True)):
+        chat = copy.deepcopy(chat)
+        for message in filter(_is_half_tagged, chat.messages + chat.sides):
+            message.take_think_block(is_opened=True)
+    return chat
+
+
+def _is_half_tagged(message: Message) -> bool:
+    before, closes, _ = message.content.partition(THINK_END)
+    return message.role == "assistant" and not message.reasoning and bool(closes) and THINK_START not in before
 
 
 def _marks_of_turns(writer: ExchangeWriter) -> set[str]:

@@ -6,6 +6,7 @@ import re
 from dataclasses import replace
 from typing import Any
 
+from .keys import unread
 from .messages import THINK_END, THINK_START, Message
 from .refusal import Cause, Refusal, quoted
 from .template_probe import MARKER, Probe
@@ -27,6 +28,14 @@ def check_context(messages: list[Message], prompt: str, source: str) -> None:
         for text in texts:
             if not _is_shown(text, prompt, source):
                 raise _dropped(f"this {message.role} message ({quoted(text)})", message)
+
+
+def check_key_is_read(probe: Probe, messages: list[Message], key: str, tools: list[Any]) -> None:
+    """The last message has a key that we do not know. The template may know it, and then the text depends on it."""
+    *before, written = map(probe.forms.write, messages)
+    without = {name: value for name, value in written.items() if name != key}
+    if len(set(probe.template.render([[*before, written], [*before, without]], tools, as_prompt=False))) == 1:
+        raise unread("message", key, written[key], messages[-1].place)
 
 
 def shape_of(messages: list[Message]) -> tuple[object, ...]:
@@ -55,14 +64,14 @@ def check_with_markers(probe: Probe, messages: list[Message], start: int, tools:
         in_answer[f"{MARKER}reasoning"] = "this message's reasoning", answer
 
     for chat, expected, as_prompt in ((context, in_prompt, True), ([*context, marked], in_answer, False)):
-        (text,) = probe.template.render([list(map(probe.forms.write, chat))], tools, as_prompt)
+        (text,) = probe.template.render([list(map(probe.forms.write, chat))], tools, as_prompt) if chat else [""]
         for marker, (what, message) in expected.items():
             if marker not in text:
                 raise _dropped(what, message)
 
 
 def _dropped(what: str, message: Message) -> Refusal:
-    reason = f"The chat template drops {what}. Remove it, or pass a chat_template= that prints it."
+    reason = f"The chat template drops {what}. Remove it, or set tokenizer.chat_template to one that prints it."
     return Refusal(Cause.DROPPED, reason, message.place)
 
 

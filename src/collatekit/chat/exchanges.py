@@ -7,9 +7,10 @@ prints after that for message i, through the first stop token.
 from collections.abc import Sequence
 from typing import Any
 
-from .alignment import OPEN_THINK_BLOCK, aligned_answer, answer_with_think_block, needs_reasoning
-from .dropped import check_answer, check_context, check_with_markers, shape_of
+from .alignment import OPEN_THINK_BLOCK, aligned_answer, answer_with_think_block, needs_reasoning, opening_prompt
+from .dropped import check_answer, check_context, check_key_is_read, check_with_markers, shape_of
 from .encoder import Exchange
+from .keys import unknown_keys
 from .messages import THINK_END, THINK_START, Message
 from .refusal import Cause, Refusal
 from .template_probe import Probe
@@ -26,12 +27,16 @@ class ExchangeWriter:
         self._ends_generation = any_of([*self.stops, eos] if eos and not stop_tokens else self.stops)
         self._knows_think_tags = THINK_START in probe.template.source or THINK_END in probe.template.source
         self._checked_shapes: set[object] = set()
+        self._read_keys: set[tuple[str, str]] = set()
 
     def write(self, messages: list[Message], scored: list[int], tools: list[Any]) -> list[Exchange]:
         """One exchange for each of the assistant's messages at the indices `scored`."""
         if tools and not self.probe.shows_tools:
-            reason = "The chat template drops the definitions of tools. Pass a chat_template= that prints them."
+            reason = (
+                "The chat template drops the definitions of tools. Set tokenizer.chat_template to one that prints them."
+            )
             raise Refusal(Cause.DROPPED, reason, "tools")
+        self._check_keys(messages[: scored[-1] + 1], tools)
         written = [self.probe.forms.write(message) for message in messages]
         exchanges, start = [], 0
         for index, (prompt, chat) in zip(scored, self._render(messages, written, scored, tools), strict=True):
@@ -54,7 +59,9 @@ class ExchangeWriter:
     ) -> list[tuple[str, str]]:
         """The prompt of each turn, and the chat through that turn."""
         try:
-            prompts = self.probe.template.render([written[:index] for index in scored], tools, as_prompt=True)
+            prompts = [] if scored[0] else [opening_prompt(self.probe, tools)]
+            if histories := [written[:index] for index in scored if index]:
+                prompts += self.probe.template.render(histories, tools, as_prompt=True)
             chats = self.probe.template.render([written[: index + 1] for index in scored], tools, as_prompt=False)
         except Refusal as refusal:
             for index in scored[:-1]:  # an earlier turn that raises is the one to name
@@ -62,6 +69,13 @@ class ExchangeWriter:
             refusal.at(messages[scored[-1]].place)
             raise
         return list(zip(prompts, chats, strict=True))
+
+    def _check_keys(self, messages: list[Message], tools: list[Any]) -> None:
+        for index, message in enumerate(messages):
+            for key in unknown_keys(message.other_keys):
+                if (message.role, key) not in self._read_keys:
+                    check_key_is_read(self.probe, messages[: index + 1], key, tools)
+                    self._read_keys.add((message.role, key))
 
     def _check_shape(self, messages: list[Message], start: int, index: int, tools: list[Any]) -> None:
         shape = start == 0, shape_of(messages[max(start - 1, 0) : index + 1])

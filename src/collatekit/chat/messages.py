@@ -1,36 +1,37 @@
-"""Reads messages, in OpenAI's or ShareGPT's spelling, into one form."""
+"""Reads messages, in any of the spellings that we know, into one form."""
 
+import itertools
 import re
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias
 
+from .agent_logs import CALL_PIECE, REASONING_PIECE, as_chat_messages
+from .keys import MARKS, UnreadKeys, how_to_ignore, yes_or_no
 from .refusal import Cause, Refusal, quoted
-from .stored import from_json, is_blank, strings_in, without_nulls
+from .stored import WrittenNumber, from_json, is_blank, strings_in, without_nulls
 from .tools import ToolCall, ToolReader
 
 Role: TypeAlias = Literal["system", "user", "assistant", "tool"]
 
 THINK_START, THINK_END = "<think>", "</think>"
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+MOST_MESSAGES = 20_000
 
-_ROLES: dict[str, Role] = {
-    "system": "system",
-    "developer": "system",
-    "user": "user",
-    "human": "user",
-    "assistant": "assistant",
-    "gpt": "assistant",
-    "function_call": "assistant",
-    "tool": "tool",
-    "observation": "tool",
-    "function": "tool",
-    "ipython": "tool",
+_CALL_ROLES = ("function_call", CALL_PIECE)  # their content is the call
+_NAMELESS_RESULT_ROLES = ("observation", "tool_response")
+_SPELLINGS: dict[Role, tuple[str, ...]] = {
+    "system": ("system", "developer"),
+    "user": ("user", "human"),
+    "assistant": ("assistant", "gpt", REASONING_PIECE, *_CALL_ROLES),
+    "tool": ("tool", "function", "ipython", *_NAMELESS_RESULT_ROLES),
 }
-_READ_KEYS = {"role", "from", "content", "value", "weight", "tool_calls", "function_call", *REASONING_KEYS}
+_ROLES = {spelling: role for role, spellings in _SPELLINGS.items() for spelling in spellings}
 _MEDIA_KEYS = ("image", "images", "image_url", "audio", "audios", "video", "videos")
-_TEXT_PARTS = ("text", "input_text", "output_text")
-_REASONING_PARTS = ("thinking", "reasoning", "reasoning_text")
+_TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
+_REASONING_PARTS = ("thinking", "reasoning", "reasoning_text", "summary_text")
+_CALL_PARTS = ("tool_use", "tool_call")
 _THINK_BLOCK = re.compile(rf"\s*{THINK_START}(.*?){THINK_END}\n*", re.DOTALL)
+_CLOSED_THINK_BLOCK = re.compile(rf"(.*?){THINK_END}\n*", re.DOTALL)
 
 
 @dataclass
@@ -42,7 +43,8 @@ class Message:
     result: object = None  # a tool's result, if it is a dict or a list instead of text
     other_keys: dict[str, Any] = field(default_factory=dict)  # such as `name`, which go to the template as they are
     think_block: str = field(default="", compare=False)  # the reasoning with its tags, if the content began so
-    is_context: bool = field(default=False, compare=False)  # an assistant message that is not scored
+    is_scored: bool | None = field(default=None, compare=False)  # `None` if the data does not say
+    spelling: str = field(default="", compare=False)  # of the role
     place: str = field(default="", compare=False)  # where it is in the record, for errors
 
     def texts(self) -> list[str]:
@@ -52,22 +54,35 @@ class Message:
             texts += [call.name, *strings_in(call.arguments)]
         return texts
 
+    def take_think_block(self, is_opened: bool = False) -> None:
+        """If the prompt opens the block, a sampled answer has only the closing tag."""
+        if block := (_CLOSED_THINK_BLOCK if is_opened else _THINK_BLOCK).match(self.content):
+            self.think_block, self.content = block[0], self.content[block.end() :]
+            _set_reasoning(self, block[1])
+
 
 def read_messages(stored: Any, column: str, tools: ToolReader) -> list[Message]:
     """Reads a list of messages or a single message, either of which may be JSON text."""
     stored = from_json(stored, column)
-    if not isinstance(stored, list):
-        return [_read_message(stored, column, tools, None)]
+    if isinstance(stored, list) and len(stored) > MOST_MESSAGES:
+        reason = f"There are {len(stored):,} messages, and the limit is {MOST_MESSAGES:,}. Split the conversation."
+        raise Refusal(Cause.TOO_LARGE, reason, column)
     messages: list[Message] = []
-    for index, item in enumerate(stored):
-        messages.append(_read_message(item, f"{column}[{index}]", tools, messages[-1] if messages else None))
-    return messages
+    for index, item in enumerate(stored if isinstance(stored, list) else [stored]):
+        place = f"{column}[{index}]" if isinstance(stored, list) else column
+        if isinstance(item, str) and item.lstrip().startswith("{"):
+            item = from_json(item, place)
+        if not isinstance(item, dict):
+            raise _no_message(item, place)
+        for spelled in as_chat_messages(UnreadKeys(item, tools.ignored, place)):
+            _append(messages, _read_message(UnreadKeys(spelled, tools.ignored, place), tools))
+    return _with_results_in_order(messages)
 
 
-def text_message(role: Role, text: object, place: str) -> Message:
+def text_message(role: Role, text: object, place: str, tools: ToolReader) -> Message:
     """A message for a column that holds only its content."""
     message = Message(role, place=place)
-    _read_content(message, text)
+    message.is_scored = _one_mark(_read_content(message, text, tools), place)
     return message
 
 
@@ -77,13 +92,16 @@ def as_text(value: object, place: str) -> str:
         return ""
     if isinstance(value, str) or type(value) is int:
         return str(value)
-    reason = f"The value {quoted(value)} is not text. Store it as a string. With pandas.read_csv, pass dtype=str."
-    raise Refusal(Cause.BAD_VALUE, reason, place)
+    if isinstance(value, WrittenNumber):
+        return value.text
+    fix = "If it is data, write it with json.dumps." if isinstance(value, (dict, list)) else "Store it as a string."
+    fix += " With pandas.read_csv, pass dtype=str." * isinstance(value, (float, bool))
+    raise Refusal(Cause.BAD_VALUE, f"The value {quoted(value)} is not text. {fix}", place)
 
 
 def refuse_media(keys: dict[str, Any], place: str = "") -> None:
     for key in _MEDIA_KEYS:
-        if not is_blank(keys.get(key)):
+        if key in keys and not is_blank(keys[key]):
             raise _not_text(f"The key {key!r} holds an image or other media", place)
 
 
@@ -91,88 +109,114 @@ def _not_text(problem: str, place: str) -> Refusal:
     return Refusal(Cause.NOT_TEXT, f"{problem}, and only text can be tokenized. Use the model's processor.", place)
 
 
-def _read_message(stored: Any, place: str, tools: ToolReader, previous: Message | None) -> Message:
-    if isinstance(stored, str) and stored.lstrip().startswith("{"):
-        stored = from_json(stored, place)
-    keys = {key: value for key, value in stored.items() if value is not None} if isinstance(stored, dict) else {}
-    if "role" not in keys and "from" not in keys:
-        reason = f"A message needs 'role' and 'content', or 'from' and 'value', but this one is {quoted(stored)}."
-        raise Refusal(Cause.UNKNOWN_FORMAT, reason, place)
-    given_role = keys.get("role", keys.get("from"))
-    role = str(given_role).strip().lower()
-    if role not in _ROLES:
+def _no_message(item: object, place: str) -> Refusal:
+    reason = f"A message needs 'role' and 'content', or 'from' and 'value', but this one is {quoted(item)}."
+    return Refusal(Cause.UNKNOWN_FORMAT, reason, place)
+
+
+def _read_message(keys: UnreadKeys, tools: ToolReader) -> Message:
+    given_role, place = keys.take("role", "from"), keys.place
+    if given_role is None:
+        raise _no_message(keys, place)
+    spelling = str(given_role).strip().lower()
+    if spelling not in _ROLES:
         reason = f"The role {given_role!r} is unknown. Rename it to 'system', 'user', 'assistant' or 'tool'."
         raise Refusal(Cause.UNKNOWN_ROLE, reason, place)
     refuse_media(keys, place)
+    message = Message(_ROLES[spelling], spelling=spelling, place=place)
+    if message.role != "assistant":
+        _check_other_role(keys, given_role)
 
-    message = Message(_ROLES[role], is_context=_is_context(keys.get("weight", 1), place), place=place)
-    message.other_keys = {key: without_nulls(value) for key, value in keys.items() if key not in _READ_KEYS}
-    if message.role != "assistant" and "content" not in keys and "value" not in keys:
-        raise Refusal(Cause.BAD_VALUE, f"The message has no 'content' or 'value'. Its keys are {list(keys)}.", place)
-    content = keys.get("content", keys.get("value"))
-    if role == "function_call" and not isinstance(content, str):
+    content, marks = keys.take("content", "value", "refusal"), []
+    if spelling in _CALL_ROLES and not isinstance(content, str):
         message.calls = tools.calls(content, place)
     else:
-        _read_content(message, content)
-
-    if role == "function_call" and message.content:
-        message.calls, message.content = tools.calls_in_text(message.content, place), ""
-    elif not message.calls:
-        message.calls = tools.calls(keys.get("tool_calls") or keys.get("function_call"), place)
-    if role == "observation" and previous is not None and len(previous.calls) == 1:
-        message.other_keys.setdefault("name", previous.calls[0].name)  # ShareGPT has no key for it
+        marks = _read_content(message, content, tools)
+        if spelling in _CALL_ROLES and message.content:
+            message.calls, message.content = tools.calls_in_text(message.content, place), ""
+        elif spelling == REASONING_PIECE and message.content:
+            message.reasoning, message.content = message.content, ""
+    # LangChain lists the calls among the parts, and once more here.
+    calls = [call for call in tools.calls(keys.take("tool_calls", "function_call"), place) if call not in message.calls]
+    message.calls += calls
+    own = keys.take_mark()
+    marks += [None] * len(calls)
+    message.is_scored = _one_mark(
+        [own, *(own if mark is None else mark for mark in marks)] if own is not None else marks, place
+    )
     for key in REASONING_KEYS:
-        if not is_blank(keys.get(key)):
-            _set_reasoning(message, as_text(keys[key], place))
+        if key in keys and not is_blank(reasoning := keys.pop(key)):
+            _set_reasoning(message, as_text(reasoning, place))
     if message.role != "assistant" and (message.calls or message.reasoning):
         reason = f"Only the assistant can have tool calls or reasoning, but the role is {given_role!r}."
         raise Refusal(Cause.BAD_VALUE, reason, place)
+    message.other_keys = without_nulls(keys)
     return message
 
 
-def _is_context(weight: object, place: str) -> bool:
-    if weight not in (0, 1, "0", "1"):
-        reason = f"The weight is {quoted(weight)}. Use 1 to score a message, or 0 to keep it as context."
+def _check_other_role(keys: UnreadKeys, role: str) -> None:
+    if "content" not in keys and "value" not in keys:
+        reason = f"The message has no 'content' or 'value'. Its other keys are {list(keys)}."
+        raise Refusal(Cause.BAD_VALUE, reason, keys.place)
+    for key in keys.keys() & MARKS:
+        if key != "weight" and yes_or_no(keys[key]):  # Data often gives every message a weight of 1.
+            reason = f"The key {key!r} asks to score a message of {role!r}, but only the assistant's can be scored."
+            raise Refusal(Cause.BAD_VALUE, f"{reason} {how_to_ignore([key])}", keys.place)
+
+
+def _one_mark(marks: list[bool | None], place: str) -> bool | None:
+    if False in marks and len(set(marks)) > 1:
+        reason = (
+            "Only a part of this turn is marked as not to be trained, by 'weight', 'loss', 'train' or a similar key. A "
+            "turn is scored as a whole, so give all of its parts and calls the same mark."
+        )
         raise Refusal(Cause.BAD_VALUE, reason, place)
-    return weight in (0, "0")
+    return next((mark for mark in marks if mark is not None), None)
 
 
-def _read_content(message: Message, content: Any) -> None:
-    if message.role == "tool" and not isinstance(content, str) and not _is_list_of_parts(content):
+def _read_content(message: Message, content: Any, tools: ToolReader) -> list[bool | None]:
+    """Returns the mark of each part."""
+    marks: list[bool | None] = []
+    parts = content if isinstance(content, list) else [content]
+    kinds = [part["type"] for part in parts if isinstance(part, dict) and isinstance(part.get("type"), str)]
+    if message.role == "tool" and not (parts is content and {*_TEXT_PARTS, *_MEDIA_KEYS, "input_image"} & {*kinds}):
         if isinstance(content, (dict, list)):
-            message.result = without_nulls(content)
+            message.result = content if tools.nulls_are_real else without_nulls(content)
         else:
             message.content = str(content)
-        return
-    if isinstance(content, (dict, list)):
-        parts = content if isinstance(content, list) else [content]
-        content = "".join(_read_part(message, part) for part in parts)
-    message.content = as_text(content, message.place)
-    if message.role == "assistant" and (block := _THINK_BLOCK.match(message.content)):
-        message.think_block, message.content = block[0], message.content[block.end() :]
-        _set_reasoning(message, block[1])
+    elif kinds or content == []:
+        for part in parts:
+            keys = UnreadKeys(part if isinstance(part, dict) else {"text": part}, tools.ignored, message.place)
+            marks.append(keys.take_mark())
+            _read_part(message, keys, tools)
+    else:
+        message.content = as_text(content, message.place)
+    if message.role != "assistant":
+        return []
+    message.take_think_block()
+    return marks
 
 
-def _is_list_of_parts(content: object) -> bool:
-    kinds = (*_TEXT_PARTS, *_MEDIA_KEYS, "input_image")
-    return isinstance(content, list) and any(isinstance(part, dict) and part.get("type") in kinds for part in content)
-
-
-def _read_part(message: Message, part: Any) -> str:
-    """Returns the part's text, or gives the message its reasoning."""
-    if not isinstance(part, dict):
-        return as_text(part, message.place)
-    kind = part.get("type") or "text"
-    if kind in _REASONING_PARTS:
-        reasoning = next((part[key] for key in (*REASONING_KEYS, "text", "content") if part.get(key) is not None), None)
-        message.reasoning = (message.reasoning or "") + as_text(reasoning, message.place).strip("\n")
-        return ""
-    if kind not in _TEXT_PARTS:
-        raise _not_text(f"The content has a part of type {kind!r}", message.place)
-    refuse_media(part, message.place)
-    if part.get("text") is None:
-        raise Refusal(Cause.BAD_VALUE, f"The part {quoted(part)} has no 'text'.", message.place)
-    return as_text(part["text"], message.place)
+def _read_part(message: Message, keys: UnreadKeys, tools: ToolReader) -> None:
+    kind, place = keys.take("type") or "text", message.place
+    if kind in _CALL_PARTS:
+        message.calls += tools.calls(keys.take("value") if "value" in keys else dict(keys), place)
+        if "name" in keys or "function" in keys:
+            return
+    elif kind in _REASONING_PARTS:
+        text = as_text(keys.take(*REASONING_KEYS, "text", "content", "value"), place).strip("\n")
+        before = message.reasoning or ""
+        message.reasoning = before + "\n\n" * bool(before and kind == "summary_text") + text
+    elif kind == "redacted_thinking":  # It is encrypted, so there is no text to lose.
+        keys.take("data")
+    elif kind not in _TEXT_PARTS:
+        raise _not_text(f"The content has a part of type {kind!r}", place)
+    else:
+        refuse_media(keys, place)
+        if (text := keys.take("text", "value", "content", "refusal")) is None:
+            raise Refusal(Cause.BAD_VALUE, f"The part {quoted(keys)} has no 'text'.", place)
+        message.content += as_text(text, place)
+    keys.refuse_the_rest("part")
 
 
 def _set_reasoning(message: Message, text: str) -> None:
@@ -180,3 +224,35 @@ def _set_reasoning(message: Message, text: str) -> None:
     if message.reasoning and message.reasoning.strip() != text.strip():
         raise Refusal(Cause.BAD_VALUE, "The message has two different reasoning texts. Keep one.", message.place)
     message.reasoning = text
+
+
+def _append(messages: list[Message], new: Message) -> None:
+    """Logs write the reasoning, the text and each call of one turn as pieces. Those become one message."""
+    last = messages[-1] if messages and messages[-1].role == new.role == "assistant" else None
+    if last is None or not {last.spelling, new.spelling} & {CALL_PIECE, REASONING_PIECE}:
+        messages.append(new)
+        return
+    marks = [one.is_scored for one in (last, new) if any(one.texts())]
+    last.is_scored, last.spelling = _one_mark(marks, new.place), CALL_PIECE
+    last.reasoning = "\n\n".join(filter(None, [last.reasoning, new.reasoning])) or None
+    last.think_block = "" if new.reasoning else last.think_block
+    last.content += new.content
+    last.calls += new.calls
+    last.other_keys |= new.other_keys
+
+
+def _with_results_in_order(messages: list[Message]) -> list[Message]:
+    """Many templates print no ids, so only its position says which call a result answers."""
+    ordered: list[Message] = []
+    for are_results, group in itertools.groupby(messages, lambda message: message.role == "tool"):
+        run, calls = list(group), ordered[-1].calls if are_results and ordered else []
+        for key, known in (("tool_call_id", [call.id for call in calls]), ("name", [call.name for call in calls])):
+            given = [one.other_keys.get(key) for one in run]
+            if all(value is not None and known.count(value) == 1 for value in given):
+                run = [one for value in known for one in run if one.other_keys[key] == value]
+                break
+        for result, call in zip(run, calls, strict=True) if len(run) == len(calls) else ():
+            if result.spelling in _NAMELESS_RESULT_ROLES:
+                result.other_keys.setdefault("name", call.name)
+        ordered += run
+    return ordered

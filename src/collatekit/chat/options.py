@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
+from ..errors import warn_once
 from .encoder import Encoder
 from .stored import plain
 from .template import ChatTokenizer, Sources, find_sources
@@ -32,6 +33,8 @@ class Options:
     keep_columns: tuple[str, ...] = ()
     allows_control_tokens: bool = False
     record_column: str | None = None
+    ignored_keys: tuple[str, ...] = ()
+    is_for_trl: bool = False  # The rows are pairs of messages, and not tokens.
 
     def other_columns(self) -> tuple[str, ...]:
         """The columns of a row besides its tokens."""
@@ -48,6 +51,7 @@ def read_options(
     date: datetime.date | str | None = None,
     allow_control_tokens: bool = False,
     record_column: str | None = None,
+    ignore_keys: str | Iterable[str] = (),
 ) -> Options:
     _check_tokenizer(tokenizer)
     if turns not in ("all", "last"):
@@ -58,7 +62,7 @@ def read_options(
     sources = find_sources(tokenizer, kwargs.pop("chat_template", None), _read_date(date))
     tools = plain(kwargs.pop("tools", None))
     _check_keywords(kwargs, sources)
-    kept = (keep_columns,) if isinstance(keep_columns, str) else tuple(keep_columns)
+    kept, ignored = ((names,) if isinstance(names, str) else tuple(names) for names in (keep_columns, ignore_keys))
     if record_column is not None and (not isinstance(record_column, str) or record_column in ("", *kept)):
         raise ValueError(
             f"record_column={record_column!r} is not valid. Pass the name of a new column, as in 'record'."
@@ -66,14 +70,25 @@ def read_options(
     stops = _read_stop_tokens(stop_tokens, tokenizer)
     only_last, skips = turns == "last", on_error == "skip"
     return Options(
-        tokenizer, sources, kwargs, tools, stops, only_last, skips, kept, allow_control_tokens, record_column
+        tokenizer, sources, kwargs, tools, stops, only_last, skips, kept, allow_control_tokens, record_column, ignored
     )
+
+
+def warn_of_another_template(tokenizer: ChatTokenizer, chosen: str | None) -> None:
+    own = getattr(tokenizer, "chat_template", None)
+    if chosen is not None and own and chosen not in ([*own, *own.values()] if isinstance(own, dict) else [own]):
+        warn_once(
+            tokenizer,
+            "chat_template= differs from the tokenizer's template. A checkpoint saves the tokenizer's, so the model "
+            "would be run with another template than it was trained with. Set tokenizer.chat_template instead.",
+            "chat_template",
+        )
 
 
 def no_template() -> ValueError:
     return ValueError(
-        "The tokenizer has no chat template. Load the tokenizer of the model's chat or instruct version, or pass the "
-        "text of a template as chat_template=."
+        "The tokenizer has no chat template. Load the tokenizer of the model's chat or instruct version, or set "
+        "tokenizer.chat_template to the text of a template, so that your checkpoints save it too."
     )
 
 
@@ -96,7 +111,7 @@ def _check_keywords(kwargs: dict[str, Any], sources: Sources | None) -> None:
     for name in kwargs:
         if name not in known:
             own = ["turns", "stop_tokens", "on_error", "keep_columns", "date", "num_proc", "chat_template", "tools"]
-            own += ["allow_control_tokens", "record_column"]
+            own += ["allow_control_tokens", "record_column", "ignore_keys"]
             similar = difflib.get_close_matches(name, known + own, n=1)
             fix = _HINTS.get(name) or (f"Did you mean {similar[0]!r}?" if similar else "Remove it.")
             raise ValueError(f"The chat template never reads the keyword {name!r}. {fix} The template reads {known}.")

@@ -6,14 +6,15 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from .columns import CONVERSATION_COLUMNS, SIDES, by_usual_names, column_of_tools, refuse_unread, refuse_unwanted
 from .messages import Message, as_text, read_messages, refuse_media, text_message
+from .options import Options
 from .refusal import Cause, Refusal, quoted
-from .stored import column_key, from_json, is_blank, plain, without_nulls
+from .stored import FileRecord, column_key, from_json, is_blank, plain, without_nulls
 from .text import common_prefix
 from .tools import ToolReader
 
-SIDES = ("chosen", "rejected")
-CONVERSATION_COLUMNS = ("messages", "conversations", "conversation")
+MOST_CHARACTERS = 50_000_000
 _UNKNOWN_PROMPT_COLUMNS = ("question", "query", "input")
 # An answer may itself be JSON, so a message is told by two of its keys.
 _JSON_MESSAGES = re.compile(
@@ -41,24 +42,51 @@ class PlainText:
     answers: dict[str, str]
 
 
-def read_record(stored: Mapping[str, Any], is_pair: bool, default_tools: object) -> Chat | PlainText:
-    # Where two columns differ only in spelling, the exact name counts.
-    stored = {column_key(name): item for name, item in stored.items()} | dict(stored)
-    record = {name: value for name, item in stored.items() if (value := plain(item)) is not None}
-    record = {name: "" for name, partner in _PARTNERS.items() if name in stored and partner in record} | record
+def read_record(stored: Mapping[str, Any], is_pair: bool, options: Options) -> Chat | PlainText:
+    """Each column is taken out of `record` when it is read, so that the rest can be checked."""
+    if isinstance(stored, FileRecord) and stored.problem:
+        raise stored.problem
+    ignored = set(map(column_key, options.ignored_keys))
+    named = by_usual_names({name: plain(item) for name, item in stored.items() if column_key(name) not in ignored})
+    record = {name: value for name, value in named.items() if value is not None and name not in ignored}
+    record = {name: "" for name, partner in _PARTNERS.items() if name in named and partner in record} | record
     refuse_media(record)
+    refuse_unwanted(record)
+    if is_pair:
+        _check_sides(record)
     answer_columns = SIDES if is_pair else ("completion",)
-    if is_pair and not all(side in record for side in SIDES):
+    if _is_plain_text(record, answer_columns):
+        text = _read_plain_text(record, answer_columns)
+        refuse_unread(record, [text.prompt, *text.answers.values()], [], lacks_answer=False)
+        return text
+
+    kwargs = _read_template_kwargs(record.pop("chat_template_kwargs", None))
+    column = column_of_tools(record)
+    candidates = (record.pop(column) if column else None, kwargs.pop("tools", None), options.tools)
+    given = next((one for one in candidates if not is_blank(one)), None)
+    tools = ToolReader(given, column or "tools", options.ignored_keys, isinstance(stored, FileRecord))
+    messages, sides = _read_pair(record, tools) if is_pair else (_read_conversation(record, tools), [])
+    messages = _with_system(messages, record, tools)
+    texts = [text for message in messages + sides for text in message.texts()]
+    if (size := sum(map(len, texts))) > MOST_CHARACTERS:
+        reason = f"The messages have {size:,} characters, and the limit is {MOST_CHARACTERS:,}. Split the conversation."
+        raise Refusal(Cause.TOO_LARGE, reason)
+    lacks_answer = not is_pair and bool(messages) and messages[-1].role != "assistant"
+    refuse_unread(record, texts, tools.tools, lacks_answer)
+    return Chat(messages, sides, tools.tools, kwargs)
+
+
+def _check_sides(record: dict[str, Any]) -> None:
+    """ms-swift has no column for the chosen side, which ends the conversation."""
+    column = _first_filled(record, CONVERSATION_COLUMNS)
+    if column and "chosen" not in record and isinstance(messages := from_json(record[column], column), list):
+        if "rejected_response" in record:
+            record |= {column: messages[:-1], "chosen": messages[-1:], "rejected": record.pop("rejected_response")}
+        elif "rejected" in record:
+            record["chosen"] = record.pop(column)
+    if not all(side in record for side in SIDES):
         reason = f"The data holds pairs, so each record needs 'chosen' and 'rejected'. This one has {list(record)}."
         raise Refusal(Cause.BAD_PAIR, reason)
-    if _is_plain_text(record, answer_columns):
-        return _read_plain_text(record, answer_columns)
-
-    kwargs = _read_template_kwargs(record.get("chat_template_kwargs"))
-    candidates = (record.get("tools"), record.get("functions"), kwargs.pop("tools", None), default_tools)
-    tools = ToolReader(next((given for given in candidates if not is_blank(given)), None))
-    messages, sides = _read_pair(record, tools) if is_pair else (_read_conversation(record, tools), [])
-    return Chat(_with_system(messages, record), sides, tools.tools, kwargs)
 
 
 def _first_filled(record: dict[str, Any], columns: tuple[str, ...]) -> str | None:
@@ -76,10 +104,10 @@ def _read_template_kwargs(stored: Any) -> dict[str, Any]:
     return dict(without_nulls(kwargs))
 
 
-def _with_system(messages: list[Message], record: dict[str, Any]) -> list[Message]:
+def _with_system(messages: list[Message], record: dict[str, Any], tools: ToolReader) -> list[Message]:
     if is_blank(record.get("system")):
         return messages
-    system = text_message("system", record["system"], "system")
+    system = text_message("system", record.pop("system"), "system", tools)
     if not messages or messages[0].role != "system":
         return [system, *messages]
     if messages[0].content != system.content:
@@ -90,15 +118,18 @@ def _with_system(messages: list[Message], record: dict[str, Any]) -> list[Messag
 
 def _read_conversation(record: dict[str, Any], tools: ToolReader) -> list[Message]:
     if column := _first_filled(record, CONVERSATION_COLUMNS):
-        return read_messages(record[column], column, tools)
-    if "prompt" in record and "completion" in record:
-        prompt = _read_column(record, "prompt", tools)
-        completion = _read_column(record, "completion", tools)
+        return read_messages(record.pop(column), column, tools)
+    is_response = any(isinstance(record.get(name), list) for name in ("input", "output")) and not record.get(
+        "instruction"
+    )
+    columns = ("input", "output") if is_response and "prompt" not in record else ("prompt", "completion")
+    if all(name in record for name in columns):
+        prompt, completion = (_read_column(record, name, tools) for name in columns)
         for message in prompt:
-            message.is_context = True
+            message.is_scored = False
         return prompt + (completion[len(prompt) :] if completion[: len(prompt)] == prompt else completion)
     if "instruction" in record and "output" in record:
-        return [*_read_alpaca_prompt(record), text_message("assistant", record["output"], "output")]
+        return [*_read_alpaca_prompt(record, tools), text_message("assistant", record.pop("output"), "output", tools)]
     if any(name in record for name in CONVERSATION_COLUMNS):
         raise Refusal(Cause.NO_ANSWER, "The conversation is empty, so it has no assistant turn to score.")
     reason = (
@@ -110,21 +141,24 @@ def _read_conversation(record: dict[str, Any], tools: ToolReader) -> list[Messag
 
 def _read_column(record: dict[str, Any], column: str, tools: ToolReader) -> list[Message]:
     """Where another column holds messages, plain text is one message."""
-    if _holds_messages(record[column]):
-        return read_messages(record[column], column, tools)
-    return [text_message("user" if column == "prompt" else "assistant", record[column], column)]
+    if _holds_messages(value := record.pop(column)):
+        return read_messages(value, column, tools)
+    return [text_message("user" if column in ("prompt", "input") else "assistant", value, column, tools)]
 
 
-def _read_alpaca_prompt(record: dict[str, Any]) -> list[Message]:
+def _read_alpaca_prompt(record: dict[str, Any], tools: ToolReader) -> list[Message]:
     messages = []
-    history = [] if is_blank(record.get("history")) else from_json(record["history"], "history") or []
+    history = [] if is_blank(record.get("history")) else from_json(record.pop("history"), "history") or []
     for index, exchange in enumerate(history if isinstance(history, list) else [history]):
         place = f"history[{index}]"
         if not isinstance(exchange, list) or len(exchange) != 2:
             raise Refusal(Cause.BAD_VALUE, f"The entry {quoted(exchange)} is not a [question, answer] pair.", place)
-        messages += [text_message("user", exchange[0], place), text_message("assistant", exchange[1], place)]
-    texts = [as_text(record.get(name), name) for name in ("instruction", "input")]
-    return [*messages, text_message("user", "\n".join(text for text in texts if text.strip()), "instruction")]
+        messages += [
+            text_message("user", exchange[0], place, tools),
+            text_message("assistant", exchange[1], place, tools),
+        ]
+    texts = [as_text(record.pop(name, None), name) for name in ("instruction", "input")]
+    return [*messages, text_message("user", "\n".join(text for text in texts if text.strip()), "instruction", tools)]
 
 
 def _read_pair(record: dict[str, Any], tools: ToolReader) -> tuple[list[Message], list[Message]]:
@@ -140,6 +174,9 @@ def _read_pair(record: dict[str, Any], tools: ToolReader) -> tuple[list[Message]
                 f"side has the roles {[message.role for message in messages]} there."
             )
             raise Refusal(Cause.BAD_PAIR, reason, side)
+        if messages[0].is_scored is False:
+            reason = "The answer is marked as not to be trained, but both sides of a pair are scored. Remove the mark."
+            raise Refusal(Cause.BAD_PAIR, reason, messages[0].place)
 
     given = _read_pair_prompt(record, tools)
     if repeated and repeated[0].role != "assistant" and any(message.role != "system" for message in given):
@@ -156,12 +193,12 @@ def _read_pair(record: dict[str, Any], tools: ToolReader) -> tuple[list[Message]
 
 def _read_pair_prompt(record: dict[str, Any], tools: ToolReader) -> list[Message]:
     column = _first_filled(record, CONVERSATION_COLUMNS)
-    conversation = read_messages(record[column], column, tools) if column else []
+    conversation = read_messages(record.pop(column), column, tools) if column else []
     if conversation and conversation[-1].role != "assistant":
         return conversation
     if not is_blank(record.get("prompt")):
         return _read_column(record, "prompt", tools)
-    return _read_alpaca_prompt(record) if "instruction" in record else conversation
+    return _read_alpaca_prompt(record, tools) if "instruction" in record else conversation
 
 
 def _no_prompt() -> Refusal:
@@ -177,11 +214,11 @@ def _is_plain_text(record: dict[str, Any], answer_columns: tuple[str, ...]) -> b
 
 
 def _read_plain_text(record: dict[str, Any], answer_columns: tuple[str, ...]) -> PlainText:
-    if column := _first_filled(record, ("system", "tools")):
+    if column := _first_filled(record, ("system",)) or column_of_tools(record):
         reason = "Plain text gets no template, so this column would be dropped. Give the prompt as a list of messages."
         raise Refusal(Cause.DROPPED, reason, column)
-    answers = {name: as_text(record[name], name) for name in answer_columns}
-    prompt = as_text(record.get("prompt"), "prompt")
+    answers = {name: as_text(record.pop(name), name) for name in answer_columns}
+    prompt = as_text(record.pop("prompt", None), "prompt")
     if answer_columns != SIDES:
         return PlainText(prompt, answers)
 

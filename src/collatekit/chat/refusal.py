@@ -9,6 +9,9 @@ class Cause(StrEnum):
     UNKNOWN_FORMAT = "unknown format"
     UNKNOWN_ROLE = "unknown role"
     BAD_VALUE = "bad value"
+    UNREAD = "unread key or column"
+    UNWANTED = "marked as not to be learned"
+    TOO_LARGE = "too large"
     NOT_TEXT = "image or other media"
     NO_ANSWER = "no assistant turn"
     EMPTY_ANSWER = "empty answer"
@@ -35,8 +38,9 @@ class Refusal(ValueError):
     def __str__(self) -> str:
         return f"{self.place}: {self.reason}" if self.place else self.reason
 
-    def for_record(self, number: int) -> str:
-        return f"Record {number}{', ' if self.place else ': '}{self}"
+    def for_record(self, number: int, line: int | None = None) -> str:
+        where = f"Record {number}" if line is None else f"Record {number} in line {line}"
+        return f"{where}{', ' if self.place else ': '}{self}"
 
 
 def quoted(value: object, length: int = 60) -> str:

@@ -9,12 +9,18 @@ from .encoder import Encoder
 from .notes import Note, Notes
 from .options import Options
 from .refusal import Cause, Refusal
+from .stored import FileRecord
+from .trl_pairs import TRL_COLUMNS
 
 Row: TypeAlias = dict[str, Any]
 
 CHAT_COLUMNS = ("input_ids", "labels")
 PAIR_COLUMNS = ("prompt_ids", "chosen_ids", "rejected_ids")
 _CHARACTERS_IN_A_GROUP = 500_000
+
+
+def own_columns(options: Options, pairs: bool) -> tuple[str, ...]:
+    return TRL_COLUMNS if options.is_for_trl else PAIR_COLUMNS if pairs else CHAT_COLUMNS
 
 
 class _Drafted(NamedTuple):
@@ -38,7 +44,7 @@ class RowMaker:
                 try:
                     made = self._rows_of(draft)
                 except Refusal as refusal:
-                    self._refuse(number, refusal)
+                    self._refuse(number, record, refusal)
                     continue
                 kept = {name: record.get(name) for name in self.options.keep_columns}
                 if self.options.record_column is not None:
@@ -53,7 +59,7 @@ class RowMaker:
             try:
                 draft = self._writer.draft(record)
             except Refusal as refusal:
-                self._refuse(number, refusal)
+                self._refuse(number, record, refusal)
                 continue
             group.append(_Drafted(number, record, draft))
             size += sum(len(exchange.prompt) + len(exchange.answer) for exchange in draft.exchanges)
@@ -62,13 +68,16 @@ class RowMaker:
                 group, size = [], 0
         yield group
 
-    def _refuse(self, number: int, refusal: Refusal) -> None:
+    def _refuse(self, number: int, record: Mapping[str, Any], refusal: Refusal) -> None:
+        text = refusal.for_record(number, record.line if isinstance(record, FileRecord) else None)
         if not self.options.skip_errors:
             skip = "To leave out such records, pass on_error='skip'."
-            raise ValueError(f"{refusal.for_record(number)} {skip}") from refusal.__cause__
-        self.notes.add(Note(refusal.cause, refusal.for_record(number), first_records=[number]))
+            raise ValueError(f"{text} {skip}") from refusal.__cause__
+        self.notes.add(Note(refusal.cause, text, first_records=[number]))
 
     def _rows_of(self, draft: Draft) -> list[Row]:
+        if draft.for_trl is not None:
+            return [draft.for_trl]
         encoded = list(map(self._encoder.encode, draft.exchanges))
         if draft.is_plain_text and encoded[0][0][: len(start := self._encoder.start_ids)] != start:
             encoded = [(start + prompt, answer) for prompt, answer in encoded]

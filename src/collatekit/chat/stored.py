@@ -8,6 +8,21 @@ from typing import Any
 from .refusal import Cause, Refusal, quoted
 
 
+class WrittenNumber(float):
+    """A number of a JSON file that remembers its spelling, in case it is the text of a message."""
+
+    def __init__(self, text: str) -> None:
+        self.text = text
+
+
+class FileRecord(dict[str, Any]):
+    """A record as a file has it, so that no `None` in it comes from Arrow."""
+
+    def __init__(self, columns: dict[str, Any], line: int, problem: Refusal | None = None) -> None:
+        super().__init__(columns)
+        self.line, self.problem = line, problem
+
+
 def plain(value: Any) -> Any:
     """A copy that is made of dicts, lists and Python's scalars, with `None` for each kind of gap."""
     if value is None or type(value) in (str, int, bool):

@@ -1,13 +1,14 @@
-"""The public function."""
+"""The public functions."""
 
+import dataclasses
 import datetime
 from collections.abc import Iterable
 from typing import Any, Literal
 
-from ..errors import check_count
-from .containers import is_dataset, tokenize_dataset, tokenize_in_memory
-from .options import read_options
+from .containers import rows_of
+from .options import read_options, warn_of_another_template
 from .template import ChatTokenizer
+from .trl_pairs import as_trl_dataset
 
 
 def tokenize_chats(
@@ -19,6 +20,7 @@ def tokenize_chats(
     on_error: Literal["raise", "skip"] = "raise",
     keep_columns: str | Iterable[str] = (),
     record_column: str | None = None,
+    ignore_keys: str | Iterable[str] = (),
     date: datetime.date | str | None = None,
     num_proc: int | None = None,
     allow_control_tokens: bool = False,
@@ -30,23 +32,27 @@ def tokenize_chats(
     through its stop token. A conversation is one row, or several where the template rewrites earlier turns.
 
     Args:
-        data: A list of records, a dict of columns, a data frame, an Arrow table or a `datasets.Dataset`. A record has
-            `messages`, `conversations`, `prompt` and `completion`, `chosen` and `rejected`, or `instruction` and
-            `output`. It may also have `system`, `tools` and `chat_template_kwargs`.
+        data: The path of a JSON Lines, JSON or CSV file, a list of records, a dict of columns, a data frame, an Arrow
+            table or a `datasets.Dataset`. A record has `messages`, `conversations`, `prompt` and `completion`,
+            `chosen` and `rejected`, or `instruction` and `output`. It may also have `system`, `tools` and
+            `chat_template_kwargs`.
         tokenizer: A tokenizer of transformers.
-        turns: `"all"` scores every answer, and `"last"` only the last. A message with `weight: 0` is never scored.
+        turns: `"all"` scores every answer, and `"last"` only the last. A message with `weight: 0` or `loss: false`
+            is never scored.
         stop_tokens: The tokens that end a turn, as text or ids. By default they are found from the template.
         on_error: `"raise"` stops at the first bad record. `"skip"` leaves bad records out, and warns once.
         keep_columns: Columns to copy from a record to each of its rows.
         record_column: The name of a new column that gets the record's number, from 0, in each of its rows.
+        ignore_keys: Columns, and keys of messages, parts and calls, that are not to be read. Without this, a key that
+            we do not know is an error.
         date: The date for templates that print one. The default is today.
-        num_proc: The number of processes for a `datasets.Dataset`.
+        num_proc: The number of processes for a file or a `datasets.Dataset`.
         allow_control_tokens: A message that spells a control token gets that token. By default its text stays text.
         **template_kwargs: `chat_template`, `tools`, and keywords that the template reads, such as `enable_thinking`.
 
     Returns:
         The same kind of container as `data`, with `input_ids` and `labels`. Pairs have `prompt_ids`, `chosen_ids` and
-        `rejected_ids` instead.
+        `rejected_ids` instead. A file gives a `datasets.Dataset`, or a list if that library is not installed.
 
     Example:
         >>> from transformers import AutoTokenizer
@@ -67,13 +73,58 @@ def tokenize_chats(
         date,
         allow_control_tokens,
         record_column,
+        ignore_keys,
     )
-    num_proc = None if num_proc is None else check_count("num_proc", num_proc)
-    if is_dataset(data):
-        rows, notes, total = tokenize_dataset(data, options, num_proc)
-    elif num_proc not in (None, 1):
-        raise ValueError("num_proc works only for a datasets.Dataset. Convert the data to one, or remove num_proc.")
-    else:
-        rows, notes, total = tokenize_in_memory(data, options)
-    notes.warn(total)
-    return rows
+    warn_of_another_template(tokenizer, template_kwargs.get("chat_template"))
+    return rows_of(data, options, num_proc)
+
+
+def pairs_for_trl(
+    data: Any,
+    tokenizer: ChatTokenizer,
+    *,
+    on_error: Literal["raise", "skip"] = "raise",
+    keep_columns: str | Iterable[str] = (),
+    ignore_keys: str | Iterable[str] = (),
+    num_proc: int | None = None,
+    allow_control_tokens: bool = False,
+    **template_kwargs: Any,
+) -> Any:
+    """Turns pairs in any format of `tokenize_chats` into a dataset for trl's `DPOTrainer` and `RewardTrainer`.
+
+    Those trainers tokenize for themselves. The messages are written as the tokenizer's chat template reads them, and a
+    pair of which it would drop a part is refused.
+
+    Args:
+        data: A file, or any container that `tokenize_chats` takes.
+        tokenizer: The tokenizer that the trainer gets.
+        on_error: `"raise"` stops at the first bad record. `"skip"` leaves bad records out, and warns once.
+        keep_columns: Columns to copy, such as `margin`.
+        ignore_keys: Columns, and keys of messages, parts and calls, that are not to be read.
+        num_proc: The number of processes for a file or a `datasets.Dataset`.
+        allow_control_tokens: trl turns text that spells a control token into that token, so such a pair needs this.
+        **template_kwargs: `tools`, and keywords that the template reads, such as `enable_thinking`.
+
+    Returns:
+        A `datasets.Dataset` with `prompt`, `chosen` and `rejected`. Messages also get `tools` and
+        `chat_template_kwargs`.
+
+    Example:
+        >>> from transformers import AutoTokenizer
+        >>> from collatekit import pairs_for_trl
+        >>> tokenizer = AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
+        >>> pairs = pairs_for_trl([{"instruction": "Add 2 and 2.", "chosen": "4", "rejected": "5"}], tokenizer)
+        >>> pairs[0]["chosen"]
+        [{'role': 'assistant', 'content': '4'}]
+    """
+    if "chat_template" in template_kwargs:
+        raise ValueError("trl uses the tokenizer's template. Set tokenizer.chat_template, and remove chat_template=.")
+    options = read_options(
+        tokenizer,
+        template_kwargs,
+        on_error=on_error,
+        keep_columns=keep_columns,
+        allow_control_tokens=allow_control_tokens,
+        ignore_keys=ignore_keys,
+    )
+    return as_trl_dataset(rows_of(data, dataclasses.replace(options, is_for_trl=True), num_proc))

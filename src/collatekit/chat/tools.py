@@ -1,10 +1,14 @@
 """Reads tool definitions and tool calls."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
+from .keys import UnreadKeys
 from .refusal import Cause, Refusal, quoted
 from .stored import check_json, from_json, is_blank
+
+SCHEMA_KEYS = ("parameters", "input_schema", "inputSchema")
 
 
 @dataclass
@@ -17,11 +21,13 @@ class ToolCall:
 class ToolReader:
     """Reads the tools of one record, and then its calls."""
 
-    def __init__(self, stored: Any) -> None:
+    def __init__(self, stored: Any, column: str, ignored: Collection[str], nulls_are_real: bool) -> None:
+        """`nulls_are_real` says that the record is as a file has it, and never went through Arrow."""
+        self.ignored, self.nulls_are_real = ignored, nulls_are_real
         self.tools: list[Any] = []
         if not is_blank(stored):
-            definitions = from_json(stored, "tools") if isinstance(stored, str) else _without_gaps(stored)
-            self.tools = [self._definition(tool) for tool in _as_list(definitions)]
+            definitions = from_json(stored, column) if isinstance(stored, str) else _without_gaps(stored)
+            self.tools = [self._definition(tool, column) for tool in _as_list(definitions)]
 
     def calls(self, stored: Any, place: str) -> list[ToolCall]:
         calls = [] if is_blank(stored) else _as_list(from_json(stored, place))
@@ -31,34 +37,39 @@ class ToolReader:
         """ShareGPT writes calls as JSON text, where every null is real."""
         return [self._call(call, place, keep_nulls=True) for call in _as_list(from_json(text, place))]
 
-    def _definition(self, stored: Any) -> Any:
+    def _definition(self, stored: Any, column: str) -> Any:
         if callable(stored):  # apply_chat_template makes the schema of a Python function
             return stored
-        tool = from_json(stored, "tools")
-        function = _function_of(tool, "tools")
-        check_json(tool, "tools")
+        tool = from_json(stored, column)
+        function = _function_of(tool, column)
+        check_json(tool, column)
         if "function" in tool:
             return {"type": "function", **tool}
-        return {"type": "function", "function": {key: value for key, value in function.items() if key != "type"}}
+        own = {"parameters" if key in SCHEMA_KEYS else key: value for key, value in function.items()}
+        return {"type": "function", "function": dict(UnreadKeys(own, ("type", "cache_control"), column))}
 
     def _call(self, stored: Any, place: str, keep_nulls: bool = False) -> ToolCall:
         call, keep_nulls = from_json(stored, place), keep_nulls or isinstance(stored, str)
         function = _function_of(call, place)
-        arguments = function.get("arguments")
-        if arguments is None:
-            arguments = function.get("parameters")
+        outer = UnreadKeys(call, self.ignored, place)
+        keys = outer if function is call else UnreadKeys(outer.take("function"), self.ignored, place)
+        arguments = keys.take("arguments", "parameters", "args", "input")
+        call_id = outer.get("call_id") or outer.get("id") or outer.get("tool_call_id")
+        for rest in (keys, outer):
+            rest.take("type")
+            rest.refuse_the_rest("call")
         if is_blank(arguments):
             arguments = {}
         schema = self._schema(function["name"])
         if keep_nulls or isinstance(arguments, str):  # Arrow cannot have added a null to JSON text.
             arguments = from_json(arguments, place)
         else:
-            arguments = _with_real_nulls(arguments, schema, place)
+            arguments = _with_real_nulls(arguments, schema, place, self.nulls_are_real)
         if not isinstance(arguments, dict):
             reason = f"The arguments of the call are {quoted(arguments)}. They must be a dict or a JSON object."
             raise Refusal(Cause.BAD_VALUE, reason, place)
         check_json(arguments, place)
-        return ToolCall(function["name"], _with_integers(arguments, schema), call.get("id"))
+        return ToolCall(function["name"], _with_integers(arguments, schema), call_id)
 
     def _schema(self, name: str) -> object:
         functions = (tool["function"] for tool in self.tools if isinstance(tool, dict))
@@ -93,17 +104,20 @@ def _without_gaps(tools: Any) -> Any:
     return {key: _without_gaps(item) for key, item in tools.items() if item is not None or key in real}
 
 
-def _with_real_nulls(value: Any, schema: object, place: str) -> Any:
+def _with_real_nulls(value: Any, schema: object, place: str, are_real: bool) -> Any:
     """The arguments without the keys that Arrow filled in. The tool's schema says which `None` is such a gap."""
     schema = schema if isinstance(schema, dict) else {}
+    if isinstance(value, list):
+        return [_with_real_nulls(item, schema.get("items"), place, are_real) for item in value]
     if not isinstance(value, dict):
-        return [_with_real_nulls(item, schema.get("items"), place) for item in value] if type(value) is list else value
+        return value
     properties, kept = schema.get("properties", {} if schema.get("type") == "object" else None), {}
     for key, item in value.items():
         own = properties.get(key) if isinstance(properties, dict) else None
-        if item is not None or key in _as_list(schema.get("required")):
-            kept[key] = _with_real_nulls(item, own, place)
-        elif properties is None or _allows_null(own):
+        may_be_null = properties is None or _allows_null(own)
+        if item is not None or key in _as_list(schema.get("required")) or (are_real and may_be_null):
+            kept[key] = _with_real_nulls(item, own, place, are_real)
+        elif may_be_null:
             reason = (
                 f"The argument {key!r} is None. That may be a real null, or a missing key that Arrow has filled in, "
                 "and no schema in 'tools' rules out either. Store the arguments as JSON text, or remove that key."
