@@ -40,13 +40,13 @@ class Pass:
 
     def _run(self, batches: Batches) -> None:
         for batch in batches:
-            self.model(**batch, use_cache=False).loss.backward()
+            self.model(**batch | {"use_cache": False}).loss.backward()
             self.model.zero_grad()
 
     def losses(self) -> list[float]:
         """The loss of each batch, without dropout."""
         with self.setting(self.model), torch.no_grad():
-            losses = [float(self.model.eval()(**batch, use_cache=False).loss) for batch in self.batches]
+            losses = [float(self.model.eval()(**batch | {"use_cache": False}).loss) for batch in self.batches]
         self.model.train()
         return losses
 
