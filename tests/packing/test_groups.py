@@ -259,6 +259,30 @@ def test_a_column_that_a_layer_reads_is_not_dropped():
         model(**batch, scale=torch.ones(1, 79, 1))
 
 
+@pytest.mark.slow
+def test_a_compiled_model_shares_and_a_plain_one_refuses():
+    model = build(vocab_size=720)
+    batch, compiled = first_batch(model), torch.compile(model, backend="eager")
+    with pytest.raises(Exception, match="group_by"):
+        compiled(**batch)
+    torch.compiler.reset()
+    handle = collatekit.unpad(model)
+    assert distance(compiled(**batch).loss, model(**batch).loss) < 1e-5 and handle.tokens_computed == 160
+
+
+@pytest.mark.slow
+def test_the_trainer_drops_other_columns_for_a_model_with_adapters(tmp_path):
+    import peft
+
+    model = peft.get_peft_model(build(vocab_size=720), peft.LoraConfig(task_type="CAUSAL_LM"))
+    packed = PackedDataset([row | {"source": "web"} for row in questions()], 40, group_by="document")
+    collator = collatekit.DataCollatorForCausalLM(tokenizer_for("qwen3"))
+    trainer = transformers.Trainer(model, arguments(tmp_path, max_steps=1), collator, packed)
+    handle = collatekit.unpad(trainer)
+    trainer.train()
+    assert handle.tokens_computed == 0.4 * handle.tokens_given > 0
+
+
 def test_the_trainer_keeps_a_column_for_a_loss_of_the_user(tmp_path):
     class Weighted(transformers.Trainer):
         def compute_loss(self, model, inputs, **kwargs):

@@ -29,10 +29,8 @@ class IdsForUnpad(torch.Tensor):
         if function in (torch.nn.functional.embedding, torch.embedding):
             raise ValueError(cls.refusal)
         result = torch.Tensor.__torch_function__(function, (), args, kwargs)
-        if not isinstance(result, torch.Tensor):
-            return result
         # What is computed from the ids, such as token types or positions, may go into an embedding.
-        return result.as_subclass(cls if function in _KEEP_THE_IDS else torch.Tensor)
+        return result.as_subclass(cls) if function in _KEEP_THE_IDS and isinstance(result, torch.Tensor) else result
 
     def __reduce_ex__(self, protocol: object) -> tuple[object, ...]:
         return _marked, (self.as_subclass(torch.Tensor), isinstance(self, IdsForSharing))

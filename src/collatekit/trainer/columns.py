@@ -11,7 +11,7 @@ from ..collators.masked_diffusion import DataCollatorForMaskedDiffusion
 from ..collators.model_option import as_packing
 from ..collators.preference import PAIR_TEXTS, DataCollatorForPreference
 from ..collators.sequences import DataCollatorForSequences
-from ..models.facts import models_in
+from ..models.facts import is_peft_wrapper, models_in
 from ..packing.dataset import PackedDataset
 from ..packing.wrappers import find_datasets
 from ..rows.conventions import mask_name
@@ -83,7 +83,8 @@ def _extra_columns(trainer: Any, inputs: Iterable[str]) -> set[str]:
     packed = [found.dataset for one in datasets_of(trainer) for found in find_datasets(one, PackedDataset)]
     names = {name for one in packed for name in one._example_columns(one._names)}.intersection(inputs)
     forwards = [type(model).forward for model in models_in(trainer.model)] if names else []
-    if not forwards or not all(map(is_stock, [type(trainer.model).forward, *forwards])):
+    is_known = is_peft_wrapper(trainer.model) or is_stock(type(trainer.model).forward)
+    if not (forwards and is_known and all(map(is_stock, forwards))):
         return set()  # The user's own model may read any keyword.
     return names.difference(*(inspect.signature(forward).parameters for forward in forwards))
 
