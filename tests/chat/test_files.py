@@ -58,7 +58,8 @@ def test_csv_as_spreadsheets_save_it(read):
     ]
     expected = tokenize_chats(records, tokenizer_for("qwen3"), keep_columns="id")
     semicolons = 'My data;;\n\ninstruction;output;id\n;;\nZip?;02134;007\nSay, twice.;"NA\nNA";008\n\n'
-    for text in (TABLE, "\ufeff" + TABLE.replace("\n", "\r\n"), semicolons, semicolons.replace(";", "\t")):
+    typed = 'instruction, "output", id\nZip?, 02134, 007\n"Say, twice.", "NA\nNA", 008'
+    for text in (TABLE, typed, "\ufeff" + TABLE.replace("\n", "\r\n"), semicolons, semicolons.replace(";", "\t")):
         assert read("a.csv", text, keep_columns="id") == expected
 
 

@@ -14,7 +14,7 @@ Read the files in the order in which a record passes them:
 tokenize_chats.py   the public functions; options.py checks its arguments
 containers.py       a file (files.py), a list, a table or a dataset -> records
 records.py          a record -> messages, with columns.py, agent_logs.py, messages.py, tools.py and keys.py
-drafts.py           messages -> the text of each prompt and answer, with exchanges.py and spelled_tokens.py
+drafts.py           messages -> the text of each prompt and answer, with traces.py, exchanges.py and spelled_tokens.py
 encoder.py          that text -> token ids
 row_maker.py        token ids -> rows
 ```

@@ -20,6 +20,7 @@ from .spelled_tokens import has_joint, message_with_joints, with_joints
 from .template import Sources, Template, keywords_of
 from .template_probe import ASKS, Probe
 from .text import any_of
+from .traces import Trace
 from .trl_pairs import TRL_COLUMNS, written_for_trl
 
 _MOST_PROBES = 64  # each record may have keywords of its own
@@ -107,7 +108,9 @@ class DraftWriter:
         writer = self._writers[key]
         chat = self._with_text_kept(_with_sampled_reasoning(chat, writer.probe), writer)
         conversations = [[*chat.messages, side] for side in chat.sides] or [chat.messages]
-        exchanges = [one for messages in conversations for one in writer.write(messages, scored, chat.tools)]
+        exchanges = [
+            one for messages in conversations for one in Trace(writer, messages, scored, chat.tools).exchanges()
+        ]
         if not self.options.is_for_trl:
             return Draft(exchanges)
         if any(has_joint(one.prompt + one.answer) for one in exchanges):

@@ -22,6 +22,7 @@ class Exchange:
     answer: str
     stop: str
     place: str
+    repeats: int = 0  # If set, the prompt goes on from the last exchange, and repeats only this much of its end.
 
     def __post_init__(self) -> None:
         try:
@@ -71,6 +72,10 @@ class Encoder:
         tail_ids = self._piece_ids[tail]
         is_cut_safe = prompt[-len(tail_ids) :] == tail_ids
         return prompt, self._answer_ids(tail if is_cut_safe else exchange.prompt, exchange)
+
+    def last_piece(self, text: str) -> str:
+        """The text from its last separator on. What is added to the text changes no token before that."""
+        return "".join(self._separator.split(text)[-2:])
 
     def ids(self, text: str) -> list[int]:
         pieces = self._split(text)

@@ -29,16 +29,22 @@ class ExchangeWriter:
         self._checked_shapes: set[object] = set()
         self._read_keys: set[tuple[str, str]] = set()
 
-    def write(self, messages: list[Message], scored: list[int], tools: list[Any]) -> list[Exchange]:
-        """One exchange for each of the assistant's messages at the indices `scored`."""
+    def check_record(self, messages: list[Message], tools: list[Any]) -> None:
         if tools and not self.probe.shows_tools:
             reason = (
                 "The chat template drops the definitions of tools. Set tokenizer.chat_template to one that prints them."
             )
             raise Refusal(Cause.DROPPED, reason, "tools")
-        self._check_keys(messages[: scored[-1] + 1], tools)
-        written = [self.probe.forms.write(message) for message in messages]
-        exchanges, start = [], 0
+        for index, message in enumerate(messages):
+            for key in unknown_keys(message.other_keys):
+                if (message.role, key) not in self._read_keys:
+                    check_key_is_read(self.probe, messages[: index + 1], key, tools)
+                    self._read_keys.add((message.role, key))
+
+    def write(self, messages: list[Message], scored: list[int], tools: list[Any], start: int) -> list[Exchange]:
+        """An exchange for each answer at the indices `scored`. The messages before `start` were checked already."""
+        written = [self.probe.forms.write(message) for message in messages[: scored[-1] + 1]]
+        exchanges = []
         for index, (prompt, chat) in zip(scored, self._render(messages, written, scored, tools), strict=True):
             message = messages[index]
             try:
@@ -69,13 +75,6 @@ class ExchangeWriter:
             refusal.at(messages[scored[-1]].place)
             raise
         return list(zip(prompts, chats, strict=True))
-
-    def _check_keys(self, messages: list[Message], tools: list[Any]) -> None:
-        for index, message in enumerate(messages):
-            for key in unknown_keys(message.other_keys):
-                if (message.role, key) not in self._read_keys:
-                    check_key_is_read(self.probe, messages[: index + 1], key, tools)
-                    self._read_keys.add((message.role, key))
 
     def _check_shape(self, messages: list[Message], start: int, index: int, tools: list[Any]) -> None:
         shape = start == 0, shape_of(messages[max(start - 1, 0) : index + 1])

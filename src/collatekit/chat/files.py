@@ -107,10 +107,12 @@ def _csv(file: TextIO) -> Iterator[Entry]:
 
 
 def _csv_entries(file: TextIO) -> Iterator[Entry]:
-    header_line, delimiter, names = _header(file)
-    if repeated := [name for name in names if name.strip() and names.count(name) > 1]:
+    header_line, delimiter, cells = _header(file)
+    names = [cell.strip(' "') for cell in cells]
+    is_spaced = len(cells) > 1 and all(cell.startswith(" ") for cell in cells[1:])  # as in a file that was typed
+    if repeated := [name for name in names if name and names.count(name) > 1]:
         raise _error(file, header_line, f"The column {repeated[0]!r} is there twice. Rename one.")
-    reader, line = csv.reader(file, delimiter=delimiter, strict=True), header_line + 1
+    reader, line = csv.reader(file, delimiter=delimiter, skipinitialspace=is_spaced, strict=True), header_line + 1
     try:
         for cells in reader:
             if not "".join(cells).strip() or cells == names:
@@ -132,8 +134,8 @@ def _header(file: TextIO) -> tuple[int, str, list[str]]:
     for line, text in enumerate(itertools.islice(file, _MOST_TITLE_LINES), 1):
         seen += [text.strip()] * bool(text.strip())
         for delimiter in _DELIMITERS:
-            (names,) = csv.reader([text], delimiter=delimiter, skipinitialspace=True)
-            if by_usual_names(dict.fromkeys(names, "")).keys() & _HEADERS:
+            (names,) = csv.reader([text], delimiter=delimiter)
+            if by_usual_names({name.strip(' "'): "" for name in names}).keys() & _HEADERS:
                 return line, delimiter, names
     reason = (
         f"The file starts with {quoted(''.join(seen[:1]), 100)}, but it needs a header with 'messages', "

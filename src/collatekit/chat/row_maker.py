@@ -1,11 +1,12 @@
 """Turns records into rows, and skips or reports the bad ones."""
 
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple, TypeAlias
 
 from ..rows.conventions import IGNORED_LABEL
 from .drafts import Draft, DraftWriter
-from .encoder import Encoder
+from .encoder import Encoder, Exchange
 from .notes import Note, Notes
 from .options import Options
 from .refusal import Cause, Refusal
@@ -78,24 +79,38 @@ class RowMaker:
     def _rows_of(self, draft: Draft) -> list[Row]:
         if draft.for_trl is not None:
             return [draft.for_trl]
-        encoded = list(map(self._encoder.encode, draft.exchanges))
-        if draft.is_plain_text and encoded[0][0][: len(start := self._encoder.start_ids)] != start:
-            encoded = [(start + prompt, answer) for prompt, answer in encoded]
-        if not encoded[0][0]:
-            raise Refusal(Cause.BAD_VALUE, "The prompt is empty, so the answer's first token cannot be scored.")
+        if not self.pairs and not draft.is_plain_text:
+            return self._merged(draft.exchanges)
+        start = self._encoder.start_ids if draft.is_plain_text else []
+        (prompt, answer), *other = (self._encode(exchange, start) for exchange in draft.exchanges)
         if self.pairs:
-            (prompt, chosen), (_, rejected) = encoded
-            return [dict(zip(PAIR_COLUMNS, (prompt, chosen, rejected), strict=True))]
-        return _merged(encoded)
+            return [dict(zip(PAIR_COLUMNS, (prompt, answer, other[0][1]), strict=True))]
+        return [{"input_ids": prompt + answer, "labels": [IGNORED_LABEL] * len(prompt) + answer}]
 
+    def _encode(self, exchange: Exchange, start: list[int]) -> tuple[list[int], list[int]]:
+        prompt, answer = self._encoder.encode(exchange)
+        prompt = prompt if prompt[: len(start)] == start else start + prompt
+        if not prompt:
+            raise Refusal(Cause.BAD_VALUE, "The prompt is empty, so the answer's first token cannot be scored.")
+        return prompt, answer
 
-def _merged(encoded: list[tuple[list[int], list[int]]]) -> list[Row]:
-    """A turn joins the last row if its prompt starts with that row. Otherwise the template has rewritten history."""
-    rows: list[Row] = []
-    for prompt, answer in encoded:
-        if not rows or prompt[: len(rows[-1]["input_ids"])] != rows[-1]["input_ids"]:
-            rows.append({"input_ids": [], "labels": []})
-        row = rows[-1]
-        row["labels"] += [IGNORED_LABEL] * (len(prompt) - len(row["labels"])) + answer
-        row["input_ids"] = prompt + answer
-    return rows
+    def _merged(self, exchanges: list[Exchange]) -> list[Row]:
+        """A turn joins the last row if its prompt starts with that row. If not, the template has rewritten history."""
+        rows: list[Row] = []
+        ids: list[int] = []
+        texts: list[str] = []  # Together they are the whole prompt.
+        for exchange in exchanges:
+            texts = texts if exchange.repeats else []
+            texts.append(exchange.prompt[exchange.repeats :])
+            prompt, answer = self._encode(exchange, [])
+            known = self._encoder.ids(exchange.prompt[: exchange.repeats]) if exchange.repeats else ids
+            if exchange.repeats and not (known and prompt[: len(known)] == known == ids[-len(known) :]):
+                # The tokens differ where the text does not, so the whole prompt has to decide.
+                (prompt, answer), known = self._encode(replace(exchange, prompt="".join(texts)), []), ids
+            if not rows or prompt[: len(known)] != known:
+                ids, known = [], []
+                rows.append({"input_ids": ids, "labels": []})
+            rows[-1]["labels"] += [IGNORED_LABEL] * (len(prompt) - len(known)) + answer
+            ids += prompt[len(known) :] + answer
+            texts.append(exchange.answer)
+        return rows

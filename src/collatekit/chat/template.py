@@ -71,10 +71,24 @@ def _with_fixed_clock(source: str, now: datetime.datetime) -> str:
 @functools.lru_cache(maxsize=32)
 def keywords_of(source: str) -> frozenset[str]:
     """The variables that a template reads from its caller."""
-    jinja, meta = importlib.import_module("jinja2"), importlib.import_module("jinja2.meta")
+    return frozenset(importlib.import_module("jinja2.meta").find_undeclared_variables(_parsed(source)) - _NOT_KEYWORDS)
+
+
+@functools.lru_cache(maxsize=32)
+def _has_a_large_number(source: str) -> bool:
+    """Templates need 0, 1 and 2 to find the first and the last message, and to check that the roles alternate."""
+    nodes, tree = importlib.import_module("jinja2.nodes"), _parsed(source)
+    indents = {id(keyword.value) for keyword in tree.find_all(nodes.Keyword) if keyword.key == "indent"}
+    return any(_is_large(node.value) for node in tree.find_all(nodes.Const) if id(node) not in indents)
+
+
+def _is_large(value: object) -> bool:
+    return isinstance(value, (int, float)) and abs(value) > 2
+
+
+def _parsed(source: str) -> Any:
     standard = re.sub(r"\{%[-+]?\s*(end)?generation\s*[-+]?%\}", "", source)  # only transformers knows this tag
-    tree = jinja.Environment(extensions=["jinja2.ext.loopcontrols"]).parse(standard)
-    return frozenset(meta.find_undeclared_variables(tree) - _NOT_KEYWORDS)
+    return importlib.import_module("jinja2").Environment(extensions=["jinja2.ext.loopcontrols"]).parse(standard)
 
 
 @dataclass
@@ -84,6 +98,10 @@ class Template:
     tokenizer: ChatTokenizer
     source: str
     kwargs: Mapping[str, Any]
+
+    def may_count(self) -> bool:
+        """Whether it could single out a turn by its number, which no window of a few turns would show."""
+        return _has_a_large_number(self.source) or any(map(_is_large, self.kwargs.values()))
 
     def render(self, chats: Sequence[Sequence[Mapping[str, Any]]], tools: list[Any], as_prompt: bool) -> list[str]:
         try:
