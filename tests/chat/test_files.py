@@ -76,9 +76,10 @@ def test_csv_as_spreadsheets_save_it(read):
         ("a.csv", TABLE + '"Open,No,009', "line 5: This is not valid CSV"),
         ("a.csv", (TABLE + "Café?,No,009").encode("cp1252"), "line 5: The text is not UTF-8"),
         ("a.csv", "output,instruction,output\na,b,c", "line 1: The column 'output' is there twice"),
+        ("a.jsonl", "\n", "holds no records"),
         ("a.csv", "q,a\nWhy?,So.", "line 1: The file starts with 'q,a', but it needs a header"),
     ],
-    ids=range(11),
+    ids=range(12),
 )
 def test_an_error_names_the_line(read, name, text, error):
     with pytest.raises(ValueError, match=error):

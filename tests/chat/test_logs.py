@@ -174,6 +174,7 @@ ALPACA = {"instruction": "When?", "output": "At nine."}
         (asked(assistant("Teal.", loss_scale=2)), "loss_scale"),
         (asked(assistant("Teal.", loss_mask=[0, 1])), "loss_mask"),
         (asked(user("And?") | {"train": True}, assistant("Teal.")), "train"),
+        (asked(user([{"type": "text", "text": "And?", "train": True}]), assistant("Teal.")), "train"),
         (asked(assistant([{"type": "text", "text": "Oban", "label": "PLACE"}])), "label"),
         (asked(assistant("", tool_calls=[{"name": "wait", "params": {"days": 3}}])), "params"),
         (asked(assistant("", tool_calls=[call("wait") | {"loss": False}])), "loss"),
@@ -198,6 +199,7 @@ def test_what_is_not_read_is_refused_by_name_until_it_is_ignored(record, key):
     [
         (ALPACA | {"output": ["red", "green"]}, "json.dumps"),
         (ALPACA | {"output": {"text": "Oban", "label": "PLACE"}}, "json.dumps"),
+        (ALPACA | {"output": {"type": "PLACE", "text": "Oban"}}, "json.dumps"),
         (asked(assistant([{"text": "Oban"}, {"text": "Mull"}])), "json.dumps"),
         (asked(assistant([{"type": "text", "text": "5", "train": False}, "4"])), "Only a part of this turn"),
         (asked(assistant("Hm.", loss=False), SWIFT[3]), "Only a part of this turn"),
@@ -226,6 +228,10 @@ def test_the_pairs_of_ms_swift_and_llamafactory():
     worse = [PLAIN[0], PLAIN[3]]
     assert rows_of(asked(PLAIN[1], rejected_response="A quince.")) == expected
     assert rows_of(asked(PLAIN[1], rejected_messages=worse)) == expected
+    short = {"query": "Name a colour.", "response": "Teal is one."}
+    assert rows_of(short | {"rejected_response": "A quince."}) == expected and rows_of(short) == rows_of(
+        asked(PLAIN[1])
+    )
     assert rows_of({"chosen_messages": PLAIN[:2], "rejected_messages": worse}) == expected
 
 

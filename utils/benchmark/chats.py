@@ -40,7 +40,8 @@ def _one_by_one(tokenizer: Any, chats: list[Chat], **options: object) -> list[ob
 def _line(tokenizer: Any, name: str, turns: int) -> str:
     chats = conversations(TURNS_IN_ALL // turns, turns)
     records, stock, marked = [{"messages": chat} for chat in chats], _template(name), _template(f"{name}_training")
-    ours = functools.partial(collatekit.tokenize_chats, records, tokenizer, chat_template=stock)
+    tokenizer.chat_template = stock
+    ours = functools.partial(collatekit.tokenize_chats, records, tokenizer)
     works: list[Callable[[], object]] = [
         ours,
         functools.partial(_one_by_one, tokenizer, chats, chat_template=stock),

@@ -139,8 +139,6 @@ def _from_file(path: Path, options: Options, num_proc: int | None) -> _Result:
             schemas.append(
                 arrow.table({name: [one.get(name) for one in batch] for name in options.keep_columns}).schema
             )
-        if not schemas:
-            raise ValueError(f"The file {path} holds no records.")
         kept = datasets.Features.from_arrow_schema(arrow.unify_schemas(schemas, promote_options="permissive"))
     except (arrow.ArrowException, OverflowError) as error:
         reason = f"The values of keep_columns={list(options.keep_columns)} do not fit one type each ({error})."

@@ -16,7 +16,7 @@ from .refusal import Cause, Refusal, quoted
 from .stored import FileRecord, WrittenNumber
 
 _DELIMITERS = ",;\t|"
-_HEADERS = (*CONVERSATION_COLUMNS, "completion", "chosen", "output")  # Each format has one of these.
+_HEADERS = (*CONVERSATION_COLUMNS, "completion", "chosen", "output", "response")  # Each format has one of these.
 _MOST_TITLE_LINES = 20
 _BETWEEN_RECORDS = re.compile(r"[\s,]*")
 _DECODER = json.JSONDecoder(parse_float=WrittenNumber, strict=False)
@@ -34,10 +34,8 @@ class Entry(NamedTuple):
         try:
             value = _DECODER.decode(self.text)
         except json.JSONDecodeError as error:
-            problem = (
-                problem
-                or f"The line is not valid JSON ({error.msg}: column {error.colno}). Write one record in each line."
-            )
+            fix = "Write one record in each line, or end the file's name in .json."
+            problem = problem or f"The line is not valid JSON ({error.msg}: column {error.colno}). {fix}"
         else:
             if isinstance(value, dict):
                 return FileRecord(value, self.line)
@@ -54,7 +52,11 @@ def entries_of(path: Path) -> Iterator[Entry]:
         )
     try:
         with path.open(encoding="utf-8-sig") as file:
-            yield from readers[path.suffix.lower()](file)
+            entries = readers[path.suffix.lower()](file)
+            if (first := next(entries, None)) is None:
+                raise ValueError(f"The file {path} holds no records.")
+            yield first
+            yield from entries
     except UnicodeDecodeError:
         with path.open("rb") as binary:
             line = next(at for at, raw in enumerate(binary, 1) if raw.decode(errors="ignore").encode() != raw)

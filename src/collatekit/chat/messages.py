@@ -124,8 +124,9 @@ def _read_message(keys: UnreadKeys, tools: ToolReader) -> Message:
         raise Refusal(Cause.UNKNOWN_ROLE, reason, place)
     refuse_media(keys, place)
     message = Message(_ROLES[spelling], spelling=spelling, place=place)
-    if message.role != "assistant":
-        _check_other_role(keys, given_role)
+    if message.role != "assistant" and "content" not in keys and "value" not in keys:
+        reason = f"The message has no 'content' or 'value'. Its other keys are {list(keys)}."
+        raise Refusal(Cause.BAD_VALUE, reason, place)
 
     content, marks = keys.take("content", "value", "refusal"), []
     if spelling in _CALL_ROLES and not isinstance(content, str):
@@ -139,7 +140,7 @@ def _read_message(keys: UnreadKeys, tools: ToolReader) -> Message:
     # LangChain lists the calls among the parts, and once more here.
     calls = [call for call in tools.calls(keys.take("tool_calls", "function_call"), place) if call not in message.calls]
     message.calls += calls
-    own = keys.take_mark()
+    own = _take_mark(keys, message.role)
     marks += [None] * len(calls)
     message.is_scored = _one_mark(
         [own, *(own if mark is None else mark for mark in marks)] if own is not None else marks, place
@@ -154,14 +155,15 @@ def _read_message(keys: UnreadKeys, tools: ToolReader) -> Message:
     return message
 
 
-def _check_other_role(keys: UnreadKeys, role: str) -> None:
-    if "content" not in keys and "value" not in keys:
-        reason = f"The message has no 'content' or 'value'. Its other keys are {list(keys)}."
-        raise Refusal(Cause.BAD_VALUE, reason, keys.place)
+def _take_mark(keys: UnreadKeys, role: Role) -> bool | None:
+    if role == "assistant":
+        return keys.take_mark()
     for key in keys.keys() & MARKS:
         if key != "weight" and yes_or_no(keys[key]):  # Data often gives every message a weight of 1.
             reason = f"The key {key!r} asks to score a message of {role!r}, but only the assistant's can be scored."
             raise Refusal(Cause.BAD_VALUE, f"{reason} {how_to_ignore([key])}", keys.place)
+    keys.take_mark()
+    return None
 
 
 def _one_mark(marks: list[bool | None], place: str) -> bool | None:
@@ -187,13 +189,12 @@ def _read_content(message: Message, content: Any, tools: ToolReader) -> list[boo
     elif kinds or content == []:
         for part in parts:
             keys = UnreadKeys(part if isinstance(part, dict) else {"text": part}, tools.ignored, message.place)
-            marks.append(keys.take_mark())
+            marks.append(_take_mark(keys, message.role))
             _read_part(message, keys, tools)
     else:
         message.content = as_text(content, message.place)
-    if message.role != "assistant":
-        return []
-    message.take_think_block()
+    if message.role == "assistant":
+        message.take_think_block()
     return marks
 
 
@@ -209,8 +210,13 @@ def _read_part(message: Message, keys: UnreadKeys, tools: ToolReader) -> None:
         message.reasoning = before + "\n\n" * bool(before and kind == "summary_text") + text
     elif kind == "redacted_thinking":  # It is encrypted, so there is no text to lose.
         keys.take("data")
-    elif kind not in _TEXT_PARTS:
+    elif re.search("image|audio|video|file|document", str(kind)):
         raise _not_text(f"The content has a part of type {kind!r}", place)
+    elif kind not in _TEXT_PARTS:
+        reason = (
+            f"Nothing reads a part of type {kind!r}. Remove it, or write it as text. If it is data, use json.dumps."
+        )
+        raise Refusal(Cause.UNREAD, reason, place)
     else:
         refuse_media(keys, place)
         if (text := keys.take("text", "value", "content", "refusal")) is None:

@@ -15,6 +15,7 @@ from .text import common_prefix
 from .tools import ToolReader
 
 MOST_CHARACTERS = 50_000_000
+_FIRST_COLUMNS = (*CONVERSATION_COLUMNS, "prompt", "instruction", "output", "chosen")
 _UNKNOWN_PROMPT_COLUMNS = ("question", "query", "input")
 # An answer may itself be JSON, so a message is told by two of its keys.
 _JSON_MESSAGES = re.compile(
@@ -50,6 +51,9 @@ def read_record(stored: Mapping[str, Any], is_pair: bool, options: Options) -> C
     named = by_usual_names({name: plain(item) for name, item in stored.items() if column_key(name) not in ignored})
     record = {name: value for name, value in named.items() if value is not None and name not in ignored}
     record = {name: "" for name, partner in _PARTNERS.items() if name in named and partner in record} | record
+    if {"query", "response"} <= record.keys() and not _first_filled(record, _FIRST_COLUMNS):  # as ms-swift has them
+        names = {"query": "instruction", "response": "chosen" if is_pair else "output", "rejected_response": "rejected"}
+        record |= {new: record.pop(old) for old, new in names.items() if old in record}
     refuse_media(record)
     refuse_unwanted(record)
     if is_pair:
