@@ -109,6 +109,17 @@ def test_a_prefix_is_computed_once_at_every_depth(name):
     assert (apart.mode, apart.tokens_computed) == ("packed", sum(map(len, rows)))
 
 
+@pytest.mark.parametrize("name", ["mistral", "bert"])
+def test_many_short_examples_take_a_few_calls_of_attention_on_a_cpu(name):
+    model, batch = build(name), padded(examples([3, 9, 1, 14] * 8, prefix=16))
+    assert_like_the_plain_call(model, batch)
+    with collatekit.unpad(model):
+        model(**batch)
+        with Recorder(torch.nn.functional.scaled_dot_product_attention) as recorder:
+            model(**batch)
+    assert len(recorder.calls) <= 2 * 4 or IS_4X
+
+
 def test_packed_examples_share_their_prefix():
     rows = examples((5, 9, 2), prefix=20)
     assert assert_like_each_example_alone(build(), rows, packed(rows)).tokens_computed == 20 + 5 + 9 + 2

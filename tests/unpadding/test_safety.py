@@ -118,6 +118,21 @@ def test_a_frozen_encoder_under_a_network_that_is_not_part_of_the_model():
     assert_plain(model, lambda model: gradient(lstm, lstm(model(**BATCH).last_hidden_state)[0][REAL].sum()))
 
 
+def test_the_states_of_frozen_layers_are_watched_too():
+    model, probe = build("bert", ""), torch.nn.Linear(32, 1)
+    model.embeddings.requires_grad_(False)
+    with collatekit.unpad(model), pytest.raises(RuntimeError, match="depends on the hidden states at padding"):
+        probe(model(**BATCH, output_hidden_states=True).hidden_states[0]).sum().backward()
+
+
+def test_a_model_that_is_offloaded_in_part(tmp_path):
+    model = build().eval()
+    places = {"model.layers.1": "disk", "lm_head": "disk"}
+    places |= dict.fromkeys(["model.embed_tokens", "model.layers.0", "model.norm", "model.rotary_emb"], "cpu")
+    model = accelerate.dispatch_model(model, places, offload_dir=tmp_path)
+    assert_saves(model, lambda model: model(**padded()).loss)
+
+
 def test_a_loss_that_starts_to_read_padding_late_still_raises():
     model = build("bert", "")
     with collatekit.unpad(model):

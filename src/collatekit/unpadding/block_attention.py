@@ -19,6 +19,8 @@ from .device import Indices, Upload
 
 # On a CPU, a call with a mask takes this many queries, so that the mask grows only with the length of an example.
 _QUERIES_IN_A_CALL = 256
+# On a CPU, a call for each example costs more than padding if there are this many, of this mean length or less.
+_MANY_EXAMPLES, _SHORT_EXAMPLE = 12, 48
 # On an accelerator, a further call costs as much as this many tokens, and a layer makes at most this many calls.
 _CALL_COST, MOST_CALLS = 2048, 4
 _VARLEN_TAKES_GROUPS = "enable_gqa" in inspect.signature(varlen.varlen_attn).parameters
@@ -55,7 +57,7 @@ class BlockAttention:
         self._query_sizes, self._key_sizes = queries.tolist(), keys.tolist()
         self._edges = upload.add(np.pad(np.stack([queries, keys]).cumsum(1), ((0, 0), (1, 0))))
         self._key_places = upload.add(layout.places[layout.examples.spread(has_queries)]) if layout.shares else None
-        self.groups = self._make_groups() if in_groups else None
+        self.groups = self._make_groups(_CALL_COST) if in_groups else None
         self._kept: dict[object, Any] = {}
         # How often a layer has used this, and how often it came through transformers' table of attention functions.
         self.uses = self.uses_by_table = 0
@@ -66,7 +68,9 @@ class BlockAttention:
             query, key, value = (part.to(torch.get_autocast_dtype(kind)) for part in (query, key, value))
         options = {"dropout_p": dropout, "scale": scale, "enable_gqa": query.shape[1] != key.shape[1]}
         if not device.is_accelerator(query.device):
-            route = self._one_by_one
+            examples = self.layout.examples
+            are_short = len(examples) >= _MANY_EXAMPLES and examples.total <= _SHORT_EXAMPLE * len(examples)
+            route = self._in_groups if are_short else self._one_by_one
         else:
             route = self._in_one_kernel if _has_flash_kernel(query, key, value, options) else self._in_groups
         # The routes work on the shape (tokens, heads, size), which is how the projections lie in memory.
@@ -80,7 +84,7 @@ class BlockAttention:
         return keys, values, edges | {"max_length_q": max(self._query_sizes), "max_length_k": self._longest}
 
     def _one_by_one(self, query: Tensor, key: Tensor, value: Tensor, options: dict[str, Any]) -> Tensor:
-        """One call for each example. On a CPU calls are cheap, and this computes no padding."""
+        """One call for each example, which computes no padding."""
         keys, values = (self._by_example(part).split(self._key_sizes) for part in (key, value))
         examples = zip(query.split(self._query_sizes), keys, values, strict=True)
         return torch.cat([self._one_example(*example, options) for example in examples])
@@ -113,7 +117,8 @@ class BlockAttention:
 
     def _in_groups(self, query: Tensor, key: Tensor, value: Tensor, options: dict[str, Any]) -> Tensor:
         """One padded call for each group of examples of similar length."""
-        groups = self.groups = self.groups or self._make_groups()
+        cost = _CALL_COST if device.is_accelerator(query.device) else 2 * _SHORT_EXAMPLE
+        groups = self.groups = self.groups or self._make_groups(cost)
         if ("masks", query.device) not in self._kept:
             self._kept["masks", query.device] = [self._group_mask(*group, query.device) for group in groups.filled]
         shapes, outputs = [shape for _, shape in groups.filled], []
@@ -132,9 +137,9 @@ class BlockAttention:
             outputs.append(output.transpose(1, 2).flatten(0, 1))
         return torch.cat(outputs).index_select(0, groups.back.on(query.device))
 
-    def _make_groups(self) -> _Groups:
+    def _make_groups(self, call_cost: int) -> _Groups:
         examples, add = self.layout.examples, self._upload.add
-        groups = GroupedLayout(examples, group_by_length(examples.lengths, _CALL_COST, MOST_CALLS))
+        groups = GroupedLayout(examples, group_by_length(examples.lengths, call_cost, MOST_CALLS))
         places = self.layout.places[np.concatenate([tokens.ravel() for tokens in groups.tokens])]
         # Padding is on the right, where no causal token sees it.
         filled = [(None if self._causal or one.all() else add(one), torch.Size(one.shape)) for one in groups.filled]

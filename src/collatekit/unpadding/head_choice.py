@@ -20,7 +20,7 @@ from .head_function import HeadFunction
 from .inventory import has_unknown_hook
 from .lazy import Snapshot
 from .model_call import ModelCall
-from .patch import Patch
+from .patch import Patch, has_foreign_forward
 from .scored_head import ReplacedCrossEntropy, ScoredHead, is_ordinary, tokens_in_a_chunk
 from .stand_in import StandInBody, small_batch
 
@@ -42,6 +42,7 @@ def may_score(caller: Caller, body: nn.Module, call: ModelCall) -> bool:
     if wants_all or wants_tuple or outer.shape != call.shape or outer.unknown_arguments:
         return False
     has_hooks = inventory.unknown_hook() is not None or has_unknown_hook(body)
+    has_hooks |= any(map(has_foreign_forward, inventory.modules))
     functions = caller.patch.plain, type(model).forward, vars(model).get("_loss_function")
     # Logits that are computed later would draw other noise.
     return not has_hooks and not inventory.active_noise(model) and all(map(is_stock, filter(None, functions)))

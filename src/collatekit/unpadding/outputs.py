@@ -73,8 +73,8 @@ class Restorer:
             computed = _joined(parts)
         else:
             computed = torch.cat([*parts, _blank_like(parts[0])])
-            if name == "last_hidden_state" and self._is_trained and not computed.requires_grad:
-                computed.requires_grad_()  # The body is frozen, but the head may read padding.
+            if "hidden_state" in name and self._is_trained and not computed.requires_grad:
+                computed.requires_grad_()  # These layers are frozen, but what reads their padding may not be.
         cells = computed.index_select(0, self._sources.on(computed.device))
         if cells.grad_fn is not None:
             # Compiled layers look up the attentions of the plan in the backward pass.

@@ -14,11 +14,10 @@ from torch import Tensor, nn
 
 from ..backends import Array
 from ..models.facts import has_language_head, pad_id_of
-from ..models.hooks import is_stock
 from ..models.twin import quiet_twin
 from .callers import Caller
 from .model_call import ModelCall
-from .patch import Patch
+from .patch import Patch, has_foreign_forward
 from .stand_in import StandInBody, small_batch
 
 # "by token" means that the result has an entry for each cell, and that only the entries of the padding change.
@@ -33,7 +32,7 @@ def how_padding_is_read(caller: Caller, patch: Patch, call: ModelCall, sample: A
     module, body, args, kwargs = caller.patch.module, patch.module, caller.args, caller.kwargs
     inventory, findings = caller.patch.inventory(body), caller.patch.findings(body)
     # The twin would not run a hook. It would run a `forward` that somebody has assigned, which may count its calls.
-    if inventory.unknown_hook() is not None or any(map(_has_foreign_forward, (module, *inventory.modules))):
+    if inventory.unknown_hook() is not None or any(map(has_foreign_forward, (module, *inventory.modules))):
         return "unknown"
     outer = ModelCall(caller.arguments)
     is_small = has_language_head(module) and bool(outer.size) and not outer.unknown_arguments
@@ -48,13 +47,6 @@ def how_padding_is_read(caller: Caller, patch: Patch, call: ModelCall, sample: A
         findings[key] = _try(module, patch, args, kwargs, sample)
     reading: Reading = findings.get(key, "unknown")
     return reading
-
-
-def _has_foreign_forward(module: nn.Module) -> bool:
-    forward = vars(module).get("forward")
-    forward = forward.replaced if isinstance(forward, Patch) else forward
-    is_own = forward is None or getattr(forward, "__func__", None) is type(module).forward
-    return not is_own and not is_stock(forward)
 
 
 def _outline(value: object) -> Hashable:

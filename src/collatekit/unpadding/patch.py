@@ -157,6 +157,14 @@ def patches_of(module: nn.Module) -> list[Patch]:
     return [value for name, value in vars(module).items() if name.startswith(_KEY) and value._is_active]
 
 
+def has_foreign_forward(module: nn.Module) -> bool:
+    """Whether code that we do not know has been assigned as this module's `forward`."""
+    forward = vars(module).get("forward")
+    forward = forward.replaced if isinstance(forward, Patch) else forward
+    is_own = forward is None or getattr(forward, "__func__", None) is type(module).forward
+    return not is_own and not is_stock(forward)
+
+
 def _stays_in_the_graph(kwargs: Mapping[str, object]) -> bool:
     """Decoding keeps its one graph. So does `fullgraph=True`, unless the rows may be packed and would then leak."""
     if any(kwargs.get(name) is not None for name in CACHES):
