@@ -10,7 +10,7 @@ from tests.support import run_python
 from utils import reference
 from utils.releases import ROOT
 
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").rglob("*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").rglob("*.md"))]
 TRAINS = pytest.mark.slow  # on a pretrained model
 
 
