@@ -230,6 +230,22 @@ def test_the_oldest_torch():
     run_python(code=code, env=environment(OLDEST_TORCH, overlay=True), cwd=ROOT)
 
 
+def test_the_teacher_of_a_distillation_is_unpadded_too(tmp_path, small_tokenizer):
+    import trl
+
+    config = arguments(tmp_path, trl.DistillationConfig, **SETTINGS | {"max_completion_length": 6, "max_steps": 1})
+    models, rows = (
+        (decoder(small_tokenizer), decoder(small_tokenizer, "mistral")),
+        datasets.Dataset.from_dict({"prompt": texts(16)}),
+    )
+    trainer = trl.DistillationTrainer(
+        *models, config, train_dataset=rows, processing_class=copy.deepcopy(small_tokenizer)
+    )
+    collatekit.unpad(trainer)
+    trainer.train()
+    assert_saves(collatekit.unpad(models[1]), 0.95)
+
+
 def test_the_last_release_of_transformers_4():
     code = """
         import sys, pytest

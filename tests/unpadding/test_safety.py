@@ -112,6 +112,16 @@ def test_a_module_around_the_model_shows_whether_it_reads_padding():
             assert distance(found, Pooled(pooling).eval()(**BATCH)) < 2e-5
 
 
+def test_a_forward_that_somebody_has_assigned_gets_no_further_call():
+    """The Matryoshka losses of sentence-transformers record each call in this way."""
+    model, calls = Pooled("masked"), []
+    forward = model.forward
+    model.forward = lambda **batch: calls.append(1) or forward(**batch)
+    with collatekit.unpad(model) as handle:
+        model(**BATCH).sum().backward()
+    assert calls == [1] and handle.tokens_computed < 200
+
+
 def test_a_frozen_encoder_under_a_network_that_is_not_part_of_the_model():
     lstm = torch.nn.LSTM(32, 4, batch_first=True, bidirectional=True)
     model = build("bert", "").requires_grad_(False)
