@@ -7,6 +7,7 @@ from hypothesis import HealthCheck, settings
 import collatekit
 from tests.support import FRAMEWORKS, tiny_tokenizer
 
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # The threads of parallel test processes would wait for each other.
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # trl reports each trainer that is built
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
