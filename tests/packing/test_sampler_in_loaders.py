@@ -80,7 +80,7 @@ def test_a_state_from_before_the_first_batch_forgets_the_last_pass(options):
 
 
 @pytest.mark.slow
-def test_sharding_by_accelerate_loses_or_repeats_examples_as_the_docs_warn():
+def test_sharding_by_accelerate_raises_where_it_would_lose_examples():
     from accelerate.data_loader import prepare_data_loader
 
     def seen(samplers):
@@ -90,7 +90,8 @@ def test_sharding_by_accelerate_loses_or_repeats_examples_as_the_docs_warn():
         ]
         return [index for loader in loaders for batch in loader for index in batch]
 
-    assert len(set(seen([sampler(rank=rank, world_size=2) for rank in range(2)]))) < len(LENGTHS)
+    with pytest.raises(ValueError, match="among the ranks again"):
+        seen([sampler(rank=rank, world_size=2) for rank in range(2)])
     assert len(seen([sampler()] * (BATCHES - 1))) > len(LENGTHS)
 
 
