@@ -305,6 +305,18 @@ def test_packed_rows_that_an_adapter_or_a_head_takes_as_a_whole_raise():
             model(**packed(examples()))
 
 
+@pytest.mark.filterwarnings("ignore:Position ids are not supported")
+def test_prompt_tuning_that_comes_after_unpad_takes_no_packed_rows():
+    model, batch = build(), packed(examples())
+    collatekit.unpad(model)
+    tuned = peft.get_peft_model(model, peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3))
+    assert tuned(**padded()).loss.isfinite()
+    with pytest.raises(ValueError, match="may be packed"):
+        tuned(**batch, labels=batch["input_ids"])
+    collatekit.unpad(tuned)
+    assert tuned(input_ids=batch["input_ids"], labels=batch["input_ids"]).loss.isfinite()
+
+
 def test_packed_rows_run_plain_where_that_keeps_them_apart():
     model = build()
     model.model.layers[0].register_forward_hook(steer)

@@ -18,13 +18,13 @@ from ..models.facts import (
     text_config,
     uses_flash_attention,
 )
+from ..models.later_adapters import AdapterWatch
 from ..models.probe import PROBE
 from ..models.trial import Trial
 from ..rehearsal import rehearsal
 from ..tokenizer_protocol import Tokenizer
 from ..unpadding import handle_of
 from ..unpadding.switch import switched_off
-from .later_adapters import AdapterWatch
 
 if TYPE_CHECKING:
     from ..models.runner import ModelRunner

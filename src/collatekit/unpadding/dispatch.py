@@ -13,7 +13,15 @@ from ..backends.interface import NEEDS_SHARING
 from ..backends.torch import IdsForSharing
 from ..layout.grouped import GroupedLayout, group_by_length
 from ..layout.shared import SharedLayout
-from ..models.facts import pad_id_of, read_config, rescaling_position, text_config, uses_flash_attention
+from ..models.facts import (
+    is_peft_wrapper,
+    pad_id_of,
+    read_config,
+    rescaling_position,
+    text_config,
+    uses_flash_attention,
+)
+from ..models.later_adapters import AdapterWatch
 from . import compiling, device, gain, plans
 from .attention_table import attention_function
 from .block_attention import MOST_CALLS
@@ -48,6 +56,7 @@ class BodyPatch(Patch):
         self.cache_was_used = False
         self.ran_plain_without_gradients = False  # while dropout was active
         self.has_laid_out = False
+        self.adapter_watch: AdapterWatch | None = None
 
     def inventory(self) -> Inventory:
         with self.lock:
@@ -80,6 +89,7 @@ class _Dispatch:
         self._must_share = isinstance(arguments.get("input_ids"), IdsForSharing)
 
     def run(self, args: Sequence[object], kwargs: Mapping[str, object]) -> Any:
+        self._refuse_unseen_prompt_tuning()
         call, head = self._call, self._head_choice()
         try:
             output, parts, shapes = self._run_on_new_layout()
@@ -94,6 +104,21 @@ class _Dispatch:
         if parts is None:
             parts = [output := compiling.as_compiled(self._patch.plain, args, kwargs)]
         return output if head is None else head.narrow(output, parts, shapes)
+
+    def _refuse_unseen_prompt_tuning(self) -> None:
+        """PEFT drops the position ids before it calls the model, so rows without a mask may have been packed."""
+        call, patch = self._call, self._patch
+        may_be_tuned = (
+            self._has_labels and call.token_input == "inputs_embeds" and "attention_mask" not in call.arguments
+        )
+        if not may_be_tuned or call.may_be_packed or is_peft_wrapper(self._heads[0].patch.module):
+            return
+        patch.adapter_watch = patch.adapter_watch or AdapterWatch(self._heads[0].patch.module)
+        if (reason := patch.adapter_watch()) is not None:
+            raise ValueError(
+                f"These rows have no attention mask, so they may be packed. This model cannot be packed, because "
+                f"{reason}. Pad the examples. If they are not packed, pass the trainer or the PEFT model to unpad."
+            )
 
     def _refuse_groups(self, reason: str, fix: str = "Leave out group_by.") -> NoReturn:
         raise ValueError(f"{NEEDS_SHARING} {self._handle._model_name} does not, because {reason}. {fix}") from None

@@ -5,7 +5,7 @@ import sys
 import weakref
 from typing import Any
 
-from ..models.facts import reason_against_adapters
+from .facts import reason_against_adapters
 
 
 class AdapterWatch:
