@@ -364,7 +364,7 @@ def per_row_gradients(model):
             marks=pytest.mark.slow,
         ),
         lambda model: torch.jit.trace(model, tuple(BATCH.values()), check_trace=False)(*BATCH.values()),
-        per_row_gradients,
+        pytest.param(per_row_gradients, marks=pytest.mark.skipif(IS_4X, reason="Its plain BERT fails under vmap.")),
     ],
     ids=["export", "trace", "vmap"],
 )
