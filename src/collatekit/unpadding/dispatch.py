@@ -147,7 +147,7 @@ class _Dispatch:
             return None
         return HeadChoice(caller, self._patch, self._call)
 
-    def _run_on_new_layout(self) -> tuple[Any, list[Any] | None, list[tuple[int, ...]]]:
+    def _run_on_new_layout(self) -> tuple[Any, list[Any], list[tuple[int, ...]]]:
         call, body, patch = self._call, self._body, self._patch
         self._check_kind_of_call()
         verdict = self._verdict()
@@ -218,15 +218,13 @@ class _Dispatch:
     def _key(self) -> Hashable:
         """What a trial depends on. A text that transformers' own code does not name is only handed on."""
         call, is_stock_body = self._call, functools.cache(self._patch.has_stock_forward)
-        switches = {name: value for name, value in call.options.items() if not isinstance(value, str)}
-        texts = [
-            name for name in call.options.keys() - switches if name in self._patch.parameters or not is_stock_body()
-        ]
+        given = (name for name, value in call.options.items() if isinstance(value, str))
+        texts = [name for name in given if name in self._patch.parameters or not is_stock_body()]
         named = str(sorted((name, call.options[name]) for name in texts))
         if named not in self._patch.texts and len(self._patch.texts) >= _MOST_TEXTS:
             raise RunPlain(f"each call has another text for {texts}")
         self._patch.texts.add(named)
-        inputs = call.token_input, "token_type_ids" in call.arguments, str(sorted(switches.items())), named
+        inputs = call.token_input, "token_type_ids" in call.arguments, call.switches, named
         return self._inventory.setting(self._body), self._inventory.is_sharded(), inputs
 
     def _verdict(self) -> Verdict:
@@ -246,7 +244,7 @@ class _Dispatch:
         if self._splits_sequences():  # A trial would need the other ranks.
             return uses_flash_attention(self._config) and "attention_mask" not in call.arguments
         has_cache = any(name in call.arguments for name in CACHES)
-        if has_cache or call.has_edges_that_disagree or not self._is_narrow() or self._rescales_positions():
+        if has_cache or call.has_edges_that_disagree or not self._fits_trial_width() or self._rescales_positions():
             return False
         kinds = sorted(call.arguments), call.arguments.get("use_cache"), call.shape[0] > 1, bool(call.present.all())
         with self._patch.lock:
@@ -304,7 +302,7 @@ class _Dispatch:
         call = self._call
         if self._must_share:
             self._check_sharing(verdict, may_share)
-        if call.pads_left and not (verdict.moves_left_padding and self._is_narrow()):
+        if call.pads_left and not (verdict.moves_left_padding and self._fits_trial_width()):
             raise RunPlain("padding on the left changes the outputs of this model", PAD_RIGHT)
         examples, positions = call.cells.rows, plans.positions_of(call, verdict.positions)
         # LayerDrop skips other layers in each call.
@@ -336,7 +334,7 @@ class _Dispatch:
             gain.check_saving(call, self._config, grouped.size)
         return plans.in_groups(call, grouped, verdict.positions)
 
-    def _is_narrow(self) -> bool:
+    def _fits_trial_width(self) -> bool:
         """Some models treat a token by its column, but only in rows that are wider than those of the trial."""
         widest = read_config(self._config, "").widest
         return widest is None or self._call.shape[1] <= widest

@@ -59,10 +59,9 @@ class HeadChoice:
         self._caller, self._patch, self._call, self._outer = caller, patch, call, ModelCall(caller.arguments)
         self._model, self._inventory = caller.patch.module, caller.patch.inventory(patch.module)
         self._findings = caller.patch.findings(patch.module)
-        switches = [(name, value) for name, value in self._outer.options.items() if not isinstance(value, str)]
         code = type(self._model).forward, vars(self._model).get("_loss_function"), functional.cross_entropy
         labels = call.label_name, *self._outer.for_the_head
-        self._key = "head", str(sorted(switches)), labels, code, self._inventory.setting(self._model)
+        self._key = "head", self._outer.switches, labels, code, self._inventory.setting(self._model)
         self._scored = self._if_it_gains(self._findings.get(self._key))
 
     def _if_it_gains(self, shifts: bool | None) -> ScoredHead | None:

@@ -95,6 +95,11 @@ class ModelCall:
         return tokens.device
 
     @property
+    def switches(self) -> str:
+        """The options that are no text, as a key for the result of a trial."""
+        return str(sorted((name, value) for name, value in self.options.items() if not isinstance(value, str)))
+
+    @property
     def has_own_mask(self) -> bool:
         """Whether the caller has said which token sees which, with a square mask or one for each kind of layer."""
         mask = self.arguments.get("attention_mask")
