@@ -1,4 +1,4 @@
-"""`python -m utils.reference` writes docs/reference.md from the docstrings. A test checks that the page is current."""
+"""`python -m utils.reference` writes docs/reference/api.md from the docstrings. A test checks that it is current."""
 
 import enum
 import inspect
@@ -9,7 +9,7 @@ import collatekit
 
 from .releases import ROOT
 
-PAGE = ROOT / "docs/reference.md"
+PAGE = ROOT / "docs/reference/api.md"
 _HEAD = """# Reference
 
 These are all public names of `collatekit`. `help(name)` also shows an example, and the arguments of the methods.

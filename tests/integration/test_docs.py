@@ -64,7 +64,7 @@ def test_every_difference_names_a_test_that_exists():
     defined = {
         name for path in (ROOT / "tests").rglob("*.py") for name in re.findall(r"def (test_\w+)", path.read_text())
     }
-    rows = [line for line in (ROOT / "docs/differences.md").read_text().splitlines() if line.startswith("| ")]
+    rows = [line for line in (ROOT / "docs/reference/differences.md").read_text().splitlines() if line.startswith("| ")]
     for row in rows:
         named = set(re.findall(r"`(test_\w+)`", row))
         assert row.endswith("| Test |") or (named and named <= defined), row

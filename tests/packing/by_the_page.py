@@ -1,4 +1,4 @@
-"""docs/plan-format.md, one example at a time. It shares no code with the package."""
+"""docs/reference/plan-format.md, one example at a time. It shares no code with the package."""
 
 import functools
 import itertools

@@ -1,4 +1,4 @@
-"""If upstream returns, we return the same, unless docs/differences.md says otherwise."""
+"""If upstream returns, we return the same, unless docs/reference/differences.md says otherwise."""
 
 import os
 import re
@@ -196,5 +196,5 @@ def test_what_upstream_returns_we_return(upstream):
 
 
 def test_every_excuse_names_its_row_in_the_docs():
-    cases = [line.split(" | ")[0][2:] for line in (ROOT / "docs/differences.md").read_text().splitlines()]
+    cases = [line.split(" | ")[0][2:] for line in (ROOT / "docs/reference/differences.md").read_text().splitlines()]
     assert EXCUSES.keys() <= set(cases)

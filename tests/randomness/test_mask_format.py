@@ -47,7 +47,7 @@ def hashed(seed, *words):
 
 
 def as_specified(tokens, seed, epoch, name, select, hide, swap):
-    """docs/mask-format.md, on the reference implementation of MurmurHash3."""
+    """docs/reference/mask-format.md, on the reference implementation of MurmurHash3."""
     lanes = [hashed(lane, seed % 2**32, seed >> 32, epoch, 1) for lane in (1, 2)]
     if name is None:
         low, high = (sum(hashed(lane, *pair) for pair in enumerate(tokens)) % 2**32 for lane in lanes)

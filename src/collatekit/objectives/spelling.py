@@ -1,6 +1,6 @@
 """Finding words from token ids alone, by how the vocabulary spells its tokens.
 
-These rules are part of the format of `rng="example"`: see docs/mask-format.md.
+These rules are part of the format of `rng="example"`: see docs/reference/mask-format.md.
 """
 
 import re

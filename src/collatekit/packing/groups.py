@@ -1,4 +1,4 @@
-"""`group_by`: the pieces that have to share a row, and the tokens that they need together. See docs/plan-format.md."""
+"""`group_by`: the pieces that share a row, and the tokens that they need. See docs/reference/plan-format.md."""
 
 from collections.abc import Callable, Hashable, Mapping
 from typing import NamedTuple

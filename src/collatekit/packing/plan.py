@@ -1,4 +1,4 @@
-"""Which examples share a row: lengths in, indices out. Plans are stored data, specified in docs/plan-format.md."""
+"""Which examples share a row: lengths in, indices out. Plans are stored data: see docs/reference/plan-format.md."""
 
 from typing import Literal, get_args
 

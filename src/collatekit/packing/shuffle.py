@@ -1,4 +1,4 @@
-"""The shuffles of docs/plan-format.md. Only distinct keys are sorted, so every sorting algorithm gives one result."""
+"""The shuffles of docs/reference/plan-format.md. The sorted keys are distinct, so every sort gives one result."""
 
 import sys
 

@@ -1,6 +1,6 @@
 """`rng="example"`: draws that are a function of seed, epoch and example.
 
-This is a stored format, specified in docs/mask-format.md. A change to any number here is a new version.
+This is a stored format, specified in docs/reference/mask-format.md. A change to any number here is a new version.
 """
 
 import functools

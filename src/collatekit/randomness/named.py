@@ -1,4 +1,4 @@
-"""Draws by name, for objectives on the core. They are stored data, specified in docs/mask-format.md."""
+"""Draws by name, for objectives on the core. They are stored data, specified in docs/reference/mask-format.md."""
 
 import functools
 from collections.abc import Callable
