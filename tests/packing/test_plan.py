@@ -5,8 +5,7 @@ import numpy as np
 import pytest
 
 from collatekit.packing.plan import Plan, rows_needed
-from utils.benchmark import planning
-from utils.benchmark.planning import CAPACITY, chat_lengths
+from tests.packing.lengths import CAPACITY, chat_lengths, lightbinpack_rows, mixing, trl_dataset, trl_rows, two_tasks
 
 
 def assert_valid(arrangement, lengths, capacity):
@@ -110,8 +109,8 @@ def test_a_million_chat_lengths_come_close_to_the_bound():
 
 @pytest.mark.parametrize("count", [10_000, 100_000])
 def test_mixed_steps_see_both_tasks_for_few_more_rows(count):
-    lengths, is_short = planning.two_tasks(count)
-    tight, mixed = (planning.mixing(lengths, is_short, kind) for kind in ("tight", "mixed"))
+    lengths, is_short = two_tasks(count)
+    tight, mixed = (mixing(lengths, is_short, kind) for kind in ("tight", "mixed"))
     assert mixed.steps_without_a_task <= 0.01 < 0.3 < tight.steps_without_a_task
     assert mixed.spread_of_examples <= 0.3 < tight.spread_of_examples and mixed.rows <= 1.005 * tight.rows
     assert len(Plan(chat_lengths(count), CAPACITY, "mixed")) <= 1.015 * len(Plan(chat_lengths(count), CAPACITY))
@@ -124,14 +123,14 @@ def test_rows_needed_takes_lengths_in_any_order(histogram, rows):
 
 def test_triples_save_rows_over_best_fit():
     lengths = np.random.default_rng(0).integers(513, 1025, 100_000)
-    assert len(Plan(lengths, CAPACITY)) <= 0.95 * planning.lightbinpack_rows(lengths.tolist())
+    assert len(Plan(lengths, CAPACITY)) <= 0.95 * lightbinpack_rows(lengths.tolist())
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("bounds", [(1, 2049), (1, 100), (300, 900), (600, 1400)])
 def test_no_peer_needs_fewer_rows(bounds):
     lengths = np.random.default_rng(0).integers(*bounds, 5000)
-    peers = planning.lightbinpack_rows(lengths.tolist()), planning.trl_rows(planning.trl_dataset(lengths))
+    peers = lightbinpack_rows(lengths.tolist()), trl_rows(trl_dataset(lengths))
     assert len(Plan(lengths, CAPACITY)) <= min(peers)
 
 

@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from collatekit.packing.sampler import TokenBudgetSampler
+from tests.packing.lengths import chat_lengths, padding_share
 from tests.support import run_python, tensor
-from utils.benchmark.planning import chat_lengths, padding_share
 
 LENGTHS = [3 + index * 7 % 11 for index in range(60)]
 

@@ -2,14 +2,12 @@
 
 import collections
 import functools
-import itertools
 import random
 
 import torch
 
 import collatekit
 from tests.chat.support import assistant, system, tokenizer_for, user
-from tests.packing.by_the_page import best_fit
 from tests.support import paragraphs
 from tests.unpadding.support import build
 
@@ -46,12 +44,3 @@ def sizes_of_trees(rows):
         for token in row["input_ids"]:
             node = tree.setdefault((node, token), len(tree) + 1)
     return list(map(len, trees.values()))
-
-
-if __name__ == "__main__":
-    rows = agent_traces()
-    trees, tokens = sizes_of_trees(rows), sum(len(row["input_ids"]) for row in rows)
-    print(f"{tokens:,} tokens, {sum(trees):,} in the trees, {len(best_fit(trees, 16384))} rows by best fit")
-    for plan, group_by in itertools.product(["tight", "mixed"], [None, "record"]):
-        packed = collatekit.PackedDataset(rows, 16384, plan=plan, group_by=group_by)
-        print(f"{plan=}, {group_by=}: {len(packed)} rows, {tokens_computed(packed) / sum(trees):.2f} times the trees")

@@ -18,7 +18,7 @@ from torch.utils.flop_counter import flop_registry
 
 import collatekit
 
-from .planning import table
+from .tables import table
 from .training_data import Draw, Example, Kind, padded
 
 aten = torch.ops.aten
@@ -131,22 +131,13 @@ def count_on_an_accelerator(examples: list[Example], unpads: bool) -> Mapping[st
 
 
 def report() -> str:
-    lines = []
-    for title, kind in {"chats": Draw.chats, "an agent trace": Draw.agent_trace}.items():
-        for where, under_trainer in {"": False, ", under `Trainer` in bfloat16": True}.items():
-            ratios = (f"{work_over_the_floor(kind, unpads, under_trainer):.2f}" for unpads in (False, True))
-            lines.append([f"Matrix work over the floor, on {title}{where}", *ratios, "At most 1.1"])
     few, many = (
         [count_on_an_accelerator(Draw(SHRINK).chats(size), unpads) for unpads in (False, True)] for size in (8, 64)
     )
-    lines.append(["Waits for the device", *(str(counts["waits"]) for counts in few), "At most 1 more"])
-    lines.append(["Copies of indices to the device", *(str(counts["copies"]) for counts in few), "At most 1"])
-    calls = (
-        f"{one['attention'] // LAYERS} and {other['attention'] // LAYERS}" for one, other in zip(few, many, strict=True)
-    )
-    lines.append(["Calls of attention in a layer, for 8 and for 64 examples", *calls, "No call for each example"])
-    return table(["In a training step", "Plain", "With `unpad`", "Target"], lines)
-
-
-if __name__ == "__main__":
-    print(report())
+    rows = [
+        ["Waits for the device", *(str(counts["waits"]) for counts in few)],
+        ["Copies of indices to the device", *(str(counts["copies"]) for counts in few)],
+        ["Calls of attention in a layer, for 8 examples", *(str(counts["attention"] // LAYERS) for counts in few)],
+        ["The same, for 64 examples", *(str(counts["attention"] // LAYERS) for counts in many)],
+    ]
+    return table(["In a training step", "Plain", "With `unpad`"], rows)

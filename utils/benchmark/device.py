@@ -20,7 +20,7 @@ from torch.nn.attention.varlen import varlen_attn
 import collatekit
 
 from .passes import Pass, Setting, on_gpu, peak_bytes, seconds
-from .planning import table
+from .tables import table
 from .training_data import Draw, Example, Kind, padded, padding_free
 from .workloads import MLM, Work, make_rows, tokenizer
 

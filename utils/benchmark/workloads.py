@@ -6,7 +6,6 @@ import importlib
 import random
 import time
 import timeit
-import tracemalloc
 import warnings
 from collections.abc import Callable
 from pydoc_data.topics import topics
@@ -20,9 +19,9 @@ MLM = "DataCollatorForLanguageModeling"
 
 class Work(NamedTuple):
     title: str
-    name: str  # of a collator, or "pad" or "call" for the tokenizer's methods
+    name: str  # of a collator
     options: tuple[tuple[str, Any], ...] = ()
-    framework: str | None = "pt"
+    framework: str = "pt"
     extra: str = ""  # the column beside BERT's three
     form: str = "list"
     rows: int = 64
@@ -59,34 +58,19 @@ def make_rows(work: Work) -> list[dict[str, Any]]:
                 work.lengths[1] - length + 1
             )
             row = {name: column + [0] * (work.lengths[1] - len(column)) for name, column in row.items()}
-        elif work.extra == "order":
-            row["sentence_order_label"] = index % 2
         rows.append(row)
-    if work.extra == "choices":
-        groups = [rows[start : start + 4] for start in range(0, len(rows), 4)]
-        return [{name: [row[name] for row in group] for name in group[0]} | {"label": 1} for group in groups]
-    convert = {"list": lambda value: value, "array": np.array, "tensor": importlib.import_module("torch").tensor}
+    convert: dict[str, Callable[[Any], object]] = {"list": lambda value: value, "array": np.array}
     return [{name: convert[work.form](value) for name, value in row.items()} for row in rows]
 
 
 def _build(library: str, work: Work) -> Callable[[], Any]:
-    options = dict(work.options)
-    if work.name == "call":
-        texts = [text[:300] for text in topics.values()][: work.rows]
-        return lambda: tokenizer()(texts if work.rows > 1 else texts[0], return_tensors=work.framework, **options)
     rows = make_rows(work)
-    if work.name == "pad":
-        pad = functools.partial(tokenizer().pad, return_tensors=work.framework, **options)
-        return (lambda: pad(rows)) if work.rows > 1 else (lambda: pad(dict(rows[0])))
     kind = getattr(importlib.import_module(library), work.name)
     given = [] if work.name in ("DefaultDataCollator", "DataCollatorWithFlattening") else [tokenizer()]
-    collator = kind(*given, return_tensors=work.framework, **options)
-    if given:
-        collator.tokenizer = given[0]  # upstream's DataCollatorForSOP forgets it
+    collator = kind(*given, return_tensors=work.framework, **dict(work.options))
     if hasattr(collator, "set_epoch"):
         collator.set_epoch(0)
-    # Upstream's multiple choice on TensorFlow takes the labels out of its rows.
-    return (lambda: collator([dict(row) for row in rows])) if work.extra == "choices" else (lambda: collator(rows))
+    return lambda: collator(rows)
 
 
 _prepared: dict[str, Callable[[], Any]] = {}
@@ -142,25 +126,3 @@ def sample(seconds: float) -> list[float]:
         _prepared["call"]()
         durations.append(time.perf_counter() - start)
     return durations
-
-
-def memory() -> tuple[int, int]:
-    """The peak of one call's allocations, and the size of its output, in bytes."""
-    tracemalloc.start()
-    batch = _prepared["call"]()
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    return peak, sum(np.asarray(value).nbytes for value in batch.values())
-
-
-def loader_rates(workers: int) -> list[float]:
-    """Tokens a second from a DataLoader over a list and over a `datasets.Dataset`, in an unchanged program."""
-    torch, datasets = importlib.import_module("torch"), importlib.import_module("datasets")
-    rows = make_rows(Work("", MLM, rows=6400))
-    collator = importlib.import_module("transformers").DataCollatorForLanguageModeling(tokenizer(), seed=0)
-    rates = []
-    for source in (rows, datasets.Dataset.from_list(rows)):
-        start = time.perf_counter()
-        loader = torch.utils.data.DataLoader(source, batch_size=64, collate_fn=collator, num_workers=workers)
-        rates.append(sum(int(batch["attention_mask"].sum()) for batch in loader) / (time.perf_counter() - start))
-    return rates
