@@ -36,7 +36,7 @@ _BESIDE_TORCH = os.environ.get("TORCH_SOURCE", "").split() or [
 ]
 _OTHERS = {
     WRAPPERS: ["deepspeed==0.20.4", "bitsandbytes==0.51.0", "einops==0.8.1", "hjson==3.1.0", "py-cpuinfo==9.0.0"],
-    OLDEST_TORCH: ["torch==2.11.0", *_BESIDE_TORCH],
+    OLDEST_TORCH: ["torch==2.11.0", "torchvision==0.26.0", *_BESIDE_TORCH],  # Qwen's processors need torchvision.
     LIGER: ["liger-kernel==0.8.7"],
 }
 

@@ -15,6 +15,7 @@ tokenize_chats.py   the public functions; options.py checks its arguments
 containers.py       a file (files.py), a list, a table or a dataset -> records
 records.py          a record -> messages, with columns.py, agent_logs.py, messages.py, tools.py and keys.py
 drafts.py           messages -> the text of each prompt and answer, with traces.py, exchanges.py and spelled_tokens.py
+image_prompts.py    that text -> text with the placeholders of the images that image_parts.py has found
 encoder.py          that text -> token ids
 row_maker.py        token ids -> rows
 ```

@@ -1,5 +1,6 @@
 """Takes the records out of a file, a list, a table or a `datasets.Dataset`, and puts the rows into a container."""
 
+import copy
 import dataclasses
 import functools
 import hashlib
@@ -15,6 +16,7 @@ from typing import Any, TypeAlias
 from ..errors import check_count
 from ..rows.data_frames import columns_of_frame, frame_like
 from ..rows.datasets import TableRows
+from ..rows.image_files import IMAGES
 from ..rows.progress import with_progress
 from ..rows.table import as_dict, read_columns
 from ..version import __version__
@@ -29,12 +31,15 @@ _Result: TypeAlias = tuple[Any, Notes, int]  # the rows, what to warn about, and
 
 _TITLE = "Tokenizing chats"
 _NOTES_COLUMN = "collatekit_notes"
-_RECORDS_IN_A_BATCH = 1000
+_RECORDS_IN_A_BATCH, _RECORDS_WITH_IMAGES = 1000, 50
 
 
 def rows_of(data: Any, options: Options, num_proc: int | None) -> Any:
     num_proc = None if num_proc in (None, 1) else check_count("num_proc", num_proc)
     is_path = isinstance(data, (str, os.PathLike))
+    if options.processor is not None:
+        folders = [str(Path(data).expanduser().absolute().parent)] if is_path else []
+        options = dataclasses.replace(options, image_folders=tuple(dict.fromkeys([*folders, os.getcwd()])))
     if is_path and importlib.util.find_spec("datasets"):
         rows, notes, total = _from_file(Path(data).expanduser(), options, num_proc)
     elif hasattr(data, "flatten_indices") and not isinstance(data, Mapping):
@@ -124,8 +129,23 @@ def _as_columns(rows: list[Row], maker: RowMaker) -> dict[str, list[Any]]:
 def _from_dataset(dataset: Any, options: Options, num_proc: int | None) -> _Result:
     if dataset.format["type"] != "custom":
         dataset = dataset.with_format(None)
+    kept = {name: copy.deepcopy(dataset.features.get(name)) for name in options.keep_columns}
+    dataset = copy.deepcopy(dataset)  # The table is shared.
+    _keep_media_encoded(dataset.info.features)
     maker = _maker(options, dataset.column_names, dataset if len(dataset) else None)
-    return _mapped(dataset, maker, {name: dataset.features[name] for name in options.keep_columns}, num_proc)
+    return _mapped(dataset, maker, kept, num_proc)
+
+
+def _keep_media_encoded(feature: Any) -> None:
+    """To decode an image, `datasets` would fetch its URL. And rows store the file, which is smaller than its pixels."""
+    datasets = importlib.import_module("datasets")
+    if isinstance(feature, (datasets.Image, datasets.Audio, datasets.Video)):
+        feature.decode = False
+    elif isinstance(feature, (dict, list)):
+        for inner in feature.values() if isinstance(feature, dict) else feature:
+            _keep_media_encoded(inner)
+    elif hasattr(feature, "feature"):
+        _keep_media_encoded(feature.feature)
 
 
 def _from_file(path: Path, options: Options, num_proc: int | None) -> _Result:
@@ -164,6 +184,9 @@ def _mapped(
     own = own_columns(options, maker.pairs)
     kind = datasets.Value("string") if options.is_for_trl else datasets.Sequence(datasets.Value("int32"))
     features = {**dict.fromkeys(own, kind), **kept}
+    size = _RECORDS_IN_A_BATCH
+    if options.processor is not None:
+        features[IMAGES], size = datasets.Sequence(datasets.Image(decode=False)), _RECORDS_WITH_IMAGES
     if options.record_column is not None:
         features[options.record_column] = datasets.Value("int64")
     if not len(dataset):
@@ -172,6 +195,8 @@ def _mapped(
     rows = dataset.map(
         functools.partial(_tokenize_batch, options, maker.pairs, holds_entries, __version__),
         batched=True,
+        batch_size=size,
+        writer_batch_size=size,
         with_indices=True,
         remove_columns=dataset.column_names,
         features=datasets.Features(features | {_NOTES_COLUMN: datasets.Value("string")}),

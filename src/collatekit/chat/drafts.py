@@ -5,12 +5,13 @@ import copy
 import itertools
 import re
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from .alignment import OPEN_THINK_BLOCK
 from .encoder import Encoder, Exchange
 from .exchanges import ExchangeWriter
+from .image_prompts import ImagePrompts
 from .keys import unknown_keys, unread
 from .messages import THINK_END, THINK_START, Message, Role
 from .options import Options, no_template
@@ -34,6 +35,7 @@ class Draft:
     exchanges: list[Exchange]
     is_plain_text: bool = False
     for_trl: dict[str, Any] | None = None  # the row itself, if trl is to tokenize it
+    start: list[int] = field(default_factory=list)  # what a processor puts before each row, such as BOS
 
 
 class DraftWriter:
@@ -42,6 +44,9 @@ class DraftWriter:
         self._control_token = any_of(encoder.control_tokens - {THINK_START, THINK_END})
         self._writers: dict[tuple[bool, str], ExchangeWriter] = {}
         self._advised: set[Cause] = set()
+        self._images = None
+        if options.processor is not None and options.sources is not None:
+            self._images = ImagePrompts(options.processor, options.sources.plain, encoder)
 
     def draft(self, record: Mapping[str, Any]) -> Draft:
         content = read_record(record, self.pairs, self.options)
@@ -111,6 +116,10 @@ class DraftWriter:
         exchanges = [
             one for messages in conversations for one in Trace(writer, messages, scored, chat.tools).exchanges()
         ]
+        if self._images is not None:
+            so_far = [[], *itertools.accumulate(message.images for message in chat.messages)]
+            exchanges, start = self._images.expanded(exchanges, [so_far[at] for at in scored] * len(conversations))
+            return Draft(exchanges, start=start)
         if not self.options.is_for_trl:
             return Draft(exchanges)
         if any(has_joint(one.prompt + one.answer) for one in exchanges):
@@ -147,7 +156,7 @@ class DraftWriter:
             if message.role == "assistant" and message.content.rstrip().endswith(tuple(writer.stops)):
                 reason = "The answer ends with a stop token, but the chat template adds that. Remove it."
                 raise Refusal(Cause.EARLY_STOP, reason, message.place)
-        tags = self._encoder.in_template - _marks_of_turns(writer)
+        tags = self._encoder.in_template - _marks_of_turns(writer) - (self._images.tokens if self._images else set())
         in_answers = any_of(spelled - tags)
         kept = [message_with_joints(message, tokens, in_answers) for message in messages]
         count = len(chat.messages)

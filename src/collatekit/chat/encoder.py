@@ -23,6 +23,7 @@ class Exchange:
     stop: str
     place: str
     repeats: int = 0  # If set, the prompt goes on from the last exchange, and repeats only this much of its end.
+    images: Sequence[object] = ()  # those in the whole prompt
 
     def __post_init__(self) -> None:
         try:

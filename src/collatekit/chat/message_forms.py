@@ -4,7 +4,7 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
-from .messages import Message
+from .messages import IMAGE, Message
 from .tools import ToolCall
 
 IN_A_PART = "part"
@@ -28,6 +28,8 @@ class Forms:
     def _content(self, message: Message) -> object:
         if message.result is not None and not self.content_as_parts:
             return message.result
+        if (parts := message.parts()) != [message.content] or message.images:
+            return [{"type": "image"} if part == IMAGE else {"type": "text", "text": part} for part in parts]
         text = message.content if message.result is None else json.dumps(message.result, ensure_ascii=False)
         if self.reasoning_key is None:
             text = message.think_block + text

@@ -16,6 +16,9 @@ Role: TypeAlias = Literal["system", "user", "assistant", "tool"]
 THINK_START, THINK_END = "<think>", "</think>"
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 MOST_MESSAGES = 20_000
+# In a message's content, these stand for an image and for the border between two parts. No real text has them.
+IMAGE, _NEXT_PART = "\U0001d0c5\U0001d0c8\U0001d0c6", "\U0001d0c5\U0001d0c9\U0001d0c6"
+_BETWEEN_TEXTS = re.compile(f"({IMAGE})|{_NEXT_PART}")
 
 _CALL_ROLES = ("function_call", CALL_PIECE)  # their content is the call
 _NAMELESS_RESULT_ROLES = ("observation", "tool_response")
@@ -26,7 +29,9 @@ _SPELLINGS: dict[Role, tuple[str, ...]] = {
     "tool": ("tool", "function", "ipython", *_NAMELESS_RESULT_ROLES),
 }
 _ROLES = {spelling: role for role, spellings in _SPELLINGS.items() for spelling in spellings}
-_MEDIA_KEYS = ("image", "images", "image_url", "audio", "audios", "video", "videos")
+_IMAGE_KEYS = ("image", "images", "image_url")
+_MEDIA_KEYS = (*_IMAGE_KEYS, "audio", "audios", "video", "videos")
+_IMAGE_PARTS = ("image", "image_url", "input_image")
 _TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
 _REASONING_PARTS = ("thinking", "reasoning", "reasoning_text", "summary_text")
 _CALL_PARTS = ("tool_use", "tool_call")
@@ -42,14 +47,19 @@ class Message:
     calls: list[ToolCall] = field(default_factory=list)
     result: object = None  # a tool's result, if it is a dict or a list instead of text
     other_keys: dict[str, Any] = field(default_factory=dict)  # such as `name`, which go to the template as they are
+    images: list[Any] = field(default_factory=list)  # one for each IMAGE in the content
     think_block: str = field(default="", compare=False)  # the reasoning with its tags, if the content began so
     is_scored: bool | None = field(default=None, compare=False)  # `None` if the data does not say
     spelling: str = field(default="", compare=False)  # of the role
     place: str = field(default="", compare=False)  # where it is in the record, for errors
 
+    def parts(self) -> list[str]:
+        """The texts of the content, and IMAGE for each image."""
+        return list(filter(None, _BETWEEN_TEXTS.split(self.content))) or [""]
+
     def texts(self) -> list[str]:
         """All the text that a template should print for this message."""
-        texts = [self.content, self.reasoning or "", *strings_in(self.result)]
+        texts = [*(part for part in self.parts() if part != IMAGE), self.reasoning or "", *strings_in(self.result)]
         for call in self.calls:
             texts += [call.name, *strings_in(call.arguments)]
         return texts
@@ -102,11 +112,15 @@ def as_text(value: object, place: str) -> str:
 def refuse_media(keys: dict[str, Any], place: str = "") -> None:
     for key in _MEDIA_KEYS:
         if key in keys and not is_blank(keys[key]):
-            raise _not_text(f"The key {key!r} holds an image or other media", place)
+            raise _not_text(f"The key {key!r} holds", key, place)
 
 
-def _not_text(problem: str, place: str) -> Refusal:
-    return Refusal(Cause.NOT_TEXT, f"{problem}, and only text can be tokenized. Use the model's processor.", place)
+def _not_text(subject: str, kind: str, place: str) -> Refusal:
+    if "image" in kind:
+        fix = "Pass the model's processor in place of its tokenizer, and give the image a part of its own."
+        return Refusal(Cause.NOT_TEXT, f"{subject} an image. {fix}", place)
+    what = "video" if "video" in kind else "sound" if "audio" in kind else "a file"
+    return Refusal(Cause.NOT_TEXT, f"{subject} {what}, but tokenize_chats takes only text and images.", place)
 
 
 def _no_message(item: object, place: str) -> Refusal:
@@ -122,8 +136,9 @@ def _read_message(keys: UnreadKeys, tools: ToolReader) -> Message:
     if spelling not in _ROLES:
         reason = f"The role {given_role!r} is unknown. Rename it to 'system', 'user', 'assistant' or 'tool'."
         raise Refusal(Cause.UNKNOWN_ROLE, reason, place)
-    refuse_media(keys, place)
     message = Message(_ROLES[spelling], spelling=spelling, place=place)
+    beside = keys.take(*_IMAGE_KEYS) if tools.takes_images else None  # as Ollama has them
+    refuse_media(keys, place)
     if message.role != "assistant" and "content" not in keys and "value" not in keys:
         reason = f"The message has no 'content' or 'value'. Its other keys are {list(keys)}."
         raise Refusal(Cause.BAD_VALUE, reason, place)
@@ -137,6 +152,9 @@ def _read_message(keys: UnreadKeys, tools: ToolReader) -> Message:
             message.calls, message.content = tools.calls_in_text(message.content, place), ""
         elif spelling == REASONING_PIECE and message.content:
             message.reasoning, message.content = message.content, ""
+    if not is_blank(beside):
+        beside = beside if isinstance(beside, list) else [beside]
+        message.content, message.images = IMAGE * len(beside) + message.content, beside + message.images
     # LangChain lists the calls among the parts, and once more here.
     calls = [call for call in tools.calls(keys.take("tool_calls", "function_call"), place) if call not in message.calls]
     message.calls += calls
@@ -210,8 +228,14 @@ def _read_part(message: Message, keys: UnreadKeys, tools: ToolReader) -> None:
         message.reasoning = before + "\n\n" * bool(before and kind == "summary_text") + text
     elif kind == "redacted_thinking":  # It is encrypted, so there is no text to lose.
         keys.take("data")
+    elif kind in _IMAGE_PARTS and tools.takes_images:
+        encoded = keys.take("base64")
+        source = {"data": encoded} if encoded else keys.take("image", "image_url", "path", "url", "source", "value")
+        message.images.append(keys.take("index") if is_blank(source) else source)
+        message.content += IMAGE
+        keys.take("detail")  # It tells OpenAI's own models how to scale the image.
     elif re.search("image|audio|video|file|document", str(kind)):
-        raise _not_text(f"The content has a part of type {kind!r}", place)
+        raise _not_text(f"The content has a part of type {kind!r}, which is", str(kind), place)
     elif kind not in _TEXT_PARTS:
         reason = (
             f"Nothing reads a part of type {kind!r}. Remove it, or write it as text. If it is data, use json.dumps."
@@ -221,7 +245,9 @@ def _read_part(message: Message, keys: UnreadKeys, tools: ToolReader) -> None:
         refuse_media(keys, place)
         if (text := keys.take("text", "value", "content", "refusal")) is None:
             raise Refusal(Cause.BAD_VALUE, f"The part {quoted(keys)} has no 'text'.", place)
-        message.content += as_text(text, place)
+        # The templates of processors may trim each part, or print something after it.
+        stays_apart = tools.takes_images and message.content and message.role != "assistant"
+        message.content += _NEXT_PART * bool(stays_apart) + as_text(text, place)
     keys.refuse_the_rest("part")
 
 
@@ -244,6 +270,7 @@ def _append(messages: list[Message], new: Message) -> None:
     last.think_block = "" if new.reasoning else last.think_block
     last.content += new.content
     last.calls += new.calls
+    last.images += new.images
     last.other_keys |= new.other_keys
 
 

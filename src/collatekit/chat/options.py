@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..errors import warn_once
+from ..rows.processors import is_processor, template_of
 from .encoder import Encoder
 from .stored import plain
 from .template import ChatTokenizer, Sources, find_sources
@@ -35,6 +36,8 @@ class Options:
     record_column: str | None = None
     ignored_keys: tuple[str, ...] = ()
     is_for_trl: bool = False  # The rows are pairs of messages, and not tokens.
+    processor: Any = None  # With one, messages may have images.
+    image_folders: tuple[str, ...] = ()  # where their relative paths may start
 
     def other_columns(self) -> tuple[str, ...]:
         """The columns of a row besides its tokens."""
@@ -42,7 +45,7 @@ class Options:
 
 
 def read_options(
-    tokenizer: ChatTokenizer,
+    tokenizer: Any,
     template_kwargs: dict[str, Any],
     turns: str = "all",
     stop_tokens: str | int | Iterable[str | int] | None = None,
@@ -53,12 +56,15 @@ def read_options(
     record_column: str | None = None,
     ignore_keys: str | Iterable[str] = (),
 ) -> Options:
+    processor, kwargs = None, dict(template_kwargs)
+    if is_processor(tokenizer):
+        processor, tokenizer = tokenizer, tokenizer.tokenizer
+        kwargs["chat_template"] = template_of(processor, kwargs.get("chat_template"))
     _check_tokenizer(tokenizer)
     if turns not in ("all", "last"):
         raise ValueError(f"turns={turns!r} is not valid. Pass 'all' or 'last'.")
     if on_error not in ("raise", "skip"):
         raise ValueError(f"on_error={on_error!r} is not valid. Pass 'raise' or 'skip'.")
-    kwargs = dict(template_kwargs)
     sources = find_sources(tokenizer, kwargs.pop("chat_template", None), _read_date(date))
     tools = plain(kwargs.pop("tools", None))
     _check_keywords(kwargs, sources)
@@ -69,12 +75,11 @@ def read_options(
         )
     stops = _read_stop_tokens(stop_tokens, tokenizer)
     only_last, skips = turns == "last", on_error == "skip"
-    return Options(
-        tokenizer, sources, kwargs, tools, stops, only_last, skips, kept, allow_control_tokens, record_column, ignored
-    )
+    choices = only_last, skips, kept, allow_control_tokens, record_column, ignored
+    return Options(tokenizer, sources, kwargs, tools, stops, *choices, processor=processor)
 
 
-def warn_of_another_template(tokenizer: ChatTokenizer, chosen: str | None) -> None:
+def warn_of_another_template(tokenizer: object, chosen: str | None) -> None:
     own = getattr(tokenizer, "chat_template", None)
     if chosen is not None and own and chosen not in ([*own, *own.values()] if isinstance(own, dict) else [own]):
         warn_once(
@@ -97,7 +102,7 @@ def _check_tokenizer(tokenizer: object) -> None:
         return
     fix = "Load one with transformers.AutoTokenizer.from_pretrained(name)."
     if hasattr(tokenizer, "tokenizer"):
-        fix = "For a processor, pass processor.tokenizer and chat_template=processor.chat_template."
+        fix = "For a processor without images, pass processor.tokenizer and chat_template=processor.chat_template."
     kind = f"{type(tokenizer).__module__.partition('.')[0]}.{type(tokenizer).__name__}"
     raise ValueError(f"tokenize_chats needs a tokenizer with apply_chat_template, but it got a {kind}. {fix}")
 

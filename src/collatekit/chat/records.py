@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from .columns import CONVERSATION_COLUMNS, SIDES, by_usual_names, column_of_tools, refuse_unread, refuse_unwanted
+from .image_parts import place_images, take_image_column
 from .messages import Message, as_text, read_messages, refuse_media, text_message
 from .options import Options
 from .refusal import Cause, Refusal, quoted
@@ -54,12 +55,18 @@ def read_record(stored: Mapping[str, Any], is_pair: bool, options: Options) -> C
     if {"query", "response"} <= record.keys() and not _first_filled(record, _FIRST_COLUMNS):  # as ms-swift has them
         names = {"query": "instruction", "response": "chosen" if is_pair else "output", "rejected_response": "rejected"}
         record |= {new: record.pop(old) for old, new in names.items() if old in record}
+    images = [] if options.processor is None else take_image_column(record)
     refuse_media(record)
     refuse_unwanted(record)
     if is_pair:
         _check_sides(record)
     answer_columns = SIDES if is_pair else ("completion",)
     if _is_plain_text(record, answer_columns):
+        if images:
+            reason = (
+                "Plain text gets no template, so it has no place for images. Give the prompt as a list of messages."
+            )
+            raise Refusal(Cause.DROPPED, reason, "images")
         text = _read_plain_text(record, answer_columns)
         refuse_unread(record, [text.prompt, *text.answers.values()], [], lacks_answer=False)
         return text
@@ -69,8 +76,11 @@ def read_record(stored: Mapping[str, Any], is_pair: bool, options: Options) -> C
     candidates = (record.pop(column) if column else None, kwargs.pop("tools", None), options.tools)
     given = next((one for one in candidates if not is_blank(one)), None)
     tools = ToolReader(given, column or "tools", options.ignored_keys, isinstance(stored, FileRecord))
+    tools.takes_images = options.processor is not None
     messages, sides = _read_pair(record, tools) if is_pair else (_read_conversation(record, tools), [])
     messages = _with_system(messages, record, tools)
+    if tools.takes_images:
+        place_images(messages + sides, images, options.image_folders)
     texts = [text for message in messages + sides for text in message.texts()]
     if (size := sum(map(len, texts))) > MOST_CHARACTERS:
         reason = f"The messages have {size:,} characters, and the limit is {MOST_CHARACTERS:,}. Split the conversation."

@@ -13,6 +13,7 @@ class Cause(StrEnum):
     UNWANTED = "marked as not to be learned"
     TOO_LARGE = "too large"
     NOT_TEXT = "image or other media"
+    BAD_IMAGE = "bad or missing image"
     NO_ANSWER = "no assistant turn"
     EMPTY_ANSWER = "empty answer"
     BAD_PAIR = "bad pair"

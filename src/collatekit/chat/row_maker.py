@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple, TypeAlias
 
 from ..rows.conventions import IGNORED_LABEL
+from ..rows.image_files import IMAGES
 from .drafts import Draft, DraftWriter
 from .encoder import Encoder, Exchange
 from .notes import Note, Notes
@@ -21,7 +22,8 @@ _CHARACTERS_IN_A_GROUP = 500_000
 
 
 def own_columns(options: Options, pairs: bool) -> tuple[str, ...]:
-    return TRL_COLUMNS if options.is_for_trl else PAIR_COLUMNS if pairs else CHAT_COLUMNS
+    columns = TRL_COLUMNS if options.is_for_trl else PAIR_COLUMNS if pairs else CHAT_COLUMNS
+    return columns if options.processor is None else (*columns, IMAGES)
 
 
 class _Drafted(NamedTuple):
@@ -80,12 +82,16 @@ class RowMaker:
         if draft.for_trl is not None:
             return [draft.for_trl]
         if not self.pairs and not draft.is_plain_text:
-            return self._merged(draft.exchanges)
+            return self._merged(draft.exchanges, draft.start)
         start = self._encoder.start_ids if draft.is_plain_text else []
         (prompt, answer), *other = (self._encode(exchange, start) for exchange in draft.exchanges)
+        images = self._images(draft.exchanges[0])
         if self.pairs:
-            return [dict(zip(PAIR_COLUMNS, (prompt, answer, other[0][1]), strict=True))]
-        return [{"input_ids": prompt + answer, "labels": [IGNORED_LABEL] * len(prompt) + answer}]
+            return [dict(zip(PAIR_COLUMNS, (draft.start + prompt, answer, other[0][1]), strict=True)) | images]
+        return [{"input_ids": prompt + answer, "labels": [IGNORED_LABEL] * len(prompt) + answer} | images]
+
+    def _images(self, exchange: Exchange) -> Row:
+        return {} if self.options.processor is None else {IMAGES: list(exchange.images)}
 
     def _encode(self, exchange: Exchange, start: list[int]) -> tuple[list[int], list[int]]:
         prompt, answer = self._encoder.encode(exchange)
@@ -94,7 +100,7 @@ class RowMaker:
             raise Refusal(Cause.BAD_VALUE, "The prompt is empty, so the answer's first token cannot be scored.")
         return prompt, answer
 
-    def _merged(self, exchanges: list[Exchange]) -> list[Row]:
+    def _merged(self, exchanges: list[Exchange], start: list[int]) -> list[Row]:
         """A turn joins the last row if its prompt starts with that row. If not, the template has rewritten history."""
         rows: list[Row] = []
         ids: list[int] = []
@@ -112,5 +118,8 @@ class RowMaker:
                 rows.append({"input_ids": ids, "labels": []})
             rows[-1]["labels"] += [IGNORED_LABEL] * (len(prompt) - len(known)) + answer
             ids += prompt[len(known) :] + answer
+            rows[-1] |= self._images(exchange)
             texts.append(exchange.answer)
+        for row in rows if start else ():
+            row["input_ids"][:0], row["labels"][:0] = start, [IGNORED_LABEL] * len(start)
         return rows

@@ -5,6 +5,7 @@ import datetime
 from collections.abc import Iterable
 from typing import Any, Literal
 
+from ..rows.processors import Processor, is_processor
 from .containers import rows_of
 from .options import read_options, warn_of_another_template
 from .template import ChatTokenizer
@@ -13,7 +14,7 @@ from .trl_pairs import as_trl_dataset
 
 def tokenize_chats(
     data: Any,
-    tokenizer: ChatTokenizer,
+    tokenizer: ChatTokenizer | Processor,
     *,
     turns: Literal["all", "last"] = "all",
     stop_tokens: str | int | Iterable[str | int] | None = None,
@@ -36,7 +37,8 @@ def tokenize_chats(
             table or a `datasets.Dataset`. A record has `messages`, `conversations`, `prompt` and `completion`,
             `chosen` and `rejected`, or `instruction` and `output`. It may also have `system`, `tools` and
             `chat_template_kwargs`.
-        tokenizer: A tokenizer of transformers.
+        tokenizer: A tokenizer of transformers, or the processor of a vision-language model. With a processor, messages
+            may have images: as parts or in a column `images`, as PIL images or paths. No URL is fetched.
         turns: `"all"` scores every answer, and `"last"` only the last. A message with `weight: 0` or `loss: false`
             is never scored.
         stop_tokens: The tokens that end a turn, as text or ids. By default they are found from the template.
@@ -53,6 +55,7 @@ def tokenize_chats(
     Returns:
         The same kind of container as `data`, with `input_ids` and `labels`. Pairs have `prompt_ids`, `chosen_ids` and
         `rejected_ids` instead. A file gives a `datasets.Dataset`, or a list if that library is not installed.
+        With a processor, a row also has `images`. It holds files or their paths, and the collator makes the pixels.
 
     Example:
         >>> from transformers import AutoTokenizer
@@ -117,6 +120,8 @@ def pairs_for_trl(
         >>> pairs[0]["chosen"]
         [{'role': 'assistant', 'content': '4'}]
     """
+    if is_processor(tokenizer):
+        raise ValueError("pairs_for_trl takes only text. Pass processor.tokenizer, with the processor's chat template.")
     if "chat_template" in template_kwargs:
         raise ValueError("trl uses the tokenizer's template. Set tokenizer.chat_template, and remove chat_template=.")
     options = read_options(

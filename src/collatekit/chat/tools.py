@@ -21,6 +21,8 @@ class ToolCall:
 class ToolReader:
     """Reads the tools of one record, and then its calls."""
 
+    takes_images = False  # Whether the record's messages may have any.
+
     def __init__(self, stored: Any, column: str, ignored: Collection[str], nulls_are_real: bool) -> None:
         """`nulls_are_real` says that the record is as a file has it, and never went through Arrow."""
         self.ignored, self.nulls_are_real = ignored, nulls_are_real

@@ -23,6 +23,7 @@ from ..rows.conventions import PadValues
 from ..rows.table import Features
 from ..tokenizer_protocol import Tokenizer
 from .batch import Batch, Value
+from .images import with_images
 from .model_option import PackingCollator, as_packing, takes_model
 from .preparing import Steps, length_limits
 
@@ -143,7 +144,9 @@ class Collator(FollowsEpochs):
         return self._collate(features, get_backend("jax"))
 
     def _collate(self, features: Features, backend: Backend) -> "BatchEncoding[Any]":
-        steps = self._collatekit_steps(self, backend)
+        has_processor = "image_processor" in getattr(self.tokenizer, "__dict__", ())  # This enters no function.
+        kind: type = self._collatekit_steps
+        steps: Steps = (with_images(kind) if has_processor else kind)(self, backend)
         try:
             batch = steps.read(features)  # checked columns, with one entry for each example
             columns = steps.transform(batch)  # the objective

@@ -82,7 +82,8 @@ class DataCollatorForCausalLM(Collator):
 
     Args:
         tokenizer: It gives the pad token, or else EOS, and the side to truncate on. Padding goes on the left only if
-            the tokenizer says so and `model` has shown that it obeys position ids.
+            the tokenizer says so and `model` has shown that it obeys position ids. With the processor of a
+            vision-language model, rows may have `images` or that processor's outputs. Placeholders are never scored.
         ignore_token_ids: Tokens that are never scored, such as the placeholders of images.
 
     The other arguments are those of `Collator`. For packed rows, pass `model=model`.

@@ -9,6 +9,7 @@ from typing import NamedTuple, Protocol, TypeVar
 from ..errors import check_count
 from ..layout.forms import Form, checked_form
 from ..rows.conventions import PadValues
+from ..rows.processors import tokenizer_of
 from ..tokenizer_protocol import Tokenizer
 from .choice import Request, choose_form
 
@@ -47,7 +48,7 @@ class PackingCollator(NamedTuple):
         name = None if earlier is None else earlier.name
         if earlier is not None and earlier != Form(earlier.name):
             name = earlier.facts.requested
-        asked = options.tokenizer, name, self._named_start(), options.return_seq_idx, self.predicts_next
+        asked = tokenizer_of(options.tokenizer), name, self._named_start(), options.return_seq_idx, self.predicts_next
         return choose_form(model, Request(*asked, with_router_loss, with_neftune), earlier)
 
     def use(self, form: Form) -> None:

@@ -36,7 +36,7 @@ class PlacingSteps:
         self, owner: object, options: PackingOptions, backend: Backend, predicts_next: bool | None, fillers: PadValues
     ) -> None:
         self.owner, self.options, self.backend, self.predicts_next = owner, options, backend, predicts_next
-        self.fillers = {**fillers, **(options.pad_values or {})}
+        self.tokenizer, self.fillers = options.tokenizer, {**fillers, **(options.pad_values or {})}
 
     def read_batch(self, table: Table, main: str = "input_ids", unaligned: Collection[str] = ()) -> Batch:
         options = self.options
@@ -76,7 +76,7 @@ class PlacingSteps:
         return columns.of_examples(has_tokens), Rows(counts).sum(has_tokens).tolist()
 
     def pads_left(self) -> bool:
-        side = getattr(self.options.tokenizer, "padding_side", "right")
+        side = getattr(self.tokenizer, "padding_side", "right")
         return side != "right" and pads_left(side)
 
     def may_pad_left(self) -> bool:
@@ -133,7 +133,7 @@ class PlacingSteps:
             return layout.place(column.values, self.fillers.get(name))
         if not holds_tokens and not name.endswith("input_ids"):
             return layout.place(column.values, usual_filler(name, None) or 0)
-        pad_id = pad_or_eos_id(tokenizer := self.options.tokenizer)
+        pad_id = pad_or_eos_id(tokenizer := self.tokenizer)
         return layout.place(column.values, required_pad_id(tokenizer) if pad_id is None or pad_id < 0 else int(pad_id))
 
     def _ignore_first_labels(self, labels: Array, columns: Columns, layout: Layout) -> None:

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from ..layout.media import has_media
+from ..rows.processors import tokenizer_of
 from ..rows.ragged import Ragged, Rows
 from ..tokenizer_protocol import Tokenizer
 from .batch import Batch
@@ -30,7 +31,7 @@ def truncated(columns: dict[str, Ragged], limit: int, left: bool) -> dict[str, R
 
 
 def truncate_columns(options: "Collator", batch: Batch, columns: Columns, limit: int) -> Columns:
-    whole, left = columns.aligned, truncates_left(options.tokenizer)
+    whole, left = columns.aligned, truncates_left(tokenizer_of(options.tokenizer))
     cut = truncated(whole, limit, left)
     if cut is not whole:
         if batch.main == "input_ids":

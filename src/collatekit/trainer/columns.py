@@ -15,7 +15,9 @@ from ..models.facts import is_peft_wrapper, models_in
 from ..packing.dataset import PackedDataset
 from ..packing.wrappers import find_datasets
 from ..rows.conventions import mask_name
+from ..rows.image_files import IMAGES
 from ..rows.labels import looks_like_a_loss_mask
+from ..rows.processors import is_processor
 
 
 class KeptColumns(list[str]):
@@ -44,6 +46,8 @@ def _names_read_by(collator: object) -> list[str]:
         texts += PAIR_TEXTS if isinstance(collator, DataCollatorForPreference) else ()
         texts += collator.columns if isinstance(collator, DataCollatorForSequences) else ()
         names += [*texts, *map(mask_name, texts), *(collator.concat_columns or ())]
+        if is_processor(collator.tokenizer):
+            names.append(IMAGES)
     return [*names, "labels"] if _reads_loss_masks(collator) else names
 
 
