@@ -8,7 +8,7 @@ import numpy as np
 from ..backends import Array, Backend, convert_arrays, new_batch
 from ..errors import check_count
 from ..layout.forms import checked_form, facts_of, form_inputs, left_padding_inputs, needs_one_row, takes_left_padding
-from ..layout.limits import form_for_groups, relies_on_unpad, usable_form
+from ..layout.limits import form_for_groups, form_for_images, relies_on_unpad, usable_form
 from ..layout.media import has_position_axes, joined_media
 from ..layout.padded import ExtraSize, Layout, PackedLayout, pads_left, round_up
 from ..rows.conventions import IGNORED_LABEL, PadValues, holds_ids, pad_or_eos_id, required_pad_id, usual_filler
@@ -106,7 +106,7 @@ class PlacingSteps:
             arrays[name] = stacked(name, value, self.fillers, None if self.is_packed else layout)
         needs_unpad = False
         if isinstance(layout, PackedLayout):
-            needs_unpad = relies_on_unpad(self.form.facts, layout, self.owner)
+            needs_unpad = relies_on_unpad(self.form.facts, layout, self.owner, bool(self.batch.table.media))
             arrays |= self._packed_inputs(layout)
         elif self.options.attention is not None and "position_ids" not in arrays:
             arrays |= left_padding_inputs(self.options.attention, _present(columns, layout), layout.left)
@@ -153,13 +153,10 @@ class PlacingSteps:
 
     def _packed_inputs(self, layout: PackedLayout) -> dict[str, Any]:
         form, start = self.form, check_count("position_ids_start", self.options.position_ids_start, least=0)
-        if self.batch.table.media and form.facts.text_only:
-            raise ValueError(
-                "This model builds its own positions or masks for images, so rows with images cannot be packed. "
-                "Pad instead: leave out padding_free and PackedDataset."
-            )
         if start:
             form = form.with_facts(start=start)
+        if self.batch.table.media:
+            form = form_for_images(form, layout)
         if self.options.return_seq_idx:
             form = form.with_facts(needs_seq_idx=True)
         return form_inputs(form, layout, self.backend)

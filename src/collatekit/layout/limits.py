@@ -51,9 +51,19 @@ def form_for_groups(form: Form, backend: Backend) -> Form:
     return Form("flash" if form.name == "flash" else "positions", facts)
 
 
-def relies_on_unpad(facts: ModelFacts, layout: PackedLayout, owner: object) -> bool:
+def form_for_images(form: Form, layout: PackedLayout) -> Form:
+    """If no row has two examples, `unpad` would not see that it is packed. The model then counts its own positions."""
+    return form.with_facts(start=None) if form.facts.text_only and len(layout.segments) == layout.shape[0] else form
+
+
+def relies_on_unpad(facts: ModelFacts, layout: PackedLayout, owner: object, has_images: bool = False) -> bool:
     """Whether these rows are right only under `unpad`. For a model that is not unpadded, that is an error."""
     problem = _problem(facts, layout)
+    if has_images and facts.text_only:
+        problem = (
+            "This model builds its own positions or masks for images, so rows with images cannot be packed without "
+            f"unpad, or with attention= naming a mask. {UNPAD_OR_PAD}"
+        )
     if facts.is_unpadded:
         return (facts.needs_unpad or problem is not None) and len(layout.segments) > layout.shape[0]
     if problem is not None:

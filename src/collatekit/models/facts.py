@@ -76,6 +76,13 @@ def body_of(model: Any) -> "nn.Module":
     return body.get_submodule("decoder") if list(dict(body.named_children())) == ["decoder"] else body
 
 
+def text_model_of(body: Any) -> "nn.Module | None":
+    """In the body of a model with images, the body of the model that gets their features among its embeddings."""
+    kind = type(text_config(body.config))
+    inner = (model for child in body.children() for model in models_in(child)) if kind is not type(body.config) else ()
+    return next((body_of(model) for model in inner if type(model.config) is kind), None)
+
+
 def head_kind(model: "nn.Module") -> HeadKind | None:
     """What transformers' own mappings say of the model in this module, or of a class that it derives from."""
     models = models_in(model)
@@ -181,6 +188,11 @@ def has_recurrent_layers(config: object) -> bool:
 
 def uses_flash_attention(config: object) -> bool:
     return "flash" in str(getattr(text_config(config), "_attn_implementation", ""))
+
+
+def placeholder_ids(config: object) -> list[int]:
+    names = (f"{kind}_token_{name}" for kind in ("image", "video", "audio") for name in ("id", "index"))
+    return [index for name in names if isinstance(index := getattr(config, name, None), int)]
 
 
 def reserved_ids(config: object) -> set[int]:

@@ -17,13 +17,14 @@ safety.py       says whether padding may be left out, and gain.py whether that p
 plans.py        lays the examples out anew and runs the body, with the mask of block_mask.py
 outputs.py      puts the hidden states back into the batch's cells
 scored_head.py  runs the head only on scored tokens, where head_choice.py allows it
+multimodal.py   does all this for a text model behind images, with text_inputs.py and same_images.py
 ```
 """
 
 from typing import TYPE_CHECKING, TypeGuard
 
 from ..backends import imported_backend
-from ..models.facts import body_of, class_name, models_in, without_engine
+from ..models.facts import body_of, class_name, models_in, text_model_of, without_engine
 from .handle import ATTRIBUTE, UnpadHandle
 
 if TYPE_CHECKING:
@@ -38,6 +39,7 @@ def unpad_module(module: object, handle: UnpadHandle | None = None) -> UnpadHand
         )
     from .callers import CallerPatch
     from .dispatch import BodyPatch
+    from .multimodal import MultimodalPatch, TextModelPatch
     from .patch import patches_of
 
     outer = without_engine(module)
@@ -48,9 +50,15 @@ def unpad_module(module: object, handle: UnpadHandle | None = None) -> UnpadHand
         raise ValueError(f"This {name} holds {len(models)} models of transformers. Call unpad on each of them.")
     model, body = models[0], body_of(models[0])
     handle = handle_of(body) or handle or UnpadHandle(class_name(model))
-    wanted = [(BodyPatch, body, "forward"), (CallerPatch, model, "_call_impl")]
+    text_model = text_model_of(body)
+    if text_model is not None and not any(isinstance(patch, TextModelPatch) for patch in patches_of(text_model)):
+        TextModelPatch(text_model, handle)
+    wanted = [
+        (BodyPatch if text_model is None else MultimodalPatch, body, "forward"),
+        (CallerPatch, model, "_call_impl"),
+    ]
     for kind, owner, method in wanted + [(CallerPatch, one, "forward") for one in (model, outer) if one is not body]:
-        if all(patch.method != method for patch in patches_of(owner)):
+        if all(patch.method != method or isinstance(patch, TextModelPatch) for patch in patches_of(owner)):
             kind(owner, handle, method)
     vars(body)[ATTRIBUTE] = handle
     return handle

@@ -69,10 +69,10 @@ class BodyPatch(Patch):
         return plans.without_cache(self.module, self.plain)
 
     def run(self, args: Sequence[object], kwargs: Mapping[str, object]) -> Any:
-        return _Dispatch(self, self.by_name(args, kwargs)).run(args, kwargs)
+        return Dispatch(self, self.by_name(args, kwargs)).run(args, kwargs)
 
 
-class _Dispatch:
+class Dispatch:
     """One call of the body."""
 
     def __init__(self, patch: BodyPatch, arguments: dict[str, Any]) -> None:
@@ -169,8 +169,7 @@ class _Dispatch:
 
         noise = None if embeddings is None else NoiseOfBatch(embeddings, call)
         restorer = Restorer(call, plan, patch.guard, torch.is_grad_enabled() and self._is_trained())
-        plain = functools.partial(patch.plain, **patch.keywords)
-        forward = plain if noise is not None else lambda **inputs: compiling.as_compiled(plain, (), inputs)
+        forward = functools.partial(self._call_body, noise is not None)
         try:
             parts = plans.run(body, forward, call, plan, noise, is_compiled)
         except RunPlain as dropped:
@@ -187,6 +186,10 @@ class _Dispatch:
             output = output if field is None else output_of(type(output), dict(output) | {field: cache})
         wants_dict = call.arguments.get("return_dict", getattr(self._config, "return_dict", True))
         return output if wants_dict else output.to_tuple(), parts, [part.shape for part in plan.parts]
+
+    def _call_body(self, is_eager: bool, /, **inputs: Any) -> Any:
+        plain = functools.partial(self._patch.plain, **self._patch.keywords)
+        return plain(**inputs) if is_eager else compiling.as_compiled(plain, (), inputs)
 
     def _check_kind_of_call(self) -> None:
         call = self._call

@@ -39,7 +39,7 @@ def may_score(caller: Caller, body: nn.Module, call: ModelCall) -> bool:
         outer.arguments.get("logits_to_keep", 0)
     )
     wants_tuple = not outer.arguments.get("return_dict", getattr(model.config, "return_dict", True))
-    if wants_all or wants_tuple or outer.shape != call.shape or outer.unknown_arguments:
+    if wants_all or wants_tuple or outer.shape != call.shape or outer.unknown_arguments - call.media.keys():
         return False
     has_hooks = inventory.unknown_hook() is not None or has_unknown_hook(body)
     has_hooks |= any(map(has_foreign_forward, inventory.modules))

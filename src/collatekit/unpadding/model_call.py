@@ -1,7 +1,8 @@
 """Reading the arguments of one call of the body, and finding the examples in its batch."""
 
 import functools
-from collections.abc import Collection, Mapping
+import types
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -69,6 +70,10 @@ class ModelCall:
         of_callers: Those of the head and its wrappers. The body does not get the labels, and some heads, such as
             Mamba's, also keep the position ids from it.
     """
+
+    # Only calls with images have these. See `multimodal.py`.
+    media: Mapping[str, Any] = types.MappingProxyType({})
+    for_trial: Callable[[Callable[..., Any], Any], Callable[..., Any]] | None = None
 
     def __init__(self, arguments: Mapping[str, Any], of_callers: Mapping[str, Any] | None = None) -> None:
         self.arguments = arguments

@@ -8,6 +8,7 @@ same calls, so no comparison whose result may turn on rounding decides which cal
 """
 
 import contextlib
+import functools
 import types
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -85,6 +86,8 @@ def _trial(patch: Patch, call: ModelCall) -> Iterator["_BodyTrial"]:
     inputs = Inputs(call.token_input, "token_type_ids" in call.arguments)
     with quiet_twin(patch.module) as twin:
         runner = BodyRunner(twin, patch, inputs, call.options)
+        if call.for_trial is not None:
+            runner.forward = functools.partial(call.for_trial(runner.forward, runner.embeddings))
         runner.replace_zero_weights()
         runner.shorten_windows(_WINDOW)
         runner.shorten_scaling_period(_WINDOW)

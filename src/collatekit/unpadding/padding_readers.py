@@ -35,7 +35,7 @@ def how_padding_is_read(caller: Caller, patch: Patch, call: ModelCall, sample: A
     if inventory.unknown_hook() is not None or any(map(has_foreign_forward, (module, *inventory.modules))):
         return "unknown"
     outer = ModelCall(caller.arguments)
-    is_small = has_language_head(module) and bool(outer.size) and not outer.unknown_arguments
+    is_small = has_language_head(module) and bool(outer.size) and not outer.unknown_arguments - call.media.keys()
     if is_small:  # The logits of the real batch would take long.
         question: Hashable = _outline(outer.options), outer.label_name, tuple(outer.for_the_head)
     else:
