@@ -3,58 +3,87 @@
 import enum
 import inspect
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import collatekit
+from collatekit.unpadding.handle import UnpadHandle
 
 from .releases import ROOT
 
 PAGE = ROOT / "docs/reference/api.md"
-_HEAD = """# Reference
+_HEAD = """# API
 
-These are all public names of `collatekit`. `help(name)` also shows an example, and the arguments of the methods.
-This page is made from the docstrings by `python -m utils.reference`.
+These are all public names of `collatekit`. `python -m utils.reference` makes this page from the docstrings.
+A method that several classes have is described under the first of them.
 """
 _ALIASES = """
 ## Type aliases
 
 `DataCollator` is a function from a list of `InputDataClass` to a dict of columns. `InputDataClass` is any row.
 """
+_SECTION = re.compile(r"^(Args|Attributes|Returns|Raises|Examples?):\n((?:(?: .*)?\n)*)", re.MULTILINE)
 
 
 def page() -> str:
-    names = [
-        name for name in sorted(collatekit.__all__, key=str.lower) if name not in ("DataCollator", "InputDataClass")
-    ]
-    return _HEAD + "".join("\n" + "\n\n".join(_entry(name)) + "\n" for name in names) + _ALIASES
+    values = {name: getattr(collatekit, name) for name in collatekit.__all__} | {"UnpadHandle": UnpadHandle}
+    del values["DataCollator"], values["InputDataClass"]
+    described: set[object] = set()
+    entries = (_entry(name, values[name], described) for name in sorted(values, key=str.lower))
+    return _HEAD + "".join("\n" + "\n\n".join(filter(None, entry)) + "\n" for entry in entries) + _ALIASES
 
 
-def _entry(name: str) -> Iterator[str]:
-    value = getattr(collatekit, name)
-    text = inspect.cleandoc(value.__doc__)
+def _entry(name: str, value: Callable[..., object], described: set[object]) -> Iterator[str]:
     yield f"## `{name}`"
-    yield _one_line(text.split("\n\n")[0])
-    has_arguments = not (inspect.isclass(value) and issubclass(value, (enum.Enum, Warning)))
-    defaults = inspect.signature(value).parameters if has_arguments else {}
-    items = []
-    for section in re.findall(r"^(?:Args|Attributes):\n((?: .*\n)*)", text + "\n", re.MULTILINE):
-        for names, meaning in re.findall(r"^ {4}(\S.*?): +(.*(?:\n {5,}.*)*)", section, re.MULTILINE):
-            default = defaults[names].default if names in defaults else inspect.Parameter.empty
-            shown = f"={default!r}" if isinstance(default, (str, int, float, tuple, type(None))) else ""
-            items.append(f"- `{names}{shown}`: {_one_line(meaning)}")
-    if inspect.isclass(value) and issubclass(value, collatekit.Collator) and value is not collatekit.Collator:
-        items.append("- The other arguments are those of [`Collator`](#collator).")
-    if items:
-        yield "\n".join(items)
-    if inspect.isclass(value) and value is not collatekit.Batch and (members := _members(value)):
-        yield "Members: " + ", ".join(f"`{member}`" for member in members) + "."
+    prose, *parts = _SECTION.split(_docstring(value))
+    yield from _paragraphs(prose)
+    for title, body, prose in zip(parts[::3], parts[1::3], parts[2::3], strict=True):
+        if title in ("Args", "Attributes"):
+            yield "\n".join(_items(body, value))
+        elif title.startswith("Example"):
+            yield "```pycon\n" + inspect.cleandoc("\n" + body) + "\n```"
+        else:
+            yield f"**{title}:** {_one_line(body)}"
+        yield from _paragraphs(prose)
+    if isinstance(value, enum.EnumType):
+        yield f"Members: {', '.join(f'`{member}`' for member in value.__members__)}."
+    elif inspect.isclass(value) and value is not collatekit.Batch:
+        yield from _members(value, described)
 
 
-def _members(cls: type) -> list[str]:
-    found = {name: inspect.getattr_static(cls, name) for name in dir(cls) if name[0] != "_"}
-    functions = {name: getattr(member, "fget", getattr(member, "__func__", member)) for name, member in found.items()}
-    ours = (name for name, one in functions.items() if inspect.isfunction(one) and "collatekit" in one.__module__)
-    return list(cls.__members__) if isinstance(cls, enum.EnumType) else list(ours)
+def _items(section: str, function: Callable[..., object]) -> Iterator[str]:
+    parameters = inspect.signature(function).parameters
+    for names, meaning in re.findall(r"^ {4}(\S.*?): +(.*(?:\n {5,}.*)*)", section, re.MULTILINE):
+        default = parameters[names].default if names in parameters else inspect.Parameter.empty
+        shown = f"={default!r}" if isinstance(default, (str, int, float, tuple, type(None))) else ""
+        yield f"- `{names}{shown}`: {_one_line(meaning)}"
+
+
+def _members(cls: type, described: set[object]) -> Iterator[str]:
+    lines, inherited = [], []
+    for name in dir(cls):
+        member = inspect.getattr_static(cls, name)
+        function = getattr(member, "fget", getattr(member, "__func__", member))
+        if name[0] == "_" or not inspect.isfunction(function) or "collatekit" not in function.__module__:
+            continue
+        if function in described or not function.__doc__:
+            inherited.append(f"`{name}`")
+            continue
+        described.add(function)
+        prose, *parts = _SECTION.split(_docstring(function))
+        lines.append(f"- `.{name}`: {_one_line(prose)}")
+        for title, body in zip(parts[::3], parts[1::3], strict=True):
+            if title == "Args":
+                lines += ["  " + item for item in _items(body, function)]
+    yield "\n".join(lines)
+    yield f"{'Other members' if lines else 'Members'}: {', '.join(inherited)}." if inherited else ""
+
+
+def _docstring(value: object) -> str:
+    return inspect.cleandoc(value.__doc__ or "") + "\n"
+
+
+def _paragraphs(text: str) -> Iterator[str]:
+    return map(_one_line, text.split("\n\n"))
 
 
 def _one_line(text: str) -> str:

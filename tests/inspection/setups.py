@@ -269,7 +269,7 @@ def images(change=None, ignores_placeholders=True):
 
 def budget_trainer(rows):
     """The class that the docs show, as they show it."""
-    page = (ROOT / "docs/token-budget.md").read_text()
+    page = (ROOT / "docs/reference/token-budget.md").read_text()
     [code] = [code for code in re.findall(r"```python\n(.*?)```", page, re.DOTALL) if "class BudgetTrainer" in code]
     names = {"DataLoader": torch.utils.data.DataLoader, "TokenBudgetSampler": kit.TokenBudgetSampler}
     names["lengths"] = [len(row["input_ids"]) for row in rows]

@@ -6,22 +6,20 @@ import shutil
 import pytest
 
 import collatekit
+from tests.releases.record_docs import blocks, without_logs
 from tests.support import run_python
 from utils import reference
 from utils.releases import ROOT
 
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").rglob("*.md"))]
-TRAINS = pytest.mark.slow  # on a pretrained model
-
-
-def blocks(page, language):
-    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+JOBS = [page for page in PAGES if page.parent.name == "jobs"]
 
 
 def with_code():
     for page in PAGES:
         if code := "".join(blocks(page, "python")):
-            yield pytest.param(page, code, id=page.name, marks=[TRAINS] * (".train()" in code))
+            is_slow = page in JOBS or ".train()" in code
+            yield pytest.param(page, code, id=page.name, marks=[pytest.mark.slow] * is_slow)
 
 
 @pytest.mark.parametrize(("page", "code"), list(with_code()))
@@ -29,16 +27,22 @@ def test_the_python_on_a_page_runs_without_a_warning_and_prints_what_the_page_sh
     shutil.copytree(ROOT / "docs/jobs/data", tmp_path, dirs_exist_ok=True)
     quiet = {"PYTHONWARNINGS": "ignore:'set_vital' is deprecated,ignore:'pin_memory' argument"}  # of torch
     result = run_python(code=code, env=quiet | {"HF_DATASETS_CACHE": str(tmp_path / "cache")}, cwd=tmp_path)
-    printed = re.sub(r"^\{'(loss|train_runtime)'.*\n", "", result.stdout, flags=re.MULTILINE)  # by Trainer
-    assert printed == "".join(blocks(page, "output"))
+    assert without_logs(result.stdout) == "".join(blocks(page, "output"))
     # A subclass of UserWarning, such as PackingWarning, is printed under its own name.
     categories = [UserWarning, collatekit.CollatekitWarning, *collatekit.CollatekitWarning.__subclasses__()]
     assert not [kind for kind in categories if f"{kind.__name__}: " in result.stderr], result.stderr[-3000:]
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if page.parent.name == "jobs"], ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [page for page in JOBS if page.stem != "inference"], ids=lambda page: page.name)
 def test_each_job_is_audited_and_trains(page):
-    assert re.search(r"audit\(trainer.*raise_for_findings\(\)\ntrainer.train\(\)", "".join(blocks(page, "python")))
+    assert re.search(r"audit\(trainer.*raise_for_findings\(\)\ntrainer.train\(", "".join(blocks(page, "python")))
+
+
+def test_the_manual_is_short_and_the_readme_leads_to_every_page():
+    readme, pages = ROOT / "README.md", sorted((ROOT / "docs").rglob("*.md"))
+    manual = [readme, *(page for page in pages if page.parent.name != "reference")]
+    assert sum(len(page.read_text().split()) for page in manual) <= 10_000
+    assert not [page for page in pages if f"]({page.relative_to(ROOT).as_posix()})" not in readme.read_text()]
 
 
 def test_the_reference_is_what_the_docstrings_say():

@@ -1,4 +1,4 @@
-"""One rank that trains with the recipe in docs/token-budget.md, and writes down which examples it saw."""
+"""One rank that trains with the recipe in docs/reference/token-budget.md, and writes down which examples it saw."""
 
 import json
 import sys
@@ -10,7 +10,7 @@ from accelerate import Accelerator
 
 import collatekit
 from collatekit.packing.sampler import TokenBudgetSampler
-from tests.integration.test_docs import blocks
+from tests.releases.record_docs import blocks
 from tests.support import tiny_tokenizer
 from tests.training import arguments, tiny_model
 from utils.releases import ROOT
@@ -21,7 +21,7 @@ LENGTHS = [len(row["input_ids"]) for row in ROWS]
 
 
 def recipe():
-    page = blocks(ROOT / "docs/token-budget.md", "python")
+    page = blocks(ROOT / "docs/reference/token-budget.md", "python")
     names = {"TokenBudgetSampler": TokenBudgetSampler, "DataLoader": torch.utils.data.DataLoader, "lengths": LENGTHS}
     exec(next(block for block in page if "class BudgetTrainer" in block), names)
     return names["budget_loader"], names["BudgetTrainer"]

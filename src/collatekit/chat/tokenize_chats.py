@@ -41,13 +41,15 @@ def tokenize_chats(
             may have images: as parts or in a column `images`, as PIL images or paths. No URL is fetched.
         turns: `"all"` scores every answer, and `"last"` only the last. A message with `weight: 0` or `loss: false`
             is never scored.
-        stop_tokens: The tokens that end a turn, as text or ids. By default they are found from the template.
+        stop_tokens: The tokens that end a turn, as text or ids. By default they are found from the template. If the
+            template prints none of them, the first is appended.
         on_error: `"raise"` stops at the first bad record. `"skip"` leaves bad records out, and warns once.
         keep_columns: Columns to copy from a record to each of its rows.
-        record_column: The name of a new column that gets the record's number, from 0, in each of its rows.
+        record_column: The name of a new column that gets the record's number, from 0, in each of its rows. A batched
+            `map` would count from 0 in each batch, so keep a column of ids there instead.
         ignore_keys: Columns, and keys of messages, parts and calls, that are not to be read. Without this, a key that
             we do not know is an error.
-        date: The date for templates that print one. The default is today.
+        date: The date for templates that print one. The default is today, so set it to get the same rows on any day.
         num_proc: The number of processes for a file or a `datasets.Dataset`.
         allow_control_tokens: A message that spells a control token gets that token. By default its text stays text.
         **template_kwargs: `chat_template`, `tools`, and keywords that the template reads, such as `enable_thinking`.

@@ -41,7 +41,8 @@ class DataCollatorForFillInTheMiddle(DataCollatorForCausalLM):
     """Teaches a causal model to write between two texts. It moves a random middle part of a row to the row's end.
 
     A row becomes `PRE prefix SUF suffix MID middle`, or else `PRE SUF suffix MID prefix middle`. A leading BOS and a
-    final EOS stay where they are. The labels are those of `DataCollatorForCausalLM`.
+    final EOS stay where they are. The labels are those of `DataCollatorForCausalLM`. To pack, pass `reserve=3` to
+    `PackedDataset`, which leaves room for the marks.
 
     Args:
         tokenizer: It gives the pad token, and the three marks if it spells them as a known code model does.

@@ -24,6 +24,10 @@ from .truncation import truncates_left
 class DataCollatorForSpanCorruption(Collator):
     """T5's objective. Sentinels replace random spans of each row, and the labels spell those spans out.
 
+    Of a row's L tokens, without a final EOS, n = round(L * noise_density) are noise, held between 1 and L - 1. They
+    form s = round(n / mean_span_length) spans, held between 1 and min(n, L - n). Ties round to even. Clean and noisy
+    runs alternate, so a row always ends in noise. The inputs have L - n + s + 1 tokens, and the labels n + s + 1.
+
     Args:
         tokenizer: It needs an EOS token, and the sentinels `<extra_id_0>`, `<extra_id_1>` and so on.
         noise_density: The share of the tokens that goes into spans.

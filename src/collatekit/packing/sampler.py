@@ -39,7 +39,7 @@ class TokenBudgetSampler(PickledAsData):
 
     Use it for models that cannot be packed. A padded batch has at most `max_tokens` tokens. In each epoch, every
     example goes to exactly one rank, and all ranks get `len(sampler)` batches. The sampler divides the batches among
-    the ranks by itself, so do not pass its loader to `accelerator.prepare`. docs/token-budget.md shows what to do.
+    the ranks by itself, so do not pass its loader to `accelerator.prepare`. See docs/reference/token-budget.md.
 
     Args:
         lengths: The number of tokens in each example: a list, an array, a tensor or a column of a dataset.

@@ -78,7 +78,8 @@ class DataCollatorForLanguageModeling(SeededCollator):
         rng: With "stream", masks come from a generator, as in transformers. With "example", a mask depends only on the
             seed, the epoch (see `set_epoch`) and the example.
         id_column: With rng="example", the column that identifies an example. By default its tokens do.
-        min_masked: The least number of targets in each example.
+        min_masked: The least number of targets in each example, or of words with `whole_word_mask`. Pass 1 for short
+            rows, since a batch without a target has a loss of NaN.
         padding_free: Join all examples into one row without padding.
         pad_values: The value to pad each further column with, such as `{"tags": -100}`.
         attention: The model inputs that keep packed examples apart. See `Collator`.
