@@ -105,6 +105,7 @@ class Way(NamedTuple):
     lay_out: Callable[[list[Example]], dict[str, Any]]
     setting: Setting = contextlib.nullcontext
     with_trls_head: bool = False
+    is_unpadded: bool = False
 
 
 def _classified(examples: list[Example]) -> dict[str, Any]:
@@ -115,11 +116,11 @@ _WAYS = {
     "padded": Way(padded),
     "padded, trl's head": Way(padded, with_trls_head=True),
     "padding-free, trl's head": Way(padding_free, _with_flash_attention, with_trls_head=True),
-    "unpad": Way(padded, collatekit.unpad),
-    "unpad, trl's head": Way(padded, collatekit.unpad, with_trls_head=True),
+    "unpad": Way(padded, is_unpadded=True),
+    "unpad, trl's head": Way(padded, with_trls_head=True, is_unpadded=True),
 }
 _LIGER_WAYS = {"padding-free, Liger": Way(padding_free, _with_flash_attention), "unpad, Liger": _WAYS["unpad"]}
-_ENCODER_WAYS = {"padded": Way(_classified), "unpad": Way(_classified, collatekit.unpad)}
+_ENCODER_WAYS = {"padded": Way(_classified), "unpad": Way(_classified, is_unpadded=True)}
 
 
 class Result(NamedTuple):
@@ -132,11 +133,12 @@ class Result(NamedTuple):
         return figures if math.isfinite(self.seconds) else "out of memory"
 
 
-def _measure(model: Any, job: Job, ways: Mapping[str, Way]) -> dict[str, Result]:
+def _measure(plain: Any, unpadded: Any, job: Job, ways: Mapping[str, Way]) -> dict[str, Result]:
     draw, fitting = Draw(shrink=1 if on_gpu() else 40), {}
     batches = [job.kind(draw) for _ in range(job.batches if on_gpu() else 1)]
     for name, way in ways.items():
         options = {"fused_lm_head": True} if way.with_trls_head else {}
+        model = unpadded if way.is_unpadded else plain
         work = Pass(model, [way.lay_out(examples) | options for examples in batches], way.setting)
         with contextlib.suppress(torch.OutOfMemoryError):
             fitting[name] = work, peak_bytes(work), work.losses()[0]
@@ -167,13 +169,15 @@ def _ratios(job: Job, results: Mapping[str, Result]) -> list[str]:
 
 
 def compare(name: str) -> str:
-    model = _build(name)
-    is_encoder = model.config.model_type == "bert"
+    models = plain, unpadded = _build(name), _build(name)  # Their weights are equal.
+    collatekit.unpad(unpadded)
+    is_encoder = plain.config.model_type == "bert"
     jobs, ways = (_ENCODER_JOBS, _ENCODER_WAYS) if is_encoder else (_JOBS, _WAYS)
-    results = {job: _measure(model, job, ways) for job in jobs}
+    results = {job: _measure(*models, job, ways) for job in jobs}
     if on_gpu() and not is_encoder:  # Liger cannot be taken off again, so it comes last.
-        importlib.import_module("liger_kernel.transformers")._apply_liger_kernel_to_instance(model=model)
-        results = {job: found | _measure(model, job, _LIGER_WAYS) for job, found in results.items()}
+        for model in models:
+            importlib.import_module("liger_kernel.transformers")._apply_liger_kernel_to_instance(model=model)
+        results = {job: found | _measure(*models, job, _LIGER_WAYS) for job, found in results.items()}
     for job, found in results.items():
         losses = [result.loss for result in found.values() if math.isfinite(result.seconds)]
         if not all(math.isclose(loss, losses[0], rel_tol=0.02) for loss in losses):
