@@ -15,8 +15,13 @@ Values = dict[str, Any]
 
 _classes: dict[str, type] = {}  # ours, by name
 # The modules of our classes that need torch, and so are imported only when a pickle names one.
-_ON_DEMAND = {"BodyPatch": "collatekit.unpadding.dispatch", "CallerPatch": "collatekit.unpadding.callers"}
-_ON_DEMAND |= dict.fromkeys(("MultimodalPatch", "TextModelPatch"), "collatekit.unpadding.multimodal")
+_ON_DEMAND = {
+    "BodyPatch": "collatekit.unpadding.dispatch",
+    "CallerPatch": "collatekit.unpadding.callers",
+    "MixerPatch": "collatekit.unpadding.mixers",
+    "MultimodalPatch": "collatekit.unpadding.multimodal",
+    "TextModelPatch": "collatekit.unpadding.multimodal",
+}
 
 # For a class and its subclasses: takes what an earlier release stored out of the attributes, and loads it.
 migrations: dict[type, Callable[[Any, Values], None]] = {}

@@ -86,7 +86,7 @@ def test_sft(tmp_path, small_tokenizer, name, settings):
     assert_same_training(
         lambda model: trl.SFTTrainer(model, config, train_dataset=rows, processing_class=small_tokenizer),
         decoder(small_tokenizer, name),
-        "grouped" if name == "lfm2" else "shared",
+        "shared",
         0.9,
     )
 

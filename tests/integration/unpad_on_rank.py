@@ -20,13 +20,16 @@ CASES = {
     "ddp llama": "shared",
     "ddp llama tied before": "shared",
     "ddp bert tied": "packed",
-    "ddp mamba tied": "grouped",
-    "ddp mamba tied reentrant": "grouped",
+    "ddp bloom tied": "grouped",
+    "ddp bloom tied reentrant": "grouped",
+    "ddp lfm2 tied reentrant": "shared",
     "fully_shard llama": "shared",
     "fully_shard llama body": "shared",
     "fully_shard mixtral kept": "shared",
     "fully_shard bert tied": "packed",
-    "fully_shard lfm2 tied": "unchanged",
+    "fully_shard lfm2 tied": "shared",
+    "fully_shard bloom tied": "unchanged",
+    "accelerate gemma2": "shared",
     "accelerate llama": "shared",
     "accelerate llama before": "shared",
     "accelerate llama tied": "shared",
@@ -35,10 +38,12 @@ CASES = {
     "transformers llama tied": "shared",
     "tensor_parallel llama": "shared",
     "tensor_parallel mixtral experts": "shared",
+    "tensor_parallel gemma2": "shared",
     "qlora llama": "shared",
     "zero2 llama": "shared",
     "zero3 llama": "shared",
     "zero3 llama tied before": "shared",
+    "zero3 lfm2 tied": "shared",
 }
 
 
@@ -69,7 +74,7 @@ def on_rank(folder, *cases):
         handle, error = compare(Path(folder), *case.split())
         saves = handle.tokens_computed < handle.tokens_given
         # Under DDP, reentrant checkpointing allows one group only.
-        should_save = handle.mode != "unchanged" and "reentrant" not in case
+        should_save = handle.mode != "unchanged" and not (handle.mode == "grouped" and "reentrant" in case)
         is_right = error < 5e-5 and handle.mode == CASES.get(case, handle.mode) and saves == should_save
         failures += not is_right
         print(f"{'passed' if is_right else 'FAILED'}, with an error of {error:.1e}. {handle!r}")

@@ -30,10 +30,10 @@ MODES = {
     "bert": "packed",
     "roberta": "packed",
     "modernbert": "packed",
-    "gemma2": "grouped",
+    "gemma2": "shared",
+    "mamba": "shared",
+    "lfm2": "shared",
     "bloom": "grouped",
-    "mamba": "grouped",
-    "lfm2": "grouped",
 }
 if IS_4X:  # Its encoders take no mask of four axes.
     MODES |= dict.fromkeys(("bert", "roberta", "modernbert"), "grouped")

@@ -101,4 +101,4 @@ def test_a_result_is_kept_for_each_setting(monkeypatch):
     assert (len(trials), handle.mode) == (4, "shared")
     model.set_attn_implementation("eager")
     model(**padded())
-    assert (len(trials), handle.mode) == (5, "grouped")
+    assert (len(trials), handle.mode) == (5, "shared")

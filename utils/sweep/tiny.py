@@ -45,6 +45,8 @@ _SETTINGS: dict[str, dict[str, object]] = {
     "gpt_neo": {"attention_types": [[["global", "local"], 2]]},
     "granitemoehybrid": _MAMBA | {"layer_types": ["mamba", "attention"] * 2},
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
+    "kimi_linear": {"linear_head_dim": 16, "linear_num_heads": 4},
+    "nemotron_h": {"mamba_head_dim": 16, "mamba_num_heads": 8},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
     "mimo_v2_flash": {"num_key_value_heads": 2},
     "zaya": {"num_experts_per_tok": 1},

@@ -46,12 +46,12 @@ class Twin:
     ) -> None:
         self._copies: dict[int, Any] = {}
         self._hollow, self._is_for_trial, self.is_bare = hollow, is_for_trial, is_bare
-        self._originals: list[nn.Module] = []
+        self.originals: list[nn.Module] = []
         self.configs: list[Any] = []
         self.module = self._shell(original)
-        for module in self._originals:
+        for module in self.originals:
             self._fill(module, self._copies[id(module)])
-        self.modules: list[nn.Module] = [self.of(module) for module in self._originals]
+        self.modules: list[nn.Module] = [self.of(module) for module in self.originals]
 
     def __enter__(self) -> Self:
         return self
@@ -81,7 +81,7 @@ class Twin:
                 self._copies[id(module)] = self._shell(compiled)
             else:
                 self._copies[id(module)] = object.__new__(type(module))
-                self._originals.append(module)
+                self.originals.append(module)
                 for child in () if module is self._hollow else module.children():
                     self._shell(child)
         return cast(nn.Module, self._copies[id(module)])
@@ -171,7 +171,7 @@ class Twin:
         A trial asks how the modules treat tokens, and any weights show that. So it needs no other rank, and it does
         not disturb the wrapper. All matrices are views of one buffer, which is as large as the largest of them.
         """
-        fsdp2 = [module for module in self._originals if is_fsdp2(module)]
+        fsdp2 = [module for module in self.originals if is_fsdp2(module)]
         places = [
             (module, *item)
             for module in self.modules

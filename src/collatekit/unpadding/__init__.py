@@ -15,6 +15,7 @@ model_call.py   reads the call's arguments, and finds its examples
 modes.py        finds the best mode that is exact on this model
 safety.py       says whether padding may be left out, and gain.py whether that pays
 plans.py        lays the examples out anew and runs the body, with the mask of block_mask.py
+mixers.py       gives whole examples to the modules that cannot use that mask; mixer_search.py finds them
 outputs.py      puts the hidden states back into the batch's cells
 scored_head.py  runs the head only on scored tokens, where head_choice.py allows it
 multimodal.py   does all this for a text model behind images, with text_inputs.py and same_images.py

@@ -4,7 +4,7 @@ Queries, keys and values have the shape (1, heads, width, size), as in `scaled_d
 """
 
 import inspect
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,24 +12,17 @@ from torch import Tensor
 from torch.nn import functional
 from torch.nn.attention import varlen
 
-from ..layout.grouped import GroupedLayout, group_by_length
+from ..layout.grouped import group_by_length
 from ..layout.shared import SharedLayout
 from . import device
-from .device import Indices, Upload
+from .device import Upload
+from .spread import CALL_COST_ON_ACCELERATOR, MOST_CALLS, Spread
 
 # On a CPU, a call with a mask takes this many queries, so that the mask grows only with the length of an example.
 _QUERIES_IN_A_CALL = 256
 # On a CPU, a call for each example costs more than padding if there are this many, of this mean length or less.
 _MANY_EXAMPLES, _SHORT_EXAMPLE = 12, 48
-# On an accelerator, a further call costs as much as this many tokens, and a layer makes at most this many calls.
-_CALL_COST, MOST_CALLS = 2048, 4
 _VARLEN_TAKES_GROUPS = "enable_gqa" in inspect.signature(varlen.varlen_attn).parameters
-
-
-class _Groups(NamedTuple):
-    places: Indices  # the place in the row that each cell of the groups reads
-    filled: list[tuple[Indices | None, torch.Size]]  # for each group, its real cells if that matters, and its shape
-    back: Indices  # the cell of each place
 
 
 class BlockAttention:
@@ -57,7 +50,7 @@ class BlockAttention:
         self._query_sizes, self._key_sizes = queries.tolist(), keys.tolist()
         self._edges = upload.add(np.pad(np.stack([queries, keys]).cumsum(1), ((0, 0), (1, 0))))
         self._key_places = upload.add(layout.places[layout.examples.spread(has_queries)]) if layout.shares else None
-        self.groups = self._make_groups(_CALL_COST) if in_groups else None
+        self.groups = self._make_groups(CALL_COST_ON_ACCELERATOR) if in_groups else None
         self._kept: dict[object, Any] = {}
         # How often a layer has used this, and how often it came through transformers' table of attention functions.
         self.uses = self.uses_by_table = 0
@@ -82,6 +75,17 @@ class BlockAttention:
         query_edges, key_edges = self._edges_on(key.device)
         edges = {"cu_seq_lens_q": query_edges, "cu_seq_lens_k": key_edges}
         return keys, values, edges | {"max_length_q": max(self._query_sizes), "max_length_k": self._longest}
+
+    def squares(self, groups: Spread, dtype: torch.dtype, on: torch.device) -> list[Tensor]:
+        """For each group, the mask that transformers would make: a boolean one, or one that is added to the scores."""
+        if (key := ("squares", dtype, on)) not in self._kept:
+            self._kept[key] = []
+            for number, (examples, width) in enumerate(groups.shapes):
+                mask = self._square(self._real_keys(groups, number, on), width, on)
+                if dtype != torch.bool:
+                    mask = torch.zeros_like(mask, dtype=dtype).masked_fill_(~mask, torch.finfo(dtype).min)
+                self._kept[key].append(mask.expand(examples, 1, width, width))
+        return list(self._kept[key])
 
     def _one_by_one(self, query: Tensor, key: Tensor, value: Tensor, options: dict[str, Any]) -> Tensor:
         """One call for each example, which computes no padding."""
@@ -117,39 +121,38 @@ class BlockAttention:
 
     def _in_groups(self, query: Tensor, key: Tensor, value: Tensor, options: dict[str, Any]) -> Tensor:
         """One padded call for each group of examples of similar length."""
-        cost = _CALL_COST if device.is_accelerator(query.device) else 2 * _SHORT_EXAMPLE
+        cost = CALL_COST_ON_ACCELERATOR if device.is_accelerator(query.device) else 2 * _SHORT_EXAMPLE
         groups = self.groups = self.groups or self._make_groups(cost)
-        if ("masks", query.device) not in self._kept:
-            self._kept["masks", query.device] = [self._group_mask(*group, query.device) for group in groups.filled]
-        shapes, outputs = [shape for _, shape in groups.filled], []
-        sizes, places = [shape.numel() for shape in shapes], groups.places.on(query.device)
-        queries, keys, values = (part.index_select(0, places) for part in (query, key, value))
+        if (kept := ("masks", query.device)) not in self._kept:
+            self._kept[kept] = [self._group_mask(groups, number, query.device) for number in range(len(groups.shapes))]
         if query.is_cuda and options["enable_gqa"]:  # CUDA's kernel for masks and float32 takes no grouped keys.
-            keys, values = (part.repeat_interleave(query.shape[1] // key.shape[1], 1) for part in (keys, values))
+            key, value = (part.repeat_interleave(query.shape[1] // key.shape[1], 1) for part in (key, value))
             options = options | {"enable_gqa": False}
-        parts = zip(queries.split(sizes), keys.split(sizes), values.split(sizes), strict=True)
-        for mask, shape, group in zip(self._kept["masks", query.device], shapes, parts, strict=True):
-            queries, keys, values = (part.unflatten(0, shape).transpose(1, 2) for part in group)
+        outputs = []
+        for mask, *group in zip(self._kept[kept], *map(groups.of, (query, key, value)), strict=True):
+            queries, keys, values = (part.transpose(1, 2) for part in group)
             is_causal = self._causal and mask is None
             output = functional.scaled_dot_product_attention(
                 queries, keys, values, mask, is_causal=is_causal, **options
             )
-            outputs.append(output.transpose(1, 2).flatten(0, 1))
-        return torch.cat(outputs).index_select(0, groups.back.on(query.device))
+            outputs.append(output.transpose(1, 2))
+        return groups.gather(outputs)
 
-    def _make_groups(self, call_cost: int) -> _Groups:
-        examples, add = self.layout.examples, self._upload.add
-        groups = GroupedLayout(examples, group_by_length(examples.lengths, call_cost, MOST_CALLS))
-        places = self.layout.places[np.concatenate([tokens.ravel() for tokens in groups.tokens])]
-        # Padding is on the right, where no causal token sees it.
-        filled = [(None if self._causal or one.all() else add(one), torch.Size(one.shape)) for one in groups.filled]
-        return _Groups(add(places), filled, add(groups.places[self.layout.tokens]))
+    def _make_groups(self, call_cost: int) -> Spread:
+        groups = group_by_length(self.layout.examples.lengths, call_cost, MOST_CALLS)
+        return Spread(self.layout, groups, self._upload)
 
-    def _group_mask(self, filled: Indices | None, shape: torch.Size, on: torch.device) -> Tensor | None:
-        real = None if filled is None else filled.on(on).bool()[:, None, None]
-        if shape[1] <= self._before + 1:
-            return real
-        columns = torch.arange(shape[1], device=on)
+    def _group_mask(self, groups: Spread, number: int, on: torch.device) -> Tensor | None:
+        real, width = self._real_keys(groups, number, on), groups.shapes[number][1]
+        return real if width <= self._before + 1 else self._square(real, width, on)
+
+    def _real_keys(self, groups: Spread, number: int, on: torch.device) -> Tensor | None:
+        if self._causal or not groups.is_padded[number]:  # Padding is on the right, where no causal token sees it.
+            return None
+        return groups.filled[number].on(on).bool()[:, None, None]
+
+    def _square(self, real: Tensor | None, width: int, on: torch.device) -> Tensor:
+        columns = torch.arange(width, device=on)
         near = self._sees(columns, columns)
         # Padding may see padding, since a query that sees nothing can give NaN.
         return near if real is None else near & (real | ~real.mT)

@@ -1,7 +1,7 @@
 """An attention mask that knows the examples of a row, and is never built as a square."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -24,10 +24,9 @@ class BlockMask(Tensor):
 
     attention: BlockAttention
 
-    @staticmethod
-    def __new__(cls: "type[BlockMask]", attention: BlockAttention, device: torch.device) -> "BlockMask":
+    def __new__(cls, attention: BlockAttention, device: torch.device) -> Self:
         shape = (1, 1, attention.layout.width, attention.layout.width)
-        mask: BlockMask = torch.Tensor._make_wrapper_subclass(cls, shape, dtype=torch.bool, device=device)
+        mask: Self = torch.Tensor._make_wrapper_subclass(cls, shape, dtype=torch.bool, device=device)
         mask.attention = attention
         return mask
 

@@ -32,6 +32,7 @@ class BodyRunner(ModelRunner):
         super().__init__(twin.module)
         self._inputs, self._options, self._configs = inputs, options, twin.configs
         self.forward = functools.partial(twin.of(patch), **without_cache(patch.module, patch.plain))
+        self.originals = dict(zip(twin.modules, twin.originals, strict=True))
         self.is_sharded = any(map(is_spread, twin.module.parameters()))
 
     def shorten_scaling_period(self, size: int) -> None:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..backends.interface import NEEDS_SHARING
 from ..backends.torch import IdsForSharing
-from ..layout.grouped import GroupedLayout, group_by_length
+from ..layout.grouped import GroupedLayout
 from ..layout.shared import SharedLayout
 from ..models.facts import (
     is_peft_wrapper,
@@ -24,20 +24,20 @@ from ..models.facts import (
 from ..models.later_adapters import AdapterWatch
 from . import compiling, device, gain, plans
 from .attention_table import attention_function
-from .block_attention import MOST_CALLS
 from .callers import BATCH_BY_LENGTH, Caller, callers_of, count_plain_call, is_served, refuse_packed
 from .head_choice import HeadChoice, may_score
 from .inventory import Inventory, splits_sequences
 from .lazy import MissingCache, Snapshot, lazy_cache
+from .mixer_search import talks_to_other_ranks
+from .mixers import MixerPatch
 from .model_call import CACHES, LABELS, ModelCall, NoGain, RunPlain
 from .modes import Verdict, plain_call_keeps_apart, try_modes
 from .neftune import NoiseOfBatch
 from .outputs import PaddingGuard, Restorer, output_of
 from .patch import Patch
 from .safety import PAD_RIGHT, PaddingRule
+from .spread import groups_on
 
-# A further call of the body costs as much as this many tokens.
-_GROUP_COST_ON_CPU, _GROUP_COST_ON_ACCELERATOR = 16, 2048
 # On a CPU, each tensor of a wider row gets fresh memory from the system. That took a third of a small model's time.
 _ROW_ON_CPU = 4096
 # A keyword whose text differs in each call gets this many trials. Later calls with new texts run plain.
@@ -64,6 +64,15 @@ class BodyPatch(Patch):
                 self._inventory, self.verdicts = Inventory(self.module), {}
             return self._inventory
 
+    def keep(self, key: Hashable, verdict: Verdict) -> None:
+        """Keep the result of a trial, and patch the mixers that it has found."""
+        self.verdicts[key] = verdict
+        for mixer in (verdict.form and verdict.form.mixers) or ():
+            if not any(isinstance(vars(mixer).get(slot), MixerPatch) for slot in ("forward", "_old_forward")):
+                MixerPatch(mixer, self.handle)
+        if self._inventory is not None:
+            self._inventory.accept_structure()
+
     @functools.cached_property
     def keywords(self) -> dict[str, bool]:
         return plans.without_cache(self.module, self.plain)
@@ -86,6 +95,7 @@ class Dispatch:
         self._call = ModelCall(arguments, of_heads)
         self._has_labels = any(name in of_heads for name in LABELS)
         self._noise = self._inventory.active_noise(self._body)
+        self._is_compiled = compiling.is_compiled() or self._inventory.has_compiled_layers
         self._must_share = isinstance(arguments.get("input_ids"), IdsForSharing)
 
     def run(self, args: Sequence[object], kwargs: Mapping[str, object]) -> Any:
@@ -125,7 +135,7 @@ class Dispatch:
 
     def _check_sharing(self, verdict: Verdict, may_share: bool) -> None:
         if verdict.mode != "shared":
-            fix = "Use a causal model whose layers all attend with sdpa or FlashAttention, or leave out group_by."
+            fix = "Use a causal model that unpad runs in the mode 'shared', or leave out group_by."
             self._refuse_groups(f"unpad found it exact only in the mode {verdict.mode!r}", fix)
         if not may_share:
             self._refuse_groups("NEFTune gives each example its own noise")
@@ -151,9 +161,8 @@ class Dispatch:
         call, body, patch = self._call, self._body, self._patch
         self._check_kind_of_call()
         verdict = self._verdict()
-        is_compiled = compiling.is_compiled() or self._inventory.has_compiled_layers
         # Compiled layers would need further graphs for the plain call.
-        must_gain = not (is_compiled and patch.has_laid_out)
+        must_gain = not (self._is_compiled and patch.has_laid_out)
         if must_gain and not call.is_packed:
             gain.check_shape(call, self._config, self._is_precise())
         call.check_movable()
@@ -163,7 +172,7 @@ class Dispatch:
         embeddings = self._inventory.noisy_embeddings() if "input_ids" in call.arguments else None
         if embeddings is not None and compiling.is_compiled() and not call.is_packed:
             raise RunPlain("NEFTune adds its noise inside the compiled model")
-        plan = self._plan(verdict, must_gain and not call.is_packed, embeddings is None, is_compiled)
+        plan = self._plan(verdict, must_gain and not call.is_packed, embeddings is None)
         rule.check(self._backward_will_check)
         cache = self._default_cache(verdict)
 
@@ -171,7 +180,7 @@ class Dispatch:
         restorer = Restorer(call, plan, patch.guard, torch.is_grad_enabled() and self._is_trained())
         forward = functools.partial(self._call_body, noise is not None)
         try:
-            parts = plans.run(body, forward, call, plan, noise, is_compiled)
+            parts = plans.run(body, forward, call, plan, noise, self._is_compiled)
         except RunPlain as dropped:
             if self._inventory.allows_one_call_only():
                 raise RuntimeError(
@@ -180,7 +189,7 @@ class Dispatch:
             raise
         output = restorer.restore(body, parts)
         patch.has_laid_out = True
-        self._handle._count(call.size, plan.size)
+        self._handle._count(call.size, plan.size, of_mixers=plan.work_of_mixers)
         if cache is not None:
             field = next((name for name in CACHES if name in output.__dataclass_fields__), None)
             output = output if field is None else output_of(type(output), dict(output) | {field: cache})
@@ -228,12 +237,14 @@ class Dispatch:
             raise RunPlain(f"each call has another text for {texts}")
         self._patch.texts.add(named)
         inputs = call.token_input, "token_type_ids" in call.arguments, call.switches, named
-        return self._inventory.setting(self._body), self._inventory.is_sharded(), inputs
+        return self._inventory.setting(self._body), self._inventory.is_sharded(), self._is_compiled, inputs
 
     def _verdict(self) -> Verdict:
         with self._patch.lock:
             if (key := self._key()) not in self._patch.verdicts:
-                self._patch.verdicts[key] = try_modes(self._patch, self._call, self._inventory.is_sharded())
+                # A mixer would break the graph of each compiled layer.
+                found = try_modes(self._patch, self._call, self._inventory.is_sharded(), not self._is_compiled)
+                self._patch.keep(key, found)
             verdict: Verdict = self._patch.verdicts[key]
         share = self._handle._share_prefixes
         self._shares = not self._noise if share is None else share
@@ -301,7 +312,7 @@ class Dispatch:
 
         return lazy_cache(kind, compute)
 
-    def _plan(self, verdict: Verdict, must_gain: bool, may_share: bool, is_compiled: bool) -> plans.RunPlan:
+    def _plan(self, verdict: Verdict, must_gain: bool, may_share: bool) -> plans.RunPlan:
         call = self._call
         if self._must_share:
             self._check_sharing(verdict, may_share)
@@ -320,18 +331,22 @@ class Dispatch:
             shared = plans.shared_layout(call, positions) if can_share else SharedLayout(examples)
             layout = shared if self._shares or not shared.shares else SharedLayout(examples)
             self._handle._count(0, 0, unshared=layout.width - shared.width)
+            is_cut = layout.width > _ROW_ON_CPU and not (
+                is_once or self._is_compiled or device.is_accelerator(call.device)
+            )
+            has_one_group = is_once and any(map(talks_to_other_ranks, verdict.form.mixers or ()))
+            grouping = (lambda lengths: [np.arange(len(lengths))]) if has_one_group else None
+            width = _ROW_ON_CPU if is_cut else None
+            plan = plans.in_rows(self._config, call, layout, positions, verdict.form, width, grouping)
             if must_gain:
-                gain.check_saving(call, self._config, layout.width, layout)
-            is_cut = layout.width > _ROW_ON_CPU and not (is_once or is_compiled or device.is_accelerator(call.device))
-            return plans.in_rows(self._config, call, layout, positions, verdict.form, _ROW_ON_CPU if is_cut else None)
+                gain.check_saving(call, self._config, plan.size + plan.work_of_mixers, layout)
+            return plan
         elif self._must_share:
             raise RunPlain("its examples have to run in separate rows, as under LayerDrop")
         elif is_once:
             groups = [np.arange(len(examples))]
-        elif device.is_accelerator(call.device):
-            groups = group_by_length(examples.lengths, _GROUP_COST_ON_ACCELERATOR, MOST_CALLS)
         else:
-            groups = group_by_length(examples.lengths, _GROUP_COST_ON_CPU)
+            groups = groups_on(call.device, examples.lengths)
         grouped = GroupedLayout(examples, groups)
         if not call.is_packed:
             gain.check_saving(call, self._config, grouped.size)

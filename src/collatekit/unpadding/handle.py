@@ -29,7 +29,7 @@ class UnpadHandle(PickledAsData):
 
     _collatekit_private = (
         *("_model_name", "_share_prefixes", "_padding_is_ignored", "_plain_calls"),
-        *("_unshared_tokens", "_why_all_logits", "_changes", "_on_removal"),
+        *("_unshared_tokens", "_work_of_mixers", "_why_all_logits", "_changes", "_on_removal"),
     )
 
     def __init__(self, model_name: str) -> None:
@@ -40,13 +40,14 @@ class UnpadHandle(PickledAsData):
 
     def _collatekit_save(self) -> Values:
         options = {"share_prefixes": self._share_prefixes, "padding_is_ignored": self._padding_is_ignored}
-        return options | {"model": self._model_name, "plain": dict(self._plain_calls)}
+        return options | {"model": self._model_name, "plain": dict(self._plain_calls), "mixers": self._work_of_mixers}
 
     def _collatekit_load(self, values: Values) -> None:
         self._model_name: str = values["model"]
         self._share_prefixes: bool | None = values["share_prefixes"]
         self._padding_is_ignored: bool = values["padding_is_ignored"]
         self._plain_calls = collections.Counter[str](values["plain"])  # by their reason
+        self._work_of_mixers: int = values.get("mixers", 0)  # beyond `tokens_computed`, in tokens of the whole body
         self._unshared_tokens = 0  # what sharing would have saved under dropout
         self._why_all_logits: str | None = None
         # The handle keeps no model alive.
@@ -70,8 +71,10 @@ class UnpadHandle(PickledAsData):
         if not self.tokens_given:
             return f"<unpad has seen no batch of {self._model_name} yet.>"
         mode = f" in the mode {self.mode!r}" if self.mode else ""
-        saved = 1 - self.tokens_computed / self.tokens_given
+        saved = 1 - (self.tokens_computed + self._work_of_mixers) / self.tokens_given
         text = f"{self._model_name} computed {self.tokens_computed:,} of {self.tokens_given:,} tokens{mode}"
+        if self._work_of_mixers:
+            text += f". The modules that need whole examples added the work of {self._work_of_mixers:,} tokens"
         text += f", so unpad saved {saved:.0%}." if saved >= 0 else ", since its groups needed padding."
         for reason, count in self._plain_calls.most_common(2):
             text += f" It ran {count:,} {'call' if count == 1 else 'calls'} without a change, because {reason}."
@@ -84,11 +87,14 @@ class UnpadHandle(PickledAsData):
             text += f" The head computes all logits, because {self._why_all_logits}."
         return f"<{text}>"
 
-    def _count(self, given: int, computed: int, reason_for_plain_call: str | None = None, unshared: int = 0) -> None:
+    def _count(
+        self, given: int, computed: int, reason_for_plain_call: str | None = None, unshared: int = 0, of_mixers: int = 0
+    ) -> None:
         if not is_rehearsal():
             self.tokens_given += given
             self.tokens_computed += computed
             self._unshared_tokens += unshared
+            self._work_of_mixers += of_mixers
             self._plain_calls.update([reason_for_plain_call] if reason_for_plain_call else [])
 
     def _keep_all_logits(self, reason: str = "the program reads them") -> None:

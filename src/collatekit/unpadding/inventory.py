@@ -54,6 +54,10 @@ class Inventory:
         replaced = (map(getter, self._attributes) for getter in _REPLACEMENTS)
         return [*_flat(map(dict.values, self._children)), *map(type, self.modules), *_flat(replaced)]
 
+    def accept_structure(self) -> None:
+        """Call this after a change that makes no result of a trial wrong."""
+        self._structure = self._current_structure()
+
     def is_current(self) -> bool:
         """Whether the modules and their `forward` are still those that were listed."""
         return self._current_structure() == self._structure

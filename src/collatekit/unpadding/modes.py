@@ -30,6 +30,7 @@ from .body_runner import BodyRunner, Inputs, row_errors, token_errors
 from .handle import Mode
 from .inventory import is_spread
 from .lazy import CacheKind
+from .mixer_search import MixerSearch
 from .model_call import CACHES, ModelCall
 from .outputs import Restorer, map_cells
 from .patch import Patch
@@ -41,6 +42,7 @@ _LENGTHS = (13, 14, 11, 5, 9)
 _PREFIX, _LONGER_PREFIX = 3, 6
 _WIDTH, _WINDOW = 15, 4
 _LEFT_PADDING = (2, 0, 3, 10, 4)
+_GROUPS = [np.array([0, 2, 3]), np.array([1]), np.array([4])]
 _MOST_ROUNDING = 0.1
 
 Batch = dict[str, Any]
@@ -57,7 +59,7 @@ class Verdict(NamedTuple):
     sample: Any = None  # The body's output for one token.
 
 
-def try_modes(patch: Patch, call: ModelCall, is_sharded: bool) -> Verdict:
+def try_modes(patch: Patch, call: ModelCall, is_sharded: bool, may_have_mixers: bool) -> Verdict:
     body = patch.module
     if (refusal := read_config(body.config, "").refusal) is not None:
         return Verdict("unchanged", refusal)
@@ -69,7 +71,7 @@ def try_modes(patch: Patch, call: ModelCall, is_sharded: bool) -> Verdict:
         return Verdict("unchanged", "its pooler is sharded between the ranks")
     try:
         with _trial(patch, call) as trial:
-            return trial.verdict(is_sharded)
+            return trial.verdict(is_sharded, may_have_mixers)
     except Exception as error:  # A model may raise anything.
         return Verdict("unchanged", f"its trial failed ({type(error).__name__}: {error!s:.200})")
 
@@ -111,7 +113,7 @@ class _BodyTrial:
         least = FLOAT32_ROUNDING if self._is_precise else runner.rounding / 3
         self._tolerance = min(max(least, 3 * self._padding_error), most)
 
-    def verdict(self, is_sharded: bool) -> Verdict:
+    def verdict(self, is_sharded: bool, may_have_mixers: bool) -> Verdict:
         if self._sees_padding(self._right) | (not self._padding_error <= self._tolerance):
             return Verdict("unchanged", "padding changes its outputs at real tokens")
         columns = np.broadcast_to(np.arange(_WIDTH), (len(_LENGTHS), _WIDTH))
@@ -121,7 +123,7 @@ class _BodyTrial:
         found = Verdict("unchanged", causal=not looks_ahead, positions=self._default_positions())
 
         # If no token affects another, a leak would not show either.
-        in_one_row = self._in_one_row(found) if looks_back else None
+        in_one_row = self._in_one_row(found, may_have_mixers) if looks_back else None
         if in_one_row is None and is_sharded:
             return Verdict("unchanged", "it cannot run in one row, and sharded weights allow only one call for a batch")
         verdict = in_one_row if in_one_row is not None else found._replace(mode="grouped")
@@ -132,6 +134,9 @@ class _BodyTrial:
             self._body, [self._expected_right], [present.shape], (1, 1), lambda _, rows: rows[0][:1].clone()
         )
         cache = self._cache_kind() if verdict.causal else None
+        if verdict.form is not None and verdict.form.mixers is not None:
+            mixers = {self._runner.originals[twin]: mixer for twin, mixer in verdict.form.mixers.items()}
+            verdict = verdict._replace(form=verdict.form._replace(mixers=mixers))
         return verdict._replace(moves_left_padding=moves_left_padding, cache=cache, sample=first)
 
     def _cache_kind(self) -> CacheKind | None:
@@ -222,33 +227,68 @@ class _BodyTrial:
         best = min(errors, key=errors.__getitem__)
         return best if errors[best] <= self._tolerance else None
 
-    def _in_one_row(self, found: Verdict) -> Verdict | None:
-        # A model that ignores position ids would count the places of the whole row, or run out of them.
-        for form in self._forms(found.causal) if found.positions is not None else ():
+    def _in_one_row(self, found: Verdict, may_have_mixers: bool) -> Verdict | None:
+        """The first form that shares prefixes, or else the first that packs."""
+        ignores_positions, best = found.positions is None, None
+        may_share = found.causal and self._inputs.tokens == "input_ids"
+        if ignores_positions:
+            # It may count the places of the whole row, and run out of them. Only a shared prefix shows that.
+            if self._runner.has_position_table or not may_share:
+                return None
+            found = found._replace(positions=DefaultPositions("mask"))
+        for form in self._forms(found, may_have_mixers):
             with contextlib.suppress(Exception):  # It does not take this form.
                 form = self._as_used(found._replace(mode="packed", form=form))
                 packed, shared = (found._replace(mode=mode, form=form) for mode in ("packed", "shared"))
                 can_pack = self._matches(self._right, self._expected_right, packed) & self._keeps_apart(packed)
-                if found.causal and self._inputs.tokens == "input_ids":
+                if ignores_positions:
+                    can_pack &= self._ignores_places(packed)
+                if may_share:
                     can_share = self._matches(self._right, self._expected_right, shared) & self._keeps_apart(shared)
-                    return (shared if can_share else packed) if can_pack else None
-                return packed if can_pack else None
-        return None
+                    if can_pack and can_share:
+                        return shared
+                best = best or (packed if can_pack and not ignores_positions else None)
+                if best is not None and not may_share:
+                    break
+        return best
 
-    def _forms(self, causal: bool) -> list[RowForm]:
+    def _forms(self, found: Verdict, may_have_mixers: bool) -> Iterator[RowForm]:
         facts = read_config(self._runner.config, self._runner.dtype)
-        if facts.widest is not None or not set(facts.layer_types) <= {FULL, SLIDING}:
-            return []
-        if getattr(self._config, "_attn_implementation", None) != "sdpa" and not uses_flash_attention(self._config):
-            return []
-        by_layer = [RowForm("by_layer", causal)] if facts.layer_types else []
-        return by_layer if len(facts.layer_types) > 1 else [RowForm("one", causal), *by_layer]
+        attention = getattr(self._config, "_attn_implementation", None)
+        if facts.widest is not None or not (attention in ("sdpa", "eager") or uses_flash_attention(self._config)):
+            return
+        if attention != "eager" and set(facts.layer_types) <= {FULL, SLIDING}:
+            if len(facts.layer_types) <= 1:
+                yield RowForm((None,), found.causal)
+            if facts.layer_types:
+                yield RowForm(facts.layer_types, found.causal)
+        if may_have_mixers:
+            search = MixerSearch(self._body, lambda: self._runner.plain(self._right))
+            kinds = tuple(dict.fromkeys((FULL, "linear_attention", *facts.layer_types)))
+            for form in RowForm(kinds, found.causal, mixers={}), RowForm((None,), found.causal, mixers={}):
+                try:
+                    mixers = search.find(functools.partial(self._run, found._replace(mode="packed", form=form)))
+                except Exception:  # It does not take this form.
+                    continue
+                if mixers:
+                    yield form._replace(mixers=mixers)
+
+    def _run(self, verdict: Verdict) -> RunPlan:
+        call, plan = self._plan(self._right, verdict)
+        plans.run(self._body, self._runner.forward, call, plan)
+        return plan
+
+    def _ignores_places(self, verdict: Verdict) -> bool:
+        """Whether two copies of an example get the same outputs in one row, though the model reads no position ids."""
+        twice = {name: column[[0, 1, 2, 3, 0]] for name, column in self._right.items()}
+        call, plan = self._plan(twice, verdict)
+        outputs = plans.run(self._body, self._runner.forward, call, plan)[0].last_hidden_state[0]
+        first, second = outputs[: _LENGTHS[0]], outputs[-_LENGTHS[0] :]
+        return bool(np.median(row_errors(first, second, len(first))) <= FLOAT32_ROUNDING)
 
     def _as_used(self, verdict: Verdict) -> RowForm:
         """The form, with what the layers do with its masks. Each later call has to do the same."""
-        call, plan = self._plan(self._right, verdict)
-        plans.run(self._body, self._runner.forward, call, plan)
-        attentions = plan.parts[0].attentions.values()
+        attentions = self._run(verdict).parts[0].attentions.values()
         uses, by_table = sum(one.uses for one in attentions), sum(one.uses_by_table for one in attentions)
         in_groups = any(one.groups is not None for one in attentions)
         assert verdict.form is not None
@@ -258,11 +298,12 @@ class _BodyTrial:
         call = self._runner.call_with(batch)
         positions = plans.positions_of(call, verdict.positions)
         if verdict.form is None or positions is None:
-            groups = [np.array([0, 2, 3]), np.array([1]), np.array([4])]
-            return call, plans.in_groups(call, GroupedLayout(call.cells.rows, groups), verdict.positions)
+            return call, plans.in_groups(call, GroupedLayout(call.cells.rows, _GROUPS), verdict.positions)
         shares = verdict.mode == "shared"
         layout = plans.shared_layout(call, positions, _PREFIX) if shares else SharedLayout(call.cells.rows)
-        return call, plans.in_rows(self._runner.config, call, layout, positions, verdict.form)
+        return call, plans.in_rows(
+            self._runner.config, call, layout, positions, verdict.form, grouping=lambda _: _GROUPS
+        )
 
     def _matches(self, batch: Batch, expected: Any, verdict: Verdict) -> bool:
         call, plan = self._plan(batch, verdict)

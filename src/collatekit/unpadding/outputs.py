@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from . import device
 from .model_call import CACHES, ModelCall
 from .plans import RunPlan
+from .spread import joined
 
 Shape = tuple[int, ...]
 Make = Callable[[str, Sequence[Tensor]], Tensor]
@@ -68,9 +69,9 @@ class Restorer:
 
     def _gather(self, name: str, parts: Sequence[Tensor]) -> Tensor:
         if self._tokens is not None and "router" in name and parts[0].ndim == 2:
-            return _joined(parts).index_select(0, self._tokens.on(parts[0].device))
+            return joined(parts).index_select(0, self._tokens.on(parts[0].device))
         if self._padding is None:
-            computed = _joined(parts)
+            computed = joined(parts)
         else:
             computed = torch.cat([*parts, _blank_like(parts[0])])
             if "hidden_state" in name and self._is_trained and not computed.requires_grad:
@@ -82,10 +83,6 @@ class Restorer:
             if self._guard is not None and self._padding is not None:
                 self._guard.watch(cells, self._padding.on(cells.device))
         return cells
-
-
-def _joined(parts: Sequence[Tensor]) -> Tensor:
-    return parts[0] if len(parts) == 1 else torch.cat(list(parts))
 
 
 def _blank_like(cells: Tensor) -> Tensor:

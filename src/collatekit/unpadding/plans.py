@@ -2,8 +2,8 @@
 
 import contextlib
 import inspect
-from collections.abc import Callable
-from typing import Any, Literal, NamedTuple
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -18,9 +18,11 @@ from . import attention_table, compiled_attention
 from .block_attention import BlockAttention
 from .block_mask import BlockMask
 from .device import Indices
+from .mixers import Mixer, MixersOfRow
 from .model_call import ModelCall, RunPlain
 from .neftune import NoiseOfBatch
 from .positions import DefaultPositions
+from .spread import groups_on
 
 Forward = Callable[..., Any]
 
@@ -28,11 +30,12 @@ Forward = Callable[..., Any]
 class RowForm(NamedTuple):
     """How one row tells the model where its examples are, as the trial found it."""
 
-    masks: Literal["one", "by_layer"]  # one block mask, or one for each kind of layer
+    kinds: tuple[str | None, ...]  # There is a block mask for each of these kinds of layer. `None` stands for all.
     causal: bool
     uses: int | None = None  # how many times the layers use the masks in a call
     is_by_table: bool = False  # whether all of them do so through sdpa in transformers' table of attention functions
     in_groups: bool = False  # whether an accelerator lacked the kernel for variable lengths
+    mixers: Mapping[nn.Module, Mixer] | None = None  # the modules that get whole examples
 
 
 class Part(NamedTuple):
@@ -43,6 +46,7 @@ class Part(NamedTuple):
     positions: Indices | None
     filled: Indices | None  # A group has this,
     attentions: dict[str | None, BlockAttention]  # and a row these, by the kind of layer.
+    mixers: MixersOfRow | None = None
 
 
 class RunPlan(NamedTuple):
@@ -53,6 +57,11 @@ class RunPlan(NamedTuple):
     @property
     def size(self) -> int:
         return sum(int(np.prod(part.shape)) for part in self.parts)
+
+    @property
+    def work_of_mixers(self) -> int:
+        """What the mixers compute beyond `size`, counted in tokens of the whole body."""
+        return round(sum(part.mixers.further_tokens for part in self.parts if part.mixers is not None))
 
 
 def positions_of(call: ModelCall, default: DefaultPositions | None) -> Array | None:
@@ -72,19 +81,30 @@ def shared_layout(call: ModelCall, positions: Array, shortest_prefix: int = SHOR
 
 
 def in_rows(
-    config: object, call: ModelCall, layout: SharedLayout, positions: Array, form: RowForm, width: int | None = None
+    config: object,
+    call: ModelCall,
+    layout: SharedLayout,
+    positions: Array,
+    form: RowForm,
+    width: int | None = None,
+    grouping: Callable[[Array], list[Array]] | None = None,
 ) -> RunPlan:
-    """All examples in one row or, with a `width`, in several rows of about that width."""
+    """All examples in one row or, with a `width`, in several rows of about that width.
+
+    `grouping` takes the lengths of a row's examples, and gives the groups that its mixers run on.
+    """
     facts = read_config(config, "")
-    windows: dict[str | None, int | None] = {None: facts.window}
-    if form.masks == "by_layer":
-        windows = {kind: facts.window if kind == SLIDING else None for kind in facts.layer_types}
+    windows = {kind: facts.window if kind in (None, SLIDING) else None for kind in form.kinds}
     parts, places, offset = [], np.empty_like(layout.places), 0
     for tokens, row in [(slice(None), layout)] if width is None else layout.split(width):
         by_kind = {
             kind: BlockAttention(row, form.causal, size, call.upload, form.in_groups) for kind, size in windows.items()
         }
-        parts.append(_part(call, call.cells.values[tokens][row.tokens][None], positions, None, by_kind))
+        part = _part(call, call.cells.values[tokens][row.tokens][None], positions, None, by_kind)
+        if form.mixers is not None:
+            groups = grouping(row.examples.lengths) if grouping else groups_on(call.device, row.examples.lengths)
+            part = part._replace(mixers=MixersOfRow(form.mixers, row, groups, call.upload))
+        parts.append(part)
         places[tokens] = offset + row.places
         offset += row.width
     return RunPlan(parts, places, form)
@@ -125,10 +145,13 @@ def inputs_of(body: nn.Module, call: ModelCall, part: Part, is_compiled: bool = 
         # BERT would cut its default token types from a buffer that is shorter than this row.
         inputs["token_type_ids"] = torch.zeros(part.shape, dtype=torch.int64, device=call.device)
     attention_table.accept_block_mask(text_config(body.config)._attn_implementation)
-    masks: dict[str | None, Tensor] = {
-        kind: compiled_attention.ticket(attention) if is_compiled else BlockMask(attention, call.device)
-        for kind, attention in part.attentions.items()
-    }
+
+    def mask_of(kind: str | None, attention: BlockAttention) -> Tensor:
+        if part.mixers is not None:
+            return part.mixers.mask(attention, call.device, kind)
+        return compiled_attention.ticket(attention) if is_compiled else BlockMask(attention, call.device)
+
+    masks = {kind: mask_of(kind, attention) for kind, attention in part.attentions.items()}
     return inputs | {"attention_mask": masks.get(None, masks)}
 
 

@@ -1,0 +1,56 @@
+"""Spreading one row into whole examples, and gathering it back."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..backends import Array
+from ..layout.grouped import GroupedLayout, group_by_length
+from ..layout.shared import SharedLayout
+from . import device
+from .device import Upload
+
+# A further call costs as much as this many tokens. On an accelerator, a batch gets at most `MOST_CALLS`.
+_CALL_COST_ON_CPU, CALL_COST_ON_ACCELERATOR, MOST_CALLS = 16, 2048, 4
+
+
+def groups_on(on: torch.device, lengths: Array) -> list[Array]:
+    """The examples of each group of similar length, for a module with weights on this device."""
+    if device.is_accelerator(on):
+        return group_by_length(lengths, CALL_COST_ON_ACCELERATOR, MOST_CALLS)
+    return group_by_length(lengths, _CALL_COST_ON_CPU)
+
+
+class Spread:
+    """The examples of a row in groups that are padded on the right or, without `groups`, one after another.
+
+    Each example gets a copy of its shared prefix. The row takes a shared token back from the first example that has it.
+    """
+
+    def __init__(self, layout: SharedLayout, groups: Sequence[Array] | None, upload: Upload) -> None:
+        self.shapes, places, back = [torch.Size([1, layout.examples.total])], layout.places, layout.tokens
+        filled: list[Array] = [np.ones(self.shapes[0], bool)]
+        if groups is not None:
+            grouped = GroupedLayout(layout.examples, groups)
+            self.shapes, filled = [torch.Size(one.shape) for one in grouped.filled], grouped.filled
+            places, back = places[np.concatenate([one.ravel() for one in grouped.tokens])], grouped.places[back]
+        self.size = len(places)
+        self._places, self._back = upload.add(places), upload.add(back)
+        self.filled = list(map(upload.add, filled))  # for each group, its real cells
+        self.is_padded = [not one.all() for one in filled]
+
+    def of(self, row: Tensor, axis: int = 0) -> list[Tensor]:
+        """One tensor for each group. The row's `axis` of tokens becomes two axes: examples and their tokens."""
+        parts = row.index_select(axis, self._places.on(row.device)).split([one.numel() for one in self.shapes], axis)
+        return [part.unflatten(axis, shape) for part, shape in zip(parts, self.shapes, strict=True)]
+
+    def gather(self, groups: Sequence[Tensor]) -> Tensor:
+        """The row, with its tokens on the first axis."""
+        cells = joined([group.flatten(0, 1) for group in groups])
+        return cells.index_select(0, self._back.on(cells.device))
+
+
+def joined(parts: Sequence[Tensor]) -> Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(list(parts))
