@@ -1,3 +1,5 @@
+import sys
+
 import pytest
 
 import collatekit
@@ -54,3 +56,26 @@ def test_padding_free_is_the_flattening_collators_row(tokenizer, framework):
     rows = [*ROWS, {"input_ids": []}]
     flat = collatekit.DataCollatorWithFlattening(return_flash_attn_kwargs=True)(rows, framework)
     assert lists(Causal(tokenizer, padding_free=True, attention="flash")(rows, framework)) == lists(flat)
+
+
+@pytest.mark.parametrize("mask", [(), ("attention_mask",)])
+@pytest.mark.parametrize("targets", [(), ("labels",), ("completion_mask",)])
+def test_a_padded_call_enters_at_most_60_of_our_functions(tokenizer, mask, targets):
+    """So that a newcomer can follow the path of a batch. `tokenize_chats` gives ids and labels."""
+    columns = {"attention_mask": [1, 1, 1, 1], "labels": [-100, 6, 7, 8], "completion_mask": [0, 1, 1, 1]}
+    whole = {"input_ids": [5, 6, 7, 8]} | {name: columns[name] for name in (*mask, *targets)}
+    rows = [{name: values[:length] for name, values in whole.items()} for length in (4, 2, 3)]
+    collator, entered = collatekit.DataCollatorForCausalLM(tokenizer), set()
+    collator(rows)  # This fills the caches.
+
+    def note(frame, event, _):
+        is_ours = frame.f_globals.get("__name__", "").startswith("collatekit")
+        if event == "call" and is_ours and frame.f_code.co_name.isidentifier():  # Comprehensions do not count.
+            entered.add(frame.f_code)
+
+    sys.setprofile(note)
+    try:
+        collator(rows)
+    finally:
+        sys.setprofile(None)
+    assert 30 < len(entered) <= 60, sorted(code.co_qualname for code in entered)

@@ -10,13 +10,14 @@ from ..errors import TRAINER_DROPS_IT, MissingColumnError, bad_value
 from ..layout.media import has_position_axes, is_media
 from ..layout.padded import Layout
 from ..layout.unpacking import take_attention_mask, take_packing
-from ..rows.conventions import LOSS_MASKS, TOKENIZER_MASKS, holds_ids, usual_filler
+from ..rows.conventions import LOSS_MASKS, holds_ids, usual_filler
 from ..rows.packed_rows import SeqLengths
 from ..rows.ragged import Ragged, Rows
-from ..rows.reading import check_aligned, constant_bit, read_flat, read_integers
+from ..rows.reading import check_aligned, read_flat, read_integers
 from ..rows.stacking import stack_numbers
 from ..rows.table import Table, all_none
 from ..rows.values import Column, depth, is_opaque, is_sequence, row_lengths, to_integers, to_numbers, to_python
+from .model_option import PackingOptions
 
 # A ragged column, an array of one number for each example, or a list of text.
 Value: TypeAlias = Ragged | Array | list[Any]
@@ -44,56 +45,43 @@ class Batch(Mapping[str, Any]):
     def __init__(
         self,
         table: Table,
-        main: str,
-        id_column: str | None,
+        options: PackingOptions,
+        main: str = "input_ids",
         unaligned: Collection[str] = (),
-        expects_packed: bool = False,
-        ids: Ragged | None = None,
+        texts: Mapping[str, Ragged] | None = None,
     ) -> None:
-        values, self._stored = read_integers(main, table.require(main)) if ids is None else (ids.values, ids.rows.sizes)
-        has_marks = main == "input_ids" and ids is None  # Only then can the rows be padded or packed.
-        self.table, self.main = table, main
+        """`texts` are columns of ids that were read already, and `main` is one of them."""
+        ids = texts[main] if texts else Ragged(*read_integers(main, table.require(main)))
+        self.table, self.main, self.main_ids, self._stored = table, main, ids, ids.rows.sizes
+        self._pad_values = options.pad_values or {}
         self._kept: Array | None = None
         self._aligned = dict.fromkeys(unaligned, False) | {main: True}
         if "labels" in table and (labels := table.take("labels")) is not None:
             table["labels"] = labels
-        self._rows = Rows(self._stored)
-        self.main_ids = Ragged(values, self._rows)
-        self._columns: dict[str, Value] = {main: self.main_ids}
-        present = (
-            take_attention_mask(table, self._stored)
-            if has_marks and ("attention_mask" in table or table.gaps)
-            else None
-        )
+        self.columns_read: dict[str, Value] = {main: ids, **(texts or {})}
+        has_marks = main == "input_ids" and not texts  # Only then can the rows be padded or packed.
+        present = take_attention_mask(table, self._stored) if has_marks else None
         self.padding = None if present is None else ~present  # for each token, whether the rows' own mask covers it
         self.planned_width, self.is_grouped, self.packing = None, False, None
         if has_marks and ("seq_lengths" in table or "position_ids" in table or table.gaps or table.late):
             self.planned_width, self.is_grouped = _planned(table)
-            self.packing = take_packing(table, self._rows, present, expects_packed)
+            self.packing = take_packing(table, ids.rows, present, options.attention not in (None, "refused"))
         if self.packing is not None:
             self._cut(self.packing.present, self.packing.examples)
             counts, whole = self.packing.counts, [name for name in table if not self.is_aligned(name)]
             table.update({name: _per_example(name, table[name], counts) for name in whole})
             table.media = {name: _media_per_example(rows, counts) for name, rows in table.media.items()}
-        self.names = None if id_column is None else take_names(table, id_column)
-
-    @classmethod
-    def of_texts(cls, table: Table, texts: dict[str, Ragged], id_column: str | None) -> "Batch":
-        """For several columns of ids that were read already. No other column lines up with them."""
-        main = next(iter(texts))
-        batch = cls(table, main, id_column, list(table), ids=texts[main])
-        batch._columns |= texts
-        return batch
+        self.names = None if options.id_column is None else take_names(table, options.id_column)
 
     def __getitem__(self, name: str) -> Any:
-        if name not in self._columns:
+        if name not in self.columns_read:
             if name not in self.table:
                 self.table.refuse_gaps([name])
                 raise MissingColumnError(
                     f"Column {name!r} is missing. The keys of row 0 are {list(self.table)}. {TRAINER_DROPS_IT}"
                 )
-            self._columns[name] = self._read(name, self.table[name])
-        return self._columns[name]
+            self.columns_read[name] = self._read(name, self.table[name])
+        return self.columns_read[name]
 
     def __contains__(self, name: object) -> bool:
         return not all_none(rows) if (rows := self.table.get(cast(str, name))) is not None else name in self.table.gaps
@@ -122,25 +110,27 @@ class Batch(Mapping[str, Any]):
         by_chance = self.packing is not None and self.packing.counts == self._stored  # examples of one token
         return not by_chance or usual_filler(name, 0) is not None
 
+    def goes_with_ids(self, name: str) -> bool:
+        """Whether a stored column has one entry for each token, and a value to pad it with."""
+        has_filler = name in self._pad_values or usual_filler(name, 0) is not None
+        return has_filler and self.main == "input_ids" and self.is_aligned(name)
+
     def aligned(self, name: str) -> Ragged:
-        """The column, which has to have one entry for each token."""
-        if not self.is_aligned(name):
-            rows = self.table.require(name)
-            if self.packing is not None:
-                raise bad_value(name, 0, rows[0], "has one entry for each example", "Give it one entry for each token.")
-            check_aligned(name, read_flat(name, rows)[1], self._stored)
-            self._aligned[name] = True  # It lines up, once some rows have lost their batch axis.
-            self._columns.pop(name, None)
-        if not isinstance(column := self[name], Ragged):
-            raise bad_value(name, 0, column[0], "is not a sequence of numbers", "Give it one number for each token.")
+        """A column that has to have one entry for each token, so that nothing about it needs to be found out."""
+        if self._aligned.get(name) and isinstance(known := self.columns_read.get(name), Ragged):
+            return known
+        rows = self.table.require(name)
+        if self.packing is not None and not self.is_aligned(name):
+            raise bad_value(name, 0, rows[0], "has one entry for each example", "Give it one entry for each token.")
+        values, lengths = _read_sequences(name, rows)
+        if lengths != self._stored:
+            check_aligned(name, lengths, self._stored)
+        column = Ragged(values if self._kept is None else values[self._kept], self.main_ids.rows)
+        self._aligned[name], self.columns_read[name] = True, column
         return column
 
-    def ids(self, name: str) -> Ragged:
-        """Another column of token ids."""
-        return Ragged(*read_integers(name, self.table.require(name)))
-
     def optional_ids(self, name: str) -> Ragged | None:
-        """As `ids`, where a row may lack the column or hold `None`. It is taken out of the batch."""
+        """Take another column of token ids out of the batch. A row may lack it, or hold `None`."""
         rows = self.table.take_optional(name, None)
         if type(rows) is list:
             rows = [[] if row is None else row for row in rows]
@@ -149,12 +139,12 @@ class Batch(Mapping[str, Any]):
     def is_padded_left(self) -> bool:
         if self.padding is None:
             return False
-        has_tokens = self._rows.sum(~self.padding) > 0
-        return bool(self.padding[self._rows.starts[has_tokens]].any())
+        has_tokens = self.main_ids.rows.sum(~self.padding) > 0
+        return bool(self.padding[self.main_ids.rows.starts[has_tokens]].any())
 
     def drop_padding(self) -> None:
         if self.padding is not None:
-            self._cut(~self.padding, Rows(self._rows.sum(~self.padding)))
+            self._cut(~self.padding, Rows(self.main_ids.rows.sum(~self.padding)))
 
     def padding_has_moved(self, layout: Layout) -> bool:
         """Whether stored padding was dropped, and the layout moves the tokens to other cells."""
@@ -171,17 +161,24 @@ class Batch(Mapping[str, Any]):
 
     def _cut(self, kept: Array | None, rows: Rows) -> None:
         ids = self.main_ids.values
-        self._kept, self._rows, self.padding = kept, rows, None
+        self._kept, self.padding = kept, None
         self.main_ids = Ragged(ids if kept is None else ids[kept], rows)
-        self._columns = {self.main: self.main_ids}
+        self.columns_read = {self.main: self.main_ids}
 
     def _read(self, name: str, rows: Column) -> Value:
-        if name in TOKENIZER_MASKS and self.is_aligned(name) and (bit := constant_bit(rows)) is not None:
-            return Ragged(np.full(self._rows.total, bit) if bit else np.zeros(self._rows.total, np.int64), self._rows)
-        column = read_value(name, rows)
-        if isinstance(column, Ragged) and self.is_aligned(name):
-            return Ragged(column.values if self._kept is None else column.values[self._kept], self._rows)
-        return column
+        if is_opaque(rows):
+            return list(to_python(rows))
+        if not any(map(is_sequence, rows)):
+            return stack_numbers(name, rows)
+        inner = {np.shape(row[0]) for row in rows if is_sequence(row) and len(row)} if depth(rows[0]) > 1 else ()
+        if len(inner) > 1 and () not in inner:
+            return [to_numbers(name, index, row) for index, row in enumerate(rows)]  # ragged along a later axis
+        return self.aligned(name) if self.is_aligned(name) else Ragged(*_read_sequences(name, rows))
+
+
+def _read_sequences(name: str, rows: Column) -> tuple[Array, list[int]]:
+    values, lengths = read_integers(name, rows) if name.endswith("input_ids") else read_flat(name, rows)
+    return to_integers(name, values, lengths) if values.dtype.kind == "u" and holds_ids(name) else values, lengths
 
 
 def _planned(table: Table) -> tuple[int | None, bool]:
@@ -207,19 +204,6 @@ def _media_per_example(rows: list[Any], counts: list[int]) -> list[Any]:
     for row, count in zip(rows, counts, strict=True):
         entries += row if type(row) is list and len(row) == count else [row, *[None] * (count - 1)]
     return entries
-
-
-def read_value(name: str, rows: Column) -> Value:
-    if is_opaque(rows):
-        return list(to_python(rows))
-    if not is_sequence(rows[0]) and not any(map(is_sequence, rows)):
-        return stack_numbers(name, rows)
-    inner = {np.shape(row[0]) for row in rows if is_sequence(row) and len(row)} if depth(rows[0]) > 1 else ()
-    if len(inner) > 1 and () not in inner:
-        return [to_numbers(name, index, row) for index, row in enumerate(rows)]  # ragged along a later axis
-    values, lengths = read_integers(name, rows) if name.endswith("input_ids") else read_flat(name, rows)
-    widened = to_integers(name, values, lengths) if values.dtype.kind == "u" and holds_ids(name) else values
-    return Ragged(widened, Rows(lengths))
 
 
 def take_names(table: Table, id_column: str | None) -> list[int | str] | None:

@@ -15,13 +15,14 @@ from ..layout.unpacking import take_square_masks
 from ..randomness.named import Random
 from ..rows.conventions import IGNORED_LABEL, LOSS_MASKS, TOKENIZER_NOTES, usual_filler
 from ..rows.labels import APPLIED_MASKS, looks_like_a_loss_mask
-from ..rows.table import Features, all_none
+from ..rows.ragged import Ragged
+from ..rows.table import Table, all_none
 from ..rows.values import Column, to_integers
 from .base import Collator
 from .batch import Batch, Value
 from .placing import PlacingSteps, in_our_dtype
 from .preparing import Steps
-from .returned import Columns, goes_with_ids, refuse_left_behind
+from .returned import Columns, refuse_left_behind
 
 _MADE_ANEW = ("input_ids", "labels", *LOSS_MASKS, *TOKENIZER_NOTES)
 
@@ -32,19 +33,18 @@ class CausalSteps(Steps):
     # It converts the rows' other columns as that collator does. The package names it, so the core need not import it.
     convert_stored: ClassVar[Callable[[PlacingSteps, dict[str, Any], Mapping[str, Column], Layout], dict[str, Any]]]
 
-    def read(self, features: Features) -> Batch:
-        table = self.read_table(features, "input_ids")
-        self._square_masks = take_square_masks(table) if "attention_mask" in table else None
-        batch = self.read_batch(table, "input_ids", self.options.own_width)
-        if table.gaps or len(table) > 1:
-            for name in TOKENIZER_NOTES:
-                table.discard(name)
+    def batch_of(self, table: Table) -> Batch:
+        self._square_masks = take_square_masks(table)
+        self.batch = batch = Batch(table, self.options, "input_ids", self.options.own_width)
+        for name in {*table, *table.gaps}.intersection(TOKENIZER_NOTES):
+            table.discard(name)
+        if table.gaps:
             table.refuse_gaps()
         if batch.padding is not None:  # It stays, with its width, unless an option or the model needs another layout.
             widest = max(batch.main_ids.rows.sizes)
             if self.options.padding_free or self.width or widest > (self.limit or widest):
                 batch.drop_padding()
-            elif batch.is_padded_left() and not self.may_pad_left():
+            elif batch.is_padded_left() and not self.may_pad_left(with_labels=True):
                 batch.drop_padding()
                 self.width = widest
         return batch
@@ -110,10 +110,11 @@ class DataCollatorForCausalLM(Collator):
             if name in APPLIED_MASKS:
                 ignored.append(batch.aligned(name).values == 0)
             if name == "labels":
-                labels = to_integers("labels", batch.aligned("labels").values, ids.rows.sizes)
-                columns[name] = None  # It keeps its place among the columns.
-            elif name not in _MADE_ANEW and goes_with_ids(self, batch, name):
+                labels, columns[name] = batch.aligned(name).values, None  # It keeps its place among the columns.
+            elif name not in _MADE_ANEW and batch.goes_with_ids(name):
                 columns[name] = batch[name]
+        if labels.dtype != np.int64:
+            labels = to_integers("labels", labels, ids.rows.sizes)
         if batch.padding is not None:
             ignored.append(batch.padding)
             columns["attention_mask"] = ids.like((~batch.padding).astype(np.int64))
@@ -123,8 +124,7 @@ class DataCollatorForCausalLM(Collator):
             labels = np.where(functools.reduce(operator.or_, ignored), IGNORED_LABEL, labels)
         for name in filter(looks_like_a_loss_mask, columns):
             _check_is_applied(name, columns[name].values, labels)
-        columns["labels"] = ids if labels is ids.values else ids.like(labels)
-        return columns
+        return columns | {"labels": Ragged(labels, ids.rows)}
 
 
 def _check_is_applied(name: str, mask: Array, labels: Array) -> None:

@@ -14,7 +14,7 @@ from ..tokenizer_protocol import Tokenizer
 from .batch import Batch, Value
 from .causal import DataCollatorForCausalLM
 from .preparing import Steps
-from .returned import goes_with_ids, refuse_left_behind
+from .returned import refuse_left_behind
 
 # The marks of the prefix, the suffix and the middle, as tokenizers spell them.
 _SPELLINGS = [
@@ -88,7 +88,7 @@ class DataCollatorForFillInTheMiddle(DataCollatorForCausalLM):
         order = _ORDERS[chosen * (1 + (random.per_row("spm") < spm_rate))], np.arange(len(ids))[:, None]
         sources, rows = Rows(lengths[order].ravel()).indices(starts[order].ravel()), Rows(lengths.sum(0))
         others = (name for name in batch if name not in ("labels", *TOKENIZER_NOTES))
-        columns = {name: batch[name] for name in others if not goes_with_ids(self, batch, name)}
+        columns = {name: batch[name] for name in others if not batch.goes_with_ids(name)}
         refuse_left_behind(batch, columns, "fill in the middle reorders the tokens")
         for name, column in super().transform(batch, random).items():
             if name != "position_ids" and isinstance(column, Ragged):

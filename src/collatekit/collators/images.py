@@ -14,7 +14,6 @@ from ..rows.conventions import IGNORED_LABEL
 from ..rows.image_files import IMAGES, open_image
 from ..rows.processors import process, processor_facts, prompt_for_images, tokenizer_of
 from ..rows.ragged import Ragged
-from ..rows.table import Features, Table, read_table
 from ..rows.values import is_sequence, to_numbers
 from .batch import Batch
 from .preparing import Steps
@@ -32,13 +31,8 @@ class ImageSteps(Steps):
         self._processor: Any = collator.tokenizer
         self._facts, self.tokenizer = processor_facts(self._processor), tokenizer_of(collator.tokenizer)
         self.fillers = dict.fromkeys(self._facts.by_token, 0) | self.fillers
-
-    def read_table(self, features: Features, main: str) -> Table:
-        joined = dict.fromkeys([IMAGES, *self._facts.axes, *(self.options.concat_columns or ())])
-        fillers = {**dict.fromkeys(self._facts.by_token, 0), **(self.options.pad_values or {})}
-        table = read_table(features, main, list(joined), fillers)
-        table.gaps, table.late = [*table.gaps, *table.late], ()
-        return table
+        self.pad_values = {**dict.fromkeys(self._facts.by_token, 0), **self.pad_values}
+        self.concat_columns = list(dict.fromkeys([IMAGES, *self._facts.axes, *(self.concat_columns or ())]))
 
     def transform(self, batch: Batch) -> Columns:
         columns = super().transform(batch)

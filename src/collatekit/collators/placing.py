@@ -1,6 +1,6 @@
 """The last two steps from rows to a batch: lay out and emit. The masking collator packs with these too."""
 
-from collections.abc import Collection
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -11,11 +11,12 @@ from ..layout.forms import checked_form, facts_of, form_inputs, left_padding_inp
 from ..layout.limits import form_for_groups, form_for_images, relies_on_unpad, usable_form
 from ..layout.media import has_position_axes, joined_media
 from ..layout.padded import ExtraSize, Layout, PackedLayout, pads_left, round_up
-from ..rows.conventions import IGNORED_LABEL, PadValues, holds_ids, pad_or_eos_id, required_pad_id, usual_filler
+from ..rows.conventions import IGNORED_LABEL, holds_ids, pad_or_eos_id, required_pad_id, usual_filler
 from ..rows.labels import are_own_ids
 from ..rows.ragged import Ragged, Rows
 from ..rows.stacking import fitted
-from ..rows.table import Table, deliver
+from ..rows.table import deliver
+from ..tokenizer_protocol import Tokenizer
 from .batch import Batch
 from .model_option import PackingOptions
 from .returned import Columns, stacked
@@ -27,35 +28,30 @@ Layouts = dict[str, Layout]  # of the ids, and of each column that has its own w
 
 
 class PlacingSteps:
-    """`owner` is the collator, which gives each warning once. `width` is the width that was asked for, if any."""
+    """A subclass sets these attributes, and reads the rows into `batch`."""
 
+    owner: object  # the collator, which gives each warning once
+    options: PackingOptions
+    tokenizer: Tokenizer
+    backend: Backend
+    predicts_next: bool | None
+    fillers: dict[str, float | Sequence[float]]
     batch: Batch
-    width: int | None = None
-
-    def __init__(
-        self, owner: object, options: PackingOptions, backend: Backend, predicts_next: bool | None, fillers: PadValues
-    ) -> None:
-        self.owner, self.options, self.backend, self.predicts_next = owner, options, backend, predicts_next
-        self.tokenizer, self.fillers = options.tokenizer, {**fillers, **(options.pad_values or {})}
-
-    def read_batch(self, table: Table, main: str = "input_ids", unaligned: Collection[str] = ()) -> Batch:
-        options = self.options
-        self.batch = Batch(table, main, options.id_column, unaligned, options.attention not in (None, "refused"))
-        self.is_packed = bool(options.padding_free) or self.batch.packing is not None
-        return self.batch
+    width: int | None = None  # the width that was asked for
 
     # 4. Lay out.
 
     def lay_out(self, columns: Columns) -> tuple[Columns, Layouts]:
         """Where each token goes. A packed batch has no place for an empty example, so that leaves all columns."""
-        counts = None
+        counts, self.is_packed = None, bool(self.options.padding_free) or self.batch.packing is not None
         if self.is_packed:
             columns, counts = self._packed_rows(columns)
         aligned = columns.aligned
         has_others = columns.own_width or columns.per_example or columns.passed_back
         other_bytes = columns.other_bytes(self.width) if has_others else 0
         extra = ExtraSize(len(aligned) - ("attention_mask" in aligned), other_bytes)
-        left = self.pads_left() and ("labels" not in aligned or self.may_pad_left())
+        side = getattr(self.tokenizer, "padding_side", "right")
+        left = side != "right" and pads_left(side) and self.may_pad_left(with_labels="labels" in aligned)
         layouts = {"input_ids": self.layout("input_ids", aligned["input_ids"].rows, counts, left, extra)}
         for name, column in columns.own_width.items():
             layouts[name] = self.layout(name, column.rows, counts, False, ExtraSize())
@@ -75,13 +71,9 @@ class PlacingSteps:
         has_tokens = columns.ids.lengths > 0
         return columns.of_examples(has_tokens), Rows(counts).sum(has_tokens).tolist()
 
-    def pads_left(self) -> bool:
-        side = getattr(self.tokenizer, "padding_side", "right")
-        return side != "right" and pads_left(side)
-
-    def may_pad_left(self) -> bool:
+    def may_pad_left(self, with_labels: bool) -> bool:
         """Many models count padding on the left as positions, which changes their loss. On the right, none does."""
-        return "position_ids" in self.batch.table or takes_left_padding(self.options.attention)
+        return not with_labels or "position_ids" in self.batch.table or takes_left_padding(self.options.attention)
 
     def layout(self, name: str, examples: Rows, counts: list[int] | None, left: bool, extra: ExtraSize) -> Layout:
         multiple = self.options.pad_to_multiple_of

@@ -15,7 +15,7 @@ PAIR_TEXTS = ("prompt_ids", "chosen_ids", "rejected_ids")
 
 
 class _PairSteps(Steps):
-    def pads_left(self) -> bool:
+    def may_pad_left(self, with_labels: bool) -> bool:
         return False  # Trainers for pairs pass no position ids, so padding on the left would shift the tokens.
 
 

@@ -5,8 +5,7 @@ from typing import TYPE_CHECKING
 
 from ..backends import Backend
 from ..errors import check_count
-from ..randomness.named import Keys, Random
-from ..rows.ragged import Ragged
+from ..randomness.named import Random
 from ..rows.table import Features, Table, read_table
 from ..rows.values import Column
 from .batch import Batch, Value
@@ -40,50 +39,48 @@ class Steps(PlacingSteps):
     """One call of a collator. The steps are no methods of the collator, whose names belong to its subclasses."""
 
     options: "Collator"
-    _keys: Keys | None = None
+    random: Random | None = None
 
     def __init__(self, collator: "Collator", backend: Backend) -> None:
-        super().__init__(collator, collator, backend, collator.predicts_next, collator.fillers)
+        self.owner = self.options = collator
+        self.backend, self.predicts_next, self.main = backend, collator.predicts_next, collator.main_column
+        self.tokenizer, self.concat_columns = collator.tokenizer, collator.concat_columns
+        self.pad_values = collator.pad_values or {}
+        self.fillers = {**collator.fillers, **self.pad_values}
         self.limit, self.width = length_limits(collator)
 
     # 1. Read.
 
     def read(self, features: Features) -> Batch:
         """The rows as checked columns, with one entry for each example and no padding."""
-        main = self.options.main_column
-        batch = self.read_batch(self.read_table(features, main), main, self.options.own_width)
-        batch.drop_padding()
-        return batch
-
-    def read_table(self, features: Features, main: str) -> Table:
-        table = read_table(features, main, self.options.concat_columns, self.options.pad_values)
+        table = read_table(features, self.main, self.concat_columns, self.pad_values)
         if table.late:  # A key that row 0 lacks is an error once it is used, like one that any other row lacks.
             table.gaps, table.late = [*table.gaps, *table.late], ()
-        return table
+        self.batch = self.batch_of(table)
+        return self.batch
+
+    def batch_of(self, table: Table) -> Batch:
+        batch = Batch(table, self.options, self.main, self.options.own_width)
+        batch.drop_padding()
+        return batch
 
     # 2. Transform.
 
     def transform(self, batch: Batch) -> Columns:
-        """The batch holds what `transform` returns, and the columns that `passed_back` adds."""
-        returned = self.options.transform(batch, self.random(batch.main_ids))
+        self.random = Random(batch.main_ids, self.options, batch.names, self.backend)
+        returned = self.options.transform(batch, self.random)
         columns = sort_columns(self.options, batch, returned)
-        if len(batch.table) == 1:  # The rows hold nothing but their ids.
-            return columns
         if "labels" in columns.aligned:
             check_masks_leave_targets(self.options, batch, columns.aligned["labels"])
         return columns._replace(passed_back=passed) if (passed := self.passed_back(returned)) else columns
 
-    def random(self, ids: Ragged) -> Random:
-        self._keys = Keys(self.options, self.batch.names, self.backend)
-        return Random(ids, self._keys)
-
-    def undo_draws(self) -> None:
-        if self._keys is not None:
-            self._keys.undo()
-
     def passed_back(self, returned: Mapping[str, Value]) -> Mapping[str, Column]:
         """The stored columns that `transform` left out, but that join the batch. Only the causal collator has any."""
         return {}
+
+    def undo_draws(self) -> None:
+        if self.random is not None and self.random._rewind is not None:
+            self.random._rewind()
 
     # 3. Truncate.
 

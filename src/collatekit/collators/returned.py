@@ -11,12 +11,11 @@ from ..backends import Array
 from ..errors import bad_length, how_to_batch, unknown_filler
 from ..layout.media import pad_later_axis
 from ..layout.padded import Layout, column_bytes
-from ..rows.conventions import PadValues, usual_filler
+from ..rows.conventions import PadValues
 from ..rows.ragged import Ragged
 from ..rows.stacking import stack_numbers
 from ..rows.values import Column, is_opaque, is_sequence, to_integers
 from .batch import Batch, Value
-from .model_option import PackingOptions
 
 if TYPE_CHECKING:
     from collatekit import Collator
@@ -86,7 +85,7 @@ def sort_columns(options: "Collator", batch: Batch, returned: Mapping[str, Value
             if len(column) != len(ids):
                 raise _misfit(method, name, column, ids, "Return as many rows of each.")
             columns.own_width[name] = column
-        elif name in batch.table and not goes_with_ids(options, batch, name) and column is batch[name]:
+        elif column is batch.columns_read.get(name) and not batch.goes_with_ids(name):
             columns.per_example[name] = column
         elif column.rows is ids.rows or column.rows.sizes == ids.rows.sizes:
             columns.aligned[name] = column
@@ -120,12 +119,6 @@ def _misfit(method: str, name: str, column: Ragged, ids: Ragged, fix: str) -> Va
         return ValueError(f"{method} returned {len(column)} rows of {name!r} and {len(ids)} of 'input_ids'. {fix}")
     row = int((column.lengths != ids.lengths).argmax())
     return bad_length(name, row, column.lengths[row], f"but {method} returned {ids.lengths[row]} 'input_ids'", fix)
-
-
-def goes_with_ids(options: PackingOptions, batch: Batch, name: str) -> bool:
-    """Whether a stored column has one entry for each token, and a value to pad it with."""
-    has_filler = name in (options.pad_values or ()) or usual_filler(name, 0) is not None
-    return has_filler and batch.main == "input_ids" and batch.is_aligned(name)
 
 
 def refuse_left_behind(batch: Batch, names: Collection[str], what_happened: str) -> None:

@@ -6,12 +6,14 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from ..backends import Backend
 from ..errors import FOR_PACKED_ROWS, bad_value
-from ..layout.padded import ExtraSize
+from ..layout.padded import ExtraSize, pads_left
 from ..layout.unpacking import find_packing, take_text
+from ..randomness.named import Random
 from ..rows.conventions import mask_name
 from ..rows.ragged import Ragged
-from ..rows.table import Features, Table
+from ..rows.table import Table
 from ..rows.values import Column, ListColumn, depth, is_sequence
 from .base import Collator
 from .batch import Batch
@@ -29,11 +31,14 @@ class _SequenceSteps(Steps):
 
     options: "DataCollatorForSequences"
 
-    def read(self, features: Features) -> Batch:
-        names = self.options.columns
-        if self.options.padding_free:
+    def __init__(self, collator: "DataCollatorForSequences", backend: Backend) -> None:
+        super().__init__(collator, backend)
+        self.main = collator.columns[0]
+        if collator.padding_free:
             raise ValueError("DataCollatorForSequences cannot put its texts into one flat row. Leave padding_free out.")
-        table = self.read_table(features, names[0])
+
+    def batch_of(self, table: Table) -> Batch:
+        names = self.options.columns
         if "input_ids" in table and not _is_nested(table["input_ids"]):
             packing = find_packing(table)
             if packing is not None and max(packing.counts) > 1:
@@ -43,14 +48,15 @@ class _SequenceSteps(Steps):
         texts = {
             name: _take_sequences(table, name) if name in self._nested else take_text(table, name) for name in names
         }
-        self.batch = Batch.of_texts(table, texts, self.options.id_column)
+        batch = Batch(table, self.options, self.main, list(table), texts)  # No other column lines up with them.
         table.refuse_gaps()
-        return self.batch
+        return batch
 
     def transform(self, batch: Batch) -> Columns:
         first = batch[self.options.columns[0]]
         by_row = Ragged(first.values, first.lengths.reshape(self._count, -1).sum(1))
-        returned, method = self.options.transform(batch, self.random(by_row)), f"{type(self.owner).__name__}.transform"
+        self.random = Random(by_row, self.options, batch.names, self.backend)
+        returned, method = self.options.transform(batch, self.random), f"{type(self.owner).__name__}.transform"
         columns = Columns({}, {name: returned_ids(method, returned, name) for name in self.options.columns}, {})
         for name, column in returned.items():
             if name in columns.own_width:
@@ -69,7 +75,7 @@ class _SequenceSteps(Steps):
         return columns
 
     def lay_out(self, columns: Columns) -> tuple[Columns, Layouts]:
-        texts, left = columns.own_width.items(), self.pads_left()
+        texts, left = columns.own_width.items(), pads_left(getattr(self.options.tokenizer, "padding_side", "right"))
         return columns, {name: self.layout(name, text.rows, None, left, ExtraSize(1)) for name, text in texts}
 
     def emit(self, columns: Columns, layouts: Layouts) -> "BatchEncoding[Any]":

@@ -11,7 +11,7 @@ import numpy as np
 from ..backends import Array, Backend, collator_framework, get_backend
 from ..errors import bad_length, check_count, check_probability, plain_number
 from ..objectives.spans import corrupt_spans, noise_counts
-from ..randomness.named import Random, format_1_priorities
+from ..randomness.named import Random
 from ..randomness.source import Source
 from ..rehearsal import is_rehearsal
 from ..rows.ragged import Ragged
@@ -67,7 +67,7 @@ class DataCollatorForSpanCorruption(Collator):
             fix = "Shorten the rows, raise mean_span_length, lower noise_density, or add <extra_id_N> tokens."
             raise bad_length("input_ids", row, ids.lengths[row], problem, fix)
         # These draws have no name, since the masks are stored data that is older than names.
-        priorities, eos_id = format_1_priorities(random, ids), self.tokenizer.eos_token_id or 0
+        priorities, eos_id = random._draw(ids, for_each_token=True), self.tokenizer.eos_token_id or 0
         inputs, labels = corrupt_spans(priorities, ids, noise, spans, sentinels, eos_id)
         return {
             "input_ids": Ragged(inputs, ids.lengths - noise + spans + 1),

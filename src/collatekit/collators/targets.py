@@ -26,13 +26,13 @@ _EMPTY_ANSWER = "Its answer is probably empty, or was cut off when it was tokeni
 def check_masks_leave_targets(collator: "Collator", batch: Batch, labels: Ragged) -> None:
     causes = [name for name in APPLIED_MASKS if name in batch.table and batch.is_aligned(name)]
     if collator.predicts_next and (causes or "labels" in batch.table):
-        targets: Ragged | None = labels.like(labels.values != IGNORED_LABEL)
+        is_target: Array | None = labels.values != IGNORED_LABEL
     else:
-        targets = _allowed_by_masks(batch)
-    if targets is not None and not (counts := targets.sum()).all():
+        labels, is_target = batch.main_ids, _allowed_by_masks(batch)
+    if is_target is not None and not (counts := labels.rows.sum(is_target)).all():
         causes = causes or ["labels"]
         why = f": its {' and '.join(causes)} leave no token to score. {_WHY_NO_TARGET.get(causes[-1], _EMPTY_ANSWER)}"
-        _report(collator, batch, counts, targets.lengths, why, "masks")
+        _report(collator, batch, counts, labels.lengths, why, "masks")
 
 
 def check_cut_leaves_targets(
@@ -47,9 +47,10 @@ def check_cut_leaves_targets(
     if name not in kept or kept[name].values.ndim != 1 or kept[name].rows.sum(kept[name].values != ignored).min() > 1:
         return
     by_chance = collator.predicts_next is False  # Chance chooses its labels, so only the masks count.
-    targets = _allowed_by_masks(batch) if by_chance else whole[name].like(whole[name].values != ignored)
-    if targets is None or targets.rows.sizes != whole[name].rows.sizes:
+    is_target = _allowed_by_masks(batch) if by_chance else whole[name].values != ignored
+    if is_target is None or (by_chance and batch.main_ids.rows.sizes != whole[name].rows.sizes):
         return
+    targets = whole[name].like(is_target)
     if not (counts := count_targets(cut(targets), collator.predicts_next)).all():
         why = (
             " left after it is cut to max_length, probably because its prompt is that long. Raise max_length, or set "
@@ -58,9 +59,9 @@ def check_cut_leaves_targets(
         _report(collator, batch, counts, count_targets(targets, collator.predicts_next), why, "truncation")
 
 
-def _allowed_by_masks(batch: Batch) -> Ragged | None:
+def _allowed_by_masks(batch: Batch) -> Array | None:
     masks = [batch[name].values != 0 for name in APPLIED_MASKS if name in batch.table and batch.is_aligned(name)]
-    return batch.main_ids.like(functools.reduce(operator.and_, masks)) if masks else None
+    return functools.reduce(operator.and_, masks) if masks else None
 
 
 def _report(owner: object, batch: Batch, counts: Array, counts_before: Array, why: str, kind: str) -> None:

@@ -87,9 +87,8 @@ class Layout:
         shape = self.shape + values.shape[1:]
         if self.is_full:
             return (values if values.flags.writeable else values.copy()).reshape(shape)
-        dtype = (
-            values.dtype if values.dtype == np.int64 and type(filler) is int else _dtype_holding(values.dtype, filler)
-        )
+        is_held = type(filler) is int and (filler == 0 or values.dtype == np.int64)
+        dtype = values.dtype if is_held else _dtype_holding(values.dtype, filler)
         if values.ndim > 1:
             check_size("a nested column", shape, int(np.prod(shape)) * dtype.itemsize)
         padded = np.empty(shape, dtype)

@@ -8,9 +8,9 @@ import numpy as np
 
 from ..backends import NUMPY, Array, Backend
 from ..rows.ragged import Ragged
-from .example import Names, RowDraws, example_keys, scrambled_names, scrambled_places
+from .example import Names, example_keys, scrambled_names, scrambled_places
 from .murmur import murmur, scramble
-from .source import Seeding, Source
+from .source import Seeding
 
 if TYPE_CHECKING:
     from collatekit import Collator
@@ -35,9 +35,10 @@ class Random:
         [[6, 8]]
     """
 
-    def __init__(self, ids: Ragged, source: "Keys") -> None:
-        self._ids, self._source = ids, source
+    def __init__(self, ids: Ragged, collator: "Collator", names: Names | None, backend: Backend) -> None:
+        self._ids, self._collator, self._names, self._backend = ids, collator, names, backend
         self._keys: Array | None = None
+        self._rewind: Callable[[], object] | None = None  # It puts the generator back to where it was for this batch.
 
     def per_row(self, name: str) -> Array:
         """One number for each example."""
@@ -53,52 +54,28 @@ class Random:
 
     def _named_keys(self, name: str) -> Array:
         if self._keys is None:  # not before, so that an objective that draws nothing leaves the stream alone
-            self._keys = self._source.of(self._ids)
+            self._keys = self._draw(self._ids, for_each_token=False)
         return np.asarray(murmur(_OPS, self._keys, *_name_words(name)))
 
-
-class Keys:
-    """Where the keys of a batch's draws come from: its examples, or the collator's stream."""
-
-    def __init__(self, collator: "Collator", names: Names | None, backend: Backend) -> None:
-        self.collator, self.names, self.backend = collator, names, backend
-        self._rewind: Callable[[], object] | None = None
-
-    def undo(self) -> None:
-        """Put the generator back to where it was before this batch drew from it."""
-        if self._rewind is not None:
-            self._rewind()
-
-    def of(self, ids: Ragged) -> Array:
-        source, (seed, by_example, _) = self._state()
+    def _draw(self, ids: Ragged, for_each_token: bool) -> Array:
+        """Two words for each example, or one for each token. They come from the examples, or from the stream."""
+        collator, source = self._collator, self._collator._collatekit_source.current()
+        seed, by_example, _ = Seeding.checked(collator.seed, collator.rng, collator.id_column)
         if not by_example:
-            return self._from_stream(ids, (2, len(ids))).astype(np.uint32)
-        if self.names is None and (pads := ids.values == self.collator.tokenizer.pad_token_id).any():
+            if seed is not None:
+                source.watch_stream(ids, collator.tokenizer)
+            with collator._generator(self._backend, seed) as generator:
+                stream = self._backend.stream(generator)
+                self._rewind = self._rewind or stream.checkpoint()
+                words = stream.integers(np.empty(ids.values.shape if for_each_token else (2, len(ids)), bool), 2**32)
+                return np.asarray(words, None if for_each_token else np.uint32)
+        if for_each_token:
+            return source.row_draws(seed, ids, self._names).priorities(ids.values)
+        if self._names is None and (pads := ids.values == collator.tokenizer.pad_token_id).any():
             ids = ids.keep(~pads)
-        keys = example_keys(seed or 0, source.epoch.value, ids, self.names)
+        keys = example_keys(seed or 0, source.epoch.value, ids, self._names)
         source.watch_examples(keys, ids.rows)
         return keys
-
-    def priorities(self, ids: Ragged) -> Array:
-        source, (seed, by_example, _) = self._state()
-        if not by_example:
-            return self._from_stream(ids, ids.values.shape)
-        draws = RowDraws(seed or 0, source.epoch.value, ids, self.names)
-        source.watch_examples(draws.keys, ids.rows)
-        return draws.priorities(ids.values)
-
-    def _state(self) -> tuple[Source, Seeding]:
-        collator = self.collator
-        return collator._collatekit_source.current(), Seeding.checked(collator.seed, collator.rng, collator.id_column)
-
-    def _from_stream(self, ids: Ragged, shape: tuple[int, ...]) -> Array:
-        source, (seed, _, _) = self._state()
-        if seed is not None:
-            source.watch_stream(ids, self.collator.tokenizer)
-        with self.collator._generator(self.backend, seed) as generator:
-            stream = self.backend.stream(generator)
-            self._rewind = self._rewind or stream.checkpoint()
-            return np.asarray(stream.integers(np.empty(shape, bool), 2**32))
 
 
 @functools.lru_cache(maxsize=256)
@@ -109,8 +86,3 @@ def _name_words(name: str) -> tuple[Array, Array]:
 
 def _uniform(words: Array) -> Array:
     return words * 2.0**-32
-
-
-def format_1_priorities(random: Random, ids: Ragged) -> Array:
-    """One word for each token, as span corruption drew them before draws had names."""
-    return random._source.priorities(ids)

@@ -17,6 +17,7 @@ from ..rehearsal import is_rehearsal, rehearsed
 from ..rows.ragged import Ragged, Rows
 from ..tokenizer_protocol import Tokenizer
 from .epoch import SharedEpoch
+from .example import Names, RowDraws
 from .process import MAIN_PROCESS, loader_pass, stream_seed, worker_id
 from .repeats import rough_fingerprints
 
@@ -120,6 +121,12 @@ class Source:
             if self.needs_start(backend):
                 self.start(backend, backend.stream.new_generator(self.stream_seed(seed)))
             yield self.generator
+
+    def row_draws(self, seed: int | None, ids: Ragged, names: Names | None, watch: bool = True) -> RowDraws:
+        draws = RowDraws(seed or 0, self.epoch.value, ids, names)
+        if watch:
+            self.watch_examples(draws.keys, ids.rows)
+        return draws
 
     def watch_examples(self, keys: Array, rows: Rows) -> None:
         if self.epoch.watches_repeats and not is_rehearsal():

@@ -22,26 +22,25 @@ class Rows:
     sizes: list[int]  # the lengths again, since a list is quicker for the few rows of a batch
 
     def __init__(self, lengths: ArrayLike) -> None:
-        if isinstance(lengths, list):
-            self.sizes, self.total = lengths, sum(lengths)
+        if isinstance(lengths, list) and type(total := sum(lengths)) is int:
+            self.sizes, self.total = lengths.copy(), total
         else:
-            self._fill(lengths)
-
-    def _fill(self, lengths: ArrayLike) -> None:
-        self.lengths = np.array(lengths, np.int64)
-        self.lengths.setflags(write=False)
-        self.ends = self.lengths.cumsum()
-        self.starts = self.ends - self.lengths
-        self.total = int(self.ends[-1]) if len(self.ends) else 0
+            self.lengths = np.array(lengths, np.int64)
+            self.lengths.setflags(write=False)
+            self.total = int(self.lengths.sum())
 
     if not TYPE_CHECKING:
 
         def __getattr__(self, name: str) -> object:
-            """Each form of the lengths is made from the other when it is first needed."""
+            """Each form of the lengths is made when it is first needed."""
             if name == "sizes":
                 self.sizes = self.lengths.tolist()
-            elif name in ("lengths", "starts", "ends"):
-                self._fill(object.__getattribute__(self, "sizes"))
+            elif name == "lengths":
+                self.lengths = np.array(object.__getattribute__(self, "sizes"), np.int64)
+                self.lengths.setflags(write=False)
+            elif name in ("starts", "ends"):
+                self.ends = self.lengths.cumsum()
+                self.starts = self.ends - self.lengths
             return object.__getattribute__(self, name)
 
     def __len__(self) -> int:
@@ -77,7 +76,7 @@ class Rows:
 
     def sum(self, values: Array, dtype: type = np.int64) -> Array:
         """Along the last axis."""
-        if len(self) and all(self.sizes):
+        if self.sizes and all(self.sizes):
             return np.asarray(np.add.reduceat(values, self.starts, -1, dtype))
         sums: Array = np.zeros((*values.shape[:-1], len(self)), dtype)
         if self.total:
@@ -124,7 +123,7 @@ class Ragged(PickledAsData):
         self._values: Array = np.asarray(values).view()
         self._values.setflags(write=False)
         # The offsets of the rows. They are for collatekit's own code, and may change.
-        self.rows = lengths if isinstance(lengths, Rows) else Rows(np.asarray(lengths))
+        self.rows = lengths if isinstance(lengths, Rows) else Rows(lengths)
         if self._values.shape[:1] != (self.rows.total,):
             raise ValueError(
                 f"The rows have {self.rows.total} tokens, but the values have the shape {self._values.shape}. "

@@ -97,23 +97,6 @@ def _word_numbers(name: str, index: int, row: Any) -> Array:
     return np.nan_to_num(numbers, nan=NO_WORD).astype(np.int64)
 
 
-def pack_integers(rows: list[Any], is_mask: bool = False) -> Array | None:
-    """Lists of integers, or of short and equally long sequences of them, as int64. `None` for anything else."""
-    first: Any = rows[0][0] if rows[0] else next((row[0] for row in rows if row), 0)
-    try:
-        if type(first) is int:
-            return _pack_flat(rows, first, is_mask)
-        if type(first) in (tuple, list) and first and type(first[0]) is int:
-            if len(first) == 2 and (pairs := _pack_pairs(rows, type(first))) is not None:
-                return pairs
-            entries = list(itertools.chain.from_iterable(rows))
-            if set(map(type, entries)) <= {tuple, list} and set(map(len, entries)) == {len(first)}:
-                return _pack_flat(list(map(list, entries)), first[0]).reshape(len(entries), -1)
-    except (TypeError, ValueError, struct.error):
-        pass
-    return None
-
-
 def constant_bit(rows: object) -> int | None:
     """0 or 1, if the rows are lists of nothing else, as most masks and token types are. Counting beats converting.
 
@@ -133,22 +116,38 @@ def constant_bit(rows: object) -> int | None:
     return bit
 
 
-def _pack_flat(rows: list[list[int]], first: int, is_mask: bool = False) -> Array:
+def pack_integers(rows: list[Any], is_mask: bool = False) -> Array | None:
+    """Lists of integers, or of short and equally long sequences of them, as int64. `None` for anything else."""
+    first = rows[0][0] if rows[0] else next((row[0] for row in rows if row), 0)
     if is_mask and constant_bit(rows) is not None:
         return np.full(sum(map(len, rows)), first, np.int64)
-    if first in (0, 1) and all(row[-1] in (0, 1) for row in rows[:2] if row):  # marks and classes, which fit in a byte
-        with contextlib.suppress(ValueError):
-            return np.frombuffer(bytearray().join(map(bytearray, rows)), np.uint8).astype(np.int64)
-    unsigned = array.array(_UNSIGNED)
     try:
-        for row in rows:
-            unsigned.fromlist(row)
-        values = np.frombuffer(unsigned, np.int64)
-        if not values.size or values[values.argmin()] >= 0:
-            return values
-    except OverflowError:
-        pass
-    return np.frombuffer(bytearray().join([_signed(len(row)).pack(*row) for row in rows]), np.int64)
+        if type(first) is not int:
+            return _pack_nested(rows, first)
+        if first in (0, 1) and all(row[-1] in (0, 1) for row in rows[:2] if row):  # Marks and classes fit in a byte.
+            with contextlib.suppress(ValueError):
+                return np.frombuffer(bytearray().join(map(bytearray, rows)), np.uint8).astype(np.int64)
+        unsigned = array.array(_UNSIGNED)
+        try:
+            for row in rows:
+                unsigned.fromlist(row)
+        except OverflowError:  # A number is negative.
+            return np.frombuffer(bytearray().join([_signed(len(row)).pack(*row) for row in rows]), np.int64)
+    except (TypeError, ValueError, struct.error):
+        return None
+    values = np.frombuffer(unsigned, np.int64)
+    return values if not values.size or values[values.argmin()] >= 0 else None  # One did not fit in int64.
+
+
+def _pack_nested(rows: list[Any], first: Any) -> Array | None:
+    if type(first) not in (tuple, list) or not first or type(first[0]) is not int:
+        return None
+    if len(first) == 2 and (pairs := _pack_pairs(rows, type(first))) is not None:
+        return pairs
+    entries = list(itertools.chain.from_iterable(rows))
+    are_alike = set(map(type, entries)) <= {tuple, list} and set(map(len, entries)) == {len(first)}
+    values = pack_integers(list(map(list, entries))) if are_alike else None
+    return None if values is None else values.reshape(len(entries), -1)
 
 
 @functools.lru_cache(maxsize=4096)

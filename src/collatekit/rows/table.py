@@ -99,6 +99,8 @@ class Table(dict[str, Column]):
         if self.gaps:
             self.refuse_gaps([name])
         rows = self.pop(name, None)
+        if type(rows) is ListColumn:
+            return rows
         if rows is None or (rows[0] is None and all_none(rows)):
             return None
         # Targets are often tokenized by themselves, and so have a batch axis where the ids have none.
@@ -287,7 +289,7 @@ def unwrap_single_texts(table: Table, main: str = "input_ids") -> None:
 
 
 def all_wrapped(rows: Column, axes: int) -> bool:
-    return all(is_sequence(row) and len(row) == 1 and depth(row) == axes for row in rows)
+    return all((type(row) is list or is_sequence(row)) and len(row) == 1 and depth(row) == axes for row in rows)
 
 
 def read_table(

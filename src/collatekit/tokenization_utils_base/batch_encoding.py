@@ -60,7 +60,7 @@ class BatchEncoding(Alignment, _Columns[_Value], Generic[_Value]):
         else:
             _Columns.__init__(self, {} if data is None else data)
         self._encodings = [encoding] if hasattr(encoding, "n_sequences") else encoding
-        self._n_sequences = self._encoded_sequences() if n_sequences is None else n_sequences
+        self._n_sequences = self._encoded_sequences() if n_sequences is None and self._encodings else n_sequences
         self.convert_to_tensors(tensor_type=tensor_type, prepend_batch_axis=prepend_batch_axis)
 
     def _encoded_sequences(self) -> int | None:

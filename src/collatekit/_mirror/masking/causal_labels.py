@@ -1,5 +1,7 @@
 """The labels of `mlm=False`. They are upstream's, but a real EOS is scored, and a prompt that is masked stays so."""
 
+import itertools
+
 import numpy as np
 
 from ...backends import Array
@@ -17,10 +19,14 @@ _REPLACED = (
     "mlm=False replaces the labels in your rows with the ids, since they are neither those ids nor -100. "
     "DataCollatorForCausalLM keeps any labels."
 )
+_TEXT, _EOS = b"\0", b"\1"  # A row of booleans as bytes, which are quick to look at from both ends.
 
 
 def keep_own_labels(collator: object, table: Table) -> bool:
-    """Leave `labels` in the table if they take a token out of the loss. A row with other labels gets its ids."""
+    """Whether the rows' labels take a token out of the loss. The table's `labels` then mark those tokens.
+
+    A row whose labels are not its own ids gets its ids.
+    """
     table.refuse_partial(["labels"])
     supplied = table.take("labels")
     if supplied is None:
@@ -28,27 +34,26 @@ def keep_own_labels(collator: object, table: Table) -> bool:
     values, sizes = read_flat("input_ids", table["input_ids"])
     if values.ndim > 1:  # The padding names this fault.
         return False
-    ids = Ragged(values, Rows(sizes))
     if set(map(type, table["input_ids"])) == {list}:
         table["input_ids"] = ListColumn([values], sizes)  # So that they are read only once.
     try:
         labels, lengths = read_flat("labels", supplied)
     except ValueError:  # Upstream replaces class labels and the like too.
-        labels, lengths = ids.values[:0], [0] * len(ids)
-    if lengths != ids.rows.sizes or labels.shape != ids.values.shape:
+        labels, lengths = values[:0], [0] * len(sizes)
+    if lengths != sizes or labels.shape != values.shape:
         warn_once(collator, _REPLACED)
-        fits = (ids.lengths == lengths) & (labels.ndim == 1)
+        fits = np.equal(sizes, lengths) & (labels.ndim == 1)
         if not fits.any():
             return False
-        labels, given = ids.values.astype(np.int64), labels
-        labels[ids.spread(fits)] = given[Rows(lengths).spread(fits)]
-    if (labels == values).all():
+        labels, given = values.astype(np.int64), labels
+        labels[fits.repeat(sizes)] = given[fits.repeat(lengths)]
+    changed, ignored = labels != values, labels == IGNORED_LABEL
+    if not np.count_nonzero(changed):
         return False
-    ignored = labels == IGNORED_LABEL
-    if not (are_kept := are_own_ids(ids.like(labels), values)).all():
+    if np.count_nonzero(changed & ~ignored):
         warn_once(collator, _REPLACED)
-        ignored &= ids.spread(are_kept)
-    table["labels"] = ListColumn([ignored * IGNORED_LABEL], sizes)
+        ignored &= are_own_ids(Ragged(labels, sizes), values).repeat(sizes)
+    table["labels"] = ListColumn([ignored], sizes)
     return True
 
 
@@ -56,30 +61,35 @@ def causal_labels(tokenizer: Tokenizer, grid: Grid, has_mask: bool) -> Array:
     """`has_mask` says whether the rows came with an attention mask."""
     pad_id = tokenizer.pad_token_id
     ignored = np.zeros(grid.ids.shape, bool) if pad_id is None else grid.ids == pad_id
-    left_out = None if grid.labels is None else grid.labels == IGNORED_LABEL
     if pad_id is not None and pad_id == getattr(tokenizer, "eos_token_id", None):
         present = grid.present()
         if has_mask and (grid.attention is None or grid.attention.shape == grid.ids.shape):
             ignored &= ~present
         else:
-            present = present if left_out is None else present & ~(ignored & left_out)
-            rows = Rows(present.sum(1) if grid.packed_lengths is None else Rows(grid.packed_lengths).sum(present[0]))
-            ignored[present] = _may_be_padding(ignored[present], rows)
-    return np.where(ignored if left_out is None else ignored | left_out, grid.ids.dtype.type(IGNORED_LABEL), grid.ids)
+            _score_real_eos(ignored, present if grid.labels is None else present & ~(ignored & grid.labels), grid)
+    labels = grid.ids.copy()
+    np.putmask(labels, ignored if grid.labels is None else ignored | grid.labels, IGNORED_LABEL)
+    return labels
 
 
-def _may_be_padding(is_eos: Array, rows: Rows) -> Array:
-    """Which EOS tokens of rows without an attention mask may be stored padding. One between other tokens never is.
+def _score_real_eos(ignored: Array, present: Array, grid: Grid) -> None:
+    """Of the `ignored` EOS in rows without an attention mask, keep only those that may be stored padding.
 
     Rows that were stored with padding have one length. It shows as two EOS at an end of one of them, or as an EOS at
-    the end of only some. An EOS at the start of a row is no target in any case.
+    the end of only some. An EOS between other tokens is never padding, and one at the start of a row is never a target.
     """
-    cells = is_eos.nonzero()[0]
-    first, last = cells.searchsorted(rows.starts), cells.searchsorted(rows.ends)  # Each row's range in `cells`.
-    row, order = np.arange(len(rows)).repeat(last - first), np.arange(len(cells))
-    texts_before = cells - order  # It stays the same within a run of EOS.
-    leads, trails = texts_before == (rows.starts - first)[row], texts_before == (rows.ends - last)[row]
-    at_start, at_end = (np.bincount(row[marked], minlength=len(rows)) for marked in (leads, trails))
-    is_padded = np.bincount(rows.lengths, (at_start > 1) | (at_end != 1))[rows.lengths] > 0
-    is_eos[cells] = leads | (trails & is_padded[row])
-    return is_eos
+    marks = ignored[present].tobytes()
+    lengths = present.sum(1, np.int32) if grid.packed_lengths is None else Rows(grid.packed_lengths).sum(present[0])
+    edges = list(itertools.accumulate(lengths.tolist(), initial=0))
+    rows = [marks[start:end] for start, end in itertools.pairwise(edges)]
+    padded = {len(row) for row in rows if row[:2] == 2 * _EOS or row[-2:] not in (_TEXT + _EOS, _EOS)}
+    if any(row[:1] == _EOS or (len(row) in padded and row[-1:] == _EOS) for row in rows):
+        ignored[present] = np.frombuffer(b"".join(_eos_at_ends(row, len(row) in padded) for row in rows), bool)
+    else:
+        ignored &= ~present
+
+
+def _eos_at_ends(row: bytes, is_padded: bool) -> bytes:
+    rest = row.lstrip(_EOS)
+    text = rest.rstrip(_EOS) if is_padded else rest
+    return (_TEXT * len(text)).ljust(len(rest), _EOS).rjust(len(row), _EOS)

@@ -36,14 +36,14 @@ class Grid(NamedTuple):
     offset_mapping: Array | None = None  # with a last axis of 2
     word_ids: Array | None = None
     chinese_ref: Array | None = None
-    labels: Array | None = None  # With `mlm=False`, -100 where the rows' own labels have it.
+    labels: Array | None = None  # With `mlm=False`, true where the rows' own labels are -100.
 
     def present(self) -> Array:
         """The cells that are not padding, by position or by attention mask."""
         filled = np.ones(self.ids.shape, bool) if self.filled is None else self.filled
         if self.attention is None or self.attention.shape != self.ids.shape:
             return filled
-        return np.logical_and(filled, self.attention)
+        return filled & self.attention.astype(bool)
 
     @classmethod
     def of(cls, inputs: Tensor) -> "Grid":

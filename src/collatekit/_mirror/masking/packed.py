@@ -6,9 +6,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ...backends import Backend, Tensor, to_numpy
+from ...collators.batch import Batch
 from ...collators.model_option import PackingCollator
 from ...collators.placing import PlacingSteps
-from ...collators.returned import Columns, goes_with_ids
+from ...collators.returned import Columns
 from ...errors import nothing_to_pack
 from ...layout.padded import Layout
 from ...layout.unpacking import find_packing
@@ -42,12 +43,14 @@ class PackedBatch(PlacingSteps):
     """The examples as one flat row for the masking, which the core then lays out."""
 
     def __init__(self, masking: Masking, table: Table, guides: tuple[str, ...], backend: Backend) -> None:
-        super().__init__(masking.collator, masking.settings, backend, not masking.settings.mlm, {})
+        self.owner, self.options = masking.collator, masking.settings
+        self.tokenizer, self.backend = masking.tokenizer, backend
+        self.predicts_next, self.fillers = not masking.settings.mlm, dict(masking.settings.pad_values or {})
         taken = take_guides(table, guides, not masking.by_example)
         lengths = row_lengths(table["input_ids"]) or read_flat("input_ids", table["input_ids"])[1]
         for name, rows in taken.items():
             table[name] = np.split(read_guide(name, rows, lengths), np.cumsum(lengths)[:-1])
-        batch = self.read_batch(table)
+        self.batch = batch = Batch(table, self.options)
         table.require_all(masking.collator)
         batch.drop_padding()
         ids = batch["input_ids"]
@@ -63,7 +66,7 @@ class PackedBatch(PlacingSteps):
 
     def finished(self, inputs: Tensor, labels: Tensor) -> Batched:
         batch, ids = self.batch, self.batch.main_ids
-        aligned = {name: batch.aligned(name) for name in batch if goes_with_ids(self.options, batch, name)}
+        aligned = {name: batch.aligned(name) for name in batch if batch.goes_with_ids(name)}
         for name, values in (("input_ids", inputs), ("labels", labels)):
             aligned[name] = ids.like(to_numpy(values)[0].astype(np.int64, copy=False))
         others = {name: rows for name, rows in batch.table.items() if name not in aligned}

@@ -11,7 +11,6 @@ from ...backends import METHOD_PREFIXES, NUMPY, Array, Backend, Stream, Tensor, 
 from ...errors import plain_number
 from ...pickles import Values
 from ...randomness.draws import Draws, Runs, TokenDraws
-from ...randomness.example import RowDraws
 from ...randomness.source import FollowsEpochs, Rng, Seeding, Source
 from ...rehearsal import is_rehearsal
 from ...rows.ragged import Ragged
@@ -106,15 +105,12 @@ class Drawing(Generic[_Collator]):
     def draws(self, backend: Backend, examples: Examples, watch: bool = True) -> Iterator[Draws]:
         """The draws for these examples. Pass `watch=False` for a batch's second use, which would look like a repeat."""
         ids = Ragged(examples.ids, examples.rows)
+        source = self.collator._collatekit_source.current()
         if self.by_example:
-            source = self.collator._collatekit_source.current()
-            draws = RowDraws(self.seed or 0, source.epoch.value, ids, examples.grid.names)
-            if watch:
-                source.watch_examples(draws.keys, ids.rows)
-            yield draws
+            yield source.row_draws(self.seed, ids, examples.grid.names, watch)
         else:
             if watch and self.seed is not None:
-                self.collator._collatekit_source.current().watch_stream(ids, self.tokenizer)
+                source.watch_stream(ids, self.tokenizer)
             with self.generator(backend) as generator:
                 yield self.stream_draws(backend, generator)
 
