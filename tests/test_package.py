@@ -20,7 +20,7 @@ CORE = [
     ["rows"],
     ["errors"],
     ["backends", "rehearsal", "pickles", "tokenizer_protocol"],
-    ["call_stack", "version"],
+    ["guesses", "version"],
 ]
 ROOT = Path(collatekit.__file__).parent
 FRAMEWORKS = {"torch", "tensorflow", "jax", "mlx"}
@@ -104,10 +104,18 @@ def test_frameworks_are_imported_only_by_code_that_holds_their_objects():
     for parts, tree in MODULES.items():
         for path in imports(parts, ast.walk(tree)):
             users[path[0]].add(parts[0])
+    assert users["gc"] == {"guesses"} and not users["dis"]
     with_a_model = {"models", "unpadding", "trainer"}
     assert users["tensorflow"] == users["jax"] == users["mlx"] == {"backends"}
     assert users["torch"] <= {"backends", *with_a_model}
     assert users["transformers"] | users["accelerate"] | users["trl"] | users["peft"] <= {"inspection", *with_a_model}
+
+
+def test_only_one_module_reads_frames():
+    def reads_frames(tree):
+        return any(getattr(node, "attr", None) in ("currentframe", "_getframe", "f_back") for node in ast.walk(tree))
+
+    assert [parts for parts, tree in MODULES.items() if reads_frames(tree)] == [("guesses",)]
 
 
 def test_no_two_files_or_classes_of_the_core_share_a_name():

@@ -8,7 +8,7 @@ import weakref
 from typing import TypeVar
 
 from .backends import to_numpy
-from .call_stack import users_frame
+from .guesses import users_frame
 from .rehearsal import is_rehearsal
 
 TRAINER_DROPS_IT = "If you use Trainer, pass remove_unused_columns=False, or it drops the column."

@@ -181,9 +181,5 @@ class Backend(ABC):
         """Which of the framework's data-loading workers this process is."""
         return None
 
-    def loader_pass(self) -> object:
-        """In such a worker, an object that stands for the pass over the loader that it is serving."""
-        return None
-
     def rank(self) -> int | None:
         return None

@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..call_stack import calling_object
 from .interface import NEEDS_SHARING, WORD_MASK, Array, ArrayOps, Backend, Stream, Tensor
 
 _CPU, _META = torch.device("cpu"), torch.device("meta")
@@ -197,10 +196,6 @@ class TorchBackend(Backend):
     def worker_id(self) -> int | None:
         worker = torch.utils.data.get_worker_info()
         return None if worker is None else int(worker.id)
-
-    def loader_pass(self) -> object:
-        # torch tells a persistent worker nothing of a new pass, but makes a fetcher for each.
-        return calling_object("torch.utils.data._utils.fetch", "fetch")
 
     def rank(self) -> int | None:
         distributed = torch.distributed

@@ -133,7 +133,7 @@ def read_config(config: object, dtype: str) -> ModelFacts:
     layer_types = tuple(dict.fromkeys(getattr(text, "layer_types", None) or ()))
     try:
         window = getattr(text, "sliding_window", None)
-    except Exception:  # The window differs from layer to layer, and no mask of ours can follow that.
+    except RuntimeError:  # The window differs from layer to layer, and no mask of ours can follow that.
         window, layer_types = 1, (*layer_types, SLIDING, "windows of several sizes")
     if not isinstance(window, int) or window <= 0 or (layer_types and SLIDING not in layer_types):
         window = None

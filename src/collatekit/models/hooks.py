@@ -1,9 +1,8 @@
-"""Where a hook or a `forward` comes from. We know what some libraries' code does. Other code may do anything."""
-
-import functools
-from collections.abc import Iterator
+"""What the hooks of some libraries are known to do. Other hooks may do anything."""
 
 from torch import nn
+
+from ..guesses import comes_from
 
 HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 
@@ -32,38 +31,6 @@ _MANAGING = (
     "transformers.trainer_utils",  # NEFTune, in transformers 4.
     "trl.models.activation_offloading",
 )
-_LIBRARIES = ("accelerate", "collatekit", "torch", "transformers", "transformers_modules", "trl")
-
-
-def _layers(function: object) -> Iterator[object]:
-    """The function, and each one that it wraps."""
-    while function is not None:
-        if isinstance(function, functools.partial):
-            function = function.func
-        elif hasattr(function, "__self__") and hasattr(function, "__func__"):
-            function = function.__func__
-        else:
-            yield function
-            function = getattr(function, "__wrapped__", None)
-
-
-def _home(function: object) -> str:
-    """`functools.wraps` copies `__module__`, but the globals stay those of the module that holds the code."""
-    return str(getattr(function, "__globals__", {}).get("__name__", type(function).__module__))
-
-
-def _is_inside(name: str, packages: tuple[str, ...]) -> bool:
-    return any(name == package or name.startswith(f"{package}.") for package in packages)
-
-
-def comes_from(function: object, *packages: str) -> bool:
-    """Whether the code that does the work, inside all its wrappers, stands in one of these packages."""
-    return _is_inside(_home([*_layers(function)][-1]), packages)
-
-
-def is_stock(function: object) -> bool:
-    """Whether a function and all its wrappers come from transformers, its neighbours or a model's own repository."""
-    return all(_is_inside(_home(layer), _LIBRARIES) for layer in _layers(function))
 
 
 def is_harmless(hook: object) -> bool:

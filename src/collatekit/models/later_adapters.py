@@ -1,19 +1,22 @@
 """Notices an adapter that a model got after the trial, also in a training loop that tells us nothing."""
 
-import gc
 import sys
 import weakref
-from typing import Any
+from typing import TYPE_CHECKING
 
+from ..guesses import live_instances
 from .facts import reason_against_adapters
+
+if TYPE_CHECKING:
+    from torch import nn
 
 
 class AdapterWatch:
     """It does not keep the model alive."""
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: "nn.Module") -> None:
         self._model = weakref.ref(model)
-        self._wrappers: weakref.WeakSet[Any] | None = None
+        self._wrappers: weakref.WeakSet[object] | None = None
 
     def __call__(self) -> str | None:
         """Why the model cannot be packed any longer, if that is so."""
@@ -23,8 +26,7 @@ class AdapterWatch:
         if hasattr(model, "peft_config") or any(weight.requires_grad for weight in model.parameters()):
             self._wrappers = None
             return reason_against_adapters(model)
-        # Prompt learning freezes the model, and leaves no other trace on it. So we search once for what wraps it.
-        if self._wrappers is None:
-            found = (one for one in gc.get_objects() if issubclass(type(one), wrapper_class))
+        if self._wrappers is None:  # Prompt learning freezes the model. So we search once for what wraps it.
+            found = live_instances(wrapper_class)
             self._wrappers = weakref.WeakSet(one for one in found if getattr(one, "base_model", None) is model)
         return next(filter(None, map(reason_against_adapters, self._wrappers)), None)

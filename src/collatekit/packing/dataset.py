@@ -10,6 +10,7 @@ import numpy as np
 
 from ..backends import Array
 from ..errors import check_count, warn
+from ..guesses import datasets_of_interrupted_loaders, is_read_through_subset
 from ..pickles import PickledAsData, Values
 from ..randomness.source import FollowsEpochs
 from ..rows.arrow import loaded
@@ -21,7 +22,7 @@ from .pieces import Overflow, PackingWarning, Pieces, TooLong, check_overflow, c
 from .plan import EpochRows, Plan, PlanKind, check_plan
 from .reader import PieceReader, PiecesToRead
 from .sources import Indexable, examples_of, load_examples
-from .wrappers import is_read_through_subset, is_second_loader_starting
+from .wrappers import find_datasets
 
 _SAMPLE = 64  # This many examples decide which columns have one entry for each token.
 _PLAIN = ("names", "token_names", "absent_targets", "lengths", "skips_empty")  # A pickle holds these as they are.
@@ -149,7 +150,8 @@ class PackedDataset(FollowsEpochs):
             [[5, 6], [7, 8]]
         """
         # An evaluation on the training set must not change the rows in the middle of a training epoch.
-        if not is_second_loader_starting(self):
+        in_use = (found for one in datasets_of_interrupted_loaders() for found in find_datasets(one, PackedDataset))
+        if all(found.dataset is not self for found in in_use):
             super().set_epoch(epoch)
 
     def __len__(self) -> int:

@@ -5,13 +5,12 @@ import reprlib
 import zlib
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from ..backends import Array
-from ..call_stack import calling_object
 from ..errors import check_count
+from ..guesses import accelerate_divides_batches, counter_of_used_batches
 from ..pickles import PickledAsData, Values
 from ..randomness.epoch import check_epoch
 from .arguments import check_seed, read_lengths
@@ -103,8 +102,7 @@ class TokenBudgetSampler(PickledAsData):
         return (len(self._offsets) - 1) // self._world_size
 
     def __iter__(self) -> Iterator[list[int]]:
-        sharding: Any = calling_object("accelerate.data_loader", "_iter_with", having="num_processes")
-        if sharding is not None and sharding.num_processes > 1 and self._world_size > 1:
+        if self._world_size > 1 and accelerate_divides_batches():
             raise ValueError(
                 "accelerate divides this rank's batches among the ranks again, so most examples are never trained. "
                 "Do not pass the loader to accelerator.prepare. Use prepare_data_loader(loader, device, "
@@ -119,9 +117,7 @@ class TokenBudgetSampler(PickledAsData):
         of_examples, of_batches = epoch_permutations(self._seed, progress.epoch)
         examples = longest_first(self._widths, of_examples)
         own = shuffled_range(len(self._offsets) - 1, of_batches)[self._rank :: self._world_size]
-        if (workers := calling_object("torch.utils.data.dataloader", "_try_put_index", "_num_yielded")) is not None:
-            first, counts = progress.batches, vars(workers)  # The iterator itself would keep its workers alive.
-            progress.count_used = lambda: int(first + counts["_num_yielded"])
+        progress.count_used = counter_of_used_batches(progress.batches) or progress.count_used
         for batch in own[progress.batches :].tolist():
             progress.batches += 1
             yield examples[self._offsets[batch] : self._offsets[batch + 1]].tolist()

@@ -1,9 +1,7 @@
 """Looking through the wrappers that torch and accelerate put around a dataset."""
 
 from collections.abc import Iterator, Mapping
-from typing import Any, Generic, NamedTuple, TypeVar
-
-from ..call_stack import calling_object
+from typing import Generic, NamedTuple, TypeVar
 
 _Dataset = TypeVar("_Dataset")
 
@@ -31,18 +29,3 @@ def _unwrap(outer: object, in_subset: bool) -> Iterator[tuple[object, bool]]:
     if isinstance(inner, (list, tuple, Mapping)):
         for dataset in inner.values() if isinstance(inner, Mapping) else inner:
             yield from _unwrap(dataset, in_subset or "indices" in attributes)
-
-
-def is_second_loader_starting(dataset: object) -> bool:
-    """Whether the caller is an accelerate loader that starts while another one is in the middle of this dataset.
-
-    Such a loader calls `dataset.set_epoch` with its own count of passes.
-    """
-    starting: Any = calling_object("accelerate.data_loader", "__iter__", having="gradient_state")
-    loaders = () if starting is None else starting.gradient_state.dataloader_references
-    others = [loader for loader in loaders if loader not in (None, starting) and not loader.end_of_dataloader]
-    return any(inner is dataset for loader in others for inner, _ in _unwrap(loader.dataset, False))
-
-
-def is_read_through_subset() -> bool:
-    return calling_object("torch.utils.data.dataset", "__getitem", having="indices") is not None

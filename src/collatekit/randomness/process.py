@@ -21,12 +21,6 @@ def worker_id() -> int | None:
     return None if torch is None else torch.worker_id()
 
 
-def loader_pass() -> object:
-    """In a DataLoader worker, something that is another object for each pass over the loader."""
-    torch = imported_backend("pt")
-    return None if torch is None else torch.loader_pass()
-
-
 def process_rank() -> int | None:
     torch = imported_backend("pt")
     rank = None if torch is None else torch.rank()

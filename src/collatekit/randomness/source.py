@@ -12,13 +12,14 @@ import numpy as np
 
 from ..backends import Array, Backend, get_backend
 from ..errors import plain_number, warn
+from ..guesses import loader_pass
 from ..pickles import PickledAsData, Values
 from ..rehearsal import is_rehearsal, rehearsed
 from ..rows.ragged import Ragged, Rows
 from ..tokenizer_protocol import Tokenizer
 from .epoch import SharedEpoch
 from .example import Names, RowDraws
-from .process import MAIN_PROCESS, loader_pass, stream_seed, worker_id
+from .process import MAIN_PROCESS, stream_seed, worker_id
 from .repeats import rough_fingerprints
 
 _ADVICE = (

@@ -11,6 +11,7 @@ from ..collators.masked_diffusion import DataCollatorForMaskedDiffusion
 from ..collators.model_option import as_packing
 from ..collators.preference import PAIR_TEXTS, DataCollatorForPreference
 from ..collators.sequences import DataCollatorForSequences
+from ..guesses import is_stock
 from ..models.facts import is_peft_wrapper, models_in
 from ..packing.dataset import PackedDataset
 from ..packing.wrappers import find_datasets
@@ -73,7 +74,7 @@ def drop_kept_columns(plain: Callable[..., Any], trainer: Any, inputs: Any, *arg
     inputs, of_model = plain(trainer, inputs, *args, **kwargs), trainer._signature_columns
     if as_packing(trainer.data_collator) is None or of_model is None or not isinstance(inputs, MutableMapping):
         return inputs
-    if getattr(trainer.compute_loss, "__module__", "").partition(".")[0] in ("transformers", "trl"):
+    if is_stock(trainer.compute_loss):
         masks = filter(looks_like_a_loss_mask, inputs) if _reads_loss_masks(trainer.data_collator) else ()
         for name in {*masks, *_extra_columns(trainer, inputs)}.difference(of_model):
             del inputs[name]
@@ -82,8 +83,6 @@ def drop_kept_columns(plain: Callable[..., Any], trainer: Any, inputs: Any, *arg
 
 def _extra_columns(trainer: Any, inputs: Iterable[str]) -> set[str]:
     """`Trainer` removes no columns from a `PackedDataset`. One named "source" would break the model's loss."""
-    from ..models.hooks import is_stock  # It imports torch.
-
     packed = [found.dataset for one in datasets_of(trainer) for found in find_datasets(one, PackedDataset)]
     names = {name for one in packed for name in one._example_columns(one._names)}.intersection(inputs)
     forwards = [type(model).forward for model in models_in(trainer.model)] if names else []

@@ -9,17 +9,13 @@ from typing import Any, TypeVar
 import numpy as np
 
 from ..backends import backend_of
+from ..guesses import package_of
 from ..models.facts import is_instance
 
 _Value = TypeVar("_Value")
 _LIBRARIES = ("builtins", "datasets", "torch", "transformers", "trl")
 _GENERATORS = (random.Random, np.random.RandomState, np.random.Generator)
 _LARGEST_COPY, _LARGEST_TENSOR = 10_000, 2**20  # entries; anything larger holds data, and not counters
-
-
-def package_of(kind: object) -> str:
-    """The package that defines a class or a function."""
-    return str(getattr(kind, "__module__", "")).partition(".")[0]
 
 
 def deep_copy(value: _Value, shared: Iterable[object]) -> _Value:

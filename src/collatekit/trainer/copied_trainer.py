@@ -11,11 +11,12 @@ from accelerate.data_loader import SeedableRandomSampler
 from packaging.version import Version
 
 from ..backends import Tensor
+from ..guesses import package_of
 from ..models import runner_for
 from ..rows.conventions import IGNORED_LABEL
 from .callback import collator_slot
 from .copied_loader import LoaderCopy, format_of
-from .copied_state import copied_state, deep_copy, package_of, with_own_state
+from .copied_state import copied_state, deep_copy, with_own_state
 from .fitting import autocast_dtype, fit_to_trainer, patch_trainer
 
 _PLAIN_LOADERS = ("torch", "torchdata", "accelerate")

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from ..guesses import is_stock
 from ..models.facts import has_language_head
-from ..models.hooks import is_stock
 from ..models.runner import RoundingWatch
 from ..models.twin import Twin, is_fsdp2, quiet_twin
 from ..rows.conventions import IGNORED_LABEL

@@ -11,8 +11,9 @@ from collections.abc import Hashable, Iterable
 import torch
 from torch import Tensor, nn
 
+from ..guesses import comes_from
 from ..models.facts import text_config
-from ..models.hooks import HOOK_TABLES, comes_from, global_hook_tables, is_harmless
+from ..models.hooks import HOOK_TABLES, global_hook_tables, is_harmless
 from ..models.noise import noise_settings
 from ..models.twin import is_fsdp2
 

@@ -11,7 +11,7 @@ from typing import Any, SupportsIndex
 import torch
 from torch import nn
 
-from ..models.hooks import is_stock
+from ..guesses import is_stock
 from ..models.twin import StandsInForMethod, Twin
 from ..pickles import FORMAT, PickledAsData, load
 from . import compiling
