@@ -10,8 +10,8 @@ from importlib import metadata
 from types import ModuleType
 from typing import Any
 
-from collatekit.overlay.compare import Difference, compare, removed_parameters
-from collatekit.overlay.names import KEPT, LEFT_OUT, MIRRORS, SWAPPED, TRIMMED, resolve
+from collatekit.overlay.compare import Difference, compare
+from collatekit.overlay.names import MIRRORS, SWAPPED, resolve
 
 from .releases import environment
 from .remote import Remote
@@ -20,12 +20,44 @@ ON_PURPOSE = "left out on purpose"
 KEPT_ON_PURPOSE = "gone, and kept on purpose"
 DRIFT = ("new", "changed", "gone")
 
+_LOADING = "serves loading and converting tokenizers, which stays with transformers"
+_HELPER = "a helper of upstream's own implementation"
+LEFT_OUT = {
+    "import_protobuf_decode_error": _LOADING,
+    "get_fast_tokenizer_file": _LOADING,
+    "find_sentencepiece_model_file": _LOADING,
+    "load_vocab_and_merges": _LOADING,
+    "generate_merges": _LOADING,
+    "SpecialTokensMixin": "part of PreTrainedTokenizerBase, as in 5.x",
+    "flatten": _HELPER,
+    "to_numpy": _HELPER,
+    "tolist": _HELPER,
+}
+
+KEPT = dict.fromkeys(
+    ["DataCollatorForSOP", "DataCollatorForWholeWordMask", "tf_default_data_collator", "_tf_collate_batch"],
+    "programs written for 4.x use it",
+)
+
+# Of these classes, only the listed members are mirrored.
+TRIMMED = {"PreTrainedTokenizerBase": ("pad", "_pad", "get_special_tokens_mask")}
+
 
 def _defined_in(module: ModuleType) -> list[str]:
     things = (
         (name, value) for name, value in vars(module).items() if inspect.isclass(value) or inspect.isfunction(value)
     )
     return [name for name, value in things if value.__module__ == module.__name__ and not name.startswith("_")]
+
+
+def _removed_parameters(theirs: Any, ours: Any) -> list[str]:
+    """Our positional parameters that upstream lacks. What collatekit adds is keyword-only, so these are gone."""
+    their_own, our_own = (
+        inspect.signature(one.__init__ if inspect.isclass(theirs) else one).parameters for one in (theirs, ours)
+    )
+    if any(item.kind in (item.VAR_POSITIONAL, item.VAR_KEYWORD) for item in their_own.values()):
+        return []
+    return [name for name, item in our_own.items() if item.kind <= item.POSITIONAL_OR_KEYWORD and name not in their_own]
 
 
 def _differences(name: str, theirs: Any, ours: Any) -> list[Difference]:
@@ -39,7 +71,7 @@ def _differences(name: str, theirs: Any, ours: Any) -> list[Difference]:
         )
         rest = Difference(ON_PURPOSE, name, f"all but its special tokens and {', '.join(TRIMMED[name])}")
         return [rest, *(difference for found in members for difference in found)]
-    gone = [Difference("gone", name, f"the parameter {parameter}") for parameter in removed_parameters(theirs, ours)]
+    gone = [Difference("gone", name, f"the parameter {parameter}") for parameter in _removed_parameters(theirs, ours)]
     return compare(name, theirs, ours) + gone
 
 

@@ -96,28 +96,18 @@ def warn(message: str, category: type[Warning] = CollatekitWarning) -> None:
 _warned: dict[int | str, set[str]] = {}
 
 
-def warn_once(
-    owner: object, message: str, kind: str | None = None, category: type[Warning] = CollatekitWarning
-) -> None:
+def warn_once(owner: object, message: str, kind: str | None = None) -> None:
     """Warn once for each owner or, with `owner=None`, for each line of the user's program.
 
     Messages that differ, as in their numbers, count as one if they have the same `kind`.
     """
-    if is_rehearsal() or has_warned(owner, kind or message):
+    key = id(owner) if owner is not None else f"{(frame := users_frame()).f_code.co_filename}:{frame.f_lineno}"
+    if is_rehearsal() or (kind or message) in _warned.get(key, ()):
         return
-    if owner is not None and id(owner) not in _warned:
-        weakref.finalize(owner, _warned.pop, id(owner), None)
-    _warned.setdefault(_key(owner), set()).add(kind or message)
-    warn(message, category)
-
-
-def has_warned(owner: object, kind: str) -> bool:
-    """Lets a caller skip a costly check whose warning was given."""
-    return kind in _warned.get(_key(owner), ())
-
-
-def _key(owner: object) -> int | str:
-    return id(owner) if owner is not None else f"{(frame := users_frame()).f_code.co_filename}:{frame.f_lineno}"
+    if owner is not None and key not in _warned:
+        weakref.finalize(owner, _warned.pop, key, None)
+    _warned.setdefault(key, set()).add(kind or message)
+    warn(message)
 
 
 def how_to_batch(name: str) -> str:

@@ -13,7 +13,7 @@ from tests.data_collator.test_stored_rows import collate, every_collator
 from tests.packing.test_dataset import COLLATOR, ROWS, by_id
 from tests.support import described, lists, rows_of
 
-pytestmark = pytest.mark.filterwarnings("ignore::collatekit.packing.pieces.PackingWarning")
+pytestmark = pytest.mark.filterwarnings("ignore::collatekit.CollatekitWarning")
 
 COLUMNS = {name: [row[name] for row in ROWS] for name in ROWS[0]}
 KINDS = {

@@ -21,7 +21,7 @@ from tests.collators.kinds import TOKENIZER, DropWords
 from tests.support import lists, random_rows, rows_of, run_python, unpadded
 from utils.releases import ROOT
 
-pytestmark = pytest.mark.filterwarnings("ignore::collatekit.packing.pieces.PackingWarning")
+pytestmark = pytest.mark.filterwarnings("ignore::collatekit.CollatekitWarning")
 
 ROWS = [
     row | {"completion_mask": [token % 2 for token in row["input_ids"]], "id": index, "text": f"t{index}"}

@@ -15,7 +15,6 @@ import transformers
 
 import collatekit
 from collatekit import PackedDataset
-from collatekit.packing.pieces import PackingWarning
 from tests.chat.support import assistant, system, tokenizer_for, user
 from tests.packing import by_the_page
 from tests.packing.traces import agent_traces, sizes_of_trees, tokens_computed
@@ -123,7 +122,7 @@ def test_a_conversation_is_divided_between_its_turns_whatever_its_ids_are():
 def test_long_and_empty_examples_are_handled_as_without_groups(overflow, kept):
     rows = questions(1)
     rows += [rows[0] | {"input_ids": ids} for ids in ([], rows[0]["input_ids"] * 2)]
-    with pytest.warns(PackingWarning):
+    with pytest.warns(collatekit.CollatekitWarning, match="PackedDataset"):
         packed = PackedDataset(rows, 40, overflow=overflow, group_by="document")
     assert sorted(length for row in packed for length in row["seq_lengths"]) == sorted([25] * 4 + kept)
     assert all(by_the_page.size_of(examples_in(row)) <= 40 for row in packed)

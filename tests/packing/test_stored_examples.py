@@ -17,7 +17,7 @@ from collatekit.rows.datasets import TableRows
 from tests.packing.test_dataset import COLLATOR
 from tests.support import lists, random_rows, rows_of
 
-pytestmark = pytest.mark.filterwarnings("ignore::collatekit.packing.pieces.PackingWarning")
+pytestmark = pytest.mark.filterwarnings("ignore::collatekit.CollatekitWarning")
 
 CLEAN = random_rows(150, 2, 9)
 UNSAMPLED = 100  # The sample that decides what a column is does not have this row.

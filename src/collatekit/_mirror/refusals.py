@@ -22,13 +22,12 @@ from .subclassing.overrides import has_own_call
 
 def packed_examples(collator: object, table: Table) -> Unpacked | None:
     """The examples of the rows, if a row holds several and nothing in the row keeps them apart."""
-    if "seq_lengths" not in table and "position_ids" not in table and not (table.gaps or table.late):
+    has_lengths = table.mentions("seq_lengths")
+    if not has_lengths and "position_ids" not in table:
         return None
     refuse_planned_rows(table)
     # A subclass with a call of its own may make its masks from the positions.
-    is_marked = "seq_lengths" in (*table, *table.gaps, *table.late) or (
-        "position_ids" in table and collator is not None and not has_own_call(collator)
-    )
+    is_marked = has_lengths or (collator is not None and not has_own_call(collator))
     if is_marked and (found := find_packing(table)) is not None and max(found.counts) > 1:
         masks = table.copy().take("attention_mask")  # Some programs number the examples in this mask.
         return None if masks is not None and read_flat("attention_mask", masks)[0].max() > 1 else found
@@ -39,7 +38,7 @@ def refuse_packed_rows(collator: object, table: Table) -> None:
     """For what takes a row for one example. Without a `collator`, only `seq_lengths` count."""
     if (found := packed_examples(collator, table)) is not None:
         row = int(np.argmax(found.counts))
-        column = "seq_lengths" if "seq_lengths" in (*table, *table.gaps, *table.late) else "position_ids"
+        column = "seq_lengths" if table.mentions("seq_lengths") else "position_ids"
         raise ValueError(
             f"Row {row} is packed: its {column!r} mark {found.counts[row]} examples. Here they would be joined into "
             f"one, and attend to each other. {FOR_PACKED_ROWS} If your own code keeps them apart, take {column!r} out "

@@ -5,16 +5,18 @@ import functools
 import importlib
 import random
 import sys
-from collections.abc import Callable, Iterator, MutableMapping
-from typing import TYPE_CHECKING, Any, Literal, TypeVar, get_args
+from collections.abc import Iterator, MutableMapping
+from typing import TYPE_CHECKING, Any, Literal, TypeVar, cast, get_args
 
 import numpy as np
 
-from .interface import Array, ArrayOps, Backend, Ops, Stream, Tensor
+from .interface import Array, ArrayOps, Backend, Container, Ops, Stream, Tensor
 from .numpy import BACKEND as NUMPY
 
 if TYPE_CHECKING:
     from collatekit import BatchEncoding
+
+    from .torch import TorchBackend
 
 __all__ = ["NUMPY", "Array", "ArrayOps", "Backend", "Ops", "Stream", "Tensor"]
 
@@ -26,8 +28,7 @@ _NAMES_BY_PACKAGE = {package: name for name, package in _FRAMEWORKS.items()} | {
 _COLLATED = get_args(Framework)
 METHOD_PREFIXES = {"pt": "torch", "tf": "tf", "np": "numpy", "jax": "jax"}  # as in `torch_call`
 _loaded: dict[str, Backend] = {"np": NUMPY}
-_containers: list[Callable[[dict[str, Any]], Any]] = []
-_batch_class: Callable[[dict[str, Any]], Any] = dict
+_containers: list[Container] = []
 _Batch = TypeVar("_Batch", bound=MutableMapping[str, Any])
 
 
@@ -69,25 +70,21 @@ def get_backend(return_tensors: object) -> Backend:
     return _loaded[name]
 
 
-def imported_backend(name: str) -> Backend | None:
-    """The backend, if the program has imported its framework already."""
-    return get_backend(name) if sys.modules.get(_FRAMEWORKS[name]) is not None else None
+def imported_torch() -> "TorchBackend | None":
+    """torch's backend, if the program has imported torch already."""
+    return cast("TorchBackend", get_backend("pt")) if sys.modules.get("torch") is not None else None
 
 
-def register_container(container: Callable[[dict[str, Any]], Any]) -> None:
-    """Have each framework, on its first use, learn to look inside this mapping class."""
+def use_container(container: Container) -> None:
+    """Name the class of all batches. The package does that as it is imported, so that the core need not import it.
+
+    Each framework learns on its first use to look inside that class.
+    """
     _containers.append(container)
 
 
-def use_container(container: Callable[[dict[str, Any]], Any]) -> None:
-    """Name the class of all batches. The package does that as it is imported, so that the core need not import it."""
-    global _batch_class
-    _batch_class = container
-
-
-def new_batch(columns: dict[str, Any]) -> "BatchEncoding[Any]":
-    batch: BatchEncoding[Any] = _batch_class(columns)
-    return batch
+def new_batch(columns: dict[str, Tensor]) -> "BatchEncoding":
+    return cast("BatchEncoding", _containers[-1](columns))
 
 
 def convert_arrays(batch: _Batch, backend: Backend) -> _Batch:
@@ -114,7 +111,7 @@ def backend_of(value: object) -> Backend | None:
     return backend if backend.owns(value) else None
 
 
-def to_numpy(x: Any) -> Array:
+def to_numpy(x: object) -> Array:
     """Any framework's tensor, or nested sequences, as an array that may share its memory."""
     if type(x) is np.ndarray:
         return x
@@ -124,8 +121,8 @@ def to_numpy(x: Any) -> Array:
 
 def refuse_unregistered(container: object) -> None:
     """For when JAX takes a container for an array. Registering it sooner would change what programs do with it."""
-    backend = imported_backend("jax") if "jax" not in _loaded else None
-    if backend is not None:
+    if "jax" not in _loaded and sys.modules.get("jax") is not None:
+        get_backend("jax")  # so that the next batch is known
         raise ValueError(  # JAX would put its own message in the place of a TypeError
             f"JAX does not know {type(container).__name__} until a batch has been made for it. "
             'Make the batch with return_tensors="jax", or pass dict(batch).'
@@ -137,7 +134,7 @@ def preserving_generators() -> Iterator[None]:
     """Afterwards, the global generators of Python, NumPy and torch are as they were."""
     python_state, numpy_state = random.getstate(), np.random.get_state()
     try:
-        with (imported_backend("pt") or NUMPY).preserving_generators():
+        with torch.preserving_generators() if (torch := imported_torch()) else contextlib.nullcontext():
             yield
     finally:
         random.setstate(python_state)

@@ -1,8 +1,7 @@
 """What a framework has to offer: conversion (`Backend`), random numbers (`Stream`) and arithmetic (`Ops`)."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
@@ -10,6 +9,7 @@ from numpy.typing import NDArray
 
 Array = NDArray[Any]
 Tensor = Any  # of whichever framework, none of which has to be installed
+Container = Callable[[dict[str, Tensor]], Mapping[str, Tensor]]  # the class of batches
 
 WORD_MASK = 0xFFFFFFFF
 NEEDS_SHARING = (
@@ -64,7 +64,7 @@ class Stream(ABC):
 class Ops:
     """Arithmetic on 32-bit words, here held in wider signed integers such as Python's own."""
 
-    def word(self, value: Any, like: Tensor = None) -> Tensor:
+    def word(self, value: int | Tensor, like: Tensor = None) -> Tensor:
         """The low 32 bits of an integer or tensor, in a form that combines with the words in `like`."""
         return value & WORD_MASK
 
@@ -83,24 +83,29 @@ class Ops:
 
 
 class ArrayOps(Ops, ABC):
-    """The few operations that the masking kernel needs. None may read a value, so that all of them can be traced."""
+    """The few operations that the masking kernel needs. None may read a value, so that all of them can be traced.
+
+    The defaults are for arrays that have NumPy's methods and its uint32.
+    """
+
+    where: Callable[..., Tensor]  # the framework's own
+
+    def wrap(self, words: Tensor) -> Tensor:
+        return words
 
     @abstractmethod
     def token_ids(self, ids: Tensor) -> Tensor:
         """The ids in a signed type that holds any id and the label -100."""
 
     @abstractmethod
-    def cast_like(self, values: Any, like: Tensor) -> Tensor: ...
+    def cast_like(self, values: int | Tensor, like: Tensor) -> Tensor: ...
 
-    @abstractmethod
-    def where(self, condition: Tensor, chosen: Any, other: Any) -> Tensor: ...
+    def row_cumsum(self, words: Tensor) -> Tensor:
+        return words.cumsum(-1, dtype=np.uint32)
 
-    @abstractmethod
-    def row_cumsum(self, words: Tensor) -> Tensor: ...
-
-    @abstractmethod
     def row_sum(self, words: Tensor) -> Tensor:
         """The sum over the last axis, which is kept with size 1."""
+        return words.sum(-1, dtype=np.uint32, keepdims=True)
 
 
 class Backend(ABC):
@@ -157,18 +162,8 @@ class Backend(ABC):
         """The array as a tensor on the device of another."""
         return self.from_numpy(array)
 
-    def register_container(self, container: Callable[[dict[str, Any]], Any]) -> None:
+    def register_container(self, container: Container) -> None:
         return None
-
-    def is_device(self, value: object) -> bool:
-        return False
-
-    def is_model(self, value: object) -> bool:
-        return False
-
-    def preserving_generators(self) -> AbstractContextManager[object]:
-        """Afterwards, the framework's global generators are as they were."""
-        return nullcontext()
 
     def only_for_unpad(self, ids: Tensor, with_sharing: bool = False) -> Tensor:
         """The ids, marked so that a model refuses them unless it is unpadded and, if asked, shares prefixes."""
@@ -176,10 +171,3 @@ class Backend(ABC):
 
     def move(self, tensor: Tensor, device: object, non_blocking: bool, dtype: object) -> Tensor:
         return tensor
-
-    def worker_id(self) -> int | None:
-        """Which of the framework's data-loading workers this process is."""
-        return None
-
-    def rank(self) -> int | None:
-        return None

@@ -1,12 +1,12 @@
 import sys
-from collections.abc import Callable
+from collections.abc import Iterable, Mapping
 from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .interface import WORD_MASK, Array, ArrayOps, Backend, Tensor
+from .interface import WORD_MASK, Array, ArrayOps, Backend, Container, Tensor
 from .numpy import NumpyStream
 
 
@@ -61,26 +61,16 @@ def _allow_registering_again(container: object) -> None:
 
 
 class JaxOps(ArrayOps):
-    def word(self, value: Any, like: Tensor = None) -> Tensor:
-        return jnp.uint32(value & WORD_MASK) if isinstance(value, int) else jnp.asarray(value).astype(jnp.uint32)
+    where = staticmethod(jnp.where)
 
-    def wrap(self, words: Tensor) -> Tensor:
-        return words
+    def word(self, value: int | Tensor, like: Tensor = None) -> Tensor:
+        return jnp.uint32(value & WORD_MASK) if isinstance(value, int) else jnp.asarray(value).astype(jnp.uint32)
 
     def token_ids(self, ids: Tensor) -> Tensor:
         return ids if ids.dtype == jnp.int32 else ids.astype(int)
 
-    def cast_like(self, values: Any, like: Tensor) -> Tensor:
+    def cast_like(self, values: int | Tensor, like: Tensor) -> Tensor:
         return jnp.asarray(values).astype(like.dtype)
-
-    def where(self, condition: Tensor, chosen: Any, other: Any) -> Tensor:
-        return jnp.where(condition, chosen, other)
-
-    def row_cumsum(self, words: Tensor) -> Tensor:
-        return jnp.cumsum(words, -1, dtype=jnp.uint32)
-
-    def row_sum(self, words: Tensor) -> Tensor:
-        return jnp.sum(words, -1, dtype=jnp.uint32, keepdims=True)
 
 
 class JaxBackend(Backend):
@@ -97,12 +87,12 @@ class JaxBackend(Backend):
     def integer_limits(self) -> tuple[int, int] | None:
         return None if jax.config.jax_enable_x64 else (-(2**31), 2**31 - 1)
 
-    def register_container(self, container: Callable[[dict[str, Any]], Any]) -> None:
-        def flatten(batch: Any) -> tuple[list[tuple[Any, Any]], tuple[str, ...]]:
+    def register_container(self, container: Container) -> None:
+        def flatten(batch: Mapping[str, object]) -> tuple[list[tuple[object, object]], tuple[str, ...]]:
             names = tuple(sorted(batch))  # as for a dict, the order of the keys is no part of the structure
             return [(jax.tree_util.DictKey(name), _marked(name, batch[name])) for name in names], names
 
-        def unflatten(names: tuple[str, ...], values: Any) -> Any:
+        def unflatten(names: tuple[str, ...], values: Iterable[object]) -> object:
             return container(dict(zip(names, map(_unmarked, values), strict=True)))
 
         # A program may have registered the class itself, or do so later. JAX refuses a second time.

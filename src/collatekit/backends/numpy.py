@@ -61,16 +61,15 @@ _SHIFTS = tuple(map(_constant, range(33)))
 
 
 class NumpyOps(ArrayOps):
-    def word(self, value: Any, like: Tensor = None) -> Tensor:
+    where = staticmethod(np.where)
+
+    def word(self, value: int | Tensor, like: Tensor = None) -> Tensor:
         return _constant(value) if isinstance(value, int) else value.astype(np.uint32)
 
     @staticmethod
     @functools.lru_cache(maxsize=16)
     def words(*values: int) -> tuple[Tensor, ...]:
         return tuple(map(_constant, values))
-
-    def wrap(self, words: Tensor) -> Tensor:
-        return words
 
     def shift_right(self, words: Tensor, bits: int) -> Tensor:
         return words >> _SHIFTS[bits]
@@ -84,17 +83,8 @@ class NumpyOps(ArrayOps):
     def token_ids(self, ids: Array) -> Tensor:
         return ids if ids.dtype == np.int32 else ids.astype(np.int64, copy=False)
 
-    def cast_like(self, values: Any, like: Array) -> Tensor:
+    def cast_like(self, values: int | Tensor, like: Array) -> Tensor:
         return np.asarray(values).astype(like.dtype, copy=False)
-
-    def where(self, condition: Tensor, chosen: Any, other: Any) -> Tensor:
-        return np.where(condition, chosen, other)
-
-    def row_cumsum(self, words: Array) -> Tensor:
-        return words.cumsum(-1, dtype=np.uint32)
-
-    def row_sum(self, words: Array) -> Tensor:
-        return words.sum(-1, dtype=np.uint32, keepdims=True)
 
 
 class NumpyBackend(Backend):

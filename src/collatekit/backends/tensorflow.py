@@ -58,11 +58,10 @@ class TensorFlowStream(Stream):
 
 
 class TensorFlowOps(ArrayOps):
-    def word(self, value: Any, like: Tensor = None) -> Tensor:
-        return tf.constant(value & WORD_MASK, tf.uint32) if isinstance(value, int) else tf.cast(value, tf.uint32)
+    where = staticmethod(tf.where)
 
-    def wrap(self, words: Tensor) -> Tensor:
-        return words
+    def word(self, value: int | Tensor, like: Tensor = None) -> Tensor:
+        return tf.constant(value & WORD_MASK, tf.uint32) if isinstance(value, int) else tf.cast(value, tf.uint32)
 
     def shift_right(self, words: Tensor, bits: int) -> Tensor:
         return tf.bitwise.right_shift(words, bits)
@@ -73,11 +72,8 @@ class TensorFlowOps(ArrayOps):
     def token_ids(self, ids: Tensor) -> Tensor:
         return tf.cast(ids, tf.int32 if ids.dtype == tf.int32 else tf.int64)
 
-    def cast_like(self, values: Any, like: Tensor) -> Tensor:
+    def cast_like(self, values: int | Tensor, like: Tensor) -> Tensor:
         return tf.cast(values, like.dtype)
-
-    def where(self, condition: Tensor, chosen: Any, other: Any) -> Tensor:
-        return tf.where(condition, chosen, other)
 
     def row_cumsum(self, words: Tensor) -> Tensor:
         return tf.cast(tf.cumsum(tf.cast(words, tf.int32), axis=-1), tf.uint32)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from .interface import NEEDS_SHARING, WORD_MASK, Array, ArrayOps, Backend, Stream, Tensor
+from .interface import NEEDS_SHARING, WORD_MASK, Array, ArrayOps, Backend, Ops, Stream, Tensor
 
 _CPU, _META = torch.device("cpu"), torch.device("meta")
 _has_mode = torch.overrides.has_torch_function_unary
@@ -107,7 +107,9 @@ class TorchStream(Stream):
 class TorchOps(ArrayOps):
     """torch has next to no uint32 arithmetic, so words live in int64."""
 
-    def word(self, value: Any, like: Tensor = None) -> Tensor:
+    where, wrap = staticmethod(torch.where), Ops.wrap
+
+    def word(self, value: int | Tensor, like: Tensor = None) -> Tensor:
         if isinstance(value, int):
             return value & WORD_MASK
         return torch.as_tensor(value, device=None if like is None else like.device).long() & WORD_MASK
@@ -115,11 +117,8 @@ class TorchOps(ArrayOps):
     def token_ids(self, ids: Tensor) -> Tensor:
         return ids.long()
 
-    def cast_like(self, values: Any, like: Tensor) -> Tensor:
+    def cast_like(self, values: int | Tensor, like: Tensor) -> Tensor:
         return torch.as_tensor(values, dtype=like.dtype, device=like.device)
-
-    def where(self, condition: Tensor, chosen: Any, other: Any) -> Tensor:
-        return torch.where(condition, chosen, other)
 
     def row_cumsum(self, words: Tensor) -> Tensor:
         return words.cumsum(-1)
@@ -175,16 +174,9 @@ class TorchBackend(Backend):
     def beside(self, array: Array, tensor: Tensor) -> Tensor:
         return torch.from_numpy(array).to(tensor.device)
 
-    def is_device(self, value: object) -> bool:
-        return isinstance(value, torch.device)
-
-    def is_model(self, value: object) -> bool:
-        return isinstance(value, torch.nn.Module)
-
     def preserving_generators(self) -> AbstractContextManager[object]:
         devices = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
-        context: AbstractContextManager[object] = torch.random.fork_rng(devices)
-        return context
+        return torch.random.fork_rng(devices)
 
     def only_for_unpad(self, ids: Tensor, with_sharing: bool = False) -> Tensor:
         return _marked(ids, with_sharing)

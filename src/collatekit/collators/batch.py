@@ -6,7 +6,7 @@ from typing import Any, TypeAlias, cast
 import numpy as np
 
 from ..backends import Array
-from ..errors import TRAINER_DROPS_IT, MissingColumnError, bad_value
+from ..errors import TRAINER_DROPS_IT, bad_value
 from ..layout.media import has_position_axes, is_media
 from ..layout.padded import Layout
 from ..layout.unpacking import take_attention_mask, take_packing
@@ -75,12 +75,7 @@ class Batch(Mapping[str, Any]):
 
     def __getitem__(self, name: str) -> Any:
         if name not in self.columns_read:
-            if name not in self.table:
-                self.table.refuse_gaps([name])
-                raise MissingColumnError(
-                    f"Column {name!r} is missing. The keys of row 0 are {list(self.table)}. {TRAINER_DROPS_IT}"
-                )
-            self.columns_read[name] = self._read(name, self.table[name])
+            self.columns_read[name] = self._read(name, self.table.require(name))
         return self.columns_read[name]
 
     def __contains__(self, name: object) -> bool:

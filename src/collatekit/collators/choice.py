@@ -5,7 +5,6 @@ import weakref
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
-from ..backends import get_backend
 from ..layout.forms import FORMS, FULL, SLIDING, Form, ModelFacts
 from ..layout.limits import UNPAD_OR_PAD
 from ..models import runner_for
@@ -21,6 +20,7 @@ from ..models.facts import (
 from ..models.later_adapters import AdapterWatch
 from ..models.probe import PROBE
 from ..models.trial import Trial
+from ..randomness.process import MAIN_PROCESS, worker_id
 from ..rehearsal import rehearsal
 from ..tokenizer_protocol import Tokenizer
 from ..unpadding import handle_of
@@ -256,7 +256,7 @@ class _TryAgain:
 
     def __call__(self, form: Form) -> None:
         # A worker has only a copy of the model.
-        runner = runner_for(self._model()) if get_backend("pt").worker_id() is None else None
+        runner = runner_for(self._model()) if worker_id() in (None, MAIN_PROCESS) else None
         if runner is None or runner.placement() == self._failed_at:
             return
         self._failed_at = runner.placement()

@@ -20,7 +20,7 @@ from .batch import Batch
 from .placing import Layouts, in_our_dtype
 from .preparing import Steps
 from .returned import Columns, one_for_each_example, returned_ids, stacked
-from .truncation import truncated, truncates_left
+from .truncation import cutter, truncates_left
 
 if TYPE_CHECKING:
     from collatekit import BatchEncoding
@@ -69,13 +69,13 @@ class _SequenceSteps(Steps):
         return columns
 
     def truncate(self, columns: Columns) -> Columns:
-        limit, left = self.limit, truncates_left(self.options.tokenizer)
-        for name, text in columns.own_width.items() if limit is not None else ():
-            columns.own_width.update(truncated({name: text}, limit or 0, left))
-        return columns
+        if (limit := self.limit) is None:
+            return columns
+        texts, left = columns.own_width.items(), truncates_left(self.tokenizer)
+        return columns._replace(own_width={name: cutter(text.rows, limit, left)(text) for name, text in texts})
 
     def lay_out(self, columns: Columns) -> tuple[Columns, Layouts]:
-        texts, left = columns.own_width.items(), pads_left(getattr(self.options.tokenizer, "padding_side", "right"))
+        texts, left = columns.own_width.items(), pads_left(getattr(self.tokenizer, "padding_side", "right"))
         return columns, {name: self.layout(name, text.rows, None, left, ExtraSize(1)) for name, text in texts}
 
     def emit(self, columns: Columns, layouts: Layouts) -> "BatchEncoding[Any]":

@@ -1,5 +1,6 @@
 """Cutting examples to `max_length`."""
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -20,27 +21,26 @@ def truncates_left(tokenizer: Tokenizer) -> bool:
     return getattr(tokenizer, "truncation_side", "right") == "left"
 
 
-def truncated(columns: dict[str, Ragged], limit: int, left: bool) -> dict[str, Ragged]:
-    """Columns that line up, cut together."""
-    rows = next(iter(columns.values())).rows
+def cutter(rows: Rows, limit: int, left: bool) -> Callable[[Ragged], Ragged]:
+    """A function that cuts any column with these rows."""
     if max(rows.sizes) <= limit:
-        return columns
+        return lambda column: column
     kept = Rows(np.minimum(rows.lengths, limit))
     indices = kept.indices(rows.ends - kept.lengths if left else rows.starts)
-    return {name: Ragged(column.values[indices], kept) for name, column in columns.items()}
+    return lambda column: Ragged(column.values[indices], kept)
 
 
 def truncate_columns(options: "Collator", batch: Batch, columns: Columns, limit: int) -> Columns:
-    whole, left = columns.aligned, truncates_left(tokenizer_of(options.tokenizer))
-    cut = truncated(whole, limit, left)
-    if cut is not whole:
+    cut = cutter(columns.ids.rows, limit, truncates_left(tokenizer_of(options.tokenizer)))
+    kept = {name: cut(column) for name, column in columns.aligned.items()}
+    if kept["input_ids"] is not columns.ids:
         if batch.main == "input_ids":
             refuse_left_behind(batch, [*columns.per_example, *columns.passed_back], "max_length cuts the tokens")
-        check_cut_leaves_targets(options, batch, whole, cut, lambda column: truncated({"": column}, limit, left)[""])
+        check_cut_leaves_targets(options, batch, columns.aligned, kept, cut)
         if batch.table.media:
-            _check_placeholders(options, batch, whole["input_ids"], cut["input_ids"])
-    own = {name: truncated({name: column}, limit, False)[name] for name, column in columns.own_width.items()}
-    return columns._replace(aligned=cut, own_width=own)
+            _check_placeholders(options, batch, columns.ids, kept["input_ids"])
+    own = {name: cutter(column.rows, limit, False)(column) for name, column in columns.own_width.items()}
+    return columns._replace(aligned=kept, own_width=own)
 
 
 def _check_placeholders(options: "Collator", batch: Batch, whole: Ragged, cut: Ragged) -> None:

@@ -154,8 +154,7 @@ def take_square_masks(table: Table) -> list[Any] | None:
 def take_text(table: Table, name: str, ids: Ragged | None = None) -> Ragged:
     """A column of ids without the padding that its own attention mask marks. That mask leaves the table."""
     if ids is None:
-        values, lengths = read_integers(name, table.require(name))
-        ids = Ragged(values, Rows(lengths))
+        ids = Ragged(*read_integers(name, table.require(name)))
     masks = table.take_optional(mask_name(name), None)
     if masks is None:
         return ids
@@ -188,7 +187,7 @@ def take_packing(table: Table, rows: Rows, present: Array | None, expected: bool
 
 def find_packing(table: Table, expected: bool = False) -> Unpacked | None:
     """As `take_packing`, but the table stays whole. Faulty marks give `None`, and their reader names the fault."""
-    has_marks = not {"seq_lengths", "position_ids"}.isdisjoint((*table, *table.gaps, *table.late))
+    has_marks = table.mentions("seq_lengths") or "position_ids" in table
     if has_marks and (lengths := row_lengths(table.get("input_ids", []))):
         with contextlib.suppress(ValueError):
             rest = table.copy()

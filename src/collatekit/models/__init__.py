@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from ..backends import imported_backend
+from .facts import is_module
 
 if TYPE_CHECKING:
     from .runner import ModelRunner
@@ -10,8 +10,7 @@ if TYPE_CHECKING:
 
 def runner_for(model: object) -> "ModelRunner | None":
     """A runner for a torch model, and `None` for anything else."""
-    torch = imported_backend("pt")
-    if torch is None or not torch.is_model(model):
+    if not is_module(model):
         return None
     from .runner import ModelRunner
 

@@ -1,7 +1,7 @@
 """What a model's config and its classes say: its body, its kind of head, and limits that short rows cannot show."""
 
 import sys
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, TypeGuard
 
 from ..layout.forms import SLIDING, ModelFacts
 
@@ -29,6 +29,10 @@ _RECURRENT_SETTINGS = ("mamba_d_conv", "conv_kernel")
 
 def text_config(config: object) -> Any:
     return getattr(config, "get_text_config", lambda: config)()
+
+
+def is_module(value: object) -> "TypeGuard[nn.Module]":
+    return is_instance(value, "torch.nn", "Module")
 
 
 def is_model(module: object) -> bool:

@@ -67,17 +67,3 @@ def _compare_signatures(name: str, theirs: Any, ours: Any) -> Iterator[Differenc
 
 def _shown(default: object) -> str:
     return "absent" if default is inspect.Parameter.empty else repr(default)
-
-
-def removed_parameters(theirs: Any, ours: Any) -> list[str]:
-    """Our positional parameters that upstream lacks. What collatekit adds is keyword-only, so these are gone."""
-    if inspect.isclass(theirs):
-        theirs, ours = theirs.__init__, ours.__init__
-    if any(parameter.kind in _VARIADIC for parameter in inspect.signature(theirs).parameters.values()):
-        return []
-    their_parameters = _named_parameters(theirs)
-    return [
-        name
-        for name, parameter in _named_parameters(ours).items()
-        if parameter.kind is not parameter.KEYWORD_ONLY and name not in their_parameters
-    ]

@@ -14,7 +14,7 @@ from ..rows.ragged import Rows
 from ..rows.table import all_wrapped, read_columns, sized, unwrap_single_texts
 from ..rows.values import is_sequence, to_python
 from .examples import measure_example, no_input_ids, read_tokens, token_columns, token_columns_by_lengths
-from .pieces import Overflow, PackingWarning, Pieces, check_overflow, cut_into_pieces, describe_overflow
+from .pieces import Overflow, Pieces, check_overflow, cut_into_pieces, describe_overflow
 from .plan import EpochRows, Plan, PlanKind, check_plan
 from .sources import ArrowExamples
 
@@ -67,7 +67,7 @@ def pack(columns: Any, max_length: int, *, overflow: Overflow = "error", plan: P
         )
     for kind, notice in packer.notices.items():  # A stream has thousands of blocks, and each has other numbers.
         message = f"pack {notice} These numbers are for one block, and later blocks are not reported."
-        warn_once(None, message, f"pack {kind} {packer.max_length}", PackingWarning)
+        warn_once(None, message, f"pack {kind} {packer.max_length}")
     return packed
 
 

@@ -18,7 +18,7 @@ from ..rows.packed_rows import SeqLengths
 from .arguments import check_seed, read_lengths
 from .examples import Example, absent_targets, refuse_rare_targets, token_columns
 from .groups import Parts, check_group_by, find_parts
-from .pieces import Overflow, PackingWarning, Pieces, TooLong, check_overflow, cut_into_pieces, describe_overflow
+from .pieces import Overflow, Pieces, TooLong, check_overflow, cut_into_pieces, describe_overflow
 from .plan import EpochRows, Plan, PlanKind, check_plan
 from .reader import PieceReader, PiecesToRead
 from .sources import Indexable, examples_of, load_examples
@@ -124,13 +124,12 @@ class PackedDataset(FollowsEpochs):
         self._arranged: tuple[tuple[int, int], EpochRows] | None = None
 
         if what_happened := describe_overflow(self._pieces, self._lengths, self.max_length - reserve):
-            warn(f"PackedDataset {what_happened}", PackingWarning)
+            warn(f"PackedDataset {what_happened}")
         # A 0 in `seq_lengths` makes trl join two examples. With `reserve`, the collator gives empty examples tokens.
         empty = count - np.count_nonzero(self._lengths)
         self._skips_empty = bool(empty and not reserve and self._pieces.lengths.any())
         if self._skips_empty:
-            message = f"PackedDataset dropped {empty:,} of {count:,} examples for having no tokens."
-            warn(message, PackingWarning)
+            warn(f"PackedDataset dropped {empty:,} of {count:,} examples for having no tokens.")
 
     def set_epoch(self, epoch: int) -> None:
         """Give the examples new neighbours and the rows a new order, also in DataLoader workers that are running.

@@ -5,14 +5,9 @@ from typing import Literal, NamedTuple, get_args
 import numpy as np
 
 from ..backends import Array
-from ..errors import CollatekitWarning
 from ..rows.ragged import Rows
 
 Overflow = Literal["error", "drop", "truncate", "split"]
-
-
-class PackingWarning(CollatekitWarning):
-    """Says how many examples and tokens were dropped, truncated or split."""
 
 
 class TooLong(NamedTuple):

@@ -3,7 +3,7 @@
 import multiprocessing
 import os
 
-from ..backends import imported_backend
+from ..backends import imported_torch
 from .murmur import INTEGERS, derive_key
 
 MAIN_PROCESS = -1
@@ -17,12 +17,12 @@ def worker_id() -> int | None:
     """A DataLoader worker's id, `MAIN_PROCESS`, or `None` in any other child process."""
     if is_main_process():
         return MAIN_PROCESS
-    torch = imported_backend("pt")
+    torch = imported_torch()
     return None if torch is None else torch.worker_id()
 
 
 def process_rank() -> int | None:
-    torch = imported_backend("pt")
+    torch = imported_torch()
     rank = None if torch is None else torch.rank()
     stated = os.environ.get("RANK", "")
     return int(stated) if rank is None and stated.isdecimal() else rank

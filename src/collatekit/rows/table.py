@@ -11,7 +11,7 @@ from typing import Any, TypeAlias, TypeVar, cast
 import numpy as np
 
 from ..backends import Backend, backend_of, convert_arrays
-from ..errors import TRAINER_DROPS_IT, UnevenColumnsError, warn_once
+from ..errors import TRAINER_DROPS_IT, MissingColumnError, UnevenColumnsError, warn_once
 from .arrow import read_arrow_column
 from .conventions import (
     LABEL_COLUMNS,
@@ -52,6 +52,10 @@ class Table(dict[str, Column]):
         vars(twin).update(vars(self))
         return twin
 
+    def mentions(self, name: str) -> bool:
+        """Whether any row has this key."""
+        return name in self or name in self.gaps or name in self.late
+
     def refuse_gaps(self, names: Container[str] | None = None) -> None:
         for name in self.gaps:
             if names is None or name in names:
@@ -83,7 +87,7 @@ class Table(dict[str, Column]):
     def require(self, name: str) -> Column:
         if name not in self:
             self.refuse_gaps([name])
-            raise ValueError(
+            raise MissingColumnError(
                 f"Column {name!r} is missing. The keys of row 0 are {list(self)}. {_how_to_get(name, self)}"
             )
         return self[name]

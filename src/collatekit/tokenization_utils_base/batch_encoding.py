@@ -4,9 +4,10 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar, cast, overload
 
 from .._mirror.padding.unpadded_columns import to_tensor
-from ..backends import backend_of, get_backend, imported_backend, refuse_unregistered, register_container, use_container
+from ..backends import backend_of, get_backend, refuse_unregistered, use_container
 from ..errors import warn
 from ..layout.forms import mend_boundaries
+from ..models.facts import is_instance
 from .alignment import Alignment
 from .enums import TensorType
 
@@ -146,8 +147,7 @@ class BatchEncoding(Alignment, _Columns[_Value], Generic[_Value]):
             >>> BatchEncoding({"input_ids": [[5, 6]], "labels": None}, tensor_type="pt").to("cpu")
             {'input_ids': tensor([[5, 6]])}
         """
-        torch = imported_backend("pt")
-        if not (isinstance(device, (str, int)) or (torch is not None and torch.is_device(device))):
+        if not (isinstance(device, (str, int)) or is_instance(device, "torch", "device")):
             warn(
                 f"BatchEncoding.to got {device!r}, which is not a device, and changed nothing. "
                 "To cast floating tensors, call .to(device, dtype=...).",
@@ -191,5 +191,4 @@ def _rebuilt(value: Any, change: Callable[[object], object]) -> Any:
     return value
 
 
-register_container(BatchEncoding)
 use_container(BatchEncoding)

@@ -2,12 +2,11 @@
 
 import functools
 import itertools
-import sys
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from ..models.facts import is_model, is_peft_wrapper, without_engine
-from ..unpadding import is_module, unpad_module
+from ..models.facts import is_instance, is_model, is_module, is_peft_wrapper, without_engine
+from ..unpadding import unpad_module
 from ..unpadding.handle import UnpadHandle
 from .fitting import prepare_trainer
 
@@ -45,7 +44,7 @@ def unpad(model: object, *, share_prefixes: bool | None = None, padding_is_ignor
         >>> handle.mode, handle.tokens_given, handle.tokens_computed
         ('shared', 60, 34)
     """
-    is_trainer = isinstance(model, getattr(sys.modules.get("transformers.trainer"), "Trainer", ()))
+    is_trainer = is_instance(model, "transformers.trainer", "Trainer")
     handles = _unpad_trainer(model) if is_trainer else [unpad_module(model)]
     for handle in handles:
         if share_prefixes is not None:

@@ -22,14 +22,8 @@ multimodal.py   does all this for a text model behind images, with text_inputs.p
 ```
 """
 
-from typing import TYPE_CHECKING, TypeGuard
-
-from ..backends import imported_backend
-from ..models.facts import body_of, class_name, models_in, text_model_of, without_engine
+from ..models.facts import body_of, class_name, is_module, models_in, text_model_of, without_engine
 from .handle import ATTRIBUTE, UnpadHandle
-
-if TYPE_CHECKING:
-    from torch import nn
 
 
 def unpad_module(module: object, handle: UnpadHandle | None = None) -> UnpadHandle:
@@ -69,8 +63,3 @@ def handle_of(model: object) -> UnpadHandle | None:
     """The handle of a model that is unpadded, and `None` for anything else."""
     modules = model.modules() if is_module(model) else ()
     return next((vars(module)[ATTRIBUTE] for module in modules if ATTRIBUTE in vars(module)), None)
-
-
-def is_module(value: object) -> "TypeGuard[nn.Module]":
-    torch = imported_backend("pt")
-    return torch is not None and torch.is_model(value)

@@ -33,7 +33,7 @@ def masking_as_packing(collator: "DataCollatorForLanguageModeling") -> PackingCo
 
 def comes_packed(table: Table, settings: "DataCollatorForLanguageModeling") -> bool:
     """Without masking, upstream's programs pack by positions themselves, so only `seq_lengths` count there."""
-    if "seq_lengths" in (*table, *table.gaps, *table.late):
+    if table.mentions("seq_lengths"):
         return table.copy().take_optional("seq_lengths", None) is not None
     is_expected = settings.attention not in (None, "refused")
     return (settings.mlm or is_expected) and find_packing(table, is_expected) is not None

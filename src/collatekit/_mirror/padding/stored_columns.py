@@ -29,5 +29,5 @@ def convert_stored(
             placed[name] = for_backend(name, value, backend, is_literal(table[name]) or name in LABEL_COLUMNS)
     if steps.is_packed:
         return placed | per_example_columns(others, backend)
-    padder = Padder(layout, backend, pad_or_eos_id(steps.options.tokenizer), steps.fillers)
+    padder = Padder(layout, backend, pad_or_eos_id(steps.tokenizer), steps.fillers)
     return placed | padder.pad_table(others, {})

@@ -8,9 +8,10 @@ from ..._mirror.padding.columns import Padder
 from ..._mirror.padding.request import padding_strategy
 from ..._mirror.padding.routes import label_filler, pad_by_options, pads_on_left
 from ..._mirror.subclassing.options import HasAddedOptions, added, mirrored, settings_of
-from ...backends import Array, Backend, Tensor, get_backend, imported_backend, to_numpy
+from ...backends import Array, Backend, Tensor, get_backend, to_numpy
 from ...errors import check_count
 from ...layout.padded import ExtraSize, Layout, round_up
+from ...models.facts import is_instance
 from ...rows.conventions import PadValues
 from ...rows.reading import read_flat
 from ...rows.stacking import stack_numbers
@@ -111,7 +112,6 @@ def _take_decoder_columns(table: Table, labels: Layout) -> dict[str, Column]:
 
 
 def _decoder_inputs(model: Any, labels: Array, backend: Backend) -> Tensor:
-    torch = imported_backend("pt")
-    method_backend = torch if torch is not None and torch.is_model(model) else backend
+    method_backend = get_backend("pt") if is_instance(model, "torch.nn", "Module") else backend
     shifted = model.prepare_decoder_input_ids_from_labels(labels=method_backend.from_numpy(labels))
     return shifted if method_backend is backend else to_numpy(shifted)
