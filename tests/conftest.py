@@ -1,4 +1,5 @@
 import functools
+import gc
 import os
 
 import pytest
@@ -21,6 +22,10 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Each full collection would walk through all that the frameworks have imported.
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ import transformers
 from accelerate import Accelerator
 
 import collatekit
-from collatekit.packing.sampler import TokenBudgetSampler
+from collatekit import TokenBudgetSampler
 from tests.releases.record_docs import blocks
 from tests.support import tiny_tokenizer
 from tests.training import arguments, tiny_model

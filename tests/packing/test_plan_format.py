@@ -8,9 +8,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from collatekit import PackedDataset
+from collatekit import PackedDataset, TokenBudgetSampler
 from collatekit.packing.plan import Plan
-from collatekit.packing.sampler import TokenBudgetSampler
 from tests.packing import by_the_page
 from utils.releases import ROOT
 

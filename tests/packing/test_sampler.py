@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from collatekit.packing.sampler import TokenBudgetSampler
+from collatekit import TokenBudgetSampler
 from tests.packing.lengths import chat_lengths, padding_share
 from tests.support import run_python, tensor
 
@@ -84,7 +84,7 @@ def test_a_column_is_read_in_one_slice():
 def test_it_imports_no_framework():
     code = """
         import sys
-        from collatekit.packing.sampler import TokenBudgetSampler
+        from collatekit import TokenBudgetSampler
         print(len(list(TokenBudgetSampler([1, 2], 4))), {"torch", "tensorflow", "jax"} & sys.modules.keys())
     """
     assert run_python(code=code).stdout == "1 set()\n"

@@ -8,7 +8,7 @@ from torch.utils.data import DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import collatekit
-from collatekit.packing.sampler import TokenBudgetSampler
+from collatekit import TokenBudgetSampler
 from tests.packing.test_sampler import LENGTHS, sampler
 from tests.support import torchrun
 from utils.releases import CURRENT, LAST_4X, environment

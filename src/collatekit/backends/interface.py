@@ -28,16 +28,16 @@ class Stream(ABC):
 
     @staticmethod
     @abstractmethod
-    def new_generator(seed: int) -> Any: ...
+    def new_generator(seed: int) -> object: ...
 
     @staticmethod
     @abstractmethod
-    def save(generator: Any) -> Any:
+    def save(generator: Any) -> object:
         """The generator's state, as values that pickle to the same bytes in every run."""
 
     @staticmethod
     @abstractmethod
-    def load(state: Any) -> Any: ...
+    def load(state: Any) -> object: ...
 
     def checkpoint(self) -> Callable[[], object] | None:
         """A function that puts the generator back to where it is now, if the framework allows that."""

@@ -49,7 +49,7 @@ class _Registry:
         if kind is not self._container:
             self._registry.register_node(kind, *functions)
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         return getattr(self._registry, name)
 
 

@@ -17,15 +17,15 @@ class NumpyStream(Stream):
         self._integers = getattr(self._source, "integers", None) or self._source.randint
 
     @staticmethod
-    def new_generator(seed: int) -> Any:
+    def new_generator(seed: int) -> np.random.Generator:
         return np.random.default_rng(seed)
 
     @staticmethod
-    def save(generator: Any) -> Any:
+    def save(generator: np.random.Generator) -> np.random.Generator:
         return copy.deepcopy(generator)
 
     @staticmethod
-    def load(state: Any) -> Any:
+    def load(state: np.random.Generator) -> np.random.Generator:
         return state
 
     def checkpoint(self) -> Callable[[], object] | None:

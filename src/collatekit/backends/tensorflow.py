@@ -1,6 +1,5 @@
 import functools
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import tensorflow as tf
@@ -14,15 +13,15 @@ class TensorFlowStream(Stream):
     generator_type = tf.random.Generator
 
     @staticmethod
-    def new_generator(seed: int) -> Any:
+    def new_generator(seed: int) -> tf.random.Generator:
         return tf.random.Generator.from_seed(seed)
 
     @staticmethod
-    def save(generator: Any) -> Any:
+    def save(generator: tf.random.Generator) -> tuple[list[int], int]:
         return generator.state.numpy().tolist(), int(generator.algorithm)
 
     @staticmethod
-    def load(state: Any) -> Any:
+    def load(state: tuple[list[int], int]) -> tf.random.Generator:
         return tf.random.Generator.from_state(*state)
 
     def checkpoint(self) -> Callable[[], object] | None:
@@ -97,7 +96,7 @@ class TensorFlowBackend(Backend):
     def from_numpy(self, array: Array) -> Tensor:
         return tf.constant(array)
 
-    def stack(self, rows: Any) -> Tensor | None:
+    def stack(self, rows: Sequence[Tensor]) -> Tensor | None:
         try:
             return tf.stack(rows)
         except (TypeError, ValueError, tf.errors.InvalidArgumentError):

@@ -5,14 +5,15 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
-from .interface import NEEDS_SHARING, WORD_MASK, Array, ArrayOps, Backend, Ops, Stream, Tensor
+from .interface import NEEDS_SHARING, WORD_MASK, Array, ArrayOps, Backend, Ops, Stream
 
 _CPU, _META = torch.device("cpu"), torch.device("meta")
 _has_mode = torch.overrides.has_torch_function_unary
 
 
-class IdsForUnpad(torch.Tensor):
+class IdsForUnpad(Tensor):
     """The ids of packed rows that only `unpad` keeps apart. It takes this mark off, so no embedding may meet it."""
 
     refusal = (
@@ -27,12 +28,12 @@ class IdsForUnpad(torch.Tensor):
     ) -> object:
         if function in (torch.nn.functional.embedding, torch.embedding):
             raise ValueError(cls.refusal)
-        result = torch.Tensor.__torch_function__(function, (), args, kwargs)
+        result = Tensor.__torch_function__(function, (), args, kwargs)
         # What is computed from the ids, such as token types or positions, may go into an embedding.
-        return result.as_subclass(cls) if function in _KEEP_THE_IDS and isinstance(result, torch.Tensor) else result
+        return result.as_subclass(cls) if function in _KEEP_THE_IDS and isinstance(result, Tensor) else result
 
     def __reduce_ex__(self, protocol: object) -> tuple[object, ...]:
-        return _marked, (self.as_subclass(torch.Tensor), isinstance(self, IdsForSharing))
+        return _marked, (self.as_subclass(Tensor), isinstance(self, IdsForSharing))
 
     def __deepcopy__(self, memo: object) -> Tensor:
         return self.clone()
@@ -49,7 +50,7 @@ class IdsForSharing(IdsForUnpad):
 
 _MOVES = ("to", "cpu", "cuda", "pin_memory", "clone", "detach", "contiguous", "long", "int")
 _RESHAPES = ("view", "reshape", "flatten", "squeeze", "unsqueeze", "__getitem__", "masked_fill")
-_KEEP_THE_IDS = {torch.cat, torch.stack, *(getattr(torch.Tensor, name) for name in _MOVES + _RESHAPES)}
+_KEEP_THE_IDS = {torch.cat, torch.stack, *(getattr(Tensor, name) for name in _MOVES + _RESHAPES)}
 
 
 def _marked(ids: Tensor, with_sharing: bool = False) -> Tensor:
@@ -59,37 +60,37 @@ def _marked(ids: Tensor, with_sharing: bool = False) -> Tensor:
 class TorchStream(Stream):
     generator_type = torch.Generator
 
-    def __init__(self, generator: Any) -> None:
+    def __init__(self, generator: torch.Generator | None) -> None:
         super().__init__(generator)
         device = generator.device if generator is not None else torch.get_default_device() if _has_mode(0) else _CPU
         self._device = _CPU if device in (_CPU, _META) else device  # "meta" has no values to draw
 
     @staticmethod
-    def new_generator(seed: int) -> Any:
+    def new_generator(seed: int) -> torch.Generator:
         return torch.Generator().manual_seed(seed)
 
     @staticmethod
-    def save(generator: Any) -> Any:
+    def save(generator: torch.Generator) -> bytes:
         return generator.get_state().numpy().tobytes()
 
     @staticmethod
-    def load(state: Any) -> Any:
+    def load(state: bytes) -> torch.Generator:
         return torch.Generator().set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
 
     def checkpoint(self) -> Callable[[], object] | None:
         generator = torch.default_generator if self.generator is None else self.generator
         return functools.partial(generator.set_state, generator.get_state())
 
-    def bernoulli(self, like: Array, probability: float) -> Tensor:
+    def bernoulli(self, like: Array, probability: float) -> Array:
         if self._device is not _CPU or torch.get_default_dtype() is not torch.float32:
             chances = torch.full(like.shape, probability, device=self._device)
             return torch.bernoulli(chances, generator=self.generator).bool().numpy(force=True)
         # The same bits, sooner. The parity tests guard this.
-        return self._new(like, np.float32, torch.Tensor.uniform_) < np.float32(probability)
+        return self._new(like, np.float32, Tensor.uniform_) < np.float32(probability)
 
-    def integers(self, like: Array, high: int) -> Tensor:
+    def integers(self, like: Array, high: int) -> Array:
         if self._device is _CPU:
-            return self._new(like, np.int64, torch.Tensor.random_, 0, high)
+            return self._new(like, np.int64, Tensor.random_, 0, high)
         return torch.randint(high, like.shape, generator=self.generator, device=self._device).numpy(force=True)
 
     def _new(self, like: Array, dtype: type, fill: Callable[..., object], *bounds: int) -> Array:
@@ -109,7 +110,7 @@ class TorchOps(ArrayOps):
 
     where, wrap = staticmethod(torch.where), Ops.wrap
 
-    def word(self, value: int | Tensor, like: Tensor = None) -> Tensor:
+    def word(self, value: int | Tensor, like: Tensor | None = None) -> int | Tensor:
         if isinstance(value, int):
             return value & WORD_MASK
         return torch.as_tensor(value, device=None if like is None else like.device).long() & WORD_MASK
@@ -124,12 +125,12 @@ class TorchOps(ArrayOps):
         return words.cumsum(-1)
 
     def row_sum(self, words: Tensor) -> Tensor:
-        return self.wrap(words.sum(-1, keepdim=True))
+        return words.sum(-1, keepdim=True) & WORD_MASK
 
 
 class TorchBackend(Backend):
     name = "pt"
-    tensor_types = (torch.Tensor,)
+    tensor_types = (Tensor,)
     stream = TorchStream
     ops = TorchOps()
 
@@ -164,7 +165,7 @@ class TorchBackend(Backend):
             return None
         if joined.ndim != 1:
             return None
-        lengths = list(map(torch.Tensor.numel, rows))
+        lengths = list(map(Tensor.numel, rows))
         # An empty row is often a float tensor, which would make floats of the others.
         return (self.to_numpy(joined), lengths) if all(lengths) else None
 
@@ -181,7 +182,7 @@ class TorchBackend(Backend):
     def only_for_unpad(self, ids: Tensor, with_sharing: bool = False) -> Tensor:
         return _marked(ids, with_sharing)
 
-    def move(self, tensor: Tensor, device: object, non_blocking: bool, dtype: object) -> Tensor:
+    def move(self, tensor: Tensor, device: Any, non_blocking: bool, dtype: Any) -> Tensor:
         cast = {"dtype": dtype} if dtype is not None and tensor.is_floating_point() else {}
         return tensor.to(device=device, non_blocking=non_blocking, **cast)
 

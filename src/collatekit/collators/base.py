@@ -4,7 +4,7 @@ import contextlib
 import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, overload
+from typing import TYPE_CHECKING, ClassVar, Literal, overload
 
 from ..backends import (
     METHOD_PREFIXES,
@@ -118,32 +118,32 @@ class Collator(FollowsEpochs):
     @overload
     def __call__(self, features: Features, return_tensors: Literal["np"]) -> "BatchEncoding[Array]": ...
     @overload
-    def __call__(self, features: Features, return_tensors: Framework | None = None) -> "BatchEncoding[Any]": ...
-    def __call__(self, features: Features, return_tensors: Framework | None = None) -> "BatchEncoding[Any]":
+    def __call__(self, features: Features, return_tensors: Framework | None = None) -> "BatchEncoding": ...
+    def __call__(self, features: Features, return_tensors: Framework | None = None) -> "BatchEncoding":
         """Make a batch of `features`, a list of rows or a dict of columns. `return_tensors` overrides the option."""
         method = METHOD_PREFIXES[collator_framework(return_tensors or self.return_tensors)] + "_call"
-        batch: BatchEncoding[Any] = getattr(self, method)(features)
+        batch: BatchEncoding = getattr(self, method)(features)
         return batch
 
-    def torch_call(self, examples: Features) -> "BatchEncoding[Any]":
+    def torch_call(self, examples: Features) -> "BatchEncoding":
         """Make a batch of torch tensors from the rows in `examples`."""
         return self._collate(examples, get_backend("pt"))
 
-    def tf_call(self, examples: Features) -> "BatchEncoding[Any]":
+    def tf_call(self, examples: Features) -> "BatchEncoding":
         """Make a batch of TensorFlow tensors from the rows in `examples`."""
         return self._collate(examples, get_backend("tf"))
 
-    def numpy_call(self, examples: Features) -> "BatchEncoding[Any]":
+    def numpy_call(self, examples: Features) -> "BatchEncoding":
         """Make a batch of NumPy arrays from the rows in `examples`."""
         return self._collate(examples, NUMPY)
 
-    def jax_call(self, features: Features) -> "BatchEncoding[Any]":
+    def jax_call(self, features: Features) -> "BatchEncoding":
         """Make a batch of JAX arrays from the rows in `features`. A subclass's own `numpy_call` serves JAX too."""
         if type(self).numpy_call is not Collator.numpy_call:
             return convert_arrays(self.numpy_call(features), get_backend("jax"))
         return self._collate(features, get_backend("jax"))
 
-    def _collate(self, features: Features, backend: Backend) -> "BatchEncoding[Any]":
+    def _collate(self, features: Features, backend: Backend) -> "BatchEncoding":
         has_processor = "image_processor" in getattr(self.tokenizer, "__dict__", ())  # This enters no function.
         kind: type = self._collatekit_steps
         steps: Steps = (with_images(kind) if has_processor else kind)(self, backend)

@@ -193,9 +193,9 @@ def _per_example(name: str, rows: Column, counts: list[int]) -> list[object]:
     return [row for row, count in zip(rows, counts, strict=True) for _ in range(count)]
 
 
-def _media_per_example(rows: list[Any], counts: list[int]) -> list[Any]:
+def _media_per_example(rows: list[object], counts: list[int]) -> list[object]:
     """A packed row has a list with an entry for each example, or one array that is joined already."""
-    entries: list[Any] = []
+    entries: list[object] = []
     for row, count in zip(rows, counts, strict=True):
         entries += row if type(row) is list and len(row) == count else [row, *[None] * (count - 1)]
     return entries

@@ -4,7 +4,7 @@ import functools
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import numpy as np
 
@@ -20,7 +20,7 @@ from ..rows.table import Table, all_none
 from ..rows.values import Column, to_integers
 from .base import Collator
 from .batch import Batch, Value
-from .placing import PlacingSteps, in_our_dtype
+from .placing import Arrays, PlacingSteps, in_our_dtype
 from .preparing import Steps
 from .returned import Columns, refuse_left_behind
 
@@ -31,7 +31,7 @@ class CausalSteps(Steps):
     """This collator can replace `DataCollatorWithPadding`, so it keeps stored padding and passes all columns on."""
 
     # It converts the rows' other columns as that collator does. The package names it, so the core need not import it.
-    convert_stored: ClassVar[Callable[[PlacingSteps, dict[str, Any], Mapping[str, Column], Layout], dict[str, Any]]]
+    convert_stored: ClassVar[Callable[[PlacingSteps, Arrays, Mapping[str, Column], Layout], Arrays]]
 
     def batch_of(self, table: Table) -> Batch:
         self._square_masks = take_square_masks(table)
@@ -57,8 +57,8 @@ class CausalSteps(Steps):
             if not (all_none(rows) and usual_filler(name, None) is not None)
         }
 
-    def converted(self, arrays: dict[str, Any], columns: Columns, layout: Layout) -> dict[str, Any]:
-        stored = {}
+    def converted(self, arrays: Arrays, columns: Columns, layout: Layout) -> Arrays:
+        stored: Arrays = {}
         for name, value in arrays.items():
             if name in self.batch.table and name not in ("input_ids", "labels") and isinstance(value, np.ndarray):
                 stored[name] = value
@@ -104,13 +104,13 @@ class DataCollatorForCausalLM(Collator):
 
     def transform(self, batch: Batch, random: Random) -> dict[str, Value]:
         ids = batch.main_ids
-        columns: dict[str, Any] = {"input_ids": ids}
+        columns: dict[str, Ragged] = {"input_ids": ids}
         ignored, labels = [], ids.values
         for name in batch:
             if name in APPLIED_MASKS:
                 ignored.append(batch.aligned(name).values == 0)
             if name == "labels":
-                labels, columns[name] = batch.aligned(name).values, None  # It keeps its place among the columns.
+                labels, columns[name] = batch.aligned(name).values, ids  # It keeps its place among the columns.
             elif name not in _MADE_ANEW and batch.goes_with_ids(name):
                 columns[name] = batch[name]
         if labels.dtype != np.int64:
@@ -124,7 +124,7 @@ class DataCollatorForCausalLM(Collator):
             labels = np.where(functools.reduce(operator.or_, ignored), IGNORED_LABEL, labels)
         for name in filter(looks_like_a_loss_mask, columns):
             _check_is_applied(name, columns[name].values, labels)
-        return columns | {"labels": Ragged(labels, ids.rows)}
+        return {**columns, "labels": Ragged(labels, ids.rows)}
 
 
 def _check_is_applied(name: str, mask: Array, labels: Array) -> None:

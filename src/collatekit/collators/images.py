@@ -16,6 +16,7 @@ from ..rows.processors import process, processor_facts, prompt_for_images, token
 from ..rows.ragged import Ragged
 from ..rows.values import is_sequence, to_numbers
 from .batch import Batch
+from .placing import Arrays
 from .preparing import Steps
 from .returned import Columns
 
@@ -56,8 +57,8 @@ class ImageSteps(Steps):
         table.media = self._with_outputs_joined(media, self._count(cut.ids, self._facts.placeholders))
         return cut
 
-    def converted(self, arrays: dict[str, Any], columns: Columns, layout: Layout) -> dict[str, Any]:
-        types = self._facts.types_of(arrays["input_ids"])
+    def converted(self, arrays: Arrays, columns: Columns, layout: Layout) -> Arrays:
+        types = self._facts.types_of(np.asarray(arrays["input_ids"]))
         return super().converted(arrays | {name: types[name] for name in types if name not in arrays}, columns, layout)
 
     @staticmethod

@@ -1,7 +1,7 @@
 """The last two steps from rows to a batch: lay out and emit. The masking collator packs with these too."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from collatekit import BatchEncoding
 
 Layouts = dict[str, Layout]  # of the ids, and of each column that has its own width
+Arrays = dict[str, object]  # the columns of a batch: mostly arrays, but also finished tensors, text and numbers
 
 
 class PlacingSteps:
@@ -84,12 +85,12 @@ class PlacingSteps:
 
     # 5. Emit.
 
-    def emit(self, columns: Columns, layouts: Layouts) -> "BatchEncoding[Any]":
+    def emit(self, columns: Columns, layouts: Layouts) -> "BatchEncoding":
         """The arrays that the layouts describe, with the inputs that say what each token may see."""
         layout, positions = layouts["input_ids"], self.batch.table.get("position_ids")
         if positions is not None and has_position_axes("position_ids", positions, layout.lengths):
             self.fillers.setdefault("position_ids", 0)  # They then get the order of axes that the model reads.
-        arrays = self._token_arrays(columns, layout)
+        arrays: Arrays = {**self._token_arrays(columns, layout)}
         for name, column in columns.own_width.items():
             arrays[name] = self.placed(name, column, own := layouts[name])
             if isinstance(own, PackedLayout):
@@ -108,7 +109,7 @@ class PlacingSteps:
             batch["input_ids"] = self.backend.only_for_unpad(batch["input_ids"], self.batch.is_grouped)
         return batch
 
-    def _token_arrays(self, columns: Columns, layout: Layout) -> dict[str, Any]:
+    def _token_arrays(self, columns: Columns, layout: Layout) -> dict[str, Array]:
         aligned, replaced = columns.aligned, ("attention_mask", "position_ids") if self.is_packed else ()
         arrays = {"input_ids": self.placed("input_ids", aligned["input_ids"], layout)}
         if not self.is_packed and "attention_mask" not in aligned:
@@ -143,7 +144,7 @@ class PlacingSteps:
             rows = np.flatnonzero(firsts * chosen)
             labels[rows, firsts[rows]] = IGNORED_LABEL
 
-    def _packed_inputs(self, layout: PackedLayout) -> dict[str, Any]:
+    def _packed_inputs(self, layout: PackedLayout) -> Arrays:
         form, start = self.form, check_count("position_ids_start", self.options.position_ids_start, least=0)
         if start:
             form = form.with_facts(start=start)
@@ -153,10 +154,10 @@ class PlacingSteps:
             form = form.with_facts(needs_seq_idx=True)
         return form_inputs(form, layout, self.backend)
 
-    def converted(self, arrays: dict[str, Any], columns: Columns, layout: Layout) -> dict[str, Any]:
+    def converted(self, arrays: Arrays, columns: Columns, layout: Layout) -> Arrays:
         return {name: in_our_dtype(name, value, self.backend) for name, value in arrays.items()}
 
-    def delivered(self, arrays: dict[str, Any], one_row: bool, copies: int = 1) -> "BatchEncoding[Any]":
+    def delivered(self, arrays: Arrays, one_row: bool, copies: int = 1) -> "BatchEncoding":
         """The batch in the backend's tensors. Images come once for each of the `copies` that a row has become."""
         batch, table = new_batch(arrays), self.batch.table
         batch = deliver(batch, self.backend, table) if one_row else convert_arrays(batch, self.backend)
@@ -171,7 +172,7 @@ def _present(columns: Columns, layout: Layout) -> Array:
     return layout.filled if given is None else layout.place(given.values != 0, False)
 
 
-def in_our_dtype(name: str, value: Any, backend: Backend) -> Any:
+def in_our_dtype(name: str, value: object, backend: Backend) -> object:
     """An array in the dtype that our own collators give: the default float for float64, and int64 for ids."""
     if not isinstance(value, np.ndarray) or (value.dtype == np.int64 and not backend.narrows_integers):
         return value

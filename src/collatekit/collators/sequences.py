@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -78,7 +78,7 @@ class _SequenceSteps(Steps):
         texts, left = columns.own_width.items(), pads_left(getattr(self.tokenizer, "padding_side", "right"))
         return columns, {name: self.layout(name, text.rows, None, left, ExtraSize(1)) for name, text in texts}
 
-    def emit(self, columns: Columns, layouts: Layouts) -> "BatchEncoding[Any]":
+    def emit(self, columns: Columns, layouts: Layouts) -> "BatchEncoding":
         arrays = {}
         for name, text in columns.own_width.items():
             layout, mask = layouts[name], mask_name(name)

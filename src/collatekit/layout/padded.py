@@ -3,7 +3,7 @@
 import functools
 import itertools
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -175,7 +175,7 @@ class PackedLayout(Layout):
         return np.asarray((numbers[:, :, None] == numbers[:, None, :]) & near)
 
 
-def _dtype_holding(dtype: np.dtype[Any], filler: object) -> np.dtype[Any]:
+def _dtype_holding(dtype: np.dtype[np.generic], filler: object) -> np.dtype[np.generic]:
     wanted = np.asarray(filler)
     if dtype.kind == "f" or (np.isfinite(wanted).all() and (wanted.astype(dtype) == wanted).all()):
         return dtype

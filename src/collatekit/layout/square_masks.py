@@ -1,7 +1,5 @@
 """Attention masks that say for each token which others it sees."""
 
-from typing import Any
-
 import numpy as np
 
 from ..backends import Array, Backend, Tensor
@@ -11,7 +9,7 @@ from ..rows.values import first_leaf, to_numbers
 from .padded import Layout, PackedLayout, check_size
 
 
-def padded_squares(masks: list[Any], layout: Layout, backend: Backend) -> Array | Tensor:
+def padded_squares(masks: list[object], layout: Layout, backend: Backend) -> Array | Tensor:
     """Each as wide as its row or as the batch. Padding sees only itself, since a token that sees nothing gives NaN."""
     fix = "Give a row of n ids a mask of the shape (n, n). Such rows cannot be truncated or packed."
     arrays = [to_numbers("attention_mask", index, mask) for index, mask in enumerate(masks)]

@@ -140,7 +140,7 @@ def take_attention_mask(table: Table, id_lengths: list[int]) -> Array | None:
     return None if values.all() else values != 0
 
 
-def take_square_masks(table: Table) -> list[Any] | None:
+def take_square_masks(table: Table) -> list[object] | None:
     """Remove and return the rows' attention masks if they have two or more axes, and are no batch of one flat mask."""
     masks = table.get("attention_mask")
     if masks is None or type(masks) is ListColumn:

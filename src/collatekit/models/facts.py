@@ -168,7 +168,7 @@ def _reason_against(config: object) -> str | None:
     return None
 
 
-def reason_against_adapters(model: Any) -> str | None:
+def reason_against_adapters(model: object) -> str | None:
     """Some of PEFT's adapters work on a row as a whole."""
     adapters = getattr(model, "peft_config", None)
     for adapter in adapters.values() if isinstance(adapters, dict) else ():

@@ -1,7 +1,7 @@
 """The one probe of a model: a short example, whose outputs are watched while its input changes."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -66,7 +66,7 @@ def ordinary_tokens(runner: "ModelRunner", tokenizer: Tokenizer) -> Array:
 
 
 def reaches(
-    runner: "ModelRunner", tokens: Array, inputs: Mapping[str, Any], outputs: Array, changed: Array, watched: Array
+    runner: "ModelRunner", tokens: Array, inputs: Mapping[str, Array], outputs: Array, changed: Array, watched: Array
 ) -> bool:
     """Whether other `tokens` in the `changed` cells move the outputs in the `watched` cells by even one bit."""
     others = np.where(changed, np.resize(tokens[::-1], changed.shape), inputs["input_ids"])

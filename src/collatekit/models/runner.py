@@ -25,7 +25,7 @@ _SHORT_WINDOWS = ("sliding_window", "sliding_window_size", "window_size", "local
 class ModelRunner:
     """Runs a model without its parallel and compiling wrappers. Call it only on a twin, or inside `borrowed`."""
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: nn.Module) -> None:
         # Compiling for the trial's shapes would be slow, and the other ranks do not wait for the trial.
         self.model: Any = without_engine(model)
         model = self.model

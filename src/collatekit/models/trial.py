@@ -4,7 +4,7 @@ import contextlib
 import functools
 import math
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -33,9 +33,9 @@ class Trial(ModelProbe):
 
     def pools_whole_rows(self) -> bool:
         """Whether a row of two examples gets one output, as it does from a classifier's head."""
-        with contextlib.suppress(Exception):
-            positions = Rows([_BEFORE, _AFTER]).positions(self._runner.reserved_positions)[None]
-            inputs = {"input_ids": self._tokens[None, : positions.size], "position_ids": positions}
+        positions = Rows([_BEFORE, _AFTER]).positions(self._runner.reserved_positions)[None]
+        inputs = {"input_ids": self._tokens[None, : positions.size], "position_ids": positions}
+        with contextlib.suppress(Exception):  # The model takes no position ids.
             return self._runner.outputs(inputs).shape[:1] == (1,)
         return self.alone.shape[:1] == (1,)
 
@@ -44,23 +44,22 @@ class Trial(ModelProbe):
         pad_id = getattr(text_config(self._runner.config), "pad_token_id", None)
         errors = {}
         for start in dict.fromkeys([0, 2 if pad_id is None else pad_id + 1, 2]):
-            with contextlib.suppress(Exception):
-                errors[start] = self._error_with(np.arange(start, start + PROBE))
-                if errors[start] == 0:
-                    break
-        best = min(errors, key=errors.__getitem__, default=None)
-        return best if best is not None and errors[best] <= self._runner.rounding else None
+            errors[start] = self._error_with(np.arange(start, start + PROBE))
+            if errors[start] == 0:
+                break
+        best = min(errors, key=errors.__getitem__)
+        return best if errors[best] <= self._runner.rounding else None
 
     def ignores_position_ids(self, start: int | None) -> bool:
         """Whether it has a table of positions and counts them itself. Low precision could pass that off as rounding."""
         if not self._runner.has_low_precision or not self._runner.has_position_table:
             return False
-        with contextlib.suppress(Exception):
-            return start is None or self._error_with(np.arange(start, start + PROBE)[::-1].copy()) == 0
-        return False
+        return start is None or self._error_with(np.arange(start, start + PROBE)[::-1].copy()) == 0
 
     def _error_with(self, positions: Array) -> float:
-        return distance(self._runner.outputs(self._probe | {"position_ids": positions[None]}), self.alone)
+        with contextlib.suppress(Exception):  # The model does not take these positions.
+            return distance(self._runner.outputs(self._probe | {"position_ids": positions[None]}), self.alone)
+        return math.inf
 
     @functools.cached_property
     def shifts_labels(self) -> bool | None:
@@ -69,18 +68,18 @@ class Trial(ModelProbe):
             return None
         first = np.arange(PROBE)[None] == 0
         # Some GPU kernels do not repeat their bits. Then the first label alone shows it, by giving no loss.
-        with contextlib.suppress(Exception):
+        with contextlib.suppress(Exception):  # The model's loss does not take these labels.
             return self._loss(self._probe, ~first) == self._loss_alone or not self._loss(self._probe, first) > 0
         return None
 
     @functools.cached_property
     def _loss_alone(self) -> float | None:
-        with contextlib.suppress(Exception):
+        with contextlib.suppress(Exception):  # The model gives no loss for labels of tokens.
             loss = self._loss(self._probe, np.ones((1, PROBE), bool)) if self._runner.takes("labels") else math.nan
             return loss if math.isfinite(loss) else None
         return None
 
-    def _loss(self, inputs: Mapping[str, Any], scored: Array) -> float:
+    def _loss(self, inputs: Mapping[str, Array], scored: Array) -> float:
         # A classifier has fewer classes than there are ids, and a GPU does not survive a label that is out of range.
         labels = np.where(scored, inputs["input_ids"] % self.alone.shape[-1], IGNORED_LABEL)
         # A router's loss belongs to the batch as a whole, so it gets a warning instead.
@@ -95,8 +94,8 @@ class Trial(ModelProbe):
         watched = layout.place(layout.examples.spread(np.equal(lengths, PROBE)), False)
         ids = self._tokens[PROBE : PROBE + watched.size].reshape(watched.shape).copy()
         ids[watched] = np.tile(self._tokens[:PROBE], 2)
+        inputs = {"input_ids": ids} | form_inputs(form, layout, get_backend("pt"))
         try:
-            inputs = {"input_ids": ids} | form_inputs(form, layout, get_backend("pt"))
             outputs = self._runner.outputs(inputs)
             if not self._is_rounding(distance(outputs[watched], np.concatenate([self.alone[0]] * 2))):
                 return False
@@ -106,11 +105,11 @@ class Trial(ModelProbe):
         except Exception:  # The model does not take this form.
             return False
 
-    def _has_its_own_loss(self, inputs: Mapping[str, Any]) -> bool:
+    def _has_its_own_loss(self, inputs: Mapping[str, Array]) -> bool:
         if (alone := self._loss_alone) is None:
             return True
 
-        def matches(given: Mapping[str, Any], first_cell: int) -> bool:
+        def matches(given: Mapping[str, Array], first_cell: int) -> bool:
             scored = np.zeros(given["input_ids"].shape, bool)
             scored[0, first_cell + bool(self.shifts_labels) : first_cell + PROBE] = True
             return self._is_rounding(distance(np.array(self._loss(given, scored)), np.array(alone)))

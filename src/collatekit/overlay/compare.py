@@ -2,7 +2,7 @@
 
 import enum
 import inspect
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 _VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
@@ -43,12 +43,12 @@ def members(cls: type) -> list[str]:
     return sorted(name for name in found if name in _SPECIAL_METHODS or not name.startswith("_"))
 
 
-def _named_parameters(function: Any) -> dict[str, inspect.Parameter]:
+def _named_parameters(function: Callable[..., object]) -> dict[str, inspect.Parameter]:
     parameters = inspect.signature(function).parameters
     return {name: parameter for name, parameter in parameters.items() if parameter.kind not in _VARIADIC}
 
 
-def _compare_signatures(name: str, theirs: Any, ours: Any) -> Iterator[Difference]:
+def _compare_signatures(name: str, theirs: Callable[..., object], ours: Callable[..., object]) -> Iterator[Difference]:
     their_parameters, our_parameters = _named_parameters(theirs), _named_parameters(ours)
     for key, parameter in their_parameters.items():
         if key not in our_parameters:

@@ -100,7 +100,7 @@ class _Packer:
         # Rows with neighbouring numbers hold similar lengths, and a stream may reach the trainer in this order.
         return _Arrangement(lengths, pieces, plan.arrange(0, 0) if self._plan == "mixed" else plan.in_order())
 
-    def pack_columns(self, columns: Mapping[str, Any]) -> dict[str, list[Any]]:
+    def pack_columns(self, columns: Mapping[str, object]) -> dict[str, list[Any]]:
         if "input_ids" not in columns:
             raise no_input_ids("The block", list(columns))
         ids = sized(columns["input_ids"])
@@ -141,7 +141,7 @@ class _Packer:
         packed["position_ids"] = _split(block.pieces.positions(), block.rows)
         return packed
 
-    def pack_arrow(self, table: Any) -> dict[str, Any] | None:
+    def pack_arrow(self, table: Any) -> dict[str, object] | None:
         """Arrow copies whole stretches of tokens at once, and keeps every type. `None` if only lists will do."""
         arrow = sys.modules["pyarrow"]
         if "input_ids" not in table.column_names:
@@ -194,5 +194,5 @@ def _needs_lists(columns: Mapping[str, ArrowColumn]) -> bool:
     return not ids.depth or has_batch_axis or (mask is not None and (mask.depth != 1 or mask.column.null_count > 0))
 
 
-def _split(values: Array, rows: Rows) -> list[list[Any]]:
+def _split(values: Array, rows: Rows) -> list[list[int]]:
     return [part.tolist() for part in np.split(values, rows.ends)[:-1]]

@@ -112,7 +112,7 @@ def no_input_ids(subject: str, names: list[str]) -> ValueError:
     return ValueError(f"{subject} has no 'input_ids'. Its columns are {names}. Tokenize the dataset first.")
 
 
-def present_tokens(number: int, mask: Any) -> Array | None:
+def present_tokens(number: int, mask: object) -> Array | None:
     """Which entries an example's attention mask marks as tokens. `None` if it marks all."""
     mask = loaded(mask)
     if type(mask) is list and mask.count(1) == len(mask):

@@ -33,7 +33,7 @@ class TableRows:
     def __len__(self) -> int:
         return len(next(iter(self._table.values()), ()))
 
-    def __getitem__(self, index: int) -> dict[str, Any]:
+    def __getitem__(self, index: int) -> dict[str, object]:
         return {name: rows[index] for name, rows in self._table.items()}
 
 

@@ -88,7 +88,7 @@ def _read_each_row(name: str, rows: list[object]) -> tuple[Array, list[int]]:
     return np.concatenate(parts), list(map(len, arrays))
 
 
-def _word_numbers(name: str, index: int, row: Any) -> Array:
+def _word_numbers(name: str, index: int, row: object) -> Array:
     """`word_ids()` gives `None` for special tokens, which array formats store as NaN."""
     try:
         numbers = np.array(to_python(row) if backend_of(row) is None else to_numpy(row), np.float64)
@@ -159,7 +159,7 @@ _PAIR = np.dtype([("kind", "u1"), ("size", "<i4"), ("tag0", "u1"), ("start", "<i
 _LIST_HEADER = 5
 
 
-def _pack_pairs(rows: list[Any], kind: type) -> Array | None:
+def _pack_pairs(rows: list[list[Any]], kind: type) -> Array | None:
     """Offsets. `marshal` walks nested values in C. Every tag is checked, so a change of its format does no harm."""
     written = b"".join([marshal.dumps(row, 2)[_LIST_HEADER:] for row in rows])
     if len(written) != sum(map(len, rows)) * _PAIR.itemsize:

@@ -44,7 +44,7 @@ class Table(dict[str, Column]):
     single = False  # there was one example, not a batch
     source: Sequence[Mapping[str, object]] = ()  # the rows as they came
     gaps: Sequence[str] = ()  # the keys of row 0 that a later row lacks
-    media: Mapping[str, list[Any]] = types.MappingProxyType({})  # the columns to join; `None` in a row of text alone
+    media: Mapping[str, list[object]] = types.MappingProxyType({})  # the columns to join; `None` in a row of text alone
     late: Collection[str] = ()  # the keys that row 0 lacks
 
     def copy(self) -> "Table":
@@ -165,7 +165,7 @@ def read_features(features: Any, main: str = "input_ids", row_depth: int = 1) ->
     return table
 
 
-def _read_mapping(features: Mapping[str, Any], main: str, row_depth: int) -> Table:
+def _read_mapping(features: Mapping[str, object], main: str, row_depth: int) -> Table:
     columns = {name: sized(value) for name, value in features.items()}
     if main in columns:
         single = is_sequence(columns[main]) and len(columns[main]) > 0 and depth(columns[main]) <= row_depth
@@ -180,7 +180,7 @@ def is_bare(row: object, main: str) -> bool:
     return _attributes(row) is None and is_sequence(row) and main not in getattr(row, "keys", tuple)()
 
 
-def _attributes(row: Any) -> dict[str, Any] | None:
+def _attributes(row: Any) -> dict[str, object] | None:
     """The fields of a row that is an object, whatever else it can do. `None` for a container."""
     if isinstance(row, tuple) and hasattr(row, "_asdict"):
         return dict(row._asdict())

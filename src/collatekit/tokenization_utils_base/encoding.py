@@ -1,10 +1,13 @@
 """Running texts through a `tokenizers.Tokenizer`, with upstream's rules for padding and truncation."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
 from .._mirror.padding.request import NO_LIMIT, PaddingStrategy, pad_request
 from .enums import TruncationStrategy
+
+if TYPE_CHECKING:
+    from collatekit import PreTrainedTokenizerFast
 
 # Each output column, by the attribute of an `Encoding` that holds it.
 ATTRIBUTES = {
@@ -44,7 +47,7 @@ def _as_texts(name: str, value: object) -> str | list[object]:
 
 
 def configure(
-    tokenizer: Any,
+    tokenizer: "PreTrainedTokenizerFast",
     padding: object,
     truncation: object,
     max_length: int | None,

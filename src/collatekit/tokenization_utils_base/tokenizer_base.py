@@ -189,7 +189,7 @@ class PreTrainedTokenizerBase(PickledAsData, ABC):
         verbose: bool = True,
         *,
         pad_values: PadValues | None = None,
-    ) -> BatchEncoding[Any]:
+    ) -> BatchEncoding:
         """Pad rows that are already tokenized, and return a `BatchEncoding`.
 
         Args:
@@ -218,7 +218,7 @@ class PreTrainedTokenizerBase(PickledAsData, ABC):
             side, with_mask, tensors = None, side, with_mask or tensors
         tokenizer = cast(Tokenizer, self)
         request = pad_request(tokenizer, padding, max_length, pad_to_multiple_of, side, with_mask, verbose)
-        return cast("BatchEncoding[Any]", pad(tokenizer, encoded_inputs, request, tensors, pad_values))
+        return cast(BatchEncoding, pad(tokenizer, encoded_inputs, request, tensors, pad_values))
 
     def _pad(
         self,

@@ -218,7 +218,7 @@ class PreTrainedTokenizerFast(PreTrainedTokenizerBase):
         return_offsets_mapping: bool = False,
         return_length: bool = False,
         verbose: bool = True,
-    ) -> BatchEncoding[Any]:
+    ) -> BatchEncoding:
         """Encode one text or a batch of texts, alone or in pairs.
 
         Args:
@@ -252,7 +252,7 @@ class PreTrainedTokenizerFast(PreTrainedTokenizerBase):
             if wanted or (wanted is None and name in self.model_input_names)
         ]
 
-        def encode(first: Texts | None, second: Texts | None) -> BatchEncoding[Any]:
+        def encode(first: Texts | None, second: Texts | None) -> BatchEncoding:
             inputs, batched = as_batch(first, second, is_split_into_words)
             with _backend_lock:
                 width = configure(

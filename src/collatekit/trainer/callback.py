@@ -4,7 +4,7 @@ import copy
 import math
 import operator
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from .._mirror.calls import DataCollatorMixin
 from ..errors import warn
@@ -12,6 +12,9 @@ from ..packing.dataset import PackedDataset
 from ..packing.wrappers import SPLIT_BEFORE_PACKING, find_datasets
 from ..randomness.source import FollowsEpochs
 from .fitting import patch_trainer
+
+if TYPE_CHECKING:
+    from transformers import TrainerState, TrainingArguments
 
 _MISSING = object()
 _KEEPS_ITS_ROWS = (
@@ -54,7 +57,14 @@ class EpochCallback:
         self._epoch = 0
         self._streamed = False
 
-    def on_train_begin(self, args: Any, state: Any, control: Any, train_dataloader: Any = None, **kwargs: Any) -> None:
+    def on_train_begin(
+        self,
+        args: "TrainingArguments",
+        state: "TrainerState",
+        control: object,
+        train_dataloader: object = None,
+        **kwargs: object,
+    ) -> None:
         """`Trainer` calls this. It finds the collator, the packed datasets, and the epoch to start or resume with."""
         collator = getattr(*collator_slot(train_dataloader), None)
         dataset = getattr(train_dataloader, "dataset", None)
@@ -68,7 +78,9 @@ class EpochCallback:
             warn(_NOTHING_TO_DO.format(collator))
         self._epoch, self._streamed = _first_epoch(args, state, train_dataloader)
 
-    def on_epoch_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+    def on_epoch_begin(
+        self, args: "TrainingArguments", state: "TrainerState", control: object, **kwargs: object
+    ) -> None:
         """`Trainer` calls this. It sets the epoch."""
         for follower in self._followers:
             follower.set_epoch(self._epoch)
@@ -76,7 +88,14 @@ class EpochCallback:
             state.stateful_callbacks[EpochCallback.__name__] = {"args": {}, "attributes": {}, "epoch": self._epoch}
         self._epoch += 1
 
-    def on_prediction_step(self, args: Any, state: Any, control: Any, eval_dataloader: Any = None, **_: Any) -> None:
+    def on_prediction_step(
+        self,
+        args: "TrainingArguments",
+        state: "TrainerState",
+        control: object,
+        eval_dataloader: object = None,
+        **_: object,
+    ) -> None:
         """`Trainer` calls this. Evaluation repeats its masks on purpose, so the collator must not warn about that."""
         _allow_repeated_masks(getattr(*collator_slot(eval_dataloader), None))
 
@@ -116,13 +135,13 @@ class _TrainingCopy:
     def __call__(self, *args: object, **kwargs: object) -> object:
         return self._updated()(*args, **kwargs)
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         return getattr(self._updated(), name)
 
     def __setattr__(self, name: str, value: object) -> None:
         setattr(self._copy, name, value)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return operator.getitem, ([self._updated()], 0)  # A spawned worker needs only the copy.
 
 
@@ -140,7 +159,7 @@ def _allow_repeated_masks(collator: object) -> None:
         collator._collatekit_source.epoch.accept_repeats()
 
 
-def _first_epoch(args: Any, state: Any, loader: Any) -> tuple[int, bool]:
+def _first_epoch(args: "TrainingArguments", state: "TrainerState", loader: Any) -> tuple[int, bool]:
     """The epoch that training starts or resumes in, and whether the data is streamed."""
     try:
         return state.global_step // _updates_per_epoch(args, len(loader)), False
@@ -149,7 +168,7 @@ def _first_epoch(args: Any, state: Any, loader: Any) -> tuple[int, bool]:
         return int(stored.get("epoch", state.epoch or 0)) if state.global_step else 0, True
 
 
-def _updates_per_epoch(args: Any, batches: int) -> int:
+def _updates_per_epoch(args: "TrainingArguments", batches: int) -> int:
     """The optimizer steps in an epoch, as `Trainer` counts them when it resumes. Before 4.52 it rounded down."""
     import transformers
     from packaging.version import Version

@@ -3,7 +3,7 @@
 import contextlib
 import inspect
 from collections.abc import Callable, Iterable, Iterator, MutableMapping
-from typing import Any
+from typing import TYPE_CHECKING
 
 from ..collators.base import Collator
 from ..collators.causal import DataCollatorForCausalLM
@@ -19,6 +19,9 @@ from ..rows.conventions import mask_name
 from ..rows.image_files import IMAGES
 from ..rows.labels import looks_like_a_loss_mask
 from ..rows.processors import is_processor
+
+if TYPE_CHECKING:
+    from transformers import Trainer
 
 
 class KeptColumns(list[str]):
@@ -53,7 +56,7 @@ def _names_read_by(collator: object) -> list[str]:
 
 
 @contextlib.contextmanager
-def also_keeping_columns(trainer: Any, dataset: object) -> Iterator[None]:
+def also_keeping_columns(trainer: "Trainer", dataset: object) -> Iterator[None]:
     names = _names_read_by(trainer.data_collator)
     if not names or not trainer.args.remove_unused_columns:
         yield
@@ -69,7 +72,9 @@ def also_keeping_columns(trainer: Any, dataset: object) -> Iterator[None]:
         trainer._signature_columns = of_model
 
 
-def drop_kept_columns(plain: Callable[..., Any], trainer: Any, inputs: Any, *args: object, **kwargs: object) -> Any:
+def drop_kept_columns(
+    plain: Callable[..., object], trainer: "Trainer", inputs: object, *args: object, **kwargs: object
+) -> object:
     """A `loss_mask` and the extra columns of packed rows end here, unless the model or the user's loss takes them."""
     inputs, of_model = plain(trainer, inputs, *args, **kwargs), trainer._signature_columns
     if as_packing(trainer.data_collator) is None or of_model is None or not isinstance(inputs, MutableMapping):
@@ -81,7 +86,7 @@ def drop_kept_columns(plain: Callable[..., Any], trainer: Any, inputs: Any, *arg
     return inputs
 
 
-def _extra_columns(trainer: Any, inputs: Iterable[str]) -> set[str]:
+def _extra_columns(trainer: "Trainer", inputs: Iterable[str]) -> set[str]:
     """`Trainer` removes no columns from a `PackedDataset`. One named "source" would break the model's loss."""
     packed = [found.dataset for one in datasets_of(trainer) for found in find_datasets(one, PackedDataset)]
     names = {name for one in packed for name in one._example_columns(one._names)}.intersection(inputs)
@@ -92,6 +97,6 @@ def _extra_columns(trainer: Any, inputs: Iterable[str]) -> set[str]:
     return names.difference(*(inspect.signature(forward).parameters for forward in forwards))
 
 
-def datasets_of(trainer: Any) -> list[object]:
+def datasets_of(trainer: "Trainer") -> list[object]:
     held_out = trainer.eval_dataset
     return [trainer.train_dataset, *(held_out.values() if isinstance(held_out, dict) else [held_out])]

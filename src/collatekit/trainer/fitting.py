@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING
 
 from ..collators.model_option import as_packing
 from ..layout.forms import FORMS, Form, needs_one_row
@@ -11,11 +11,15 @@ from ..packing.dataset import PackedDataset
 from ..packing.wrappers import find_datasets
 from .columns import also_keeping_columns, datasets_of, drop_kept_columns
 
+if TYPE_CHECKING:
+    from accelerate import Accelerator
+    from transformers import Trainer
+
 _PAD = "Pad instead: leave out padding_free and PackedDataset."
-_plain_methods: dict[str, Callable[..., Any]] = {}
+_plain_methods: dict[str, Callable[..., object]] = {}
 
 
-def prepare_trainer(trainer: Any) -> None:
+def prepare_trainer(trainer: "Trainer") -> None:
     """Let the columns that our collators read reach them, and fit the collator now and whenever training starts."""
     patch_trainer()
     fit_to_trainer(trainer.data_collator, trainer)
@@ -29,7 +33,7 @@ def patch_trainer(trainer_class: type | None = None) -> None:
         from transformers import Trainer
 
         return patch_trainer(Trainer)
-    wrappers: dict[str, Callable[..., Any]] = {
+    wrappers: dict[str, Callable[..., object]] = {
         "_remove_unused_columns": _prepare_data,
         "_get_collator_with_removed_columns": _prepare_data,
         "_inner_training_loop": _train,
@@ -40,11 +44,11 @@ def patch_trainer(trainer_class: type | None = None) -> None:
         setattr(trainer_class, name, _wrapped(_plain_methods[name], wrapper))
 
 
-def _wrapped(plain: Callable[..., Any], wrapper: Callable[..., Any]) -> Callable[..., Any]:
+def _wrapped(plain: Callable[..., object], wrapper: Callable[..., object]) -> Callable[..., object]:
     return functools.wraps(plain)(lambda trainer, *args, **kwargs: wrapper(plain, trainer, *args, **kwargs))
 
 
-def _prepare_data(plain: Callable[..., Any], trainer: Any, *args: object, **kwargs: object) -> Any:
+def _prepare_data(plain: Callable[..., object], trainer: "Trainer", *args: object, **kwargs: object) -> object:
     """`Trainer` calls this with the dataset or with the collator, for each loader that it builds."""
     given = args[0] if args else kwargs.get("dataset")
     if not getattr(trainer, "is_in_train", False):
@@ -53,7 +57,7 @@ def _prepare_data(plain: Callable[..., Any], trainer: Any, *args: object, **kwar
         return plain(trainer, *args, **kwargs)
 
 
-def _train(plain: Callable[..., Any], trainer: Any, *args: object, **kwargs: object) -> Any:
+def _train(plain: Callable[..., object], trainer: "Trainer", *args: object, **kwargs: object) -> object:
     """The model is final here, but not yet wrapped or sharded."""
     fit_to_trainer(trainer.data_collator, trainer)
     if as_packing(trainer.data_collator) is None or not (trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled):
@@ -73,7 +77,7 @@ def _train(plain: Callable[..., Any], trainer: Any, *args: object, **kwargs: obj
         trainer.remove_callback(FitAgain)
 
 
-def fit_to_trainer(collator: object, trainer: Any, dataset: object = None) -> None:
+def fit_to_trainer(collator: object, trainer: "Trainer", dataset: object = None) -> None:
     """Try the trainer's model, and give the collator the form that is exact on it. Other collators are left alone.
 
     If the run is known to pack and cannot be exact, this raises a `ValueError`. Otherwise the first packed row does.
@@ -99,21 +103,21 @@ def fit_to_trainer(collator: object, trainer: Any, dataset: object = None) -> No
     packing.use(form)
 
 
-def _has_packed_rows(dataset: Any) -> bool:
+def _has_packed_rows(dataset: object) -> bool:
     """No row is read here, since that could use up a stream or move a transform's generator."""
     first = dataset[0] if type(dataset) is list and dataset else None
     names = first if isinstance(first, Mapping) else getattr(dataset, "column_names", None) or ()
     return "seq_lengths" in names or bool(find_datasets(dataset, PackedDataset))
 
 
-def autocast_dtype(trainer: Any) -> str | None:
+def autocast_dtype(trainer: "Trainer") -> str | None:
     """Only accelerate knows it, since it may come from the environment. DeepSpeed casts the weights instead."""
     if not trainer.accelerator.native_amp:
         return None
     return "float16" if trainer.accelerator.mixed_precision == "fp16" else "bfloat16"
 
 
-def _reason_against_engine(trainer: Any, datasets: list[object], form: Form, padding_free: bool) -> str | None:
+def _reason_against_engine(trainer: "Trainer", datasets: list[object], form: Form, padding_free: bool) -> str | None:
     """Some engines and options of `Trainer` take a batch apart in a way that packed examples do not survive."""
     args, is_flat = trainer.args, padding_free or needs_one_row(form)
     if args.n_gpu > 1 and is_flat:
@@ -137,7 +141,7 @@ def _reason_against_engine(trainer: Any, datasets: list[object], form: Form, pad
     return None
 
 
-def _joins_batches(accelerator: Any, datasets: list[object]) -> bool:
+def _joins_batches(accelerator: "Accelerator", datasets: list[object]) -> bool:
     import accelerate
     from packaging.version import Version
     from torch.utils.data import IterableDataset

@@ -3,12 +3,15 @@
 import functools
 import itertools
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import TYPE_CHECKING
 
 from ..models.facts import is_instance, is_model, is_module, is_peft_wrapper, without_engine
 from ..unpadding import unpad_module
 from ..unpadding.handle import UnpadHandle
 from .fitting import prepare_trainer
+
+if TYPE_CHECKING:
+    from transformers import Trainer
 
 _MOST_MODELS = 64
 
@@ -54,7 +57,7 @@ def unpad(model: object, *, share_prefixes: bool | None = None, padding_is_ignor
     return handles[0]
 
 
-def _unpad_trainer(trainer: Any) -> list[UnpadHandle]:
+def _unpad_trainer(trainer: "Trainer") -> list[UnpadHandle]:
     """The first handle is that of the trained model. Removing it undoes everything."""
     handle = unpad_module(trainer.model)
     # Subclasses keep a reference or a teacher under names of their own.

@@ -1,14 +1,14 @@
 """Masking without padding between the examples: `padding_free=True`, and rows that come packed."""
 
 import functools
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from ...backends import Backend, Tensor, to_numpy
 from ...collators.batch import Batch
 from ...collators.model_option import PackingCollator
-from ...collators.placing import PlacingSteps
+from ...collators.placing import Arrays, PlacingSteps
 from ...collators.returned import Columns
 from ...errors import nothing_to_pack
 from ...layout.padded import Layout
@@ -72,5 +72,5 @@ class PackedBatch(PlacingSteps):
         others = {name: rows for name, rows in batch.table.items() if name not in aligned}
         return self.emit(*self.lay_out(Columns(aligned, {}, {}, passed_back=others)))
 
-    def converted(self, arrays: dict[str, Any], columns: Columns, layout: Layout) -> dict[str, Any]:
+    def converted(self, arrays: Arrays, columns: Columns, layout: Layout) -> Arrays:
         return convert_stored(self, arrays, columns.passed_back, layout)

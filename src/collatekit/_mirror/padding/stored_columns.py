@@ -1,11 +1,10 @@
 """The causal collator passes the rows' other columns on as the padding collator does, with upstream's dtypes."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 
-from ...collators.placing import PlacingSteps
+from ...collators.placing import Arrays, PlacingSteps
 from ...layout.padded import Layout
 from ...rows.conventions import LABEL_COLUMNS, holds_ids, pad_or_eos_id
 from ...rows.stacking import fitted
@@ -15,9 +14,7 @@ from .columns import Padder
 from .unpadded_columns import per_example_columns
 
 
-def convert_stored(
-    steps: PlacingSteps, placed: dict[str, Any], others: Mapping[str, Column], layout: Layout
-) -> dict[str, Any]:
+def convert_stored(steps: PlacingSteps, placed: Arrays, others: Mapping[str, Column], layout: Layout) -> Arrays:
     """The columns in `placed` have their shape already. The `others` are as they were stored."""
     backend, table = steps.backend, steps.batch.table
     for name, value in placed.items():

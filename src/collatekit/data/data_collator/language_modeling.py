@@ -147,7 +147,7 @@ class DataCollatorForLanguageModeling(SeededCollator):
 
     if TYPE_CHECKING:
 
-        def __call__(self, features: Features, return_tensors: str | None = None) -> BatchEncoding[Any]: ...
+        def __call__(self, features: Features, return_tensors: str | None = None) -> BatchEncoding: ...
 
     def _collatekit_batch(self, features: Features, backend: Backend) -> Batched:
         masking = Masking(self)

@@ -1,6 +1,6 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, cast
+from typing import cast
 
 from ..._mirror.calls import Batched, main_input
 from ..._mirror.padding.routes import (
@@ -62,7 +62,7 @@ class DataCollatorWithPadding(HasAddedOptions):
     concat_columns: Sequence[str] | None = added(None)
     decoder_start_token_id: int | None = added(None)
 
-    def __call__(self, features: Features) -> BatchEncoding[Any]:
+    def __call__(self, features: Features) -> BatchEncoding:
         """Make a batch from `features`, which is a list of rows or a mapping of columns."""
         if not has_stock_pad(self.tokenizer) and _passes_rows_unchanged(self, features):
             _check_rows(self, features)
@@ -74,7 +74,7 @@ class DataCollatorWithPadding(HasAddedOptions):
         for name in ("label", "label_ids"):
             if name in batch:
                 batch["labels"] = batch.pop(name)
-        return cast("BatchEncoding[Any]", batch)
+        return cast(BatchEncoding, batch)
 
 
 def _passes_rows_unchanged(collator: DataCollatorWithPadding, features: Features) -> bool:

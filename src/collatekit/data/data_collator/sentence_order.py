@@ -1,5 +1,3 @@
-from typing import Any
-
 import numpy as np
 
 from ..._mirror.calls import Batched
@@ -51,7 +49,7 @@ class DataCollatorForSOP(DataCollatorForLanguageModeling):
             raise ValueError("DataCollatorForSOP always pads and masks. Use DataCollatorForLanguageModeling.")
 
     # Upstream names this argument `examples`.
-    def __call__(self, examples: Features, return_tensors: str | None = None) -> BatchEncoding[Any]:
+    def __call__(self, examples: Features, return_tensors: str | None = None) -> BatchEncoding:
         """Make a batch.
 
         Args:

@@ -58,7 +58,7 @@ class DataCollatorForSeq2Seq(HasAddedOptions):
     _: KW_ONLY
     pad_values: PadValues | None = added(None)
 
-    def __call__(self, features: Features, return_tensors: str | None = None) -> BatchEncoding[Any]:
+    def __call__(self, features: Features, return_tensors: str | None = None) -> BatchEncoding:
         """Make a batch.
 
         Args:
@@ -75,7 +75,7 @@ class DataCollatorForSeq2Seq(HasAddedOptions):
             if unpadded is not None:
                 labels = to_integers("labels", stack_numbers("labels", unpadded))
                 batch.update(deliver({"labels": for_backend("labels", labels, backend)}, backend, table))
-            return cast("BatchEncoding[Any]", batch)
+            return cast(BatchEncoding, batch)
         values, lengths = read_flat(name, rows)
         layout = Layout(name, lengths, _label_width(self, max(lengths)), pads_on_left(self.tokenizer))
         shifts = hasattr(self.model, "prepare_decoder_input_ids_from_labels")
@@ -93,7 +93,7 @@ class DataCollatorForSeq2Seq(HasAddedOptions):
         if shifts:
             targets["decoder_input_ids"] = _decoder_inputs(self.model, targets["labels"], backend)
         batch.update(deliver(targets, backend, table))
-        return cast("BatchEncoding[Any]", batch)
+        return cast(BatchEncoding, batch)
 
 
 def _label_width(collator: DataCollatorForSeq2Seq, longest: int) -> int | None:

@@ -1,6 +1,6 @@
 import operator
 from dataclasses import KW_ONLY, dataclass
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 
@@ -76,7 +76,7 @@ class DataCollatorForTokenClassification(AnyFrameworkCollator):
 
     if TYPE_CHECKING:
 
-        def __call__(self, features: Features, return_tensors: str | None = None) -> BatchEncoding[Any]: ...
+        def __call__(self, features: Features, return_tensors: str | None = None) -> BatchEncoding: ...
 
     def _collatekit_batch(self, features: Features, backend: Backend) -> Batched:
         settings = settings_of(self)
