@@ -2,7 +2,6 @@
 
 import re
 from dataclasses import replace
-from typing import Any
 
 from .messages import THINK_END, THINK_START, Message
 from .refusal import Cause, Refusal
@@ -12,14 +11,13 @@ from .text import after
 OPEN_THINK_BLOCK = re.compile(rf"{THINK_START}(\s*)\Z")
 
 
-def aligned_answer(probe: Probe, history: list[Message], answer: Message, tools: list[Any], prompt: str) -> str:
+def aligned_answer(probe: Probe, history: list[Message], answer: Message, tools: list[object], prompt: str) -> str:
     """Compares only what follows the previous message, since a template may rewrite anything before it."""
     if not history:
         raise _cannot_open()
     previous = replace(history[-1], content=history[-1].content + MARKER, result=None)
-    marked = [probe.forms.write(message) for message in (*history[:-1], previous, answer)]
-    (marked_prompt,) = probe.template.render([marked[:-1]], tools, as_prompt=True)
-    (marked_chat,) = probe.template.render([marked], tools, as_prompt=False)
+    marked_prompt = probe.text_of([*history[:-1], previous], tools, as_prompt=True)
+    marked_chat = probe.text_of([*history[:-1], previous, answer], tools)
     if MARKER not in marked_prompt:
         reason = f"The chat template drops this {previous.role} message."
         raise Refusal(Cause.DROPPED, reason, previous.place)
@@ -38,11 +36,10 @@ def aligned_answer(probe: Probe, history: list[Message], answer: Message, tools:
     raise Refusal(Cause.NOT_CONTINUED, reason)
 
 
-def opening_prompt(probe: Probe, tools: list[Any]) -> str:
+def opening_prompt(probe: Probe, tools: list[object]) -> str:
     """The prompt of an answer that opens the conversation. Most templates cannot render one without any message."""
     header = probe.render(ASKS, as_prompt=True).removeprefix(probe.render(ASKS))
-    (chat,) = probe.template.render([[probe.forms.write(probe.answers)]], tools, as_prompt=False)
-    before, found, _ = chat.partition(ANSWER)[0].rpartition(header or MARKER)
+    before, found, _ = probe.text_of([probe.answers], tools).partition(ANSWER)[0].rpartition(header or MARKER)
     if not found:
         raise _cannot_open()
     return before + header
@@ -90,12 +87,11 @@ def _continuation(probe: Probe, opening: str, turn: str) -> str | None:
 
 
 def answer_with_think_block(
-    probe: Probe, history: list[Message], answer: Message, tools: list[Any], prompt: str
+    probe: Probe, history: list[Message], answer: Message, tools: list[object], prompt: str
 ) -> str:
     """For a template that knows reasoning only as think tags, and may strip it even from the last turn."""
     bare = replace(answer, content=MARKER + answer.content, think_block="")
-    (chat,) = probe.template.render([list(map(probe.forms.write, (*history, bare)))], tools, as_prompt=False)
-    before, marker, rest = chat.partition(MARKER)
+    before, marker, rest = probe.text_of([*history, bare], tools).partition(MARKER)
     block = answer.think_block or f"{THINK_START}\n{answer.reasoning}\n{THINK_END}\n\n"
     if opened := OPEN_THINK_BLOCK.search(prompt):
         prompt = prompt[: opened.start()]

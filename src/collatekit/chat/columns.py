@@ -31,7 +31,7 @@ _ANSWER_COLUMNS = ("completion", "output", "response", "answer")
 _SCHEMA_AS_TEXT = re.compile(r"""\s*[\[{](?=.*["']name["'])(?=.*["'](description|properties)["'])""", re.DOTALL)
 
 
-def by_usual_names(stored: dict[Any, Any]) -> dict[str, Any]:
+def by_usual_names(stored: dict[str, object]) -> dict[str, object]:
     """Where two filled columns differ only in spelling, the usual one counts, and the other is left to be checked."""
     record = dict(stored)
     for name, value in stored.items():
@@ -45,7 +45,7 @@ def is_side(name: object) -> bool:
     return _OTHER_SPELLINGS.get(column_key(name), column_key(name)) in (*SIDES, "rejected_response")
 
 
-def column_of_tools(record: dict[str, Any]) -> str | None:
+def column_of_tools(record: dict[str, object]) -> str | None:
     """The column that holds the schemas of tools, whatever its name."""
     if not is_blank(record.get("tools")):
         return "tools"
@@ -53,7 +53,7 @@ def column_of_tools(record: dict[str, Any]) -> str | None:
     return next((name for name in others if any(_tools_in(record[name]))), None)
 
 
-def _tools_in(value: Any) -> Iterator[str]:
+def _tools_in(value: object) -> Iterator[str]:
     """The names of the tools that a value describes, at any depth."""
     if isinstance(value, str) and _SCHEMA_AS_TEXT.match(value):
         try:
@@ -69,7 +69,7 @@ def _tools_in(value: Any) -> Iterator[str]:
             yield from _tools_in(item)
 
 
-def refuse_unwanted(record: dict[str, Any]) -> None:
+def refuse_unwanted(record: dict[str, object]) -> None:
     for name in ("label", "kto_tag", *MARKS):
         is_a_class = name == "label" and str(record.get(name)).strip().lower() != "false"
         if name in record and yes_or_no(record[name]) is False and not is_a_class:
@@ -80,7 +80,7 @@ def refuse_unwanted(record: dict[str, Any]) -> None:
             raise Refusal(Cause.UNWANTED, reason, name)
 
 
-def refuse_unread(rest: dict[str, Any], texts: list[str], tools: list[Any], lacks_answer: bool) -> None:
+def refuse_unread(rest: dict[str, object], texts: list[str], tools: list[object], lacks_answer: bool) -> None:
     """`rest` has the columns that were not read. One that only repeats the conversation's `texts` is harmless."""
     for name, value in rest.items():
         key = column_key(name)

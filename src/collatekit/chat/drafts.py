@@ -6,7 +6,6 @@ import itertools
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 from .alignment import OPEN_THINK_BLOCK
 from .encoder import Encoder, Exchange
@@ -34,7 +33,7 @@ class Draft:
 
     exchanges: list[Exchange]
     is_plain_text: bool = False
-    for_trl: dict[str, Any] | None = None  # the row itself, if trl is to tokenize it
+    for_trl: dict[str, object] | None = None  # the row itself, if trl is to tokenize it
     start: list[int] = field(default_factory=list)  # what a processor puts before each row, such as BOS
 
 
@@ -48,7 +47,7 @@ class DraftWriter:
         if options.processor is not None and options.sources is not None:
             self._images = ImagePrompts(options.processor, options.sources.plain, encoder)
 
-    def draft(self, record: Mapping[str, Any]) -> Draft:
+    def draft(self, record: Mapping[str, object]) -> Draft:
         content = read_record(record, self.pairs, self.options)
         if not isinstance(content, PlainText):
             return self._chat_draft(content)
@@ -102,7 +101,7 @@ class DraftWriter:
             raise Refusal(Cause.NO_ANSWER, f"There is no assistant turn to score: {why}.")
         return scored[-1:] if self.options.only_last_turn else scored
 
-    def _write(self, chat: Chat, scored: list[int], sources: Sources, kwargs: dict[str, Any]) -> Draft:
+    def _write(self, chat: Chat, scored: list[int], sources: Sources, kwargs: dict[str, object]) -> Draft:
         key = bool(chat.tools), repr(kwargs)
         if key not in self._writers:
             if len(self._writers) >= _MOST_PROBES:
@@ -130,7 +129,7 @@ class DraftWriter:
             raise Refusal(Cause.TOKENIZER, reason)
         return Draft([], for_trl=written_for_trl(chat, writer.probe))
 
-    def _advice(self, chat: Chat, scored: list[int], sources: Sources, kwargs: dict[str, Any]) -> str:
+    def _advice(self, chat: Chat, scored: list[int], sources: Sources, kwargs: dict[str, object]) -> str:
         """Names a switch with which the record works. The user has to choose it, since it must match inference."""
         for name, value in _thinking_switches(sources.with_tools if chat.tools else sources.plain):
             try:
@@ -185,9 +184,7 @@ def _marks_of_turns(writer: ExchangeWriter) -> set[str]:
     roles: list[Role] = ["system", "user", "assistant", "user"]
     for first in (0, 1):  # Some templates refuse a system message.
         with contextlib.suppress(Refusal):
-            texts += probe.template.render(
-                [[probe.forms.write(Message(role, "a")) for role in roles[first:]]], [], True
-            )
+            texts.append(probe.text_of([Message(role, "a") for role in roles[first:]], [], as_prompt=True))
     marks = {*probe.encoder.added.findall("".join(texts)), *writer.stops, probe.encoder.tokenizer.eos_token or ""}
     return marks if texts else probe.encoder.in_template
 

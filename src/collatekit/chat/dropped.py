@@ -4,7 +4,6 @@ import html
 import json
 import re
 from dataclasses import replace
-from typing import Any
 
 from .keys import unread
 from .messages import THINK_END, THINK_START, Message
@@ -30,7 +29,7 @@ def check_context(messages: list[Message], prompt: str, source: str) -> None:
                 raise _dropped(f"this {message.role} message ({quoted(text)})", message)
 
 
-def check_key_is_read(probe: Probe, messages: list[Message], key: str, tools: list[Any]) -> None:
+def check_key_is_read(probe: Probe, messages: list[Message], key: str, tools: list[object]) -> None:
     """The last message has a key that we do not know. The template may know it, and then the text depends on it."""
     *before, written = map(probe.forms.write, messages)
     without = {name: value for name, value in written.items() if name != key}
@@ -43,7 +42,7 @@ def shape_of(messages: list[Message]) -> tuple[object, ...]:
     return tuple((one.role, bool(one.content), bool(one.reasoning), len(one.calls)) for one in messages)
 
 
-def check_with_markers(probe: Probe, messages: list[Message], start: int, tools: list[Any]) -> None:
+def check_with_markers(probe: Probe, messages: list[Message], start: int, tools: list[object]) -> None:
     """Puts a marker into each message from `start` on, since a short text such as "4" may be found by chance."""
     *context, answer = messages
     in_prompt: dict[str, tuple[str, Message]] = {}
@@ -64,7 +63,7 @@ def check_with_markers(probe: Probe, messages: list[Message], start: int, tools:
         in_answer[f"{MARKER}reasoning"] = "this message's reasoning", answer
 
     for chat, expected, as_prompt in ((context, in_prompt, True), ([*context, marked], in_answer, False)):
-        (text,) = probe.template.render([list(map(probe.forms.write, chat))], tools, as_prompt) if chat else [""]
+        text = probe.text_of(chat, tools, as_prompt) if chat else ""
         for marker, (what, message) in expected.items():
             if marker not in text:
                 raise _dropped(what, message)

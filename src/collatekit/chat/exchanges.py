@@ -5,7 +5,6 @@ prints after that for message i, through the first stop token.
 """
 
 from collections.abc import Sequence
-from typing import Any
 
 from .alignment import OPEN_THINK_BLOCK, aligned_answer, answer_with_think_block, needs_reasoning, opening_prompt
 from .dropped import check_answer, check_context, check_key_is_read, check_with_markers, shape_of
@@ -29,7 +28,7 @@ class ExchangeWriter:
         self._checked_shapes: set[object] = set()
         self._read_keys: set[tuple[str, str]] = set()
 
-    def check_record(self, messages: list[Message], tools: list[Any]) -> None:
+    def check_record(self, messages: list[Message], tools: list[object]) -> None:
         if tools and not self.probe.shows_tools:
             reason = (
                 "The chat template drops the definitions of tools. Set tokenizer.chat_template to one that prints them."
@@ -41,7 +40,7 @@ class ExchangeWriter:
                     check_key_is_read(self.probe, messages[: index + 1], key, tools)
                     self._read_keys.add((message.role, key))
 
-    def write(self, messages: list[Message], scored: list[int], tools: list[Any], start: int) -> list[Exchange]:
+    def write(self, messages: list[Message], scored: list[int], tools: list[object], start: int) -> list[Exchange]:
         """An exchange for each answer at the indices `scored`. The messages before `start` were checked already."""
         written = [self.probe.forms.write(message) for message in messages[: scored[-1] + 1]]
         exchanges = []
@@ -61,7 +60,7 @@ class ExchangeWriter:
         return exchanges
 
     def _render(
-        self, messages: list[Message], written: list[dict[str, Any]], scored: list[int], tools: list[Any]
+        self, messages: list[Message], written: list[dict[str, object]], scored: list[int], tools: list[object]
     ) -> list[tuple[str, str]]:
         """The prompt of each turn, and the chat through that turn."""
         try:
@@ -76,13 +75,13 @@ class ExchangeWriter:
             raise
         return list(zip(prompts, chats, strict=True))
 
-    def _check_shape(self, messages: list[Message], start: int, index: int, tools: list[Any]) -> None:
+    def _check_shape(self, messages: list[Message], start: int, index: int, tools: list[object]) -> None:
         shape = start == 0, shape_of(messages[max(start - 1, 0) : index + 1])
         if shape not in self._checked_shapes:
             check_with_markers(self.probe, messages[: index + 1], start, tools)
             self._checked_shapes.add(shape)
 
-    def _answer(self, history: list[Message], message: Message, tools: list[Any], prompt: str, chat: str) -> str:
+    def _answer(self, history: list[Message], message: Message, tools: list[object], prompt: str, chat: str) -> str:
         answer = chat[len(prompt) :] if chat.startswith(prompt) else None
         has_think_block = bool(message.reasoning or message.think_block)
         if has_think_block and self.probe.forms.reasoning_key is None:

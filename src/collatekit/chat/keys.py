@@ -20,7 +20,7 @@ _HARMLESS = re.compile(
 class UnreadKeys(dict[str, Any]):
     """The keys that have not been read yet."""
 
-    def __init__(self, stored: Mapping[str, Any], ignored: Collection[str], place: str) -> None:
+    def __init__(self, stored: Mapping[str, object], ignored: Collection[str], place: str) -> None:
         super().__init__((key, value) for key, value in stored.items() if value is not None and key not in ignored)
         self.place = place
 
@@ -52,7 +52,7 @@ def yes_or_no(value: object) -> bool | None:
     return _YES_OR_NO.get(str(value).strip().lower())
 
 
-def unknown_keys(keys: Mapping[str, Any]) -> list[str]:
+def unknown_keys(keys: Mapping[str, object]) -> list[str]:
     return [key for key, value in keys.items() if not is_blank(value) and not _HARMLESS.fullmatch(str(key))]
 
 

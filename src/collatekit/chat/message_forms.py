@@ -2,7 +2,6 @@
 
 import json
 from dataclasses import dataclass
-from typing import Any
 
 from .messages import IMAGE, Message
 from .tools import ToolCall
@@ -17,8 +16,8 @@ class Forms:
     no_content_beside_calls: bool = False  # the template takes an empty string for an answer, and skips the calls
     reasoning_key: str | None = None  # a key of the message, or IN_A_PART. Without one, think tags stay in the text.
 
-    def write(self, message: Message) -> dict[str, Any]:
-        written: dict[str, Any] = {"role": message.role, "content": self._content(message), **message.other_keys}
+    def write(self, message: Message) -> dict[str, object]:
+        written: dict[str, object] = {"role": message.role, "content": self._content(message), **message.other_keys}
         if message.reasoning is not None and self.reasoning_key not in (None, IN_A_PART):
             written[str(self.reasoning_key)] = message.reasoning
         if message.calls:
@@ -40,7 +39,7 @@ class Forms:
             return None
         return [{"type": "text", "text": text}] if self.content_as_parts else text
 
-    def _call(self, call: ToolCall) -> dict[str, Any]:
+    def _call(self, call: ToolCall) -> dict[str, object]:
         arguments = json.dumps(call.arguments, ensure_ascii=False) if self.arguments_as_text else call.arguments
-        written = {"type": "function", "function": {"name": call.name, "arguments": arguments}}
+        written: dict[str, object] = {"type": "function", "function": {"name": call.name, "arguments": arguments}}
         return written if call.id is None else {"id": call.id, **written}

@@ -71,7 +71,7 @@ class Message:
             _set_reasoning(self, block[1])
 
 
-def read_messages(stored: Any, column: str, tools: ToolReader) -> list[Message]:
+def read_messages(stored: object, column: str, tools: ToolReader) -> list[Message]:
     """Reads a list of messages or a single message, either of which may be JSON text."""
     stored = from_json(stored, column)
     if isinstance(stored, list) and len(stored) > MOST_MESSAGES:
@@ -109,7 +109,7 @@ def as_text(value: object, place: str) -> str:
     raise Refusal(Cause.BAD_VALUE, f"The value {quoted(value)} is not text. {fix}", place)
 
 
-def refuse_media(keys: dict[str, Any], place: str = "") -> None:
+def refuse_media(keys: dict[str, object], place: str = "") -> None:
     for key in _MEDIA_KEYS:
         if key in keys and not is_blank(keys[key]):
             raise _not_text(f"The key {key!r} holds", key, place)
@@ -194,7 +194,7 @@ def _one_mark(marks: list[bool | None], place: str) -> bool | None:
     return next((mark for mark in marks if mark is not None), None)
 
 
-def _read_content(message: Message, content: Any, tools: ToolReader) -> list[bool | None]:
+def _read_content(message: Message, content: object, tools: ToolReader) -> list[bool | None]:
     """Returns the mark of each part."""
     marks: list[bool | None] = []
     parts = content if isinstance(content, list) else [content]

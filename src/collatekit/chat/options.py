@@ -26,7 +26,7 @@ class Options:
 
     tokenizer: ChatTokenizer
     sources: Sources | None  # plain text needs no template
-    template_kwargs: dict[str, Any]
+    template_kwargs: dict[str, object]
     tools: object = None
     stop_tokens: tuple[str, ...] = ()
     only_last_turn: bool = False
@@ -107,7 +107,7 @@ def _check_tokenizer(tokenizer: object) -> None:
     raise ValueError(f"tokenize_chats needs a tokenizer with apply_chat_template, but it got a {kind}. {fix}")
 
 
-def _check_keywords(kwargs: dict[str, Any], sources: Sources | None) -> None:
+def _check_keywords(kwargs: dict[str, object], sources: Sources | None) -> None:
     if not kwargs:
         return
     if sources is None:

@@ -4,7 +4,6 @@ import re
 import string
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
 
 from .columns import CONVERSATION_COLUMNS, SIDES, by_usual_names, column_of_tools, refuse_unread, refuse_unwanted
 from .image_parts import place_images, take_image_column
@@ -32,8 +31,8 @@ class Chat:
 
     messages: list[Message]
     sides: list[Message] = field(default_factory=list)
-    tools: list[Any] = field(default_factory=list)
-    template_kwargs: dict[str, Any] = field(default_factory=dict)
+    tools: list[object] = field(default_factory=list)
+    template_kwargs: dict[str, object] = field(default_factory=dict)
 
 
 @dataclass
@@ -44,7 +43,7 @@ class PlainText:
     answers: dict[str, str]
 
 
-def read_record(stored: Mapping[str, Any], is_pair: bool, options: Options) -> Chat | PlainText:
+def read_record(stored: Mapping[str, object], is_pair: bool, options: Options) -> Chat | PlainText:
     """Each column is taken out of `record` when it is read, so that the rest can be checked."""
     if isinstance(stored, FileRecord) and stored.problem:
         raise stored.problem
@@ -90,7 +89,7 @@ def read_record(stored: Mapping[str, Any], is_pair: bool, options: Options) -> C
     return Chat(messages, sides, tools.tools, kwargs)
 
 
-def _check_sides(record: dict[str, Any]) -> None:
+def _check_sides(record: dict[str, object]) -> None:
     """ms-swift has no column for the chosen side, which ends the conversation."""
     column = _first_filled(record, CONVERSATION_COLUMNS)
     if column and "chosen" not in record and isinstance(messages := from_json(record[column], column), list):
@@ -103,7 +102,7 @@ def _check_sides(record: dict[str, Any]) -> None:
         raise Refusal(Cause.BAD_PAIR, reason)
 
 
-def _first_filled(record: dict[str, Any], columns: tuple[str, ...]) -> str | None:
+def _first_filled(record: dict[str, object], columns: tuple[str, ...]) -> str | None:
     return next((name for name in columns if not is_blank(record.get(name))), None)
 
 
@@ -111,14 +110,14 @@ def _holds_messages(value: object) -> bool:
     return _JSON_MESSAGES.match(value) is not None if isinstance(value, str) else isinstance(value, (list, dict))
 
 
-def _read_template_kwargs(stored: Any) -> dict[str, Any]:
+def _read_template_kwargs(stored: object) -> dict[str, object]:
     kwargs = {} if is_blank(stored) else from_json(stored, "chat_template_kwargs") or {}
     if not isinstance(kwargs, dict):
         raise Refusal(Cause.BAD_VALUE, f"The value {quoted(kwargs)} is not a dict.", "chat_template_kwargs")
     return dict(without_nulls(kwargs))
 
 
-def _with_system(messages: list[Message], record: dict[str, Any], tools: ToolReader) -> list[Message]:
+def _with_system(messages: list[Message], record: dict[str, object], tools: ToolReader) -> list[Message]:
     if is_blank(record.get("system")):
         return messages
     system = text_message("system", record.pop("system"), "system", tools)
@@ -130,7 +129,7 @@ def _with_system(messages: list[Message], record: dict[str, Any], tools: ToolRea
     return messages
 
 
-def _read_conversation(record: dict[str, Any], tools: ToolReader) -> list[Message]:
+def _read_conversation(record: dict[str, object], tools: ToolReader) -> list[Message]:
     if column := _first_filled(record, CONVERSATION_COLUMNS):
         return read_messages(record.pop(column), column, tools)
     is_response = any(isinstance(record.get(name), list) for name in ("input", "output")) and not record.get(
@@ -153,14 +152,14 @@ def _read_conversation(record: dict[str, Any], tools: ToolReader) -> list[Messag
     raise Refusal(Cause.UNKNOWN_FORMAT, reason)
 
 
-def _read_column(record: dict[str, Any], column: str, tools: ToolReader) -> list[Message]:
+def _read_column(record: dict[str, object], column: str, tools: ToolReader) -> list[Message]:
     """Where another column holds messages, plain text is one message."""
     if _holds_messages(value := record.pop(column)):
         return read_messages(value, column, tools)
     return [text_message("user" if column in ("prompt", "input") else "assistant", value, column, tools)]
 
 
-def _read_alpaca_prompt(record: dict[str, Any], tools: ToolReader) -> list[Message]:
+def _read_alpaca_prompt(record: dict[str, object], tools: ToolReader) -> list[Message]:
     messages = []
     history = [] if is_blank(record.get("history")) else from_json(record.pop("history"), "history") or []
     for index, exchange in enumerate(history if isinstance(history, list) else [history]):
@@ -175,7 +174,7 @@ def _read_alpaca_prompt(record: dict[str, Any], tools: ToolReader) -> list[Messa
     return [*messages, text_message("user", "\n".join(text for text in texts if text.strip()), "instruction", tools)]
 
 
-def _read_pair(record: dict[str, Any], tools: ToolReader) -> tuple[list[Message], list[Message]]:
+def _read_pair(record: dict[str, object], tools: ToolReader) -> tuple[list[Message], list[Message]]:
     chosen, rejected = (_read_column(record, side, tools) for side in SIDES)
     shared = 0
     while shared < min(len(chosen), len(rejected)) - 1 and chosen[shared] == rejected[shared]:
@@ -205,7 +204,7 @@ def _read_pair(record: dict[str, Any], tools: ToolReader) -> tuple[list[Message]
     return given + repeated, [chosen[-1], rejected[-1]]
 
 
-def _read_pair_prompt(record: dict[str, Any], tools: ToolReader) -> list[Message]:
+def _read_pair_prompt(record: dict[str, object], tools: ToolReader) -> list[Message]:
     column = _first_filled(record, CONVERSATION_COLUMNS)
     conversation = read_messages(record.pop(column), column, tools) if column else []
     if conversation and conversation[-1].role != "assistant":
@@ -219,7 +218,7 @@ def _no_prompt() -> Refusal:
     return Refusal(Cause.BAD_PAIR, "The pair has no prompt. Put it in a column named 'prompt'.")
 
 
-def _is_plain_text(record: dict[str, Any], answer_columns: tuple[str, ...]) -> bool:
+def _is_plain_text(record: dict[str, object], answer_columns: tuple[str, ...]) -> bool:
     if _first_filled(record, CONVERSATION_COLUMNS) or not all(name in record for name in answer_columns):
         return False
     if "prompt" not in record and (answer_columns != SIDES or "instruction" in record):
@@ -227,7 +226,7 @@ def _is_plain_text(record: dict[str, Any], answer_columns: tuple[str, ...]) -> b
     return not any(_holds_messages(record.get(name)) for name in ("prompt", *answer_columns))
 
 
-def _read_plain_text(record: dict[str, Any], answer_columns: tuple[str, ...]) -> PlainText:
+def _read_plain_text(record: dict[str, object], answer_columns: tuple[str, ...]) -> PlainText:
     if column := _first_filled(record, ("system",)) or column_of_tools(record):
         reason = "Plain text gets no template, so this column would be dropped. Give the prompt as a list of messages."
         raise Refusal(Cause.DROPPED, reason, column)

@@ -28,7 +28,7 @@ def own_columns(options: Options, pairs: bool) -> tuple[str, ...]:
 
 class _Drafted(NamedTuple):
     number: int
-    record: Mapping[str, Any]
+    record: Mapping[str, object]
     draft: Draft
 
 
@@ -39,7 +39,7 @@ class RowMaker:
         self._encoder = Encoder(options.tokenizer, options.sources.both() if options.sources else "")
         self._writer = DraftWriter(options, pairs, self._encoder)
 
-    def rows(self, numbered_records: Iterable[tuple[int, Mapping[str, Any]]]) -> list[Row]:
+    def rows(self, numbered_records: Iterable[tuple[int, Mapping[str, object]]]) -> list[Row]:
         rows = []
         for group in self._groups(numbered_records):
             self._encoder.prepare(exchange for one in group for exchange in one.draft.exchanges)
@@ -55,7 +55,7 @@ class RowMaker:
                 rows += [row | kept for row in made]
         return rows
 
-    def _groups(self, numbered_records: Iterable[tuple[int, Mapping[str, Any]]]) -> Iterator[list[_Drafted]]:
+    def _groups(self, numbered_records: Iterable[tuple[int, Mapping[str, object]]]) -> Iterator[list[_Drafted]]:
         """The drafts that are tokenized together."""
         group, size = [], 0
         for number, record in numbered_records:
@@ -71,7 +71,7 @@ class RowMaker:
                 group, size = [], 0
         yield group
 
-    def _refuse(self, number: int, record: Mapping[str, Any], refusal: Refusal) -> None:
+    def _refuse(self, number: int, record: Mapping[str, object], refusal: Refusal) -> None:
         text = refusal.for_record(number, record.line if isinstance(record, FileRecord) else None)
         if not self.options.skip_errors:
             skip = "To leave out such records, pass on_error='skip'."

@@ -18,12 +18,12 @@ class WrittenNumber(float):
 class FileRecord(dict[str, Any]):
     """A record as a file has it, so that no `None` in it comes from Arrow."""
 
-    def __init__(self, columns: dict[str, Any], line: int, problem: Refusal | None = None) -> None:
+    def __init__(self, columns: dict[str, object], line: int, problem: Refusal | None = None) -> None:
         super().__init__(columns)
         self.line, self.problem = line, problem
 
 
-def plain(value: Any) -> Any:
+def plain(value: object) -> Any:
     """A copy that is made of dicts, lists and Python's scalars, with `None` for each kind of gap."""
     if value is None or type(value) in (str, int, bool):
         return value
@@ -49,7 +49,7 @@ def is_blank(value: object) -> bool:
     return not value.strip() if isinstance(value, str) else value in (None, [], {})
 
 
-def from_json(value: Any, place: str) -> Any:
+def from_json(value: object, place: str) -> Any:
     """Parses a value that is stored as JSON text, and returns any other as it is."""
     if not isinstance(value, str):
         return value
@@ -60,7 +60,7 @@ def from_json(value: Any, place: str) -> Any:
         raise Refusal(Cause.BAD_VALUE, reason, place) from None
 
 
-def without_nulls(value: Any) -> Any:
+def without_nulls(value: object) -> Any:
     """Leaves out the keys whose value is `None`, at any depth. Arrow adds no items to lists, so those stay."""
     if isinstance(value, dict):
         return {key: without_nulls(item) for key, item in value.items() if item is not None}

@@ -97,13 +97,15 @@ class Template:
 
     tokenizer: ChatTokenizer
     source: str
-    kwargs: Mapping[str, Any]
+    kwargs: Mapping[str, object]
 
     def may_count(self) -> bool:
         """Whether it could single out a turn by its number, which no window of a few turns would show."""
         return _has_a_large_number(self.source) or any(map(_is_large, self.kwargs.values()))
 
-    def render(self, chats: Sequence[Sequence[Mapping[str, Any]]], tools: list[Any], as_prompt: bool) -> list[str]:
+    def render(
+        self, chats: Sequence[Sequence[Mapping[str, object]]], tools: list[object], as_prompt: bool
+    ) -> list[str]:
         try:
             texts: list[str] = self.tokenizer.apply_chat_template(
                 chats,

@@ -3,6 +3,7 @@
 import functools
 import itertools
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from .encoder import Encoder
@@ -41,7 +42,7 @@ class Probe:
 
     def __init__(self, template: Template, encoder: Encoder, has_tools: bool) -> None:
         self.template, self.encoder = template, encoder
-        self._tools = _TOOLS if has_tools else []
+        self._tools: list[object] = [*_TOOLS] if has_tools else []
         self._last_error: Refusal | None = None
         self.answers = Message("assistant", ANSWER)
         self.forms = Forms()
@@ -50,10 +51,13 @@ class Probe:
         self._learn_call_form()
         self._learn_reasoning_form()
 
+    def text_of(self, messages: Sequence[Message], tools: list[object], as_prompt: bool = False) -> str:
+        return self.template.render([list(map(self.forms.write, messages))], tools, as_prompt)[0]
+
     def render(self, *messages: Message, as_prompt: bool = False) -> str:
-        """The text, which is empty if the template raises."""
+        """The text of a trial conversation, which is empty if the template raises."""
         try:
-            return self.template.render([list(map(self.forms.write, messages))], self._tools, as_prompt)[0]
+            return self.text_of(messages, self._tools, as_prompt)
         except Refusal as error:
             self._last_error = error
             return ""

@@ -14,7 +14,7 @@ SCHEMA_KEYS = ("parameters", "input_schema", "inputSchema")
 @dataclass
 class ToolCall:
     name: str
-    arguments: dict[str, Any]
+    arguments: dict[str, object]
     id: str | None = None
 
 
@@ -23,15 +23,15 @@ class ToolReader:
 
     takes_images = False  # Whether the record's messages may have any.
 
-    def __init__(self, stored: Any, column: str, ignored: Collection[str], nulls_are_real: bool) -> None:
+    def __init__(self, stored: object, column: str, ignored: Collection[str], nulls_are_real: bool) -> None:
         """`nulls_are_real` says that the record is as a file has it, and never went through Arrow."""
         self.ignored, self.nulls_are_real = ignored, nulls_are_real
-        self.tools: list[Any] = []
+        self.tools: list[object] = []
         if not is_blank(stored):
             definitions = from_json(stored, column) if isinstance(stored, str) else _without_gaps(stored)
             self.tools = [self._definition(tool, column) for tool in _as_list(definitions)]
 
-    def calls(self, stored: Any, place: str) -> list[ToolCall]:
+    def calls(self, stored: object, place: str) -> list[ToolCall]:
         calls = [] if is_blank(stored) else _as_list(from_json(stored, place))
         return [self._call(call, place, keep_nulls=isinstance(stored, str)) for call in calls]
 
@@ -39,7 +39,7 @@ class ToolReader:
         """ShareGPT writes calls as JSON text, where every null is real."""
         return [self._call(call, place, keep_nulls=True) for call in _as_list(from_json(text, place))]
 
-    def _definition(self, stored: Any, column: str) -> Any:
+    def _definition(self, stored: object, column: str) -> Any:
         if callable(stored):  # apply_chat_template makes the schema of a Python function
             return stored
         tool = from_json(stored, column)
@@ -50,7 +50,7 @@ class ToolReader:
         own = {"parameters" if key in SCHEMA_KEYS else key: value for key, value in function.items()}
         return {"type": "function", "function": dict(UnreadKeys(own, ("type", "cache_control"), column))}
 
-    def _call(self, stored: Any, place: str, keep_nulls: bool = False) -> ToolCall:
+    def _call(self, stored: object, place: str, keep_nulls: bool = False) -> ToolCall:
         call, keep_nulls = from_json(stored, place), keep_nulls or isinstance(stored, str)
         function = _function_of(call, place)
         outer = UnreadKeys(call, self.ignored, place)
@@ -78,11 +78,11 @@ class ToolReader:
         return next((one.get("parameters") or {"type": "object"} for one in functions if one["name"] == name), None)
 
 
-def _as_list(value: Any) -> list[Any]:
+def _as_list(value: object) -> list[Any]:
     return value if isinstance(value, list) else [] if value is None else [value]
 
 
-def _function_of(item: Any, place: str) -> dict[str, Any]:
+def _function_of(item: object, place: str) -> dict[str, Any]:
     function = (item.get("function") or item) if isinstance(item, dict) else None
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
         reason = f"A tool or a tool call must be a dict with the function's 'name', but this one is {quoted(item)}."
@@ -98,7 +98,7 @@ def _allows_null(schema: object) -> bool:
     return any(map(_allows_null, _as_list(schema.get("anyOf") or schema.get("oneOf"))))
 
 
-def _without_gaps(tools: Any) -> Any:
+def _without_gaps(tools: object) -> Any:
     """Arrow fills missing keys with `None`. In a schema, only the default of a value that may be null is a real one."""
     if not isinstance(tools, dict):
         return [_without_gaps(item) for item in tools] if isinstance(tools, list) else tools
@@ -106,7 +106,7 @@ def _without_gaps(tools: Any) -> Any:
     return {key: _without_gaps(item) for key, item in tools.items() if item is not None or key in real}
 
 
-def _with_real_nulls(value: Any, schema: object, place: str, are_real: bool) -> Any:
+def _with_real_nulls(value: object, schema: object, place: str, are_real: bool) -> Any:
     """The arguments without the keys that Arrow filled in. The tool's schema says which `None` is such a gap."""
     schema = schema if isinstance(schema, dict) else {}
     if isinstance(value, list):
@@ -128,7 +128,7 @@ def _with_real_nulls(value: Any, schema: object, place: str, are_real: bool) -> 
     return kept
 
 
-def _with_integers(value: Any, schema: object) -> Any:
+def _with_integers(value: object, schema: object) -> Any:
     """pandas turns 3 into 3.0 when other calls lack that argument. The tool's schema says which one is meant."""
     if not isinstance(schema, dict):
         return value
@@ -136,5 +136,4 @@ def _with_integers(value: Any, schema: object) -> Any:
         return {key: _with_integers(item, properties.get(key)) for key, item in value.items()}
     if isinstance(value, list):
         return [_with_integers(item, schema.get("items")) for item in value]
-    is_integer = isinstance(value, float) and value.is_integer() and schema.get("type") == "integer"
-    return int(value) if is_integer else value
+    return int(value) if isinstance(value, float) and value.is_integer() and schema.get("type") == "integer" else value

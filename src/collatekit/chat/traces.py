@@ -8,7 +8,6 @@ import bisect
 import itertools
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
 
 from .encoder import Exchange
 from .exchanges import ExchangeWriter
@@ -22,7 +21,7 @@ MOST_CHARACTERS_IN_ROWS = 500_000_000
 class Trace:
     """The exchanges of one conversation, for the assistant's messages at the indices `scored`."""
 
-    def __init__(self, writer: ExchangeWriter, messages: list[Message], scored: list[int], tools: list[Any]) -> None:
+    def __init__(self, writer: ExchangeWriter, messages: list[Message], scored: list[int], tools: list[object]) -> None:
         self._writer, self._messages, self._scored, self._tools = writer, messages, scored, tools
         self._exchanges: list[Exchange] = []
         self._text = ""  # the last prompt and its answer

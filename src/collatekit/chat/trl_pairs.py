@@ -13,11 +13,11 @@ from .template_probe import Probe
 TRL_COLUMNS = ("prompt", "chosen", "rejected", "tools", "chat_template_kwargs")
 
 
-def written_for_trl(chat: Chat, probe: Probe) -> dict[str, str]:
+def written_for_trl(chat: Chat, probe: Probe) -> dict[str, object]:
     """Each column as JSON text. Arrow would fill in `None` for the keys that only some messages have."""
     decode = importlib.import_module("datasets").Json().decode_example
     conversations = [[*chat.messages, side] for side in chat.sides]
-    texts = probe.template.render([list(map(probe.forms.write, one)) for one in conversations], chat.tools, False)
+    texts = [probe.text_of(one, chat.tools) for one in conversations]
     for side, text in zip(chat.sides, texts, strict=True):
         check_answer(side, text)
     # datasets reads 0.3 as 0.30000000000000004, but leaves it alone in arguments that are text.

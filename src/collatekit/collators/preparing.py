@@ -67,7 +67,7 @@ class Steps(PlacingSteps):
     # 2. Transform.
 
     def transform(self, batch: Batch) -> Columns:
-        self.random = Random(batch.main_ids, self.options, batch.names, self.backend)
+        self.random = Random(batch.main_ids, (self.options, batch.names, self.backend))
         returned = self.options.transform(batch, self.random)
         columns = sort_columns(self.options, batch, returned)
         if "labels" in columns.aligned:

@@ -55,7 +55,7 @@ class _SequenceSteps(Steps):
     def transform(self, batch: Batch) -> Columns:
         first = batch[self.options.columns[0]]
         by_row = Ragged(first.values, first.lengths.reshape(self._count, -1).sum(1))
-        self.random = Random(by_row, self.options, batch.names, self.backend)
+        self.random = Random(by_row, (self.options, batch.names, self.backend))
         returned, method = self.options.transform(batch, self.random), f"{type(self.owner).__name__}.transform"
         columns = Columns({}, {name: returned_ids(method, returned, name) for name in self.options.columns}, {})
         for name, column in returned.items():

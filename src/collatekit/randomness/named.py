@@ -35,8 +35,8 @@ class Random:
         [[6, 8]]
     """
 
-    def __init__(self, ids: Ragged, collator: "Collator", names: Names | None, backend: Backend) -> None:
-        self._ids, self._collator, self._names, self._backend = ids, collator, names, backend
+    def __init__(self, ids: Ragged, source: tuple["Collator", Names | None, Backend]) -> None:
+        self._ids, (self._collator, self._names, self._backend) = ids, source
         self._keys: Array | None = None
         self._rewind: Callable[[], object] | None = None  # It puts the generator back to where it was for this batch.
 

@@ -43,7 +43,7 @@ class Grid(NamedTuple):
         filled = np.ones(self.ids.shape, bool) if self.filled is None else self.filled
         if self.attention is None or self.attention.shape != self.ids.shape:
             return filled
-        return np.logical_and(filled, self.attention.astype(bool))
+        return np.asarray(filled & self.attention.astype(bool))
 
     @classmethod
     def of(cls, inputs: Tensor) -> "Grid":
