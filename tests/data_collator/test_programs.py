@@ -318,7 +318,7 @@ JAX = """
     with pytest.raises(ValueError, match=r'return_tensors="jax", or pass dict'):
         double(BatchEncoding({"a": [1]}, tensor_type="np"))
     batch = BatchEncoding({"a": [1], "text": ["x"]}, tensor_type="jax")
-    with pytest.raises(ValueError, match=r"batch.pop\\('text'\\)"):
+    with pytest.raises(TypeError, match="batch..text"):
         double(batch)
     assert type(jax.tree.map(lambda leaf: leaf, batch)["text"][0]) is str
     batch.pop("text")

@@ -1,6 +1,6 @@
 import sys
 from collections.abc import Iterable, Mapping
-from typing import Any, NoReturn
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -8,35 +8,6 @@ import numpy as np
 
 from .interface import WORD_MASK, Array, ArrayOps, Backend, Container, Tensor
 from .numpy import NumpyStream
-
-
-class _Text(str):
-    """A leaf of text, which says what to do if JAX is asked to trace it."""
-
-    column: str
-
-    def refuse(self) -> NoReturn:
-        raise ValueError(f"Column {self.column!r} holds text, which JAX cannot trace. Call batch.pop({self.column!r}).")
-
-
-# JAX has no public hook for this. If its private table is gone, JAX raises its own error.
-getattr(sys.modules.get("jax._src.core"), "pytype_aval_mappings", {})[_Text] = _Text.refuse
-
-
-def _marked(name: str, column: object) -> object:
-    def mark(leaf: object) -> object:
-        if isinstance(leaf, str):
-            leaf = _Text(leaf)
-            leaf.column = name
-        return leaf
-
-    return jax.tree_util.tree_map(mark, column) if isinstance(column, list) else column
-
-
-def _unmarked(column: object) -> object:
-    if not isinstance(column, list):
-        return column
-    return jax.tree_util.tree_map(lambda leaf: str(leaf) if type(leaf) is _Text else leaf, column)
 
 
 class _Registry:
@@ -90,10 +61,10 @@ class JaxBackend(Backend):
     def register_container(self, container: Container) -> None:
         def flatten(batch: Mapping[str, object]) -> tuple[list[tuple[object, object]], tuple[str, ...]]:
             names = tuple(sorted(batch))  # as for a dict, the order of the keys is no part of the structure
-            return [(jax.tree_util.DictKey(name), _marked(name, batch[name])) for name in names], names
+            return [(jax.tree_util.DictKey(name), batch[name]) for name in names], names
 
         def unflatten(names: tuple[str, ...], values: Iterable[object]) -> object:
-            return container(dict(zip(names, map(_unmarked, values), strict=True)))
+            return container(dict(zip(names, values, strict=True)))
 
         # A program may have registered the class itself, or do so later. JAX refuses a second time.
         if jax.tree_util.all_leaves([container({})]):
