@@ -29,7 +29,7 @@ from .head_choice import HeadChoice, may_score
 from .inventory import Inventory, splits_sequences
 from .lazy import MissingCache, Snapshot, lazy_cache
 from .mixer_search import talks_to_other_ranks
-from .mixers import MixerPatch
+from .mixers import patch_mixers
 from .model_call import CACHES, LABELS, ModelCall, NoGain, RunPlain
 from .modes import Verdict, plain_call_keeps_apart, try_modes
 from .neftune import NoiseOfBatch
@@ -67,9 +67,8 @@ class BodyPatch(Patch):
     def keep(self, key: Hashable, verdict: Verdict) -> None:
         """Keep the result of a trial, and patch the mixers that it has found."""
         self.verdicts[key] = verdict
-        for mixer in (verdict.form and verdict.form.mixers) or ():
-            if not any(isinstance(vars(mixer).get(slot), MixerPatch) for slot in ("forward", "_old_forward")):
-                MixerPatch(mixer, self.handle)
+        if verdict.form is not None and verdict.form.mixers is not None:
+            patch_mixers(verdict.form.mixers, self.handle)
         if self._inventory is not None:
             self._inventory.accept_structure()
 

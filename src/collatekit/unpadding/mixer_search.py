@@ -15,6 +15,8 @@ from .mixers import Arguments, MaskWithMixers, Mixer, arguments_of, call, masks_
 
 # The keywords that kernels for variable lengths take. A module may lack `**kwargs`, so both sets are tried.
 _EDGES = (("seq_idx", "cu_seq_lens_q", "cu_seq_lens_k"), ("seq_idx",))
+# A narrower layer, such as LoRA's, costs less than copying its tokens.
+_NARROWEST_LINEAR = 32
 
 Forward = Callable[..., object]
 
@@ -24,17 +26,19 @@ class MixerSearch:
 
     Args:
         body: The twin's body.
-        plain_call: Runs the body on a padded batch, which shows what mask each module is used to.
+        plain_call: Runs the body on a padded batch, which shows what inputs each module is used to.
+        shape: The rows and columns of that batch.
     """
 
-    def __init__(self, body: nn.Module, plain_call: Callable[[], object]) -> None:
+    def __init__(self, body: nn.Module, plain_call: Callable[[], object], shape: tuple[int, ...]) -> None:
         self._body, self._mixers = body, dict[nn.Module, Mixer]()
         self._squares: dict[nn.Module, dict[int | str, torch.dtype]] = {}
+        self._shape, self._takes_cells = shape, dict[nn.Module, bool]()
         self._step: Callable[[nn.Module, Forward, Arguments], object] | None = None
         for module in body.modules():
             if module is not body:
                 vars(module)["forward"] = functools.partial(self._forward, module, module.forward)
-        with self._in_each_module(self._note_squares):
+        with self._in_each_module(self._note_inputs):
             plain_call()
 
     def find(self, call_on_row: Callable[[], object]) -> dict[nn.Module, Mixer]:
@@ -44,8 +48,14 @@ class MixerSearch:
             call_on_row()
         inner = {inside for mixer in self._mixers for inside in mixer.modules() if inside is not mixer}
         weights = _weights(module for module in self._body.modules() if not isinstance(module, nn.Embedding))
-        outermost = ((module, mixer) for module, mixer in self._mixers.items() if module not in inner)
-        return {module: mixer._replace(share=_weights(module.modules()) / weights) for module, mixer in outermost}
+        return {
+            module: mixer._replace(
+                linears=tuple(filter(self._takes_cells.get, module.modules())),
+                share=_weights(module.modules()) / weights,
+            )
+            for module, mixer in self._mixers.items()
+            if module not in inner
+        }
 
     @contextlib.contextmanager
     def _in_each_module(self, step: Callable[[nn.Module, Forward, Arguments], object] | None) -> Iterator[None]:
@@ -60,9 +70,12 @@ class MixerSearch:
             return run_module(module, forward, *args, **kwargs)
         return self._step(module, forward, arguments_of(args, kwargs))
 
-    def _note_squares(self, module: nn.Module, forward: Forward, arguments: Arguments) -> object:
+    def _note_inputs(self, module: nn.Module, forward: Forward, arguments: Arguments) -> object:
         squares = {key: one.dtype for key, one in arguments.items() if isinstance(one, Tensor) and one.ndim == 4}
         self._squares[module] = squares
+        if isinstance(module, nn.Linear) and min(module.in_features, module.out_features) >= _NARROWEST_LINEAR:
+            takes_cells = 0 in arguments and arguments[0].shape[:-1] == self._shape
+            self._takes_cells[module] = takes_cells and self._takes_cells.get(module, True)
         return call(forward, arguments)
 
     def _try(self, module: nn.Module, forward: Forward, arguments: Arguments) -> object:

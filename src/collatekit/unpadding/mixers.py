@@ -18,10 +18,18 @@ from ..layout.shared import SharedLayout
 from .block_attention import BlockAttention
 from .block_mask import BlockMask
 from .device import Upload
+from .handle import UnpadHandle
+from .mixer_linears import LinearsOfCall, NewTokens, new_tokens, running_linears
 from .patch import Patch
 from .spread import Spread
 
 Arguments = dict[int | str, Any]  # by position or by name
+
+# Copying tokens costs time too. So linear layers skip the shared ones only if at most this share is distinct.
+# The examples of the trial stay below it.
+_MOST_DISTINCT = 0.85
+
+_live_masks = weakref.WeakValueDictionary[int, "MaskWithMixers"]()
 
 
 class Mixer(NamedTuple):
@@ -30,6 +38,7 @@ class Mixer(NamedTuple):
     squares: Mapping[str | None, torch.dtype]  # For each kind of mask that it takes as a square, the dtype.
     edges: tuple[str, ...] = ()  # The keywords by which it keeps examples apart in one row, if it has such a kernel.
     marks_padding: bool = False  # Whether its other masks show where the padding is. If not, they are `None`.
+    linears: tuple[nn.Module, ...] = ()  # The linear layers inside it that take one vector for each cell.
     share: float = 0.0  # of the weights of the body, without its embeddings
 
 
@@ -47,18 +56,24 @@ class MixersOfRow:
         self.mixers, self.width, self._examples, self._upload = mixers, layout.width, layout.examples, upload
         self._make_spread = lambda in_one_row: Spread(layout, None if in_one_row else groups, upload)
         self._spreads: dict[bool, Spread] = {}
+        self._new_tokens: dict[Spread, list[NewTokens]] = {}
+        self._shares_much = layout.shares and layout.width <= _MOST_DISTINCT * layout.examples.total
         self._edges: dict[torch.device, dict[str, object]] = {}
         # What the mixers compute beyond the row, counted in tokens of the whole body.
         self.further_tokens = sum(one.share * (self._spread(one).size - self.width) for one in mixers.values())
 
     def mask(self, attention: BlockAttention, on: torch.device, kind: str | None) -> MaskWithMixers:
         mask = MaskWithMixers(attention, on)
+        _live_masks[id(mask)] = mask
         mask.kind, mask.mixers = kind, self
         return mask
 
     def _spread(self, mixer: Mixer) -> Spread:
         if (in_one_row := bool(mixer.edges)) not in self._spreads:
-            self._spreads[in_one_row] = self._make_spread(in_one_row)
+            spread = self._spreads[in_one_row] = self._make_spread(in_one_row)
+            self._new_tokens[spread] = (
+                new_tokens(spread.places(), self.width, self._upload) if self._shares_much else []
+            )
             if in_one_row:
                 numbers = self._examples.spread(np.arange(len(self._examples)))[None]
                 self._edge_indices = self._upload.add(np.append(0, self._examples.ends)), self._upload.add(numbers)
@@ -69,7 +84,10 @@ class MixersOfRow:
         masks[0].attention.uses += 1
         edges = {name: self._edges_on(masks[0].device)[name] for name in mixer.edges}
         by_group = zip(*(self._for_groups(value, mixer, spread) for value in arguments.values()), strict=True)
-        outputs = [call(forward, dict(zip(arguments, values, strict=True)) | edges) for values in by_group]
+        outputs, linears = [], LinearsOfCall(mixer.linears, self._new_tokens[spread])
+        for number, values in enumerate(by_group):
+            with linears.in_group(number):
+                outputs.append(call(forward, dict(zip(arguments, values, strict=True)) | edges))
         return _gathered(outputs, spread)
 
     def _for_groups(self, value: Any, mixer: Mixer, spread: Spread) -> Sequence[object]:
@@ -121,8 +139,10 @@ def call(forward: Callable[..., object], arguments: Arguments) -> object:
     return forward(*args, **{key: value for key, value in arguments.items() if isinstance(key, str)})
 
 
-def run_module(module: nn.Module, forward: Callable[..., object], /, *args: object, **kwargs: object) -> object:
+def run_module(module: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: object) -> object:
     """Give the module whole examples if the call is on a row, and it is one of that row's mixers."""
+    if len(args) == 1 and not kwargs and (linears := running_linears()) is not None:
+        return linears.run(module, forward, args[0])
     arguments = arguments_of(args, kwargs)
     for mask in masks_among(arguments):
         if module in mask.mixers.mixers:
@@ -133,18 +153,23 @@ def run_module(module: nn.Module, forward: Callable[..., object], /, *args: obje
 class MixerPatch(Patch):
     """Any call without a block mask passes through, also inside a compiled graph."""
 
-    def __setstate__(self, values: Any) -> None:
-        super().__setstate__(values)
-        self._rows = weakref.WeakSet[MixersOfRow]()
-
     def __call__(self, /, *args: object, **kwargs: object) -> Any:
-        for mask in masks_among(arguments_of(args, kwargs)):
-            self._rows.add(mask.mixers)
         return run_module(self.module, self.plain, *args, **kwargs)
 
     def remove(self) -> None:
-        """A row lives on while gradient checkpointing may run its layers again. Until then, this patch stays."""
-        if (row := next(iter(self._rows), None)) is None:
+        """A mask lives on while gradient checkpointing may run its layer again. Until then, this patch stays."""
+        masks = (mask for mask in list(_live_masks.values()) if self._module() in modules_of(mask.mixers.mixers))
+        if (mask := next(masks, None)) is None:
             super().remove()
         else:
-            weakref.finalize(row, self.remove)
+            weakref.finalize(mask, self.remove).atexit = False
+
+
+def modules_of(mixers: Mapping[nn.Module, Mixer]) -> list[nn.Module]:
+    return [*mixers, *(linear for mixer in mixers.values() for linear in mixer.linears)]
+
+
+def patch_mixers(mixers: Mapping[nn.Module, Mixer], handle: UnpadHandle) -> None:
+    for module in modules_of(mixers):
+        if not any(isinstance(vars(module).get(slot), MixerPatch) for slot in ("forward", "_old_forward")):
+            MixerPatch(module, handle)

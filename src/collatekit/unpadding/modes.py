@@ -135,7 +135,11 @@ class _BodyTrial:
         )
         cache = self._cache_kind() if verdict.causal else None
         if verdict.form is not None and verdict.form.mixers is not None:
-            mixers = {self._runner.originals[twin]: mixer for twin, mixer in verdict.form.mixers.items()}
+            originals = self._runner.originals
+            mixers = {
+                originals[twin]: mixer._replace(linears=tuple(originals[linear] for linear in mixer.linears))
+                for twin, mixer in verdict.form.mixers.items()
+            }
             verdict = verdict._replace(form=verdict.form._replace(mixers=mixers))
         return verdict._replace(moves_left_padding=moves_left_padding, cache=cache, sample=first)
 
@@ -263,7 +267,7 @@ class _BodyTrial:
             if facts.layer_types:
                 yield RowForm(facts.layer_types, found.causal)
         if may_have_mixers:
-            search = MixerSearch(self._body, lambda: self._runner.plain(self._right))
+            search = MixerSearch(self._body, lambda: self._runner.plain(self._right), (len(_LENGTHS), _WIDTH))
             kinds = tuple(dict.fromkeys((FULL, "linear_attention", *facts.layer_types)))
             for form in RowForm(kinds, found.causal, mixers={}), RowForm((None,), found.causal, mixers={}):
                 try:

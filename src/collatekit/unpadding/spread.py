@@ -36,7 +36,7 @@ class Spread:
             grouped = GroupedLayout(layout.examples, groups)
             self.shapes, filled = [torch.Size(one.shape) for one in grouped.filled], grouped.filled
             places, back = places[np.concatenate([one.ravel() for one in grouped.tokens])], grouped.places[back]
-        self.size = len(places)
+        self.size, self._places_on_host = len(places), places
         self._places, self._back = upload.add(places), upload.add(back)
         self.filled = list(map(upload.add, filled))  # for each group, its real cells
         self.is_padded = [not one.all() for one in filled]
@@ -45,6 +45,11 @@ class Spread:
         """One tensor for each group. The row's `axis` of tokens becomes two axes: examples and their tokens."""
         parts = row.index_select(axis, self._places.on(row.device)).split([one.numel() for one in self.shapes], axis)
         return [part.unflatten(axis, shape) for part, shape in zip(parts, self.shapes, strict=True)]
+
+    def places(self) -> list[Array]:
+        """For each group, the place in the row that each of its cells reads."""
+        parts = np.split(self._places_on_host, np.cumsum([shape.numel() for shape in self.shapes])[:-1])
+        return [part.reshape(shape) for part, shape in zip(parts, self.shapes, strict=True)]
 
     def gather(self, groups: Sequence[Tensor]) -> Tensor:
         """The row, with its tokens on the first axis."""
