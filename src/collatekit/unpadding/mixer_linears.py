@@ -72,7 +72,7 @@ class LinearsOfCall:
         table = table if carried is None else torch.cat([carried, table])
         if number + 1 < len(self._groups):
             self._carried[key] = number + 1, table.index_select(0, group.carried.on(table.device))
-        return table.index_select(0, group.back.on(table.device).flatten()).unflatten(0, group.shape)
+        return table.index_select(0, group.back.on(table.device).flatten()).view(*group.shape, -1)
 
 
 _running = contextvars.ContextVar[LinearsOfCall | None]("linears of a mixer", default=None)
