@@ -74,7 +74,7 @@ def wrap(wrapper, model, options, folder):
         unused = "reentrant" not in options
         return Wrapped(torch.nn.parallel.DistributedDataParallel(model, find_unused_parameters=unused))
     if wrapper == "fully_shard":
-        units = list(model.bert.encoder.layer if model.config.model_type == "bert" else model.model.layers)
+        units = list(next(module for module in model.modules() if isinstance(module, torch.nn.ModuleList)))
         for unit in (*units, *([model.model.embed_tokens, model.model] if "body" in options else []), model):
             fsdp.fully_shard(unit, reshard_after_forward="kept" not in options)
         return Wrapped(model)
