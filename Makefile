@@ -24,7 +24,8 @@ demo: install
 
 # It leaves out the comparison with transformers, and the tests that train.
 test-quick: install
-	$(BIN)/python -m pytest -p tests.quick -m "not slow" $(addprefix tests/,$(QUICK))
+	$(BIN)/python -m pytest -p tests.quick -p no:logging -m "not slow" --ignore tests/packing/test_groups.py \
+		$(addprefix tests/,$(QUICK))
 
 test: install
 	$(BIN)/python -m utils.releases 4.57.6

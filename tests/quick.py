@@ -1,5 +1,6 @@
 """The plugin of `make test-quick`. It skips each test that needs the network, an interpreter or a slow import."""
 
+import gc
 import multiprocessing.process
 import os
 import sys
@@ -11,6 +12,7 @@ import pytest
 _EMPTY_CACHE = tempfile.TemporaryDirectory()
 os.environ["HF_HUB_CACHE"] = _EMPTY_CACHE.name
 os.environ.setdefault("EXAMPLES", "10")
+gc.set_threshold(100_000)  # Importing the frameworks makes a million objects, and none is garbage.
 
 
 def _skip(*_):

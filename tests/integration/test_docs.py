@@ -28,7 +28,7 @@ def test_the_python_on_a_page_runs_without_a_warning_and_prints_what_the_page_sh
     quiet = {"PYTHONWARNINGS": "ignore:'set_vital' is deprecated,ignore:'pin_memory' argument"}  # of torch
     result = run_python(code=code, env=quiet | {"HF_DATASETS_CACHE": str(tmp_path / "cache")}, cwd=tmp_path)
     assert without_logs(result.stdout) == "".join(blocks(page, "output"))
-    # A subclass of UserWarning, such as PackingWarning, is printed under its own name.
+    # A subclass of UserWarning is printed under its own name.
     categories = [UserWarning, collatekit.CollatekitWarning, *collatekit.CollatekitWarning.__subclasses__()]
     assert not [kind for kind in categories if f"{kind.__name__}: " in result.stderr], result.stderr[-3000:]
 

@@ -178,7 +178,7 @@ def test_under_dropout_the_error_names_the_option_that_shares():
     [
         ("llama", {"share_prefixes": False}, {}, "share_prefixes=False"),
         ("llama", {}, {"output_attentions": True}, "output_attentions"),
-        ("lfm2", {}, {}, "mode 'grouped'"),
+        ("bloom", {}, {}, "mode 'grouped'"),
     ],
 )
 def test_a_call_that_cannot_share_says_why(name, options, inputs, reason):

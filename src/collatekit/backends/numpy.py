@@ -109,9 +109,6 @@ class NumpyBackend(Backend):
         dtype = stacked.dtype
         return stacked if dtype == rows[0].dtype and dtype.isnative and dtype.kind in "biuf" else None
 
-    def is_unsigned(self, tensor: Array) -> bool:
-        return tensor.dtype.kind == "u"
-
     def concatenate(self, rows: Sequence[Array]) -> tuple[Array, list[int]] | None:
         try:
             return np.concatenate(rows, casting="no"), list(map(len, rows))

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import NamedTuple, Protocol, TypeVar
 
 from ..errors import check_count
-from ..layout.forms import Form, checked_form
+from ..layout.forms import Attention, Form, checked_form
 from ..rows.conventions import PadValues
 from ..rows.processors import tokenizer_of
 from ..tokenizer_protocol import Tokenizer
@@ -17,22 +17,14 @@ from .choice import Request, choose_form
 class PackingOptions(Protocol):
     """The options that every collator has which can pack."""
 
-    @property
-    def tokenizer(self) -> Tokenizer: ...
-    @property
-    def pad_to_multiple_of(self) -> int | None: ...
-    @property
-    def padding_free(self) -> bool: ...
-    @property
-    def pad_values(self) -> PadValues | None: ...
-    @property
-    def id_column(self) -> str | None: ...
-    @property
-    def attention(self) -> Form | str | None: ...
-    @property
-    def position_ids_start(self) -> int: ...
-    @property
-    def return_seq_idx(self) -> bool: ...
+    tokenizer: Tokenizer
+    pad_to_multiple_of: int | None
+    padding_free: bool
+    pad_values: PadValues | None
+    id_column: str | None
+    attention: Attention | Form | None
+    position_ids_start: int
+    return_seq_idx: bool
 
 
 class PackingCollator(NamedTuple):

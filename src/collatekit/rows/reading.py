@@ -13,16 +13,7 @@ import numpy as np
 from ..backends import Array, backend_of, to_numpy
 from ..errors import bad_length, bad_value, not_a_sequence
 from .conventions import NO_WORD, TOKENIZER_MASKS
-from .values import (
-    NUMERIC,
-    Column,
-    ListColumn,
-    in_native_order,
-    is_sequence,
-    to_integers,
-    to_numbers,
-    to_python,
-)
+from .values import NUMERIC, Column, ListColumn, in_native_order, is_sequence, to_integers, to_numbers, to_python
 
 # `array` converts to unsigned types several times as fast as to signed ones, and to a C long fastest of all.
 _UNSIGNED = "L" if array.array("L").itemsize == 8 else "Q"

@@ -6,14 +6,7 @@ from ..backends import Array, Backend
 from ..errors import bad_value
 from .conventions import TOKENIZER_MASKS, holds_ids
 from .reading import pack_integers
-from .values import (
-    NUMERIC,
-    Column,
-    ListColumn,
-    in_native_order,
-    to_integers,
-    to_numbers,
-)
+from .values import NUMERIC, Column, ListColumn, in_native_order, to_integers, to_numbers
 
 PAD_THEM = "Pad the rows to one length: pass padding=True, or use a collator that pads."
 

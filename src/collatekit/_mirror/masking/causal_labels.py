@@ -20,6 +20,7 @@ _REPLACED = (
     "DataCollatorForCausalLM keeps any labels."
 )
 _TEXT, _EOS = b"\0", b"\1"  # A row of booleans as bytes, which are quick to look at from both ends.
+_TWO_EOS, _ENDS_WITH_ONE_EOS = 2 * _EOS, (_TEXT + _EOS, _EOS)
 
 
 def keep_own_labels(collator: object, table: Table) -> bool:
@@ -68,7 +69,7 @@ def causal_labels(tokenizer: Tokenizer, grid: Grid, has_mask: bool) -> Array:
         else:
             _score_real_eos(ignored, present if grid.labels is None else present & ~(ignored & grid.labels), grid)
     labels = grid.ids.copy()
-    np.putmask(labels, ignored if grid.labels is None else ignored | grid.labels, IGNORED_LABEL)
+    np.copyto(labels, IGNORED_LABEL, where=ignored if grid.labels is None else ignored | grid.labels)
     return labels
 
 
@@ -82,8 +83,8 @@ def _score_real_eos(ignored: Array, present: Array, grid: Grid) -> None:
     lengths = present.sum(1, np.int32) if grid.packed_lengths is None else Rows(grid.packed_lengths).sum(present[0])
     edges = list(itertools.accumulate(lengths.tolist(), initial=0))
     rows = [marks[start:end] for start, end in itertools.pairwise(edges)]
-    padded = {len(row) for row in rows if row[:2] == 2 * _EOS or row[-2:] not in (_TEXT + _EOS, _EOS)}
-    if any(row[:1] == _EOS or (len(row) in padded and row[-1:] == _EOS) for row in rows):
+    padded = {len(row) for row in rows if row.startswith(_TWO_EOS) or row[-2:] not in _ENDS_WITH_ONE_EOS}
+    if any(row.startswith(_EOS) or (len(row) in padded and row.endswith(_EOS)) for row in rows):
         ignored[present] = np.frombuffer(b"".join(_eos_at_ends(row, len(row) in padded) for row in rows), bool)
     else:
         ignored &= ~present

@@ -3,13 +3,7 @@ from dataclasses import KW_ONLY, dataclass
 from typing import cast
 
 from ..._mirror.calls import Batched, main_input
-from ..._mirror.padding.routes import (
-    call_own_pad,
-    has_stock_pad,
-    label_filler,
-    pad_by_options,
-    padding_settings,
-)
+from ..._mirror.padding.routes import call_own_pad, has_stock_pad, label_filler, pad_by_options, padding_settings
 from ..._mirror.refusals import refuse_packed_rows, refuse_position_axes
 from ..._mirror.subclassing.options import HasAddedOptions, added, mirrored, settings_of
 from ...backends import get_backend
