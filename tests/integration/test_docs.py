@@ -45,6 +45,26 @@ def test_the_manual_is_short_and_the_readme_leads_to_every_page():
     assert not [page for page in pages if f"]({page.relative_to(ROOT).as_posix()})" not in readme.read_text()]
 
 
+def test_the_figures_in_the_readme_are_those_of_their_page():
+    section = (ROOT / "README.md").read_text().split("## Figures")[1].split("\n## ")[0]
+    rows = [line for line in section.splitlines() if line.startswith("| ")]
+    assert rows and not [row for row in rows if f"\n{row}" not in (ROOT / "docs/performance.md").read_text()]
+
+
+@pytest.mark.slow
+def test_the_shrunk_benchmark_prints_the_tables_of_the_docs(tmp_path):
+    def outlines(text):
+        """The header of each table, with the titles of its rows."""
+        tables = (table.splitlines() for table in re.findall(r"(?:^\|.*\n)+", text, re.MULTILINE))
+        return [(header, [row.split(" | ")[0] for row in rows]) for header, _, *rows in tables]
+
+    printed = run_python("-m", "utils.benchmark", "--shrunk", "--plot", tmp_path / "plot.png", cwd=ROOT).stdout
+    found = re.findall(r"^For (.*):\n\n((?:\|.*\n)+)", printed, re.MULTILINE)
+    assert len(found) == 4 and (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
+    for page, table in found:
+        assert outlines(table)[0] in outlines((ROOT / page).read_text()), page
+
+
 def test_the_reference_is_what_the_docstrings_say():
     assert reference.PAGE.read_text() == reference.page(), "Run python -m utils.reference."
     assert all(f"`{name}`" in reference.page() for name in collatekit.__all__)

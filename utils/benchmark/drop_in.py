@@ -8,7 +8,7 @@ from . import workloads
 from .tables import table
 from .workloads import MLM, Work
 
-_ROUNDS, _SECONDS = 11, 0.05
+_SECONDS = 0.05
 _FRAMEWORKS = ("pt", "np", "tf", "jax")
 _SEEDED = (("seed", 1),)
 _WHOLE_WORDS = (*_SEEDED, ("whole_word_mask", True), ("mask_replace_prob", 1.0), ("random_replace_prob", 0.0))
@@ -23,11 +23,11 @@ _WORKS = {
     Work("Seeded masking", MLM, _SEEDED): (),
     Work("Whole-word masking", MLM, _WHOLE_WORDS, extra="offsets"): ("tf",),
     Work("The default collator", "DefaultDataCollator", extra="equal"): (),
-    Work("The default collator, array rows", "DefaultDataCollator", extra="equal", form="array"): (),
+    Work("The default collator, array rows", "DefaultDataCollator", extra="equal", container="array"): (),
 }
 
 
-def _times_as_fast(work: Work, ours: Remote, upstream: Remote) -> float:
+def _times_as_fast(work: Work, ours: Remote, upstream: Remote, rounds: int) -> float:
     """The machine's speed changes, so the processes take turns, and each round gives a ratio."""
     theirs = work._replace(framework="np", then_jax=True) if work.framework == "jax" else work
     if upstream(workloads.prepare, "transformers", theirs) != ours(workloads.prepare, "collatekit", work):
@@ -36,25 +36,26 @@ def _times_as_fast(work: Work, ours: Remote, upstream: Remote) -> float:
     def seconds(process: Remote) -> float:
         return float(statistics.median(process(workloads.sample, _SECONDS)))
 
-    return statistics.median(seconds(upstream) / seconds(ours) for _ in range(_ROUNDS))
+    return statistics.median(seconds(upstream) / seconds(ours) for _ in range(rounds))
 
 
 def _rounded(ratio: float) -> str:
     return f"{ratio:.{ratio < 10:d}f}"
 
 
-def report(ours: Remote, current: Remote, last_4x: Remote) -> str:
-    def cell(work: Work, framework: str) -> str:
-        upstream = last_4x if framework == "tf" else current
-        return _rounded(_times_as_fast(work._replace(framework=framework), ours, upstream))
+def report(ours: Remote, current: Remote, last_4x: Remote, is_shrunk: bool) -> str:
+    rounds = 1 if is_shrunk else 11
 
-    rows = [
-        [work.title, *("" if framework in lacking else cell(work, framework) for framework in _FRAMEWORKS)]
-        for work, lacking in _WORKS.items()
-    ]
-    reading, peer = map(statistics.median, zip(*ours(workloads.padding_shares, _PADDING), strict=True))
-    return (
-        table(["Times as fast as transformers", *(f'`"{framework}"`' for framework in _FRAMEWORKS)], rows)
-        + f"\n\nPadding is {_rounded(peer)} times as fast as torch's `pad_sequence`. Its floor is to read the rows, "
-        f"which takes {reading:.0%} of its time."
-    )
+    def against_upstream(work: Work, framework: str) -> str:
+        upstream = last_4x if framework == "tf" else current
+        return _rounded(_times_as_fast(work._replace(framework=framework), ours, upstream, rounds))
+
+    def row(work: Work, lacking: tuple[str, ...]) -> list[str]:
+        work = work._replace(rows=4) if is_shrunk else work
+        ratios = ["" if framework in lacking else against_upstream(work, framework) for framework in _FRAMEWORKS]
+        by_hand, over_floor = ours(workloads.against_limits, work, rounds)
+        return [work.title, *ratios, "" if by_hand is None else _rounded(by_hand), _rounded(over_floor)]
+
+    header = ["Times as fast as transformers", *(f'`"{framework}"`' for framework in _FRAMEWORKS)]
+    header += ["Times as fast as the best without us", "Time over the floor"]
+    return table(header, [row(work, lacking) for work, lacking in _WORKS.items()])

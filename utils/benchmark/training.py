@@ -1,7 +1,10 @@
 """Training steps on a CPU: `unpad` beside padded batches, beside the best without it, and beside the floor."""
 
+import contextlib
+import copy
 import math
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import torch
 import transformers
@@ -9,60 +12,92 @@ import transformers
 import collatekit
 
 from . import counts
-from .passes import Pass, seconds
-from .tables import table
+from .passes import Pass, peak_bytes, seconds
 from .training_data import Draw, Example, Kind, padded
-
-_SHRINK = 2
-# Each kind of work, with its number of batches.
-WORKS: dict[str, tuple[Kind, int]] = {
-    "Chats": (Draw.chats, 6),
-    "Pairs": (Draw.pairs, 6),
-    "Completions": (Draw.completions, 1),
-    "Agent trace": (Draw.agent_trace, 1),
-    "Short rows": (Draw.short_rows, 6),
-    "No padding": (Draw.full_rows, 1),
-}
+from .training_figures import Comparison, Cost
 
 
-def _build() -> Any:
-    """A Llama whose head has a fifth of the weights that tokens are multiplied by."""
-    sizes = {"hidden_size": 256, "intermediate_size": 1024, "num_hidden_layers": 2, "vocab_size": 2048}
-    return transformers.LlamaForCausalLM(transformers.LlamaConfig(num_attention_heads=4, **sizes)).train()
+def _small_llama(is_shrunk: bool) -> Any:
+    """Its head has a fifth of the weights that tokens are multiplied by."""
+    sizes = {"hidden_size": 256, "intermediate_size": 1024, "num_hidden_layers": 1 if is_shrunk else 2}
+    return transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=2048, num_attention_heads=4, **sizes))
+
+
+def _pretrained(is_shrunk: bool) -> Any:
+    options = {"num_hidden_layers": 1} if is_shrunk else {}
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    return transformers.AutoModelForCausalLM.from_pretrained(name, dtype="float32", **options)
+
+
+class Job(NamedTuple):
+    title: str
+    kind: Kind
+    batches: int
+    build: Callable[[bool], Any] = _small_llama
+    shrink: int = 2  # The lengths are divided by this.
+
+
+_JOBS = [
+    Job("Chats", Draw.chats, 6),
+    Job("Preference pairs", Draw.pairs, 6),
+    Job("8 completions of one prompt", Draw.completions, 1),
+    Job("An agent trace", Draw.agent_trace, 1, shrink=4),
+    Job("Short chats", Draw.short_rows, 6),
+    Job("Short chats, on SmolLM2-135M", Draw.short_rows, 1, _pretrained),
+    Job("Rows without padding", Draw.full_rows, 1),
+]
+
+
+class _RepeatedPass(Pass):
+    """Its model stays as it is between rounds, so it is not warmed up for each."""
+
+    @contextlib.contextmanager
+    def ready(self) -> Iterator[Callable[[], None]]:
+        yield lambda: self._run(self.batches)
 
 
 def _alone(example: Example) -> dict[str, Any]:
-    """The best on a CPU without us: no padding, and the head only on the answer."""
+    """One example without padding, with the head only on its answer."""
     labels = [-100, *example.answer]
     return {"input_ids": torch.tensor([example.ids]), "labels": torch.tensor([labels]), "logits_to_keep": len(labels)}
 
 
-def _summed_loss(work: Pass) -> float:
-    targets = [int((batch["labels"] != -100).sum()) for batch in work.batches]
-    return sum(loss * count for loss, count in zip(work.losses(), targets, strict=True))
+def _loss_and_matrix_work(work: Pass) -> tuple[float, int]:
+    """The loss is summed over all scored tokens."""
+    total = 0.0
+    with counts.Counter() as counter:
+        for batch in work.batches:
+            loss = work.model(**batch, use_cache=False).loss
+            loss.backward()
+            total += loss.item() * int((batch["labels"] != -100).sum())
+    work.model.zero_grad()
+    return total, counter.counts["flops"]
 
 
-def _column(model: Any, kind: Kind, count: int) -> list[str]:
-    draw = Draw(_SHRINK)
-    batches = [kind(draw) for _ in range(count)]
-    ours = Pass(model, list(map(padded, batches)), collatekit.unpad)
-    plain = Pass(model, ours.batches)
-    alone = Pass(model, [_alone(example) for batch in batches for example in batch])
-    if not math.isclose(_summed_loss(ours), _summed_loss(alone), rel_tol=1e-5):
-        raise SystemExit(f"{kind.__name__}: the losses differ, so the times mean nothing.")
-    our_time, plain_time, time_alone = seconds([ours, plain, alone])
-    floor = sum(counts.floor(counts.build(), batch) for batch in batches)
-    work = [sum(counts.count_step(batch, unpads)["flops"] for batch in batches) / floor for unpads in (False, True)]
-    return [f"{ratio:.2f}" for ratio in (plain_time / our_time, min(plain_time, time_alone) / our_time, *work)]
-
-
-def report() -> str:
-    model = _build()
-    titles = [
-        "A small Llama on a CPU, against padded",
-        "The same, against the best",
-        "Work over the floor, padded",
-        "The same, with `unpad`",
+def _compare(job: Job, is_shrunk: bool) -> Comparison:
+    model, draw = job.build(is_shrunk).train(), Draw(shrink=32 if is_shrunk else job.shrink)
+    batches = [job.kind(draw) for _ in range(1 if is_shrunk else job.batches)]
+    unpadded = copy.deepcopy(model)
+    collatekit.unpad(unpadded)
+    unpadded(**padded(batches[0]), use_cache=False).loss.backward()  # The trial runs once in a whole training.
+    unpadded.zero_grad()
+    ways = [
+        _RepeatedPass(model, list(map(padded, batches))),
+        _RepeatedPass(model, [_alone(example) for batch in batches for example in batch]),
+        _RepeatedPass(unpadded, list(map(padded, batches))),
     ]
-    columns = [_column(model, kind, count) for kind, count in WORKS.values()]
-    return table(["Times as fast with `unpad`", *WORKS], list(zip(titles, *columns, strict=True)))
+    losses, flops = zip(*map(_loss_and_matrix_work, ways), strict=True)
+    if not math.isclose(min(losses), max(losses), rel_tol=1e-5):
+        raise SystemExit(f"{job.title}: the losses differ, so the times mean nothing. {losses}")
+    times = seconds(ways, rounds=1 if is_shrunk else 2)
+    floor = sum(counts.floor(model, batch) for batch in batches)
+    plain, alone, ours = (
+        Cost(float(time), peak_bytes(way), work / floor) for way, time, work in zip(ways, times, flops, strict=True)
+    )
+    return Comparison(job.title, padded=plain, best=min(plain, alone), unpadded=ours)
+
+
+def measure(is_shrunk: bool) -> list[Comparison]:
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    return [_compare(job, is_shrunk) for job in _JOBS]

@@ -4,6 +4,7 @@ import functools
 import hashlib
 import importlib
 import random
+import statistics
 import time
 import timeit
 import warnings
@@ -23,7 +24,7 @@ class Work(NamedTuple):
     options: tuple[tuple[str, Any], ...] = ()
     framework: str = "pt"
     extra: str = ""  # the column beside BERT's three
-    form: str = "list"
+    container: str = "list"  # of each row's values
     rows: int = 64
     lengths: tuple[int, int] = (128, 512)
     then_jax: bool = False  # hand NumPy's arrays to JAX afterwards, as users of upstream have to
@@ -60,7 +61,7 @@ def make_rows(work: Work) -> list[dict[str, Any]]:
             row = {name: column + [0] * (work.lengths[1] - len(column)) for name, column in row.items()}
         rows.append(row)
     convert: dict[str, Callable[[Any], object]] = {"list": lambda value: value, "array": np.array}
-    return [{name: convert[work.form](value) for name, value in row.items()} for row in rows]
+    return [{name: convert[work.container](value) for name, value in row.items()} for row in rows]
 
 
 def _build(library: str, work: Work) -> Callable[[], Any]:
@@ -97,24 +98,44 @@ def prepare(library: str, work: Work) -> str:
     return digest.hexdigest()
 
 
-def padding_shares(work: Work, rounds: int = 21) -> list[list[float]]:
-    """For each round, the time of only reading the rows and of torch's `pad_sequence`, as shares of the collator's.
+def _with_torch(column: list[Any], value: int) -> Any:
+    torch = importlib.import_module("torch")
+    return torch.nn.utils.rnn.pad_sequence([*map(torch.as_tensor, column)], True, value)
 
-    The calls take turns, because the machine's speed drifts. As in the collator, a list of ones is only counted.
+
+def _with_numpy(column: list[Any], value: int) -> Any:
+    padded = np.full((len(column), max(map(len, column))), value)
+    for index, row in enumerate(column):
+        padded[index, : len(row)] = row
+    return importlib.import_module("torch").from_numpy(padded)
+
+
+def against_limits(work: Work, rounds: int) -> tuple[float | None, float]:
+    """How many times as fast our collator is as the best one written by hand, and its time over the floor.
+
+    Only a work that pads and does nothing else has a collator by hand. The floor is to read the rows into flat arrays.
+    As in the collator, a list of ones is only counted.
     """
     from collatekit.rows.reading import constant_bit, read_flat
 
-    torch, rows = importlib.import_module("torch"), make_rows(work)
+    rows, ours = make_rows(work), _build("collatekit", work)
     columns = {name: [row[name] for row in rows] for name in rows[0]}
-    calls = [
-        _build("collatekit", work),
-        lambda: [read_flat(name, column) for name, column in columns.items() if constant_bit(column) is None],
-        lambda: [torch.nn.utils.rnn.pad_sequence([*map(torch.as_tensor, column)], True) for column in columns.values()],
-    ]
-    times = [
-        [min(timeit.repeat(call, timer=time.process_time, repeat=3, number=5)) for call in calls] for _ in range(rounds)
-    ]
-    return [[other / whole for other in others] for whole, *others in times]
+
+    def floor() -> object:
+        return [read_flat(name, column) for name, column in columns.items() if constant_bit(column) is None]
+
+    def by_hand(pad: Callable[[list[Any], int], Any]) -> dict[str, Any]:
+        return {name: pad([row[name] for row in rows], -100 if name == "labels" else 0) for name in columns}
+
+    pads = [] if work.name in (MLM, "DataCollatorWithFlattening") else [_with_torch, _with_numpy]
+    for pad in pads:
+        if not all(value.equal(by_hand(pad)[name]) for name, value in ours().items()):
+            raise AssertionError(f"{work.title}: the outputs differ, so their times mean nothing.")
+    calls: list[Callable[[], object]] = [ours, floor, *(functools.partial(by_hand, pad) for pad in pads)]
+    # The calls take turns, because the machine's speed drifts.
+    times = [[min(timeit.repeat(call, repeat=3, number=5)) for call in calls] for _ in range(rounds)]
+    over_floor = statistics.median(own / least for own, least, *_ in times)
+    return statistics.median(min(others) / own for own, _, *others in times) if pads else None, over_floor
 
 
 def sample(seconds: float) -> list[float]:
