@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.releases.record_docs import blocks
 from tests.support import BERT, run_python
 from utils.releases import ROOT
 
@@ -60,12 +61,23 @@ def test_install_use_and_uninstall(source, tmp_path):
     job = MAIN_JOB.replace('"site-packages"', '"tree"') if source == "editable" else MAIN_JOB
     run("-m", "pip", "install", "--no-compile", *target)
     assert "transformers is not installed" in run("-m", "collatekit").stdout
+    assert not (site / "torch").exists()
     assert source == "editable" or (site / "collatekit/py.typed").exists()
     alone = run(code=job.replace("LIBRARY", "collatekit")).stdout
     assert "not a PyTorch DataLoader worker" in run(code=CHILD_PROCESS, check=False).stderr
 
     run("-m", "pip", "install", "--no-compile", "transformers==5.27.1")
     assert run(code=job.replace("LIBRARY", "transformers")).stdout == alone and "[MASK]" in alone
+
+    if source != "editable":
+        # torch is too large to install again, so it and accelerate come from this environment.
+        (site / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+        checks = f"""
+assert trainer.state.global_step == 1 and type(batch) is collatekit.BatchEncoding
+assert collatekit.__file__.startswith({str(site)!r})
+"""
+        run(code="".join(blocks(ROOT / "README.md", "python")) + checks)
+        (site / "borrowed.pth").unlink()
 
     run("-m", "pip", "uninstall", "--yes", "collatekit")
     assert not [*site.glob("*collatekit*"), *site.glob("__pycache__/*collatekit*")]
