@@ -23,8 +23,8 @@ class UnpadHandle(PickledAsData):
 
     Attributes:
         mode: `"shared"`, `"packed"`, `"grouped"` or `"unchanged"`. It is `None` until the model has been tried.
-        tokens_given: The cells of all batches so far, padding included.
-        tokens_computed: How many cells the body of the model has computed for those batches.
+        tokens_given: The tokens of all batches so far, padding included.
+        tokens_computed: How many tokens the body of the model has computed for those batches.
     """
 
     _collatekit_private = (
