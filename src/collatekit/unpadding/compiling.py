@@ -20,9 +20,15 @@ def never_compiled(function: _Function) -> _Function:
     return cast(_Function, torch.compiler.disable(function))
 
 
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _is_exporting() -> bool:
+    """Dynamo has to run this. If torch 2.11 traced it, the answer would be yes under `torch.compile` too."""
+    return torch.compiler.is_exporting()
+
+
 def is_traced() -> bool:
     """Whether a tracer records this call as one graph, which could not hold a layout."""
-    if torch.compiler.is_exporting():
+    if _is_exporting():
         return True
     if torch.compiler.is_dynamo_compiling():
         return False

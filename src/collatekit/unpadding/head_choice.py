@@ -95,6 +95,9 @@ class HeadChoice:
     def _try(self, parts: Sequence[Any], shapes: Sequence[tuple[int, ...]]) -> bool | None:
         """Whether the model shifts its labels, or `None` if the head has to run on all cells."""
         with quiet_twin(self._model, hollow=self._patch.module) as twin:
+            # transformers names the head only if the body has embeddings, and a hollow body has none.
+            model: Any = self._model
+            vars(twin.module)["get_output_embeddings"] = lambda: twin.of(model.get_output_embeddings())
             body = StandInBody(twin.of(self._patch.module), self._patch, parts, shapes)
             trial = _HeadTrial(twin, twin.of(self._caller.patch), body, self._patch.module, self._outer)
             try:
