@@ -58,6 +58,7 @@ sweep: install
 	$(BIN)/python -m utils.releases --run utils.sweep 4.57.6 4.50.3
 	$(BIN)/python -m utils.sweep.unpadding
 	$(BIN)/python -m utils.releases --run utils.sweep.unpadding 4.57.6
+	$(BIN)/python -m utils.releases --run utils.sweep.images torch-2.11
 
 check-upstream: install
 	$(BIN)/python -m utils.check_upstream $(VERSION)

@@ -128,7 +128,26 @@ def model_for(name):
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(kind, text_config=text, vision_config=vision, **settings)
     model = transformers.AutoModelForImageTextToText.from_config(config)
+    if name not in ("smolvlm", "llava"):  # The checkpoints name the token that ends a turn.
+        model.generation_config.eos_token_id = token("<end_of_turn>" if name == "gemma3" else "<|im_end|>")
     with torch.no_grad():
         for weight in model.parameters():
             weight += 0.1 * torch.randn_like(weight)
     return model.train()
+
+
+def labelled(processor, chats, side="right"):
+    batch = dict(own_batch(processor, chats))
+    if side == "left":
+        shifts = (batch["attention_mask"] == 0).sum(1).tolist()
+        columns = [name for name, value in batch.items() if value.shape == batch["input_ids"].shape]
+        batch |= {name: torch.stack(list(map(torch.roll, batch[name], shifts))) for name in columns}
+    is_scored = (batch["attention_mask"].cumsum(1) > batch["attention_mask"].sum(1, keepdim=True) - 5) & (
+        batch["attention_mask"] == 1
+    )
+    return batch | {"labels": batch["input_ids"].masked_fill(~is_scored, -100)}
+
+
+def completions(seeds):
+    question = "Here is a picture. Please say, in a few words, what you see in it."
+    return [[user(question, picture(seed), "Well?"), assistant(f"{at} things.")] for at, seed in enumerate(seeds)]

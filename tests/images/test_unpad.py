@@ -3,18 +3,22 @@
 import copy
 import pickle
 
+import numpy as np
 import pytest
 import torch
 
 import collatekit
 from collatekit import DataCollatorForCausalLM, PackedDataset, tokenize_chats
+from collatekit.rows.ragged import Ragged, Rows
+from collatekit.unpadding.same_images import keys_with_images
 from tests.images.support import (
     NAMES,
     assistant,
+    completions,
     conversations,
+    labelled,
     model_for,
     own_batch,
-    picture,
     processor_for,
     records,
     user,
@@ -23,23 +27,6 @@ from tests.unpadding.support import assert_like_the_plain_call, distance, gradie
 
 # Gemma 3 lets an image see all of itself, which the mask of one row cannot say.
 MODES = {"gemma3": "grouped"}
-
-
-def labelled(processor, chats, side="right"):
-    batch = dict(own_batch(processor, chats))
-    if side == "left":
-        shifts = (batch["attention_mask"] == 0).sum(1).tolist()
-        columns = [name for name, value in batch.items() if value.shape == batch["input_ids"].shape]
-        batch |= {name: torch.stack(list(map(torch.roll, batch[name], shifts))) for name in columns}
-    is_scored = (batch["attention_mask"].cumsum(1) > batch["attention_mask"].sum(1, keepdim=True) - 5) & (
-        batch["attention_mask"] == 1
-    )
-    return batch | {"labels": batch["input_ids"].masked_fill(~is_scored, -100)}
-
-
-def completions(seeds):
-    question = "Here is a picture. Please say, in a few words, what you see in it."
-    return [[user(question, picture(seed), "Well?"), assistant(f"{at} things.")] for at, seed in enumerate(seeds)]
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -64,6 +51,13 @@ def test_a_prefix_is_shared_only_with_the_same_images(name, projector):
         handle = assert_like_the_plain_call(model, labelled(processor_for(name), completions(seeds)))
         computed[len(set(seeds))] = handle.tokens_computed
     assert computed[4] - computed[2] == 2 * (computed[2] - computed[1]) > 0
+
+
+def test_an_axis_that_counts_examples_is_not_taken_for_one_that_counts_images():
+    """Four examples have four images. The first and the third image differ, while those two examples have none."""
+    ids = Ragged(np.array([5, 9, 6, 9, 5, 9, 6, 9]), Rows([1, 3, 1, 3]))
+    by_example = torch.tensor([[0, 0], [1, 2], [0, 0], [3, 4]])
+    assert len(set(keys_with_images(ids, [9], [by_example])[ids.values == 9])) == 4
 
 
 def test_a_batch_of_text_shares_although_it_has_token_types():
@@ -113,15 +107,16 @@ def test_packed_rows_train_as_their_examples_alone(name, layout):
         assert distance(ours, theirs) < 2e-5
 
 
-@pytest.mark.parametrize("name", NAMES[3:4])
-def test_packed_rows_are_refused_where_the_model_would_count_wrong_positions(name):
+@pytest.mark.parametrize("name", NAMES[2:4])
+def test_packed_rows_are_refused_where_the_model_would_build_wrong_masks_or_positions(name):
     model, processor = model_for(name), processor_for(name)
     rows = tokenize_chats(records(), processor)
     with pytest.raises(ValueError, match="cannot be packed without unpad"):
         DataCollatorForCausalLM(processor, model=model, padding_free=True)(rows)
     handle = collatekit.unpad(model)
     batch = DataCollatorForCausalLM(processor, model=model, padding_free=True)(rows)
-    with model.model.visual.register_forward_hook(lambda *_: None), pytest.raises(ValueError, match="a hook on visual"):
+    norm = model.model.language_model.norm
+    with norm.register_forward_hook(lambda *_: None), pytest.raises(ValueError, match="a hook on language_model"):
         model(**batch)
     handle.remove()
     with pytest.raises(ValueError, match=r"only under collatekit\.unpad"):

@@ -88,15 +88,20 @@ def _shrunk(settings: dict[str, Any], window: int) -> dict[str, Any]:
     return small
 
 
+def tiny_settings(name: str, window: int = WINDOW) -> dict[str, Any]:
+    default = importlib.import_module("transformers").AutoConfig.for_model(name)
+    return _shrunk(copy.deepcopy(default.to_dict()), window) | _SETTINGS.get(name, {})
+
+
 def tiny_model(kind: str, name: str, attention: str | None = None, *, window: int = WINDOW, **settings: object) -> Any:
     torch, transformers = importlib.import_module("torch"), importlib.import_module("transformers")
-    default = transformers.AutoConfig.for_model(name)
-    small = _shrunk(copy.deepcopy(default.to_dict()), window) | _SETTINGS.get(name, {}) | settings
+    default, small = transformers.AutoConfig.for_model(name), tiny_settings(name, window) | settings
     if kind == "causal" and "is_decoder" in small:
         small["is_decoder"] = True
     for key in ("model_type", "transformers_version"):
         small.pop(key, None)
-    auto = transformers.AutoModelForCausalLM if kind == "causal" else transformers.AutoModelForMaskedLM
+    heads = {"causal": "CausalLM", "masked": "MaskedLM", "images": "ImageTextToText"}
+    auto = getattr(transformers, f"AutoModelFor{heads[kind]}")
 
     def build() -> Any:
         return auto.from_config(type(default)(**copy.deepcopy(small)), attn_implementation=attention)

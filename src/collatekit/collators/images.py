@@ -16,7 +16,6 @@ from ..rows.processors import process, processor_facts, prompt_for_images, token
 from ..rows.ragged import Ragged
 from ..rows.values import is_sequence, to_numbers
 from .batch import Batch
-from .placing import Arrays
 from .preparing import Steps
 from .returned import Columns
 
@@ -57,9 +56,9 @@ class ImageSteps(Steps):
         table.media = self._with_outputs_joined(media, self._count(cut.ids, self._facts.placeholders))
         return cut
 
-    def converted(self, arrays: Arrays, columns: Columns, layout: Layout) -> Arrays:
-        types = self._facts.types_of(np.asarray(arrays["input_ids"]))
-        return super().converted(arrays | {name: types[name] for name in types if name not in arrays}, columns, layout)
+    def _token_arrays(self, columns: Columns, layout: Layout) -> dict[str, Array]:
+        arrays = super()._token_arrays(columns, layout)
+        return arrays | self._facts.types_of(arrays["input_ids"]) | arrays
 
     @staticmethod
     def _count(ids: Ragged, wanted: Sequence[int]) -> Array:

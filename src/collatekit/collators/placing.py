@@ -99,7 +99,8 @@ class PlacingSteps:
             arrays[name] = stacked(name, value, self.fillers, None if self.is_packed else layout)
         needs_unpad = False
         if isinstance(layout, PackedLayout):
-            needs_unpad = relies_on_unpad(self.form.facts, layout, self.owner, bool(self.batch.table.media))
+            with_images = arrays.keys() if self.batch.table.media else ()
+            needs_unpad = relies_on_unpad(self.form.facts, layout, self.owner, with_images)
             arrays |= self._packed_inputs(layout)
         elif self.options.attention is not None and "position_ids" not in arrays:
             arrays |= left_padding_inputs(self.options.attention, _present(columns, layout), layout.left)

@@ -1,5 +1,7 @@
 """Checking a packed layout against what is known of the model, before a form's inputs are made for it."""
 
+from collections.abc import Collection
+
 from ..backends import Backend
 from ..backends.interface import NEEDS_SHARING
 from ..errors import warn_once
@@ -7,6 +9,8 @@ from .forms import FORMS, Form, ModelFacts
 from .padded import PackedLayout
 
 UNPAD_OR_PAD = "Call collatekit.unpad(model) before you build the collator, or pad instead of packing."
+# A model builds masks for images from these columns. In a packed row, Gemma 3 takes those of the first example for all.
+_IMAGE_MARKS = ("token_type_ids", "cross_attention_mask")
 _USUAL_PADDING = 3  # Random padded batches compute about this many cells for each token.
 
 
@@ -56,10 +60,13 @@ def form_for_images(form: Form, layout: PackedLayout) -> Form:
     return form.with_facts(start=None) if form.facts.text_only and len(layout.segments) == layout.shape[0] else form
 
 
-def relies_on_unpad(facts: ModelFacts, layout: PackedLayout, owner: object, has_images: bool = False) -> bool:
-    """Whether these rows are right only under `unpad`. For a model that is not unpadded, that is an error."""
+def relies_on_unpad(facts: ModelFacts, layout: PackedLayout, owner: object, with_images: Collection[str] = ()) -> bool:
+    """Whether these rows are right only under `unpad`. For a model that is not unpadded, that is an error.
+
+    `with_images` names the columns of a batch that has images.
+    """
     problem = _problem(facts, layout)
-    if has_images and facts.text_only:
+    if with_images and (facts.text_only or any(name.endswith(_IMAGE_MARKS) for name in with_images)):
         problem = (
             "This model builds its own positions or masks for images, so rows with images cannot be packed without "
             f"unpad, or with attention= naming a mask. {UNPAD_OR_PAD}"

@@ -129,10 +129,12 @@ class _BodyDispatch(Dispatch):
         return self._found
 
     def _plain_call_keeps_apart(self) -> bool:
-        """A model that takes positions from the images would not do so for these rows."""
+        """The trial has only text. It does not show the positions and masks that a model builds for images."""
         positions = self._call.arguments.get("position_ids")
-        lacks_axes = read_config(self._config, "").text_only and (positions is None or positions.ndim < 3)
-        return not lacks_axes and super()._plain_call_keeps_apart()
+        lacks_axes = positions is None or positions.ndim < 3
+        has_marks = any(marks.any() for name, marks in self._call.by_token.items() if name not in LABELS)
+        needs_more = has_marks or read_config(self._config, "").text_only
+        return not (lacks_axes and needs_more) and super()._plain_call_keeps_apart()
 
     def _run_on_new_layout(self) -> tuple[Any, list[Any], list[tuple[int, ...]]]:
         self._text.waiting[threading.get_ident()] = self
@@ -145,7 +147,7 @@ class _BodyDispatch(Dispatch):
         if not self.reached_text_model:
             self._handle._count(0, 0, "its body does not call its text model")
         if isinstance(output, tuple):
-            return (*output, *self._of_images.values()), parts, shapes
+            return (*output, *output_of(type(parts[0]), self._of_images).to_tuple()), parts, shapes
         return output_of(type(output), dict(output) | self._of_images), parts, shapes
 
     def _plan(self, verdict: Verdict, must_gain: bool, may_share: bool, *others: Any) -> plans.RunPlan:

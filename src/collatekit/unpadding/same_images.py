@@ -3,7 +3,7 @@
 Equal features would not do. A projector that starts at zero gives them to all images, and their gradients differ.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 import torch
@@ -25,35 +25,36 @@ def keys_with_images(ids: Ragged, placeholders: Iterable[int], media: Iterable[o
         return ids.values
     if not len(runs):  # Nothing shows where the images go.
         return np.arange(len(ids.values))
-    kinds = [_kinds_of_runs(value, runs, examples, len(ids)) for value in values]
+    kinds = [kind for value in values for kind in _kinds_of_runs(value, runs, examples, len(ids))]
     keys = ids.values.copy()
     keys[is_placeholder] = -1 - runs.spread(np.unique(np.stack(kinds, 1), axis=0, return_inverse=True)[1].ravel())
     return keys
 
 
-def _kinds_of_runs(value: object, runs: Rows, examples: Array, count: int) -> Array:
-    """Runs get the same number if their parts of this input are equal."""
-    is_data = isinstance(value, Tensor) and value.ndim > 0 and not value.requires_grad
-    if not isinstance(value, Tensor) or not is_data or (parts := _parts(len(value), runs, examples, count)) is None:
-        return np.arange(len(runs))
+def _kinds_of_runs(value: object, runs: Rows, examples: Array, count: int) -> list[Array]:
+    """An input's first axis counts patches, images, examples, or examples with images.
+
+    Several of these can fit its size by chance. So two runs are the same only if they are equal in each that fits.
+    """
+    if not isinstance(value, Tensor) or not value.ndim or value.requires_grad:
+        return [np.arange(len(runs))]
+    size, with_images = len(value), np.unique(examples, return_inverse=True)[1]
+    counted = [(np.arange(len(runs)), len(runs)), (examples, count), (with_images, with_images.max() + 1)]
+    edges = [(numbers, numbers + 1) for numbers, total in counted if total == size]
+    if not (runs.ends * size % runs.total).any():
+        edges.append((runs.starts * size // runs.total, runs.ends * size // runs.total))
+    readings = {tuple(zip(starts.tolist(), ends.tolist(), strict=True)) for starts, ends in edges}
+    return [_kinds_of_parts(value, parts) for parts in readings] or [np.arange(len(runs))]
+
+
+def _kinds_of_parts(value: Tensor, parts: Sequence[tuple[int, int]]) -> Array:
+    """Equal slices get the same number. A sum over some entries tells most of them apart."""
     kinds: dict[tuple[int, int], int] = {}
     alike: dict[tuple[int, float], list[tuple[int, int]]] = {}
     for start, end in dict.fromkeys(parts):
         part = value[start:end]
-        candidates = alike.setdefault((end - start, float(part.flatten()[::61].double().sum())), [])
+        candidates = alike.setdefault((end - start, float(part.flatten()[::61].float().sum())), [])
         same = next((other for other in candidates if torch.equal(value[slice(*other)], part)), None)
         kinds[start, end] = len(kinds) if same is None else kinds[same]
         candidates += [(start, end)] * (same is None)
     return np.array([kinds[part] for part in parts])
-
-
-def _parts(size: int, runs: Rows, examples: Array, count: int) -> list[tuple[int, int]] | None:
-    """Where each run is on an input's first axis. That counts patches, images, examples, or examples with images."""
-    with_images = np.unique(examples, return_inverse=True)[1]
-    by_tokens = runs.starts, runs.ends, runs.total
-    by_number = [(np.arange(len(runs)), len(runs)), (examples, count), (with_images, with_images.max() + 1)]
-    if not (runs.ends * size % runs.total).any():
-        starts, ends, total = by_tokens
-        return list(zip((starts * size // total).tolist(), (ends * size // total).tolist(), strict=True))
-    numbers = next((numbers for numbers, total in by_number if total == size), None)
-    return None if numbers is None else [(number, number + 1) for number in numbers.tolist()]
