@@ -81,3 +81,9 @@ def test_placeholders_and_images_have_to_agree_in_each_row():
     for rows in ([text, one | {"images": []}], [{"input_ids": row["input_ids"]} for row in (text, one)]):
         with pytest.raises(ValueError, match="Row 1 has the placeholders of an image, but no image"):
             collator(rows)
+
+
+def test_show_takes_a_processor(capsys):
+    processor = processor_for("llava")
+    collatekit.show(DataCollatorForCausalLM(processor)(tokenize_chats(records(), processor)), processor)
+    assert "It is noise" in capsys.readouterr().out

@@ -153,12 +153,23 @@ def test_a_pair_has_its_images_once():
         (with_part({"type": "image", "image": 1.5}), "The value 1.5 is not an image"),
         ({"messages": [user("Draw."), user(picture(0), "Here.") | {"role": "assistant"}]}, "cannot write an image"),
         ({"messages": [user("Look.", picture(0)) | {"role": "system"}, user("So?"), ANSWER]}, "template drops"),
+        ({"messages": [user("So?"), ANSWER], "picture": picture(0)}, "picture.* would not reach the prompt"),
+        ({"messages": [user("So?"), ANSWER], "file_name": "a/b.JPG"}, "file_name.* would not reach the prompt"),
         ({"prompt": "A", "completion": "B", "image": picture(0)}, "Plain text .* no place for images"),
     ],
 )
 def test_bad_records_are_refused(record, message):
     with pytest.raises(ValueError, match=f"Record 0.*{message}"):
         tokenize_chats([record], processor_for("gemma3"))
+
+
+def test_a_file_is_read_again_when_its_images_have_changed(tmp_path):
+    processor, path = processor_for("smolvlm"), tmp_path / "chats.jsonl"
+    path.write_text(json.dumps(with_part({"type": "image", "path": ".\\a.png"})))  # as Windows writes it
+    for size in (96, 32), (32, 32):
+        picture(0, size).save(tmp_path / "a.png")
+        expected = at_inference(processor, [user(picture(0, size), QUESTION)])
+        assert next(prompts_and_images(tokenize_chats(path, processor)))[0] == expected
 
 
 def test_a_relative_path_that_names_two_files_is_refused(tmp_path, monkeypatch):

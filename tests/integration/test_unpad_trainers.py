@@ -221,11 +221,20 @@ def test_the_real_wrappers_on_ranks_whose_batches_differ():
     unpad_on_rank.launch()
 
 
-def test_the_oldest_torch():
+@pytest.mark.parametrize(
+    "chosen",
+    [
+        ["tests/models", "tests/unpadding", "-m", "not slow"],
+        ["tests/unpadding/test_compile.py", "-k", "wrapped or packed"],
+        ["tests/images", "-k", "qwen"],  # Their processors need torchvision.
+    ],
+    ids=["quick", "compile", "images"],
+)
+def test_the_oldest_torch(chosen):
     code = f"""
         import sys, pytest, torch
         assert torch.__version__.startswith({OLDEST_TORCH.removeprefix("torch-")!r})
-        sys.exit(pytest.main(["tests/models", "tests/unpadding", "-q", "-m", "not slow", "-p", "no:cacheprovider"]))
+        sys.exit(pytest.main([*{chosen!r}, "-q", "-p", "no:cacheprovider"]))
     """
     run_python(code=code, env=environment(OLDEST_TORCH, overlay=True), cwd=ROOT)
 

@@ -22,6 +22,7 @@ from ..rows.table import as_dict, read_columns
 from ..version import __version__
 from .columns import CONVERSATION_COLUMNS, is_side
 from .files import Entry, entries_of
+from .image_parts import state_of_files
 from .notes import Note, Notes
 from .options import Options
 from .row_maker import Row, RowMaker, own_columns
@@ -152,10 +153,12 @@ def _from_file(path: Path, options: Options, num_proc: int | None) -> _Result:
     """The entries of the file become a dataset on disk. A first pass learns its columns, and finds its errors."""
     datasets, arrow = importlib.import_module("datasets"), importlib.import_module("pyarrow")
     names: dict[str, None] = {}
-    schemas, records = [], map(Entry.record, entries_of(path))
+    schemas, records, images = [], map(Entry.record, entries_of(path)), hashlib.sha256()
     try:
         while batch := list(itertools.islice(records, _RECORDS_IN_A_BATCH)):
             names |= dict.fromkeys(name for record in batch for name in record)
+            for record in batch if options.processor is not None else ():
+                images.update(state_of_files(record, options.image_folders).encode())
             schemas.append(
                 arrow.table({name: [one.get(name) for one in batch] for name in options.keep_columns}).schema
             )
@@ -165,7 +168,7 @@ def _from_file(path: Path, options: Options, num_proc: int | None) -> _Result:
         raise ValueError(f"{reason} Write them as text.") from None
     maker = _maker(options, names, map(Entry.record, entries_of(path)))
     with path.open("rb") as file:
-        stamp = __version__ + hashlib.file_digest(file, "sha256").hexdigest()
+        stamp = __version__ + hashlib.file_digest(file, "sha256").hexdigest() + images.hexdigest()
     entries = datasets.Dataset.from_generator(_entry_rows, gen_kwargs={"path": str(path), "stamp": stamp})
     return _mapped(entries, maker, kept, num_proc, holds_entries=True)
 

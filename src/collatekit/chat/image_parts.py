@@ -5,18 +5,20 @@ import binascii
 import os
 import re
 import urllib.parse
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from ..rows.image_files import StoredImage, file_bytes, is_pil_image
+from ..rows.image_files import IMAGES, StoredImage, file_bytes, holds_files, is_pil_image
+from .keys import how_to_ignore
 from .messages import IMAGE, Message
 from .refusal import Cause, Refusal, quoted
-from .stored import from_json, is_blank
+from .stored import from_json, is_blank, strings_in
 
 _COLUMNS = ("images", "image", "image_url", "image_path", "image_paths")
 # The spelling of LLaVA, LlamaFactory and ms-swift. LLaVA sets a line break between it and the text.
 _TAG = re.compile(r"\A<image>\n|\n<image>\Z|<image>")
+_FILE_NAME = re.compile(r"[^\n]{1,1000}\.(png|jpe?g|webp|gif|bmp|tiff?|avif)", re.IGNORECASE)
 _URL = re.compile(r"[a-zA-Z][\w+.-]+://")
 
 
@@ -29,6 +31,22 @@ def take_image_column(record: dict[str, Any]) -> list[Any]:
         value = from_json(value, name) if isinstance(value, str) and value.lstrip().startswith("[") else value
         return [one for one in (value if isinstance(value, list) else [value]) if not is_blank(one)]
     return []
+
+
+def refuse_unread_images(rest: dict[str, object]) -> None:
+    """`rest` has the columns that were not read, of a record that would otherwise train without any image."""
+    for name, value in rest.items():
+        items = value if isinstance(value, list) else [value]
+        if any(map(is_pil_image, items)) or holds_files(items) or any(map(_FILE_NAME.fullmatch, strings_in(value))):
+            reason = f"The column holds an image that would not reach the prompt. Rename it to {IMAGES!r}."
+            raise Refusal(Cause.UNREAD, f"{reason} {how_to_ignore([name])}", name)
+
+
+def state_of_files(record: Mapping[str, object], folders: Sequence[str]) -> str:
+    """A text that changes when an image that the record names is added, replaced or removed."""
+    names = filter(_FILE_NAME.fullmatch, strings_in(dict(record)))
+    files = (os.stat(path) for name in names for path in _files_named(name, folders))
+    return str([(file.st_size, file.st_mtime_ns) for file in files])
 
 
 def place_images(messages: list[Message], column: list[Any], folders: Sequence[str]) -> None:
@@ -93,13 +111,17 @@ def _from_text(text: str, folders: Sequence[str]) -> StoredImage:
     if _URL.match(text):
         reason = f"The image {quoted(text)} is a URL, and tokenize_chats fetches none. Download it, and give its path."
         raise Refusal(Cause.BAD_IMAGE, reason)
-    # Links are followed only to compare. The cache of the hub would otherwise give names without a suffix.
-    paths = [os.path.abspath(Path(folder, os.path.expanduser(text))) for folder in folders]
-    found = {os.path.realpath(path): path for path in paths if os.path.isfile(path)}
-    if len(found) == 1:
-        return {"bytes": None, "path": found.popitem()[1]}
-    problem = f"could be any of {list(found.values())}" if found else f"is no file in {list(folders)}"
+    if len(found := _files_named(text, folders)) == 1:
+        return {"bytes": None, "path": found[0]}
+    problem = f"could be any of {found}" if found else f"is no file in {list(folders)}"
     raise Refusal(Cause.BAD_IMAGE, f"The image {quoted(text, 200)} {problem}. Give its whole path.")
+
+
+def _files_named(text: str, folders: Sequence[str]) -> list[str]:
+    spellings = text, text.strip().replace("\\", "/")  # as typed into a spreadsheet on Windows
+    paths = [os.path.abspath(Path(folder, os.path.expanduser(one))) for folder in folders for one in spellings]
+    # Links are followed only to compare. The cache of the hub would otherwise give names without a suffix.
+    return list({os.path.realpath(path): path for path in paths if os.path.isfile(path)}.values())
 
 
 def _from_base64(text: str) -> StoredImage:

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from .columns import CONVERSATION_COLUMNS, SIDES, by_usual_names, column_of_tools, refuse_unread, refuse_unwanted
-from .image_parts import place_images, take_image_column
+from .image_parts import place_images, refuse_unread_images, take_image_column
 from .messages import Message, as_text, read_messages, refuse_media, text_message
 from .options import Options
 from .refusal import Cause, Refusal, quoted
@@ -80,6 +80,8 @@ def read_record(stored: Mapping[str, object], is_pair: bool, options: Options) -
     messages = _with_system(messages, record, tools)
     if tools.takes_images:
         place_images(messages + sides, images, options.image_folders)
+        if not any(message.images for message in messages):
+            refuse_unread_images(record)
     texts = [text for message in messages + sides for text in message.texts()]
     if (size := sum(map(len, texts))) > MOST_CHARACTERS:
         reason = f"The messages have {size:,} characters, and the limit is {MOST_CHARACTERS:,}. Split the conversation."

@@ -123,7 +123,10 @@ def pairs_for_trl(
         [{'role': 'assistant', 'content': '4'}]
     """
     if is_processor(tokenizer):
-        raise ValueError("pairs_for_trl takes only text. Pass processor.tokenizer, with the processor's chat template.")
+        raise ValueError(
+            "pairs_for_trl takes only text. For pairs with images, use tokenize_chats and DataCollatorForPreference, "
+            "or give trl your dataset as it is. For text, pass processor.tokenizer with the processor's chat template."
+        )
     if "chat_template" in template_kwargs:
         raise ValueError("trl uses the tokenizer's template. Set tokenizer.chat_template, and remove chat_template=.")
     options = read_options(

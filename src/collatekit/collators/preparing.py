@@ -5,7 +5,9 @@ from typing import TYPE_CHECKING
 
 from ..backends import Backend
 from ..errors import check_count
+from ..guesses import is_stock
 from ..randomness.named import Random
+from ..rows.image_files import IMAGES, holds_files
 from ..rows.table import Features, Table, read_table
 from ..rows.values import Column
 from .batch import Batch, Value
@@ -57,6 +59,12 @@ class Steps(PlacingSteps):
         if table.late:  # A key that row 0 lacks is an error once it is used, like one that any other row lacks.
             table.gaps, table.late = [*table.gaps, *table.late], ()
         self.batch = self.batch_of(table)
+        has_files = IMAGES in table and not table.media and any(map(holds_files, table[IMAGES]))
+        if has_files and is_stock(self.options.transform):
+            raise ValueError(
+                f"The rows have {IMAGES!r}, which would not reach the model. Give the collator the model's processor "
+                "in place of its tokenizer."
+            )
         return self.batch
 
     def batch_of(self, table: Table) -> Batch:

@@ -11,6 +11,7 @@ import numpy as np
 from ..backends import Array
 from ..models.facts import is_instance
 from ..rows.conventions import IGNORED_LABEL
+from ..rows.processors import tokenizer_of
 from ..tokenizer_protocol import Tokenizer
 from .printing import counted, decoded, visible
 from .shown_examples import LabelKind, Shown, examples_to_show, label_kind
@@ -54,7 +55,7 @@ def show(
         0: Two and two? ⟦scored: Four.⟧
         1 row, 6 tokens, 2 targets (33.3% of the tokens), 0 padding (0.0% of the batch)
     """
-    file = sys.stdout if file is None else file
+    file, tokenizer = sys.stdout if file is None else file, tokenizer_of(tokenizer)
     if color is None:
         in_notebook = is_instance(file, "ipykernel.iostream", "OutStream")
         color = (in_notebook or file.isatty()) and not os.environ.get("NO_COLOR")

@@ -14,6 +14,12 @@ class StoredImage(TypedDict):
     path: str | None
 
 
+def holds_files(entry: object) -> bool:
+    """Whether a row's `images` are as `tokenize_chats` stores them."""
+    first = entry[0] if isinstance(entry, list) and entry else None
+    return isinstance(first, Mapping) and first.keys() == StoredImage.__required_keys__
+
+
 def is_pil_image(value: object) -> bool:
     return isinstance(value, importlib.import_module("PIL.Image").Image)
 

@@ -16,7 +16,7 @@ from ..models.facts import is_peft_wrapper, models_in
 from ..packing.dataset import PackedDataset
 from ..packing.wrappers import find_datasets
 from ..rows.conventions import mask_name
-from ..rows.image_files import IMAGES
+from ..rows.image_files import IMAGES, holds_files
 from ..rows.labels import looks_like_a_loss_mask
 from ..rows.processors import is_processor
 
@@ -37,7 +37,15 @@ def _reads_loss_masks(collator: object) -> bool:
     return isinstance(collator, (DataCollatorForCausalLM, DataCollatorForMaskedDiffusion))
 
 
-def _names_read_by(collator: object) -> list[str]:
+def _holds_image_files(dataset: object) -> bool:
+    if isinstance(dataset, list):
+        return any(isinstance(row, dict) and holds_files(row.get(IMAGES)) for row in dataset)
+    features = getattr(dataset, "features", None)
+    feature = features.get(IMAGES) if isinstance(features, dict) else None
+    return getattr(getattr(feature, "feature", None), "decode", None) is False
+
+
+def _names_read_by(collator: object, datasets: Iterable[object]) -> list[str]:
     packing = as_packing(collator)
     if packing is None:
         return []
@@ -50,14 +58,15 @@ def _names_read_by(collator: object) -> list[str]:
         texts += PAIR_TEXTS if isinstance(collator, DataCollatorForPreference) else ()
         texts += collator.columns if isinstance(collator, DataCollatorForSequences) else ()
         names += [*texts, *map(mask_name, texts), *(collator.concat_columns or ())]
-        if is_processor(collator.tokenizer):
+        # Without a processor the collator refuses such images, which Trainer would drop in silence.
+        if is_processor(collator.tokenizer) or (not collator.concat_columns and any(map(_holds_image_files, datasets))):
             names.append(IMAGES)
     return [*names, "labels"] if _reads_loss_masks(collator) else names
 
 
 @contextlib.contextmanager
 def also_keeping_columns(trainer: "Trainer", dataset: object) -> Iterator[None]:
-    names = _names_read_by(trainer.data_collator)
+    names = _names_read_by(trainer.data_collator, [dataset, *datasets_of(trainer)])
     if not names or not trainer.args.remove_unused_columns:
         yield
         return
