@@ -1,4 +1,4 @@
-"""`python -m utils.reference` writes docs/reference/api.md from the docstrings. A test checks that it is current."""
+"""`python -m utils.reference` writes two pages of docs/reference from the docstrings. Tests keep them current."""
 
 import enum
 import inspect
@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable, Iterator
 
 import collatekit
+from collatekit.inspection.checks import CHECKS
 from collatekit.unpadding.handle import UnpadHandle
 
 from .releases import ROOT
@@ -21,6 +22,16 @@ _ALIASES = """
 
 `DataCollator` is a function from a list of `InputDataClass` to a dict of columns. `InputDataClass` is any row.
 """
+CODES_PAGE = ROOT / "docs/reference/audit-codes.md"
+_CODES_HEAD = """# The audit's codes
+
+`python -m utils.reference` makes this page from the checks of [the audit](../audit.md). Where a code has several
+causes, the report names the one that it found, with the fix for that cause and your trainer.
+
+| Code | Meaning | Usual fix |
+|---|---|---|
+"""
+_REMAKE = "Make the rows with tokenize_chats, or give trl lists of messages."
 _SECTION = re.compile(r"^(Args|Attributes|Returns|Raises|Examples?):\n((?:(?: .*)?\n)*)", re.MULTILINE)
 
 
@@ -30,6 +41,11 @@ def page() -> str:
     described: set[object] = set()
     entries = (_entry(name, values[name], described) for name in sorted(values, key=str.lower))
     return _HEAD + "".join("\n" + "\n\n".join(filter(None, entry)) + "\n" for entry in entries) + _ALIASES
+
+
+def codes_page() -> str:
+    rows = (f"| `{code}` | {check.meaning} | {check.fix} |\n" for code, check in sorted(CHECKS.items()))
+    return _CODES_HEAD + "".join(rows).replace("{remake}", _REMAKE)
 
 
 def _entry(name: str, value: Callable[..., object], described: set[object]) -> Iterator[str]:
@@ -92,3 +108,4 @@ def _one_line(text: str) -> str:
 
 if __name__ == "__main__":
     PAGE.write_text(page())
+    CODES_PAGE.write_text(codes_page())

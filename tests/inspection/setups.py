@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import importlib
 import re
 import tempfile
 
@@ -138,14 +139,13 @@ def chat(change=None, stops=None, **settings):
     return made
 
 
-def sft(records, tokenizer=None, **settings):
+def sft(records, tokenizer=None, model=None, extras=None, **settings):
     import trl
 
     tokenizer = copy.deepcopy(tokenizer or load(SMOL))
     settings = arguments(_FOLDER.name, trl.SFTConfig, bf16=False, **settings)
-    data = datasets.Dataset.from_list(records)
-    model = build("LlamaForCausalLM", tokenizer)
-    return trl.SFTTrainer(model, settings, train_dataset=data, eval_dataset=data, processing_class=tokenizer)
+    data, model = datasets.Dataset.from_list(records), model or build("LlamaForCausalLM", tokenizer)
+    return trl.SFTTrainer(model, settings, train_dataset=data, processing_class=tokenizer, **extras or {})
 
 
 def conversations():
@@ -172,6 +172,47 @@ def dpo(records, **settings):
         arguments(_FOLDER.name, trl.DPOConfig, bf16=False, **settings),
     )
     return trl.DPOTrainer(model, copy.deepcopy(model), settings, train_dataset=data, processing_class=tokenizer)
+
+
+def kto(records, **settings):
+    import trl
+
+    tokenizer, data = copy.deepcopy(load(SMOL)), datasets.Dataset.from_list(records)
+    model, settings = (
+        build("LlamaForCausalLM", tokenizer),
+        arguments(_FOLDER.name, trl.KTOConfig, bf16=False, **settings),
+    )
+    made = trl.KTOTrainer(model, copy.deepcopy(model), settings, train_dataset=data, processing_class=tokenizer)
+    return {"dataset": made, "original": data}
+
+
+@functools.cache
+def _small_bert():
+    folder = f"{_FOLDER.name}/bert"
+    build("BertModel", load(BERT)).save_pretrained(folder)
+    load(BERT).save_pretrained(folder)
+    return folder
+
+
+def embedder(records, loss, max_seq_length=None, evaluation=None):
+    import sentence_transformers as library
+
+    model = library.SentenceTransformer(_small_bert(), device="cpu")
+    model.max_seq_length = max_seq_length or model.max_seq_length
+    settings = arguments(_FOLDER.name, library.SentenceTransformerTrainingArguments)
+    sets = [one and datasets.Dataset.from_list(one) for one in (records, evaluation)]
+    loss = getattr(importlib.import_module("sentence_transformers.losses"), loss)(model)
+    return library.SentenceTransformerTrainer(model, settings, *sets, loss=loss)
+
+
+def cross_encoder(records, loss="BinaryCrossEntropyLoss", evaluation=None, **options):
+    from sentence_transformers import cross_encoder as library
+
+    model = library.CrossEncoder(_small_bert(), device="cpu", **{"num_labels": 1} | options)
+    settings = arguments(_FOLDER.name, library.CrossEncoderTrainingArguments)
+    sets = [one and datasets.Dataset.from_list(one) for one in (records, evaluation)]
+    loss = getattr(importlib.import_module("sentence_transformers.cross_encoder.losses"), loss)(model)
+    return library.CrossEncoderTrainer(model, settings, *sets, loss=loss)
 
 
 def reward(records, pad_id=None, **settings):
@@ -245,7 +286,7 @@ def speech(change=None, names_start=True):
     sizes = {f"{side}_{name}": size for side in ("encoder", "decoder") for name, size in WHISPER_SIZES.items()}
     config = transformers.WhisperConfig(d_model=16, max_source_positions=10, decoder_start_token_id=start, **sizes)
     mel = np.ones((80, 20), np.float32)
-    rows = [{"input_features": mel, "labels": tokenizer(text(number))["input_ids"]} for number in ALL]
+    rows = [{"input_features": mel * number, "labels": tokenizer(text(number))["input_ids"]} for number in ALL]
     collator = Padding(extractor, decoder_start_token_id=start if names_start else None)
     model = transformers.WhisperForConditionalGeneration(config)
     return trainer(model, collator, planted(rows, change), extras={"processing_class": tokenizer})

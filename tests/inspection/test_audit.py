@@ -59,9 +59,9 @@ HEALTHY = {
     "tags": (TAGS, Tagging(T)),
     "tags by a function": (TAGS, lambda rows: Padding(T)(rows)),
     "classes": (CLASSES, Padding(T)),
-    "several classes": (with_column("labels", lambda ids: [0.0, 1.0, 1.0]), Padding(T)),
+    "several classes": (with_column("labels", lambda ids: [0.0, 1.0, ids[1] % 2]), Padding(T)),
     "choices": (
-        [{"input_ids": [row["input_ids"]] * 2, "label": 1} for row in ROWS],
+        [{"input_ids": [row["input_ids"]] * 2, "label": row["input_ids"][1] % 2} for row in ROWS],
         kit.DataCollatorForMultipleChoice(T),
     ),
     "pairs": (
@@ -154,7 +154,7 @@ def test_an_eos_that_is_the_pad_token_and_a_chat_templates_end_of_turn():
     hidden = [row | {"labels": [*row["input_ids"][:-1], -100]} for row in ROWS]
     assert audit(hidden, Masking(tokenizer, mlm=False)).rows == {"eos_not_learned": list(range(1000))}
     assert audit(ROWS, Masking(tokenizer, mlm=False)).ok
-    turns = [{"input_ids": [5, 6, 100]}] * 9
+    turns = [{"input_ids": [5, 6, 100]}] * 3
     assert not audit(turns, Causal(tokenizer)).ok
     thin = tiny_tokenizer(kit, eos_token="[SEP]", extra_special_tokens=["<|im_end|>"])
     tokenizer.chat_template = thin.chat_template = "{% for m in messages %}{{ m.content }}<|im_end|>{% endfor %}"
@@ -218,16 +218,14 @@ def test_the_answers_of_pairs_count_as_targets():
 def test_trls_trainer_with_a_real_tokenizer(tmp_path, pretrained, packing):
     import trl
 
-    rows = [
-        {"prompt": "Why is the sky blue?" * (1 + 9 * (n == 3)), "completion": " It scatters." * 3} for n in range(9)
-    ]
+    rows = [{"prompt": "Why is the sky blue?" * (1 + 9 * (n == 3)), "completion": f" It is {n}." * 3} for n in range(9)]
     settings = arguments(tmp_path, trl.SFTConfig, bf16=False, max_length=64 + 64 * packing, packing=packing)
     tokenizer = copy.deepcopy(pretrained(GPT2))
     model = tiny_model("causal", len(tokenizer))
     trainer = trl.SFTTrainer(
         model, settings, train_dataset=datasets.Dataset.from_list(rows), processing_class=tokenizer
     )
-    assert audit(trainer).rows == ({} if packing else {"eos_not_learned": [3]})
+    assert audit(trainer).rows == ({} if packing else {"truncated_targets": [3]})
 
 
 def test_the_figures():
@@ -295,7 +293,7 @@ def test_users_text_stays_text(pretrained):
             self.text += data
 
     tokenizer, page = pretrained(GPT2), Page()
-    report = audit([tokenizer("<img src=x>$a$\x1b[2J"), {"input_ids": ["<script>"]}], Causal(tokenizer))
+    report = audit([tokenizer("A<img src=x>$a$\x1b[2J"), {"input_ids": ["<script>"]}], Causal(tokenizer))
     page.feed(report._repr_html_())
     assert {"svg", "rect"} <= set(page.tags) and not {"img", "script"} & set(page.tags)
     for text in (page.text, str(report)):

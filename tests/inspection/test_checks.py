@@ -105,7 +105,7 @@ def test_the_tokenizer_of_a_processor_and_its_placeholders():
         (cuts(16, 1) * 5 + cuts(16, 5), False),
         ([row(5, 6, *one["input_ids"]) for one in cuts(16)], True),
         ([row(5, 6, 7, *one["input_ids"]) for one in cuts(16)], False),
-        ([answer(one["input_ids"], 7) for one in cuts(16)], False),
+        ([answer(one["input_ids"], one["input_ids"][0]) for one in cuts(16)], False),
     ],
 )
 def test_blocks_of_joined_documents_need_no_eos(rows, are_blocks):
@@ -208,13 +208,13 @@ def pair(prompt, chosen, rejected):
         (
             pair([5], [7, 8, 6, SEP], [9, 8, SEP]),
             Preference(CUTS_LEFT, max_length=3),
-            ["lost_prompt", "truncated_targets"],
+            ["truncated_targets"],
         ),
         (pair(None, [5, 6, 7, 8, SEP], [5, 6, 9, SEP]), Preference(CUTS_LEFT, max_length=4), ["different_prompts"]),
         (pair(None, [CLS, 5, 7, SEP], [CLS, 5, 9, SEP]), Preference(T), []),
         (pair([5, 6], [SEP], [9, SEP]), Preference(T), ["only_eos_scored"]),
-        (pair(None, [5, 6, 7, SEP], [5, 6, 9, SEP]) | {"prompt": "a b c"}, Preference(T), []),
-        (pair(None, [5, 6, 7, SEP], [5, 6, 9, SEP]) | {"prompt": "a b c d"}, Preference(T), ["lost_prompt"]),
+        (pair(None, [5, 6, 7, SEP], [5, 6, 9, SEP]) | {"prompt": "w5 w6"}, Preference(T), []),
+        (pair(None, [5, 6, 7, SEP], [5, 6, 9, SEP]) | {"prompt": "w5 w6 w8"}, Preference(T), ["lost_prompt"]),
         (pair(None, [7, SEP], [9, SEP]) | {"prompt": [{"content": "a b"}]}, Preference(T), ["lost_prompt"]),
         (
             pair(None, [7, SEP], [7, SEP]),
@@ -501,7 +501,7 @@ def test_a_collator_may_take_off_a_decoders_start_token_and_no_more():
 
 def test_a_decoders_start_token_is_doubled_only_if_it_is_no_padding_and_text_follows():
     for start, labels, expected in [
-        (SEP, [SEP], []),
+        (SEP, [SEP], ["only_eos_scored"]),
         (7, [7, SEP], ["doubled_start"]),
         (PAD, [PAD, SEP], ["scored_padding"]),
     ]:

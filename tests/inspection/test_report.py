@@ -16,7 +16,6 @@ from tests.inspection import setups as s
 from tests.inspection.test_audit import CHAT, PACKED, POSITIONS, ROWS, Causal, Padding, T, ids
 from tests.support import SEP, tiny_tokenizer
 from tests.training import tiny_model
-from utils.releases import ROOT
 
 ENDLESS = {"input_ids": [5, 6]}
 
@@ -50,7 +49,7 @@ def test_a_check_that_crashes_closes_the_gate_and_is_no_finding():
 def test_a_check_that_lacks_a_model_says_so_and_leaves_the_gate_open():
     model = tiny_model("causal")
     report = audit(PACKED[:3], Causal(T, model=model)).raise_for_findings()
-    assert "does not keep the model" in report.unchecked["leak"] and re.search("Not checked: .*leak", str(report))
+    assert "There is no model" in report.unchecked["leak"] and re.search("Not checked: .*leak", str(report))
     assert audit(PACKED[:3], Causal(T, model=model), model=model).unchecked == {}
     assert audit(ROWS[:3], Causal(T)).unchecked["failed_step"].startswith("There is no model. Pass model=")
     assert "only run torch" in audit(ROWS[:3], Causal(T), model=object()).unchecked["failed_step"]
@@ -58,11 +57,48 @@ def test_a_check_that_lacks_a_model_says_so_and_leaves_the_gate_open():
     assert "sharded" in audit(ROWS[:3], Causal(T), model=model).raise_for_findings().unchecked["failed_step"]
 
 
+def test_each_check_counts_the_rows_that_it_judged_and_is_unchecked_if_there_are_none():
+    rows = [*s.chat_rows(), *(dict(s.load(s.SMOL)(s.text(n) + "<|im_end|>")) for n in range(600))]
+    report = audit([{"input_ids": row["input_ids"]} for row in rows], Causal(s.load(s.SMOL)))
+    assert [report.judged[code] for code in ("missing_answer", "eos_not_learned", "equal_rows")] == [24, 624, 624]
+    assert {code for code, count in report.judged.items() if not count} == set(report.unchecked)
+    assert "failed_step" in report.unchecked and "no findings" not in str(report)
+
+
+def test_the_excerpt_is_centred_on_the_token_at_fault_and_findings_come_before_notes():
+    tokens = [*[7] * 50, 8, 9, 0, 10, *[7] * 50, SEP]
+    text = str(audit([{"input_ids": tokens, "labels": [-100] * 51 + tokens[51:]}, ids(5, labels=[2, 5, 3])], Causal(T)))
+    assert re.search(r"At token 53 of 105: \.\.\. (w7 )+w8 \u27e6scored: w9 \[PAD\] w10 (w7 ?)+\u27e7 \.\.\.", text)
+    assert text.index("scored_padding") < text.index("Speed")
+
+
+def test_a_run_without_token_targets_gives_no_share_of_targets():
+    rows = [{"query": [5 + n], "positive": [9, 5 + n]} for n in range(4)]
+    assert "\n12 tokens. Padding" in str(audit(rows, kit.DataCollatorForSequences(T, ["query", "positive"])))
+
+
+def test_the_original_shows_what_your_own_preparation_lost():
+    original = [{"text": s.text(n, 20)} for n in s.ALL]
+    rows = [dict(s.gpt2()(one["text"])) for one in original]
+    ended = [{"input_ids": [*row["input_ids"][:15], s.gpt2().eos_token_id]} for row in rows]
+    collator = Causal(s.gpt2())
+    assert "dropped 4 rows, and left 20" in str(audit(s.documents()[:20], collator, original=original))
+    answers = [row | {"completion_mask": [0] * 4 + [1] * 12} for row in ended]
+    assert audit(answers, collator).ok
+    assert audit(answers, collator, original=original).rows == {"truncated_targets": s.ALL}
+
+
+def test_a_cause_in_most_rows_hides_its_symptom_unless_it_is_ignored():
+    rows = [ids(*[5 + n] * 9) for n in range(9)] + [ENDLESS]
+    assert list(audit(rows, Causal(T, max_length=6)).rows) == ["truncated_targets"]
+    assert audit(rows, Causal(T, max_length=6), ignore="truncated_targets").rows["eos_not_learned"] == [9]
+
+
 def test_other_reasons_why_a_check_cannot_run():
-    assert "no_labels" in audit(ROWS[:3], Padding(T)).raise_for_findings().unchecked
+    assert "no_labels" in audit(ROWS[:3], Padding(T)).unchecked
     assert "wrong_positions" in audit(ROWS[:3], Padding(tiny_tokenizer(kit, padding_side="left"))).unchecked
     unnamed = audit(ROWS[:3], lambda rows: {"tokens": Padding(T)(rows)["input_ids"]}, tokenizer=T)
-    assert "Its keys are ['tokens']" in unnamed.unchecked["bad_id"]
+    assert "the tokens in ['tokens']" in unnamed.unchecked["bad_id"]
     thin = tiny_tokenizer(kit, eos_token="[SEP]", chat_template="{{ messages }}")
     assert "transformers' own" in audit(CHAT[:3], Causal(thin)).unchecked["scored_prompt"]
     assert "scored_prompt" not in audit(ROWS[:3], Causal(thin)).unchecked
@@ -97,11 +133,8 @@ def test_a_lack_of_memory_is_not_the_fault_of_the_rows(error):
     ("width", "attention", "count"), [(1024, "mask", 96), pytest.param(2**17, "positions", 64, marks=pytest.mark.slow)]
 )
 def test_memory_stays_near_that_of_one_batch(width, attention, count):
-    example = {"input_ids": np.array([*[5] * (width // 4 - 1), SEP])}
-    rows, collator = (
-        kit.PackedDataset([example] * 4 * count, width),
-        Causal(T, attention=attention, return_tensors="np"),
-    )
+    examples = [{"input_ids": np.array([5, 5 + n % 90, *[5] * (width // 4 - 3), SEP])} for n in range(4 * count)]
+    rows, collator = kit.PackedDataset(examples, width), Causal(T, attention=attention, return_tensors="np")
 
     def peak(work):
         tracemalloc.start()
@@ -210,10 +243,8 @@ def test_a_report_pickles_and_one_of_the_last_release_still_prints():
         old.raise_for_findings()
 
 
-def test_the_table_in_the_docs_is_that_of_the_checks():
-    rows = re.findall(r"^\| `(\w+)` \| (.*) \| (.*) \|$", (ROOT / "docs/audit.md").read_text(), re.MULTILINE)
-    shown = {code: (meaning.replace("`", ""), fix.replace("`", "")) for code, meaning, fix in rows}
-    assert shown == {check.code: (check.meaning, check.fix) for check in CHECKS.values()}
+def test_each_check_has_a_meaning_and_a_fix_and_names_real_causes():
+    assert all(check.meaning.endswith(".") and check.fix for check in CHECKS.values())
     assert {code for check in CHECKS.values() for code in check.unless} <= set(CHECKS)
 
 

@@ -14,6 +14,7 @@ from docs.examples.mixture_of_denoisers import MixtureOfDenoisers
 from docs.examples.text_infilling import TextInfilling
 from tests.chat.support import PLAIN, REASONED, SMOL, TEMPLATES, TOOLS, WITH_CALL, tokenizer_for
 from tests.inspection import setups as s
+from tests.inspection import test_general_checks as general
 from tests.inspection.setups import ALL, PLANTED, Causal, Masking, Padding, Seq2Seq, gpt2, load, planted, text
 from tests.support import BERT, ROBERTA, T5
 
@@ -54,8 +55,8 @@ def flattening(tokenizer, model):
 
 def with_evaluation(**settings):
     rows = s.instructions("assistant_masks")
-    extras = {"eval_dataset": datasets.Dataset.from_list(rows), "processing_class": gpt2()}
-    return s.packed(rows, collator=wrapped, extras=extras, **settings)
+    extras = {"eval_dataset": datasets.Dataset.from_list(rows[12:]), "processing_class": gpt2()}
+    return s.packed(rows[:12], collator=wrapped, extras=extras, **settings)
 
 
 def long_instruction():
@@ -68,7 +69,9 @@ def long_document():
 
 def words_and_tags():
     encoded = [load(BERT)(text(number).split(), is_split_into_words=True) for number in ALL]
-    rows = [{**one, "word_ids": one.word_ids(), "labels": [1] * len(text(n).split())} for n, one in enumerate(encoded)]
+    rows = [
+        {**one, "word_ids": one.word_ids(), "labels": [n % 2] * len(text(n).split())} for n, one in enumerate(encoded)
+    ]
     collator = kit.DataCollatorForTokenClassification(load(BERT), word_labels="first")
     return s.trainer(s.build("BertForTokenClassification", load(BERT)), collator, rows, **KEEP)
 
@@ -648,13 +651,14 @@ def test_a_planted_fault_is_named_and_its_fix_works(name):
     report = s.run(faulty())
     assert list(report.rows) == [code] and not report.ok and "crashed" not in str(report), str(report)
     assert report.rows[code] if rows is None else report.rows[code] == rows, str(report)
-    assert CHECKS[code].fix in str(report)
+    assert "Fix: " in str(report) and "{remake}" not in str(report)
     if fixed not in CORRECT.values():
         assert_clean(s.run(fixed()))
 
 
 def test_each_code_has_a_planted_fault():
-    assert {fault[0] for fault in FAULTS.values()} == set(CHECKS)
+    planted = {fault[0] for fault in (*FAULTS.values(), *general.FAULTS.values())}
+    assert planted == set(CHECKS) - {"unreadable_batches"}
 
 
 @pytest.mark.slow

@@ -124,14 +124,14 @@ def test_the_figures_are_those_of_the_trainers_own_loader():
 
 
 def test_shuffling_counts_for_the_padding_and_no_row_is_left_out():
-    rows = [ids(*[5] * length) for length in (1, 30) for _ in range(16)] + [ENDLESS]
+    rows = [ids(*[5 + n] * length) for length in (1, 30) for n in range(16)] + [ENDLESS]
     report = audit(trainer_of(rows, dataloader_drop_last=True))
     assert report.rows == {"eos_not_learned": [32]} and report.row_count == 33 and report.padding_share > 0.3
     assert audit(trainer_of(rows), limit=16).percentiles[100] == 3
 
 
 def test_evaluation_sets_have_rows_of_their_own():
-    sets = {"good": [*ROWS[:3], ENDLESS], "bad": [*ROWS[:3], ids(2, 5)]}
+    sets = {"good": [*ROWS[9:12], {"input_ids": [5, 7]}], "bad": [*ROWS[9:12], ids(2, 5)]}
     report = audit(trainer_of([ENDLESS, *ROWS[:9]], extras={"eval_dataset": sets}))
     assert report.rows == {"eos_not_learned": [0], "doubled_start": []} and report.row_count == 10
     assert report.eval_rows == {"good": {}, "bad": {"doubled_start": [3]}}
@@ -140,7 +140,7 @@ def test_evaluation_sets_have_rows_of_their_own():
 
 def test_an_evaluation_set_needs_no_labels():
     rows = [row | {"labels": row["input_ids"]} for row in ROWS[:9]]
-    report = audit(trainer_of(rows, Padding(T), extras={"eval_dataset": ROWS[:9]}))
+    report = audit(trainer_of(rows, Padding(T), extras={"eval_dataset": ROWS[9:18]}))
     assert report.raise_for_findings().eval_rows == {"eval": {}}
 
 
@@ -220,7 +220,8 @@ def test_a_training_step_of_its_own_may_do_what_the_loss_needs():
             return super().training_step(model, {**inputs, "labels": inputs["input_ids"]}, *args)
 
     report = audit(trainer_of(ROWS[:3], Padding(T), kind=Own))
-    assert report.ok and set(report.unchecked) == {"no_labels", "failed_step"}
+    assert report.rows == {} and "cannot find the targets" in report.unchecked["unreadable_batches"]
+    assert "outside training" in report.unchecked["no_labels"]
 
 
 @pytest.mark.parametrize("skips", [False, True])
@@ -241,7 +242,7 @@ def test_the_leak_check_calls_the_model_as_the_trainer_does(by):
             return model(**inputs, use_cache=False).loss
 
     kind, flat = Uncached if by == "the loss" else transformers.Trainer, kit.DataCollatorWithFlattening()
-    extras = {"processing_class": types.SimpleNamespace(tokenizer=T, decode=None), "eval_dataset": ROWS[:2]}
+    extras = {"processing_class": types.SimpleNamespace(tokenizer=T, decode=None), "eval_dataset": ROWS[4:6]}
     trainer = trainer_of(ROWS[:4], flat, kind=kind, extras=extras, gradient_checkpointing=by == "checkpointing")
     trainer.model.config.use_cache = True
     report = audit(trainer)
@@ -280,7 +281,7 @@ def test_train_gives_the_model_the_special_tokens_of_the_trainers_tokenizer(has_
     ],
 )
 def test_which_sets_trl_wraps(settings, expected):
-    trainer = trainer_of(ROWS[:1], extras={"eval_dataset": ROWS[:1]})
+    trainer = trainer_of(ROWS[:1], extras={"eval_dataset": ROWS[1:2]})
     vars(trainer.args).update(settings, packing_strategy="wrapped")
     report = audit(trainer)
     assert (report.rows.get("joined_examples"), report.eval_rows["eval"]) == expected
@@ -307,4 +308,22 @@ def test_a_trainer_that_generates_its_batches_is_reported_as_unchecked(tmp_path)
     model = s.build("LlamaForCausalLM", tokenizer)
     report = audit(trl.GRPOTrainer(model, lambda **_: 1 / 0, config, prompts, processing_class=tokenizer))
     assert report.raise_for_findings().ok and {"leak", "no_labels"} < set(report.unchecked)
-    assert "Not checked: everything. The trainer makes its batches while it trains" in str(report)
+    assert str(report).startswith("24 rows: not checked. The trainer generates its batches while it trains.")
+    assert not any(report.judged.values()) and "no findings" not in str(report)
+
+
+def test_a_trainer_whose_tokens_cannot_be_found_does_not_pass_unless_that_is_accepted():
+    class Own(transformers.Trainer):
+        def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+            return model(inputs_embeds=inputs["vectors"]).logits.mean()
+
+    def collate(rows):
+        return {"vectors": torch.ones(len(rows), 3, 32)}
+
+    trainer = trainer_of(ROWS[:9], collate, kind=Own)
+    report = audit(trainer, tokenizer=T)
+    assert not report.ok and report.rows == {} and "no findings" not in str(report)
+    assert report.judged["eos_not_learned"] == 0 and "cannot find the tokens" in report.unchecked["eos_not_learned"]
+    with pytest.raises(ValueError, match=r"^9 rows: not checked\. The audit cannot find the tokens"):
+        report.raise_for_findings()
+    assert audit(trainer, tokenizer=T, ignore="unreadable_batches").raise_for_findings().ok

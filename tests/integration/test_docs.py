@@ -67,6 +67,7 @@ def test_the_shrunk_benchmark_prints_the_tables_of_the_docs(tmp_path):
 
 def test_the_reference_is_what_the_docstrings_say():
     assert reference.PAGE.read_text() == reference.page(), "Run python -m utils.reference."
+    assert reference.CODES_PAGE.read_text() == reference.codes_page(), "Run python -m utils.reference."
     assert all(f"`{name}`" in reference.page() for name in collatekit.__all__)
 
 

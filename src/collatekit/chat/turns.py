@@ -1,5 +1,6 @@
 """Finds the turns in a row of token ids that somebody else made. It is internal, and the audit uses it."""
 
+import functools
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from ..backends import Array
+from ..rows.processors import tokenizer_of
 from .encoder import Encoder
 from .exchanges import ExchangeWriter
 from .messages import Message, Role
@@ -30,7 +32,7 @@ from .template_probe import (
 from .text import common_prefix
 
 _LONGEST_SYSTEM_HEADER = 40  # characters; the rest may be a date or other text that changes
-_HEADER_WINDOW = 32  # tokens
+_HEADER_WINDOW, _ROLE_WINDOW = 32, 12  # tokens
 
 
 @dataclass(frozen=True)
@@ -78,7 +80,7 @@ class TurnReader:
     """Finds turns by the headers that the template prints before each role's text."""
 
     def __init__(self, probe: Probe, tool_probe: Probe | None) -> None:
-        self._encoder = probe.encoder
+        self._encoder, self._source = probe.encoder, probe.template.source
         self.stop_ids = _stop_ids(probe, tool_probe)
         self._headers: dict[str, Role] = {}
         self._generation_prompts: list[str] = []
@@ -125,6 +127,41 @@ class TurnReader:
                 turns.append(Turn(role, start, first, words, stop[0] + 1 if stopped else limit, stopped))
         return _joined(turns)
 
+    def misplaced_header(self, ids: Array) -> tuple[int, str | None] | None:
+        """The place of the first header that this template would not print, or `None` if there is none.
+
+        It comes with its role if the template does not know that. Otherwise it stands inside the turn before it.
+        """
+        added = self._encoder.added_ids
+        roles = [header for header, role in self._headers.items() if role in ("user", "assistant")]
+        openers = {added[self._first_token(header)] for header in roles}
+        headers = "".join([*self._headers, *self._generation_prompts])
+        in_headers = {added[token[0]] for token in self._encoder.added.finditer(headers)}
+        spells_roles = len(openers) == 1  # as ChatML does. Other templates have a token for each role.
+        starts = np.flatnonzero(np.isin(ids, list(openers))).tolist()
+        if starts == [0] and ids[0] == added.get(self._encoder.tokenizer.bos_token or ""):  # as in a plain text
+            return None
+        for start, end in zip(starts, [*starts[1:], len(ids)], strict=False):
+            turn = [token for token in ids[start + 1 : end].tolist() if token not in in_headers]
+            if spells_roles:
+                role = re.match(r"\s*(\w+)\W", self._encoder.decode(ids[start + 1 : start + _ROLE_WINDOW].tolist()))
+                if role and role[1] not in self._role_names:
+                    return start, role[1]
+            is_open = end < len(ids) and ids[end] == ids[start] and self._all_added.isdisjoint(turn)
+            if is_open and (spells_roles or not self._encoder.decode(turn).strip()):
+                return end, None
+        return None
+
+    @functools.cached_property
+    def _all_added(self) -> frozenset[int]:
+        return frozenset(self._encoder.added_ids.values())
+
+    @functools.cached_property
+    def _role_names(self) -> set[str]:
+        """Many templates print any role that they get, so the usual roles for context count as known."""
+        named = set(re.findall(r"\w+", self._source)) - {"user", "assistant"}
+        return named | {"system", "developer", "tool", *re.findall(r"\w+", " ".join(self._headers))}
+
     def _first_token(self, text: str) -> str:
         found = self._encoder.added.match(text)
         return found[0] if found else ""
@@ -145,6 +182,9 @@ class TurnReader:
         ends_question = len(tokens) > 1 and tokens[0][0] in bare and (bare != prompt or tokens[0][0] in self._stops())
         skip = tokens[ends_question].start() if tokens else 0
         self._add("assistant", shared[skip:])
+        bare_header, _, opened = shared[skip:].partition("\n")
+        if self._encoder.added.search(opened):  # An answer with reasoning lacks the empty think block.
+            self._add("assistant", bare_header)
         self._generation_prompts = [shared[skip:], prompt[skip:]]
         self._before_words = [in_history[skip:], in_last_turn[skip:]]
 
@@ -231,7 +271,7 @@ class TurnReader:
 
 
 def _probe(tokenizer: Any, template_kwargs: dict[str, Any], has_tools: bool) -> Probe | None:
-    if not hasattr(tokenizer, "get_chat_template"):
+    if not hasattr(tokenizer_of(tokenizer), "get_chat_template"):
         return None
     try:
         options = read_options(tokenizer, template_kwargs)
@@ -243,7 +283,9 @@ def _probe(tokenizer: Any, template_kwargs: dict[str, Any], has_tools: bool) -> 
         return None
     source = options.sources.with_tools if has_tools else options.sources.plain
     try:
-        probe = Probe(Template(tokenizer, source, options.template_kwargs), Encoder(tokenizer), has_tools)
+        probe = Probe(
+            Template(options.tokenizer, source, options.template_kwargs), Encoder(options.tokenizer), has_tools
+        )
         return ExchangeWriter(probe).probe  # which refuses a template without a stop token
     except Refusal:
         return None

@@ -1,8 +1,9 @@
 """`audit`: what is wrong with a dataset's batches, before a model is trained on them."""
 
+import contextlib
 import warnings
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -14,24 +15,20 @@ from ..trainer.copied_loader import LoaderCopy
 from ..trainer.copied_state import deep_copy
 from .batch_group import BatchGroup
 from .checks import CHECKS, Check
-from .checks.loading import DroppedColumns, collate_what_works
-from .checks.registry import Detail
+from .checks.counts import Tally
+from .checks.loading import UNREADABLE, collate_what_works, dropped_columns
 from .collated_batch import CollatedBatch
-from .failures import CannotCheck, Crash
+from .faults import CannotCheck, Crash, Fault
 from .figures import Figures
 from .model_questions import ModelQuestions
-from .objective import Objective, objective_of
-from .printing import decoded
-from .report import Findings, Report
+from .report import NO_ROW_JUDGED, Findings, Report
+from .scoring import Scoring, scoring_by_gradient, scoring_by_labels
 from .training_setup import TrainingSetup
 
 # A group has enough rows to make the calls cheap, and few enough cells to stay in the cache.
 _GROUP_ROWS, _GROUP_CELLS = 512, 2**17
 _FIRST_GROUP_CELLS = 2**19  # The first group tells what kind of data it is, so it is larger.
-_SHOWN_TOKENS = 24
-_MADE_WHILE_TRAINING = (
-    "The trainer makes its batches while it trains, as GRPO does. To see one, call show in its compute_loss."
-)
+_MADE_WHILE_TRAINING = "The trainer generates its batches while it trains. To see one, call show in its compute_loss."
 
 
 def audit(
@@ -43,6 +40,7 @@ def audit(
     tokenizer: object = None,
     model: object = None,
     ignore: Iterable[str] = (),
+    original: object = None,
 ) -> Report:
     """Run the rows through the collator, and report what would go wrong in training.
 
@@ -57,6 +55,7 @@ def audit(
         tokenizer: The tokenizer that made the ids. The default is the collator's or the trainer's.
         model: The torch model that will be trained. Some checks need it, and run it on a few short rows.
         ignore: The codes of findings that you accept. The report still shows them, but they do not count for `ok`.
+        original: The training set as it was before the trainer prepared it, to count what that has cut or dropped.
 
     Example:
         >>> import collatekit
@@ -71,119 +70,128 @@ def audit(
     limit = None if limit is None else check_count("limit", limit)
     batch_size = None if batch_size is None else check_count("batch_size", batch_size)
     with rehearsal(), preserving_generators(), warnings.catch_warnings(action="ignore"):
+        held_by = getattr(dataset, "data_collator", None) if collator is None else collator
+        tokenizers = [tokenizer, getattr(held_by, "tokenizer", None), getattr(held_by, "processor", None)]
         if collator is None and hasattr(dataset, "data_collator"):
             from ..trainer.copied_trainer import TrainerCopy
 
             trainer = TrainerCopy(dataset)
-            tokenizers = [tokenizer, *_tokenizers_of(dataset.data_collator), trainer.processor]
-            setup = TrainingSetup(tokenizers, trainer.model, trainer)
+            setup = TrainingSetup([*tokenizers, trainer.processor], trainer.model, trainer)
             loaders = list(trainer.loaders(setup.tokenizer, batch_size, in_order=limit is not None))
         elif callable(collator):
             model = getattr(collator, "model", None) if model is None else model
-            setup = TrainingSetup([tokenizer, *_tokenizers_of(collator)], model)
+            setup = TrainingSetup(tokenizers, model)
             shared = (setup.tokenizer, model)
             loaders = [LoaderCopy(dataset, deep_copy(collator, shared), batch_size or 8, shared)]
         else:
             raise ValueError(f"The collator is {collator!r:.60}. Call audit(dataset, collator), or audit(trainer).")
-        training, *evaluations = audits = [_DatasetAudit(setup, loader) for loader in loaders]
-        for one in audits:
-            one.run(limit)
+        training = _DatasetAudit(ModelQuestions(setup, loaders[0], original), limit, ignored, None)
         if not training.figures.row_count:
             raise ValueError("The dataset has no rows, so there is nothing to audit. Check its filters.")
+        evaluations = (_DatasetAudit(ModelQuestions(setup, loader), limit, ignored, training) for loader in loaders[1:])
         evaluated = {str(one.loader.evaluation_name): one.findings for one in evaluations}
         return Report(training.findings, evaluated, training.figures, ignored)
-
-
-def _tokenizers_of(collator: object) -> list[object]:
-    return [getattr(collator, name, None) for name in ("tokenizer", "processor")]
 
 
 class _DatasetAudit:
     """Collates one dataset, and runs the checks on one group of batches at a time."""
 
-    def __init__(self, setup: TrainingSetup, loader: LoaderCopy) -> None:
-        self._setup, self.loader = setup, loader
-        self._questions, self._dropped = ModelQuestions(setup, loader), DroppedColumns(loader)
-        self._objective: Objective | None = None
-        self.findings, self.figures = Findings(), Figures(setup, loader)
-
-    def run(self, limit: int | None) -> None:
+    def __init__(self, questions: ModelQuestions, limit: int | None, ignored: list[str], training: Self | None) -> None:
+        self._questions, self._setup, self.loader = questions, questions.setup, questions.loader
+        self.findings, self.figures, self._training = Findings(), Figures(questions), training
+        self._scoring: Scoring | None = None
+        self._tally: Tally = questions.once("tally", lambda: Tally(training._tally if training else None))
+        self._keys: set[object] = set()
         loader, waiting, rows, cells = self.loader, list[CollatedBatch](), 0, 0
         for numbers, stored in with_progress(loader.batches(limit), "Auditing", loader.count_batches(limit)):
             self.figures.row_count += len(stored)
             if (collated := self._collate(numbers, stored)) is not None:
-                waiting.append(collated)
-                rows, cells = rows + len(stored), cells + collated.size
-            if rows >= _GROUP_ROWS or cells >= (_GROUP_CELLS if self._objective else _FIRST_GROUP_CELLS):
-                self._check(waiting)
-                waiting, rows, cells = [], 0, 0
+                if rows >= _GROUP_ROWS or cells >= (_GROUP_CELLS if self._scoring else _FIRST_GROUP_CELLS):
+                    self._check(waiting, is_last=False)
+                    waiting, rows, cells = [], 0, 0
+                waiting, rows, cells = [*waiting, collated], rows + len(stored), cells + collated.size
+        self._tally.is_partial = self.figures.row_count == limit != loader.count(None)
         if waiting:
-            self._check(waiting)
+            self._check(waiting, is_last=True)
+        self.findings.finish(bool(waiting), ignored)
 
     def _collate(self, numbers: Sequence[int], stored: list[Any]) -> CollatedBatch | None:
-        loader, findings = self.loader, self.findings
-        if loader.table_format is not None and self._setup.trainer is not None:
+        loader, findings, trainer = self.loader, self.findings, self._setup.trainer
+        if loader.table_format is not None and trainer is not None:
             advice = f"A DataLoader cannot read the format {loader.table_format!r}. Call dataset.with_format(None)."
             findings.add("refused", numbers, advice)
         rows = loader.as_passed(stored)
-        for name, indices in self._dropped.find(stored, rows) if rows is not stored else ():
-            findings.add("dropped_column", [numbers[index] for index in indices], f"Trainer removes {name!r}")
+        for name, indices in dropped_columns(self._questions, stored, rows) if rows is not stored else ():
+            findings.add("dropped_column", [numbers[index] for index in indices], f"Trainer removes {name!r}.")
         try:
             batch, errors = collate_what_works(loader, rows)
-        except Crash as error:  # There is no memory for the batch, which is not the fault of its rows.
-            findings.add_crash("refused", error)
+        except Crash as error:
+            findings.cannot_check("refused", error)
             return None
-        if isinstance(batch, list) and self._setup.trainer is not None and self._setup.trainer.prepares_batches:
+        if trainer is not None and trainer.generates(batch):
             findings.unchecked |= dict.fromkeys(CHECKS, _MADE_WHILE_TRAINING)
             return None
+        findings.judged.update(dict.fromkeys(["refused", *["dropped_column"] * bool(trainer)], len(rows)))
         for index, message in errors.items():
             findings.add("refused", [numbers[index]], message)
         if errors:
             rest = [index for index in range(len(rows)) if index not in errors]
             numbers, stored, rows = ([values[index] for index in rest] for values in (numbers, stored, rows))
-        return CollatedBatch(numbers, stored, rows, batch, self._setup.tokenizer) if rows else None
+        return CollatedBatch(numbers, stored, rows, batch, self._questions) if rows else None
 
-    def _check(self, batches: list[CollatedBatch]) -> None:
-        self._objective = self._objective or objective_of(self._setup, self.loader.collator, batches)
-        group = BatchGroup(batches, self._objective, self._questions)
-        if not group.parts and group.objective != "seq2seq":
-            reason = f"The batch has no token ids. Its keys are {list(group.keys)}. Name the ids 'input_ids'."
-            self.findings.unchecked.setdefault("bad_id", reason)
-        found = {check.code: self._find(check, group) for check in CHECKS.values()}
-        for code, details in found.items():
-            for other in CHECKS[code].unless if details else ():
-                earlier = self.findings.rows.get(other, ())
-                explained = [at for at in details if at in found[other] or group.numbers[at] in earlier]
-                details = {place: details[place] for place in details.keys() - explained}
-            if details:
-                first = min(details, key=group.numbers.__getitem__)
-                text = ". ".join(filter(None, [details[first].rstrip("."), _both_ends(group, first)]))
-                self.findings.add(code, group.numbers[list(details)].tolist(), text)
+    def _find_scoring(self, batches: list[CollatedBatch]) -> Scoring:
+        """The labels give a guess, and the gradient of the real loss corrects it."""
+        questions, setup, self._keys = self._questions, self._setup, set(batches[0].keys)
+        if self._training is not None and self._training._scoring and self._training._keys == self._keys:
+            return self._training._scoring
+        guess = scoring_by_labels(setup, self.loader.collator, batches)
+        may_score_tokens = setup.generates or (setup.head is None and not setup.is_encoder_decoder)
+        if may_score_tokens and guess.objective not in ("masked", "seq2seq") and "input_ids" in self._keys:
+            with contextlib.suppress(CannotCheck):  # The check of the step reports this.
+                batch = BatchGroup(batches, guess, questions).usual_step().batch
+                arrays = CollatedBatch([], [], [], batch, questions).arrays
+                with questions.running(batch) as step:
+                    trace = step.trace(arrays["input_ids"].shape)
+                return guess if trace is None else scoring_by_gradient(guess, trace, arrays, setup.pad_id)
+        return guess
+
+    def _check(self, batches: list[CollatedBatch], is_last: bool) -> None:
+        self._scoring = self._scoring or self._find_scoring(batches)
+        group, findings = BatchGroup(batches, self._scoring, self._questions), self.findings
+        self._tally.add(group)
         self.figures.add(group)
+        found = {code: self._find(check, group, is_last) for code, check in CHECKS.items()}
+        places = dict(zip(group.numbers.tolist(), group.places.tolist(), strict=True))
+        for code, faults in found.items():
+            numbers = set(faults)
+            for other in CHECKS[code].unless if numbers else ():
+                numbers -= numbers & found[other].keys() | numbers & findings.rows.get(other, set())
+            if numbers:
+                fault, index = faults[first := min(numbers & places.keys() or numbers)]
+                text = fault.text or (group.outputs if len(group.outputs.owners) else group.inputs)
+                token = None if fault.tokens is None else int(fault.tokens[index])
+                excerpt = text.excerpt(self._setup.tokenizer, places.get(first, -1), token)
+                shown = f"{fault.cause.rstrip('.')}. " * bool(fault.cause) + excerpt
+                fix = (fault.fix or CHECKS[code].fix).replace("{remake}", self._setup.how_to_remake)
+                findings.add(code, numbers, shown.rstrip(), fix, first)
 
-    def _find(self, check: Check, group: BatchGroup) -> dict[int, str]:
-        """The places of the rows that have this fault, each with what the check says about it."""
-        details: dict[int, str] = {}
-        applies = group.objective in check.objectives and (self.loader.is_training or not check.training_only)
-        if check.find is None or not applies or check.code in self.findings.crashed:
-            return details
+    def _find(self, check: Check, group: BatchGroup, is_last: bool) -> dict[int, tuple[Fault, int]]:
+        """For the number of each faulty row, its fault and its index in that fault's places."""
+        faults, findings, code = dict[int, tuple[Fault, int]](), self.findings, check.code
+        if check.find is None or code in findings.stopped or (check.training_only and not self.loader.is_training):
+            return faults
         try:
-            for found in check.find(group):
-                places, text = found if isinstance(found, Detail) else (found, "")
-                for place in np.asarray(places).tolist():
-                    details.setdefault(place, text)
-        except CannotCheck as reason:
-            self.findings.unchecked.setdefault(check.code, str(reason))
-        except Crash as error:  # The other checks go on.
-            self.findings.add_crash(check.code, error)
-        return details
-
-
-def _both_ends(group: BatchGroup, place: int) -> str:
-    """The start and the end of a row, as the model gets it."""
-    column, owners = (group.ids, group.owners) if group.parts else (group.decoder_targets, group.own_labels.owners)
-    ids = column.values[column.spread(owners == place)]
-    if not group.parts and group.objective != "seq2seq":
-        return ""
-    ends = [ids] if len(ids) <= _SHOWN_TOKENS else [ids[: _SHOWN_TOKENS // 2], ids[-_SHOWN_TOKENS // 2 :]]
-    return f"{len(ids):,} tokens: {' ... '.join(decoded(group.setup.tokenizer, part) for part in ends)}"
+            readable = check.reads(group) if not check.objectives or group.objective in check.objectives else None
+            if readable is None and UNREADABLE not in findings.stopped:
+                return faults
+            if readable is None or not len(readable):
+                raise CannotCheck(findings.unchecked.get(UNREADABLE, NO_ROW_JUDGED))
+            for fault in check.find(group) if is_last or not check.is_last else ():
+                numbers = np.asarray(fault.places, np.int64)
+                for index, number in enumerate((numbers if check.is_last else group.numbers[numbers]).tolist()):
+                    faults.setdefault(number, (fault, index))
+                findings.shares[code] += fault.share
+            findings.judged[code] += len(np.unique(readable))
+        except CannotCheck as reason:  # The other checks go on.
+            findings.cannot_check(code, reason)
+        return faults

@@ -1,19 +1,9 @@
 """Questions about each example of a ragged column, answered for all examples at once."""
 
-from collections.abc import Sequence
-
 import numpy as np
 
 from ..backends import Array
 from ..rows.ragged import Ragged
-
-
-def among(values: Array, ids: Sequence[int]) -> Array:
-    """As `np.isin`, which is slower for a few ids."""
-    found = np.zeros(values.shape, bool)
-    for index in ids:
-        found |= values == index
-    return found
 
 
 def any_of(column: Ragged, marks: Array) -> Array:
@@ -38,9 +28,3 @@ def runs_at_ends(column: Ragged, marks: Array) -> tuple[Array, Array]:
     others = np.concatenate([[-1], np.flatnonzero(~marks), [rows.total]])
     first, last = others[others.searchsorted(rows.starts)], others[others.searchsorted(rows.ends) - 1]
     return np.minimum(first - rows.starts, rows.lengths), np.minimum(rows.ends - 1 - last, rows.lengths)
-
-
-def any_outside(column: Ragged, limit: float, *allowed: int) -> Array:
-    """For each example, whether it has an integer that is negative, or as large as `limit`, and not `allowed`."""
-    values = column.values
-    return any_of(column, ((values < 0) | (values >= limit)) & ~among(values, allowed) & (values.dtype.kind != "f"))

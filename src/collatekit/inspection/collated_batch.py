@@ -1,10 +1,10 @@
 """What the audit keeps of one batch. Square masks and images are left out, so memory stays near that of one batch."""
 
-import functools
+import contextlib
 import math
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -12,10 +12,12 @@ from ..backends import Array, to_numpy
 from ..layout.unpacking import Unpacked, unpack_batch
 from ..rows.conventions import IGNORED_LABEL, mask_name
 from ..rows.stacking import stack_numbers
-from .shown_examples import padding_id, unpack_labels
+from ..rows.values import first_leaf, leaves
+from .model_questions import ModelQuestions
+from .shown_examples import padding_id
 
 TARGET_NAMES = re.compile("label|^(start|end)_positions$|^margin$|^scores?$")
-_OTHERS_KEPT = ("completion_mask", "position_ids", "decoder_input_ids", "token_type_ids")
+_OTHERS_KEPT = ("input_ids", "completion_mask", "position_ids", "decoder_input_ids", "token_type_ids")
 
 
 class IdColumn(NamedTuple):
@@ -30,19 +32,27 @@ class IdColumn(NamedTuple):
 
 class CollatedBatch:
     def __init__(
-        self, numbers: Sequence[int], stored: list[Any], rows: list[Any], batch: object, tokenizer: object
+        self, numbers: Sequence[int], stored: list[Any], rows: list[Any], batch: object, questions: ModelQuestions
     ) -> None:
         """`stored` are the dataset's rows, and `rows` are what the collator got of them."""
         if not isinstance(batch, Mapping):
             raise ValueError(f"The collator returned {batch!r:.60}. The audit needs a mapping, as a model takes it.")
+        is_raw = not any(_sorted_names(tuple(batch))[0]) and not any(_is_media(name, batch[name]) for name in batch)
+        batch, tokenizer = {**batch, **(questions.tokens_of_loss(batch) if is_raw else {})}, questions.setup.tokenizer
         self.numbers, self.stored, self.rows, self.keys = numbers, stored, rows, tuple(batch)
         id_names, kept_names = _sorted_names(self.keys)
-        self.arrays = {name: array for name in kept_names if (array := _numbers(name, batch[name])) is not None}
+        shape = getattr(batch.get("input_ids"), "shape", ())
+        names = [*kept_names, *(name for name in batch if getattr(batch[name], "shape", None) == shape)]
+        self.arrays = {str(name): array for name in names if (array := as_numbers(name, batch[name])) is not None}
         self.labels = self.arrays.get("shift_labels", self.arrays.get("labels"))
-        self.has_square_mask = len(getattr(batch.get("attention_mask"), "shape", ())) > 2
+        self.ids: Array | None = None
+        self.sees_next: Array | None = None  # for each cell, whether a square mask shows it the next one
+        if getattr(square := batch.get("attention_mask"), "ndim", 0) == 4 and hasattr(square, "diagonal"):
+            ahead, itself = (to_numpy(cast(Any, square)[:, 0].diagonal(offset, 1, 2)) for offset in (1, 0))
+            self.sees_next = ahead == itself[:, 1:]
         self.texts: list[IdColumn] = []
         for name, mask in id_names.items():
-            if (ids := _numbers(name, batch[name])) is not None and ids.ndim > 1:
+            if (ids := as_numbers(name, batch[name])) is not None and ids.ndim > 1:
                 # No model reads `seq_lengths`, so it does not say what the model will see.
                 columns = {**batch, "labels": self.labels, "seq_lengths": None} if name == "input_ids" else {}
                 ends = _hidden_ends(ids, batch.get(mask), columns.get("labels"), tokenizer)
@@ -50,24 +60,24 @@ class CollatedBatch:
                 columns |= {"input_ids": ids, "attention_mask": real}
                 found = unpack_batch(columns, padding_id(tokenizer, columns))
                 hidden = not {mask, "position_ids", "cu_seq_lens_q", "seq_idx", "perm_mask"}.isdisjoint(self.keys)
-                self.texts.append(IdColumn(name, ids, found, hidden, ends))
+                self.texts.append(IdColumn(name, ids if ids.size else ids.astype(np.int64), found, hidden, ends))
+                self.ids = self.texts[0].ids
+        media = [name for name in self.keys if _is_media(name, batch[name])]
+        self.has_media = bool(media)
         # A row with sound or an image takes more memory than its ids.
-        media = (math.prod(batch[name].shape) for name in self.keys if _is_media(name, batch[name]))
-        self.size = sum(text.ids.size for text in self.texts) + sum(media) // 4
-
-    @property
-    def ids(self) -> Array | None:
-        return self.texts[0].ids if self.texts else None
-
-    def own_labels(self) -> tuple[Array, Unpacked] | None:
-        """Labels that do not line up with the ids, and the examples in them."""
-        if self.labels is None or not self.labels.ndim:
-            return None
-        labels = self.labels.reshape(len(self.labels), -1)
-        return labels.reshape(-1), unpack_labels(self.arrays, labels)
+        self.size = sum(text.ids.size for text in self.texts) + sum(math.prod(batch[name].shape) for name in media) // 4
+        # Rows with equal tokens may differ in an image, or in another input. Each row gets a hash of those.
+        # A loss that tokenizes gets texts, and the audit sees only the tokens of its first call of the model.
+        raw = [one for one in batch.values() if type(one) is list and isinstance(first_leaf(one), str)] * is_raw
+        self.has_unseen_texts = len(list(leaves(raw))) > 2 * len(rows)
+        self.other_inputs = [hash(repr([one[at : at + 1] for one in raw])) for at in range(len(rows))]
+        for name in media + [name for name in batch if getattr(batch[name], "shape", None) == (len(rows),)]:
+            if name not in kept_names and (values := as_numbers(name, batch[name])) is not None:
+                whole = None if len(values) == len(rows) else hash(values.tobytes())
+                own = [row.tobytes() for row in values] if whole is None else [(whole, at) for at in range(len(rows))]
+                self.other_inputs = list(map(hash, zip(self.other_inputs, own, strict=True)))
 
 
-@functools.lru_cache(maxsize=64)
 def _sorted_names(keys: tuple[object, ...]) -> tuple[dict[str, str], list[str]]:
     """The columns of token ids with the names of their masks, and the other columns that are kept."""
     names = [name for name in keys if isinstance(name, str)]
@@ -76,7 +86,9 @@ def _sorted_names(keys: tuple[object, ...]) -> tuple[dict[str, str], list[str]]:
         return {"input_ids": "attention_mask"}, kept
     masks = {name: name.replace("input_ids", "attention_mask") for name in names if "input_ids" in name}
     masks |= {name: mask_name(name) for name in names if mask_name(name) in names}
-    return {name: masks[name] for name in names if name in masks and not name.startswith(("decoder_", "label"))}, kept
+    ids = [name for name in names if name in masks and not name.startswith(("decoder_", "label"))]
+    labelled = [name for name in ids if "input_ids" in name and name.replace("input_ids", "labels") in names]
+    return {name: masks[name] for name in labelled or ids}, kept
 
 
 def _hidden_ends(ids: Array, mask: Any, labels: Array | None, tokenizer: object) -> Array | None:
@@ -96,14 +108,12 @@ def _hidden_ends(ids: Array, mask: Any, labels: Array | None, tokenizer: object)
     return None if (is_eos & is_inside & ~ends).any() else ends
 
 
-def _numbers(name: str, value: object) -> Array | None:
-    if value is None or isinstance(value, Mapping):
-        return None
-    try:
-        array = stack_numbers(name, value) if type(value) is list else to_numpy(value)
-    except ValueError:  # text, or rows of different lengths
-        return None
-    return array if array.dtype.kind in "biuf" else None
+def as_numbers(name: str, value: object) -> Array | None:
+    with contextlib.suppress(ValueError):  # text, or rows of different lengths
+        if not isinstance(first_leaf(value), (str, Mapping, type(None))):
+            array = stack_numbers(name, value) if type(value) is list else to_numpy(value)
+            return array if array.dtype.kind in "biuf" else None
+    return None
 
 
 def _is_media(name: object, value: object) -> bool:

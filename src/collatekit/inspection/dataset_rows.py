@@ -1,5 +1,7 @@
 """Reading a dataset's rows as they are stored, to compare them with what the collator made of them."""
 
+import re
+import unicodedata
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -9,17 +11,16 @@ from ..backends import Array, to_numpy
 from ..layout.unpacking import unpack_batch
 from ..rows.conventions import IGNORED_LABEL, LOSS_MASKS, mask_name
 from ..rows.datasets import read_example
-from ..rows.values import depth, is_sequence
+from ..rows.values import depth, first_leaf, is_sequence, to_python
 from ..trainer.copied_loader import ReadyBatch
 
 Row = Mapping[str, Any]
 _KEPT_AT_EACH_END = 6  # tokens of a shortened example
 
 
-class Pair(NamedTuple):
-    prompt: Array  # empty if the row has no column for it
-    chosen: Array
-    rejected: Array
+class StoredText(NamedTuple):
+    ids: Array
+    targets: Array  # for each token, whether it is one
 
 
 def columns_of(row: object) -> Row:
@@ -35,13 +36,10 @@ def length_of(row: Row, name: str) -> int | None:
     return len(value) if type(value) is list or (value is not None and is_sequence(value)) else None
 
 
-def is_packed(row: Row) -> bool:
-    """Whether the row has a column that can mark several examples."""
-    return ("seq_lengths" in row or "position_ids" in row) and length_of(row, "input_ids") is not None
-
-
 def example_lengths(row: Row) -> list[int]:
-    """The lengths of a packed row's examples, without the empty ones."""
+    """The lengths of a packed row's examples, without the empty ones. It is empty if the row marks no examples."""
+    if ("seq_lengths" not in row and "position_ids" not in row) or length_of(row, "input_ids") is None:
+        return []
     try:
         return list(filter(None, unpack_batch(row).examples.sizes))
     except ValueError:  # The lengths do not add up. Whether that matters is the collator's decision.
@@ -63,60 +61,65 @@ def targets_of(row: Row) -> Array:
     return without_padding(row, "input_ids", targets)
 
 
-def is_pair(row: Row) -> bool:
-    return all(any(side in str(name) for name in row) for side in ("chosen", "rejected"))
+def _ids(row: Row, part: str) -> Array | None:
+    for name in (f"{part}_ids", f"{part}_input_ids", f"input_ids_{part}", part):
+        if length_of(row, name) is not None and not isinstance(first_leaf(row[name]), (str, Mapping)):
+            return without_padding(row, name, to_numpy(row[name])).astype(np.int64)
+    return None
 
 
-def _ids_name(row: Row, part: str) -> str | None:
-    names = (f"{part}_ids", f"{part}_input_ids", f"input_ids_{part}", part)
-    return next((name for name in names if length_of(row, name) is not None and _holds_ids(row[name])), None)
+def stored_texts(row: Row) -> list[StoredText]:
+    """The examples that the row's tokens stand for: those of its ids, or each of its answers after its prompt."""
+    if (ids := _ids(row, "input")) is not None:
+        cuts = np.cumsum(example_lengths(row), dtype=np.int64)[:-1]
+        return list(map(StoredText, np.split(ids, cuts), np.split(targets_of(row), cuts)))
+    answers = [ids for part in ("chosen", "rejected", "completion") if (ids := _ids(row, part)) is not None]
+    prompt = _ids(row, "prompt")
+    # Some datasets have the prompt at the start of both answers, and perhaps in a column of its own too.
+    width = min(map(len, answers)) if len(answers) > 1 else 0
+    shared = int(np.append(answers[0][:width] != answers[1][:width], True).argmax()) if width else 0
+    if prompt is None or (0 < len(prompt) <= shared and np.array_equal(prompt, answers[0][: len(prompt)])):
+        return [StoredText(one, np.arange(len(one)) >= shared) for one in answers]
+    return [StoredText(np.append(prompt, one), np.arange(-len(prompt), len(one)) >= 0) for one in answers]
 
 
-def _holds_ids(value: Any) -> bool:
-    return not len(value) or not isinstance(value[0], (str, Mapping))
+def letters(text: str) -> str:
+    """What is left of a text after any tokenizer has encoded and decoded it, without tokens such as `<s>`."""
+    plain = re.sub(r"<[^<>\s]+>|\[/?[A-Z]+\]", "", text)
+    return "".join(filter(str.isalnum, unicodedata.normalize("NFKD", plain))).lower()
 
 
-def pair_of(row: Row) -> Pair | None:
-    """`None` if the row's answers are not tokenized."""
-    names = [_ids_name(row, part) for part in Pair._fields]
-    if None in names[1:]:
-        return None
-    empty = np.zeros(0, np.int64)
-    return Pair(*(empty if name is None else without_padding(row, name, to_numpy(row[name])) for name in names))
+def messages_of(row: Row, *names: str) -> list[Row]:
+    """The messages with plain text that the row keeps in these columns, or in any."""
+    lists = [row[name] for name in names or row if type(row.get(name)) is list and row[name]]
+    found = (one for values in lists if isinstance(values[0], dict) for one in values)
+    return [one for one in found if isinstance(one, dict) and isinstance(one.get("content"), str)]
 
 
-def shortened(row: object) -> object:
+def shortened(row: object, more: int) -> object:
     """A row of the same kind that is cheap to run: at most two examples, and only both ends of each."""
+
+    def both_ends(values: Any, count: int = _KEPT_AT_EACH_END + more) -> list[Any]:
+        return list(map(to_python, values if len(values) <= 2 * count else [*values[:count], *values[-count:]]))
+
     columns = columns_of(row)
-    if not columns or any(depth(value) > 1 for name, value in columns.items() if name != "offset_mapping"):
+    has_images = any("image" in str(name) and value is not None for name, value in columns.items())
+    if not columns or has_images or any(depth(columns[name]) > 1 for name in columns.keys() - {"offset_mapping"}):
         return row  # Its tokens belong to an image, or it has a mask or positions of its own.
-    short = {name: _both_ends(value) if str(name).endswith("_ids") else value for name, value in columns.items()}
+    names = [name for name in columns if str(name).endswith("_ids") and length_of(columns, name)]
+    short = {**columns, **{name: both_ends(columns[name]) for name in names}}
     if (width := length_of(columns, "input_ids")) is None:
         return short
     found = unpack_batch(columns)
     examples = np.flatnonzero(found.examples.lengths)[:2].tolist()
-    cells = np.split(found.cells().values, found.examples.ends)
-    kept = [_both_ends(cells[example]) for example in examples]
+    kept = [both_ends(np.split(found.cells().values, found.examples.ends)[example]) for example in examples]
     for name, value in columns.items():
-        if length_of(columns, name) == width and name != "seq_lengths":
-            short[name] = [_plain(value[cell]) for part in kept for cell in part]
-        elif is_packed(columns) and length_of(columns, name) == len(found.examples):
+        if name == "seq_lengths":
+            short[name] = list(map(len, kept))
+        elif length_of(columns, name) == width:
+            short[name] = [to_python(value[cell]) for part in kept for cell in part]
+        elif length_of(columns, name) == len(found.examples) > 1:
             short[name] = [value[example] for example in examples]
-    if "seq_lengths" in columns:
-        short["seq_lengths"] = list(map(len, kept))
     if length_of(columns, "position_ids") == width:
         short["position_ids"] = [short["position_ids"][0] + place for part in kept for place in range(len(part))]
     return short
-
-
-def _both_ends(values: Any) -> Any:
-    if not is_sequence(values):
-        return values
-    ends = (
-        values if len(values) <= 2 * _KEPT_AT_EACH_END else [*values[:_KEPT_AT_EACH_END], *values[-_KEPT_AT_EACH_END:]]
-    )
-    return list(map(_plain, ends))
-
-
-def _plain(value: Any) -> object:
-    return value.tolist() if hasattr(value, "tolist") else value

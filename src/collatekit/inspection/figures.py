@@ -8,15 +8,13 @@ from ..layout.shared import SHORTEST_PREFIX, SharedLayout
 from ..models.facts import uses_flash_attention
 from ..packing.dataset import PackedDataset
 from ..packing.wrappers import find_datasets
-from ..rows.conventions import IGNORED_LABEL
 from ..rows.packed_rows import is_grouped
-from ..trainer.copied_loader import LoaderCopy
 from ..unpadding import handle_of
 from .batch_group import BatchGroup
 from .checks.chats import scores_whole_chats
+from .model_questions import ModelQuestions
 from .printing import counted
 from .scattered_prefixes import ScatteredPrefixes
-from .training_setup import TrainingSetup
 
 _WORTH_SAVING = 0.1  # of the cells
 _WORTH_GROUPING = 0.2  # of the tokens that unpad computes
@@ -25,8 +23,8 @@ _PREFIX_SAMPLE = 32  # batches in which shared prefixes are measured
 
 
 class Figures:
-    def __init__(self, setup: TrainingSetup, loader: LoaderCopy) -> None:
-        self._setup, self._loader = setup, loader
+    def __init__(self, questions: ModelQuestions) -> None:
+        self._questions, self._setup, self._loader = questions, questions.setup, questions.loader
         self.lengths: collections.Counter[int] = collections.Counter()
         self.row_count = self.cells = self.targets = 0
         self.has_separate_targets = False  # as a decoder's, or classes
@@ -36,43 +34,33 @@ class Figures:
     def add(self, group: BatchGroup) -> None:
         lengths, cells = group.ids.lengths, group.cells
         if group.objective in ("classes", "seq2seq"):
-            self.targets += len(group.decoder_targets.values)
+            self.targets += len(group.decoder_text.labels)
             self.has_separate_targets = bool(group.parts) or group.objective == "classes"
             if not self.has_separate_targets:  # The input is sound or an image, so the labels are the only tokens.
-                lengths, cells = group.decoder_targets.lengths, len(group.own_labels.labels.values)
-        elif group.objective == "pairs":
-            self.targets += int(np.count_nonzero(group.given_labels.values != IGNORED_LABEL))
+                lengths, cells = group.decoder_text.ids.lengths, sum(one.arrays["labels"].size for one in group.batches)
         else:
             self.targets += int(np.count_nonzero(group.scored))
         self.lengths.update(lengths[lengths > 0].tolist())
         self.cells += cells
         self._counts.update(input_cells=group.cells, input_tokens=group.ids.rows.total)
         self._counts["for a decoder"] += group.objective == "seq2seq"
-        self._count_shared_prefixes(group)
-        if group.objective == "causal" and not any(map(is_grouped, group.rows)):
+        is_by_trl = self._setup.trainer is not None and self._setup.trainer.prepares_rows
+        if group.objective == "causal" and not is_by_trl and not any(map(is_grouped, group.rows)):
             self._scattered.add(group.ids, len(group.batches))
-        self._count_attention(group)
-        self._count_repeated_positives(group)
         if group.objective == "causal" and not group.is_cut_into_blocks and scores_whole_chats(group):
             self._counts["whole chats"] += len(group.chats)
-
-    def _count_shared_prefixes(self, group: BatchGroup) -> None:
         is_causal = group.objective == "causal" or (group.objective == "pairs" and self._setup.token("cls") is None)
         for part in group.parts[: _PREFIX_SAMPLE - self._counts["sampled batches"]] if is_causal else ():
             ids = part.text.found.tokens(part.text.ids.ravel())
             self._counts.update({"sampled batches": 1, "sampled cells": part.text.ids.size})
             if ids.lengths.min(initial=1) > 0 and ids.lengths.max(initial=0) >= SHORTEST_PREFIX:
                 self._counts["repeated"] += ids.rows.total - SharedLayout(ids.rows, ids.values[:, None]).width
-
-    def _count_attention(self, group: BatchGroup) -> None:
         if group.shares_its_row.any():
             self._counts["masked pairs"] += sum(part.text.ids.size * part.text.ids.shape[-1] for part in group.parts)
             self._counts["needed pairs"] += int(group.ids.lengths @ group.ids.lengths)
             self._counts["has boundaries"] += "cu_seq_lens_q" in group.keys
-
-    def _count_repeated_positives(self, group: BatchGroup) -> None:
-        """The positive is the column that is named so, or else the second text of a row."""
-        for one in group.batches if group.objective == "none" else ():
+        # The positive is the column that is named so, or else the second text of a row.
+        for one in group.batches if group.objective == "rows" else ():
             positives = next((text for text in one.texts if "pos" in text.name), None)
             if len(one.texts) > 1 and (text := positives or one.texts[1]).ids.ndim == 2:
                 _, counts = np.unique(text.ids, axis=0, return_counts=True)
@@ -83,7 +71,7 @@ class Figures:
         if counts["whole chats"]:
             notes.append(
                 f"Every turn is scored in {counted(counts['whole chats'], 'conversation')}, also what the user writes. "
-                "To score only the assistant, make the rows with tokenize_chats."
+                f"To score only the assistant: {self._setup.how_to_remake}"
             )
         if counts["repeated positives"]:
             notes.append(
@@ -93,13 +81,17 @@ class Figures:
         for found in find_datasets(self._loader.dataset, PackedDataset):
             if (cut := found.dataset._too_long()) is not None and cut.overflow == "drop":
                 notes.append(f"PackedDataset leaves out {counted(len(cut.examples), 'example')} for being too long.")
-        if (saving := self._scattered.saving()) > _WORTH_GROUPING:
+        if (saving := self._scattered.saving()) > _WORTH_GROUPING and self._mode() in ("shared", None):
             notes.append(
                 "Examples that share a prefix, such as the turns of a conversation, fall into different batches. "
-                f"PackedDataset(..., group_by=) keeps them together, and unpad then computes about {saving:.0%} fewer "
-                'tokens. tokenize_chats(..., record_column="record") adds a column to group by.'
+                f"PackedDataset(..., group_by=) keeps them together, and shared prefixes then give about {saving:.0%} "
+                'fewer tokens. tokenize_chats(..., record_column="record") adds a column to group by.'
             )
         return [*notes, *self._speed_note()]
+
+    def _mode(self) -> str | None:
+        handle = handle_of(self._setup.model)
+        return self._questions.once("mode", self._questions.unpad_mode) if handle is None else handle.mode
 
     def _speed_note(self) -> list[str]:
         counts, setup = self._counts, self._setup
@@ -107,7 +99,7 @@ class Figures:
             return []
         padding = 1 - counts["input_tokens"] / counts["input_cells"] if counts["input_cells"] else 0
         repeated = counts["repeated"] / (counts["sampled cells"] or 1)
-        wasted = []
+        repeated, wasted = 0 if repeated and self._mode() not in ("shared", None) else repeated, []
         if padding + repeated >= _WORTH_SAVING:
             wasted += [f"{padding:.0%} of the cells are padding"] if padding >= 0.005 else []
             wasted += [f"{repeated:.0%} of the cells repeat a prefix in their batch"] if repeated >= 0.005 else []
@@ -116,8 +108,8 @@ class Figures:
             wasted.append(f"a dense mask over the packed rows costs {cost:.1f} times the attention that is needed")
         if not wasted:
             return []
-        if counts["for a decoder"]:
+        if counts["for a decoder"] or self._mode() == "unchanged":
             advice = "TokenBudgetSampler batches rows of similar length, which saves padding."
         else:
-            advice = "For a torch model, collatekit.unpad(model) saves that work."
+            advice = f"collatekit.unpad(model) {'saves' if self._mode() else 'may save'} that work."
         return [f"Speed: {', and '.join(wasted)}. {advice}"]

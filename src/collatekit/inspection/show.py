@@ -81,6 +81,10 @@ def show(
     print("\n".join(lines).encode(encoding, "backslashreplace").decode(encoding), file=file)
 
 
+def marked_text(tokenizer: Tokenizer, ids: Array, labels: Array, kind: LabelKind) -> str:
+    return _Writer(tokenizer, False, {}, True).example(Shown("", ids, np.zeros(len(ids), bool), labels), kind)
+
+
 def _summary(examples: list[Shown]) -> str:
     cells, padding = sum(len(one.ids) for one in examples), sum(int(one.padding.sum()) for one in examples)
     rows = len({one.name.partition(".")[0] for one in examples})

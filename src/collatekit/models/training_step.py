@@ -1,67 +1,123 @@
 """Computing a training step's loss on a user's torch model, to see what that loss does. Use it inside `borrowed`."""
 
 import contextlib
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, cast
 
 import torch
+from torch.nn import functional
 
 from ..backends import Array, Tensor
+from ..errors import UnreachableLabel
 from ..rows.conventions import IGNORED_LABEL
+from .facts import body_of, has_language_head, models_in
 from .runner import ModelRunner
 
 Loss = Callable[[Mapping[str, Any]], Tensor | None]  # calls the model on a batch
+_Call = tuple[tuple[Any, ...], dict[str, Any]]
 
 
-class Step(NamedTuple):
-    loss: float | None  # `None` if the model gave none
-    trained_ids: Array | None  # for each cell, the id whose logit the loss pushes up, or -100; `None` if not known
+class CellGradients(NamedTuple):
+    """What the gradient of a loss says about each cell of a batch."""
+
+    scored: Array  # whether the loss has a gradient in the cell's last hidden state
+    trained_ids: Array | None  # the id whose logit has the largest gradient; `None` if a fused head builds no logits
+    size: float  # a sum of the gradient, which tells one gradient from another
 
 
 class _ModelWasCalled(Exception):
     pass
 
 
-def model_loss(runner: ModelRunner, batch: Mapping[str, Any]) -> Tensor | None:
-    """The model's own loss. Columns that the model cannot take are left to the user's training loop."""
-    output = runner._call({name: value for name, value in batch.items() if runner.takes(name)})
-    return output.get("loss") if isinstance(output, Mapping) else None
+class _LabelWatch(torch.overrides.TorchFunctionMode):
+    """torch does not check that the target of a probability or of a cosine is in their range."""
+
+    _cosines: object = None
+
+    def __torch_function__(self, function: Any, types: object, args: Any = (), kwargs: Any = None) -> object:
+        is_cosine = function is functional.mse_loss and args[0] is self._cosines
+        if is_cosine or function is functional.binary_cross_entropy_with_logits:
+            lowest, kind = (-1, "cosine") if is_cosine else (0, "probability")
+            if len(wrong := args[1][((args[1] < lowest) & (args[1] != IGNORED_LABEL)) | (args[1] > 1)]):
+                raise UnreachableLabel(f"The loss compares a {kind} with the label {wrong[0].item():g}")
+        result = function(*args, **kwargs or {})
+        self._cosines = result if function is torch.cosine_similarity else self._cosines
+        return result
 
 
-def run_step(runner: ModelRunner, compute_loss: Loss, batch: Mapping[str, Any], trace_targets: bool) -> Step:
-    """No weight gets a gradient. With `trace_targets`, the gradient of the logits tells what each cell learns."""
-    head = getattr(runner.model, "get_output_embeddings", lambda: None)() if trace_targets else None
-    logits: list[Tensor] = []
+class TrainingStep:
+    def __init__(self, runner: ModelRunner, loss: Loss | None, batch: Mapping[str, Any]) -> None:
+        """Without a `loss`, it takes the model's own."""
+        self.runner, self._loss, self._batch = runner, loss or self._model_loss, batch
 
-    def watch(module: object, arguments: object, output: Tensor) -> Tensor:
-        torch.set_grad_enabled(True)  # From here on only, so that the model's body keeps no activations.
-        logits.append(output.detach().requires_grad_())
-        return logits[-1].clone()
+    def _model_loss(self, batch: Mapping[str, Any]) -> Tensor | None:
+        """Columns that the model cannot take are left to the user's training loop."""
+        output = self.runner._call({name: value for name, value in batch.items() if self.runner.takes(name)})
+        return output.get("loss") if isinstance(output, Mapping) else None
 
-    watching = contextlib.nullcontext() if head is None else head.register_forward_hook(watch)
-    with watching, torch.inference_mode(False), torch.no_grad():
-        loss = compute_loss(runner._moved(batch))
-        if loss is None:
-            return Step(None, None)
-        loss = loss.float().mean()
-        gradients = torch.autograd.grad(loss, logits, allow_unused=True) if logits and loss.requires_grad else ()
-    gradient = next((one for one in gradients if one is not None), None)
-    if gradient is None:
-        return Step(loss.item(), None)
-    lowest, ids = gradient.min(-1)
-    return Step(loss.item(), torch.where(lowest < 0, ids, IGNORED_LABEL).numpy(force=True))
+    def _run(self) -> Tensor | None:
+        return self._loss(self.runner._moved(self._batch))
 
+    def loss(self) -> float | None:
+        with torch.inference_mode(False), torch.no_grad(), _LabelWatch():
+            loss = self._run()
+        return None if loss is None else loss.float().mean().item()
 
-def model_inputs(runner: ModelRunner, compute_loss: Loss, batch: Mapping[str, Any]) -> Mapping[str, Any]:
-    """The keywords that `compute_loss` passes to the model for this batch. The model itself does not run."""
+    def trace(self, shape: Sequence[int]) -> CellGradients | None:
+        """`None` if the loss reads no cell of a language model. It keeps no gradient and no activation."""
+        states: list[Tensor] = []
+        logits: list[Tensor] = []
 
-    def stop(module: object, arguments: tuple[object, ...], keywords: dict[str, Any]) -> None:
-        raise _ModelWasCalled(batch if arguments else keywords)
+        def watch(seen: list[Tensor], module: object, arguments: object, output: Any) -> None:
+            values = output if torch.is_tensor(output) else output[0]
+            # Prompt tuning puts cells before each row. A pass without gradients is that of a reference.
+            if torch.is_grad_enabled() and values.ndim == 3 and len(values) == shape[0] and values.shape[1] >= shape[1]:
+                seen.append(values.requires_grad_())
 
-    try:
-        with runner.model.register_forward_pre_hook(stop, with_kwargs=True), torch.no_grad():
-            compute_loss(runner._moved(batch))
-    except _ModelWasCalled as called:
-        inputs: Mapping[str, Any] = called.args[0]
-        return inputs
-    return batch
+        with contextlib.ExitStack() as stack, torch.inference_mode(False), torch.enable_grad():
+            for weight in self.runner.model.parameters():
+                stack.callback(weight.requires_grad_, weight.requires_grad)
+                weight.requires_grad_(False)
+            # Gradient checkpointing asks for the gradient of the embeddings, which would keep all activations.
+            stack.enter_context(self.runner.embeddings.register_forward_hook(lambda _, ids, output: output.detach()))
+            for model in filter(has_language_head, models_in(self.runner.model)):
+                head = cast(Any, model).get_output_embeddings()
+                stack.enter_context(body_of(model).register_forward_hook(functools.partial(watch, states)))
+                stack.enter_context(head.register_forward_hook(functools.partial(watch, logits)))
+            loss = self._run()
+            if loss is None or not loss.requires_grad or not states + logits:
+                return None
+            gradients = torch.autograd.grad(loss.float().mean(), logits + states, allow_unused=True)
+        for index, gradient in enumerate(gradients):
+            if gradient is not None and gradient.any():
+                sizes, ids = gradient[:, -shape[1] :].abs().max(-1)
+                trained_ids = ids.numpy(force=True) if index < len(logits) else None
+                return CellGradients(
+                    (sizes > 0).numpy(force=True), trained_ids, gradient.float().clamp(min=0).sum().item()
+                )
+        return None
+
+    def inputs(self) -> Mapping[str, Any]:
+        """The keywords that the loss passes to the model. The model itself does not run."""
+        call = self._first_call([self.runner.model])
+        return self._batch if call is None or call[0] else call[1]
+
+    def tokens(self) -> dict[str, Tensor]:
+        """The ids and the mask that reach the model's body, also if the loss itself tokenizes. Nothing runs."""
+        call = self._first_call([*map(body_of, models_in(self.runner.model)), self.runner.embeddings])
+        inputs = {} if call is None else dict(zip(["input_ids"], call[0], strict=False)) | call[1]
+        return {name: inputs[name] for name in ("input_ids", "attention_mask") if torch.is_tensor(inputs.get(name))}
+
+    def _first_call(self, modules: Sequence[torch.nn.Module]) -> _Call | None:
+        def stop(module: object, arguments: tuple[object, ...], keywords: dict[str, Any]) -> None:
+            raise _ModelWasCalled(arguments, keywords)
+
+        try:
+            with contextlib.ExitStack() as stack, torch.no_grad():
+                for module in modules:
+                    stack.enter_context(module.register_forward_pre_hook(stop, with_kwargs=True))
+                self._run()
+        except _ModelWasCalled as called:
+            return called.args[0], called.args[1]
+        return None

@@ -2,9 +2,12 @@
 
 import contextlib
 import copy
-from collections.abc import Callable, Iterator, Mapping
+import importlib
+import inspect
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
+import numpy as np
 import torch
 import transformers
 from accelerate.data_loader import SeedableRandomSampler
@@ -69,11 +72,49 @@ class TrainerCopy:
         self.aligns_special_tokens = self.processor is not None and Version(transformers.__version__).release >= (4, 56)
         self.ignores_completion_mask = getattr(self.args, "completion_only_loss", None) is False  # trl's option
         self.checkpoints = bool(self.args.gradient_checkpointing)
+        # trl's trainers tokenize, cut and filter their rows when they are built.
+        skips = (getattr(self.args, "dataset_kwargs", None) or {}).get("skip_prepare_dataset")
+        self.prepares_rows = hasattr(trainer, "_prepare_dataset") and not skips
+        self.prepares_rows &= not getattr(trainer, "_is_vision_dataset", False)
+        self.max_length: int | None = getattr(self.args, "max_length", None)
 
-    @property
-    def prepares_batches(self) -> bool:
-        """Whether it may make the model's inputs from raw rows by itself, after the loader."""
-        return package_of(self._original._prepare_inputs.__func__) != "transformers"
+    def generates(self, batch: object) -> bool:
+        """Whether it samples answers to make the model's inputs from this batch of its loader."""
+        if isinstance(batch, list):
+            return package_of(self._original._prepare_inputs.__func__) != "transformers"
+        has_own_step = package_of(self._original.training_step.__func__) != "transformers"
+        has_labels = isinstance(batch, Mapping) and "labels" in batch
+        return has_own_step and hasattr(self._original, "generation_config") and not has_labels
+
+    def uncut(self, rows: Any, is_prepared: bool) -> Iterable[Any]:
+        """The rows after the trainer's own preparation, without its truncation and its packing."""
+        datasets = importlib.import_module("datasets")  # trl depends on it, and we do not.
+        arguments = copy.copy(self.args)
+        vars(arguments).update(max_length=None, shuffle_dataset=False)
+        prepare = self._twin._prepare_dataset
+        options = {"dataset_name": "audit", "packing": False, "formatting_func": None}
+        options = {name: value for name, value in options.items() if name in inspect.signature(prepare).parameters}
+        rows = datasets.Dataset.from_list(rows) if isinstance(rows, list) else rows
+        rows = rows.remove_columns(["input_ids", "labels"]) if is_prepared else rows  # Their text is still whole.
+        # A stream writes nothing into the user's cache.
+        stream = rows.to_iterable_dataset() if isinstance(rows, datasets.Dataset) else rows
+        prepared: Iterable[Any] = prepare(stream, self.processor, arguments, **options)
+        return prepared
+
+    def long_rows(self, dataset: Any) -> tuple[Any, Any] | None:
+        """The rows that reach `max_length`, before and after trl's filter. `None` if it kept no rows that it dropped.
+
+        A filtered `Dataset` is the whole table with a list of the rows that passed.
+        """
+        if self.max_length is None or getattr(dataset, "_indices", None) is None:
+            return None
+        whole, names = type(dataset)(dataset.data), [name for name in dataset.column_names if name.endswith("_ids")]
+        is_long = np.zeros(len(whole), bool)
+        for name in names:
+            is_long |= np.concatenate([part.value_lengths() for part in whole.data[name].chunks]) >= self.max_length
+        passed = dataset._indices.column(0).to_numpy().astype(np.int64)
+        before, after = np.flatnonzero(is_long), passed[is_long[passed]]
+        return whole.select(before, keep_in_memory=True), whole.select(after, keep_in_memory=True)
 
     def _overrides(self, method: str) -> bool:
         return package_of(getattr(getattr(self._original, method), "__func__", None)) not in ("transformers", "trl")

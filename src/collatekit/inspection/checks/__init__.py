@@ -1,6 +1,7 @@
 """The checks of the audit. Each one stands beside its code, its meaning and its fix."""
 
-from . import chats, cuts, inputs, labels, loading, model, padding, pairs
+# They run in this order, and the report keeps it.
+from . import loading, lost, chats, labels, inputs, padding, packing, model, counts, learning  # noqa: F401, I001
 from .registry import CHECKS, Check
 
-__all__ = ["CHECKS", "Check", "chats", "cuts", "inputs", "labels", "loading", "model", "padding", "pairs"]
+__all__ = ["CHECKS", "Check"]

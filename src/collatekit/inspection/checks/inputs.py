@@ -2,116 +2,74 @@
 
 import numpy as np
 
-from ...backends import Array
 from ...rows.conventions import LOSS_MASKS
-from ...rows.ragged import Ragged
 from ..batch_group import BatchGroup
-from ..by_example import among, any_of, token_at
+from ..by_example import any_of, token_at
+from ..faults import Fault
 from ..printing import decoded
-from .registry import Found, check
+from .registry import Found, check, rows, targets, tokens
 
 _TEXT_COLUMNS = {"input_ids", "attention_mask", "labels", "token_type_ids", "mm_token_type_ids", *LOSS_MASKS}
 
 
-@check(
-    "bad_id",
-    "These rows have an id or a label that is out of range, or more tokens than the model has positions.",
-    "Use the model's own tokenizer, call model.resize_token_embeddings(len(tokenizer)), set num_labels, or truncate.",
-)
+@check(lambda group: rows(group) if group.objective == "classes" else tokens(group))
 def bad_id(group: BatchGroup) -> Found:
-    yield group.out_of_range
+    """These rows have an id or a label that is out of range, or more tokens than the model has positions.
+    Fix: Use the model's own tokenizer, resize its embeddings, set num_labels, or truncate."""
+    yield from group.range_faults
 
 
-@check(
-    "doubled_start",
-    "These rows have a second start token.",
-    "Tokenize answers, and text from a chat template, with add_special_tokens=False. A decoder's labels must not begin "
-    "with the token that the model adds: see decoder_start_token_id of DataCollatorWithPadding.",
-    unless=["scored_padding", "attended_padding"],
-)
+@check(tokens, unless="scored_padding attended_padding")
 def doubled_start(group: BatchGroup) -> Found:
-    setup = group.setup
-    if not group.is_cut_into_blocks:  # There, an empty document gives two in a row.
-        yield group.owners[_starts_twice(group.original_ids, setup.start_ids)]
+    """These rows have a second start token. Fix: Tokenize answers, and text from a chat template, with
+    add_special_tokens=False. Do not write the start token into a text that the tokenizer adds it to."""
+    setup, labels = group.setup, group.outputs
+    # In blocks, an empty document gives two in a row.
+    for text, ids in () if group.is_cut_into_blocks else [(group.inputs, group.original_ids), (labels, labels.ids)]:
+        first = token_at(ids, 0)
+        yield text.at(ids.rows.starts[np.isin(first, setup.start_ids) & (first == token_at(ids, 1))])
     if group.objective == "seq2seq":
-        labels, first = group.decoder_targets, token_at(group.decoder_targets, 0)
-        repeats_the_model = (first == _decoder_start(group)) & (labels.lengths > 1)
-        is_doubled = (_starts_twice(labels, setup.start_ids) | repeats_the_model) & (first != setup.token("pad"))
-        yield group.own_labels.owners[is_doubled]
+        start = getattr(setup.config, "decoder_start_token_id", setup.added_tokens.get("<|startoftranscript|>"))
+        start = next(iter(group.batches[0].arrays.get("decoder_input_ids", np.zeros(0)).flat), start)
+        repeats = (token_at(labels.ids, 0) == start) & (labels.ids.lengths > 1) & (start != setup.pad_id)
+        fix = "Take that token off the labels, as DataCollatorWithPadding does with decoder_start_token_id."
+        yield labels.at(labels.ids.rows.starts[repeats], "The labels begin with the token that the model adds", fix)
     elif group.objective in ("causal", "pairs") and group.has_prompt.any():
-        yield group.owners[_answer_starts_with_bos(group)]
+        is_bos = np.isin(group.ids.values, setup.start_ids) & group.scored & ~np.roll(group.scored, 1)
+        # Where BOS is also EOS, it starts an answer only if more of that answer follows.
+        is_bos &= ~group.is_end | np.roll(group.scored & ~group.is_end, -1)
+        for index, turns in group.chats.items():  # Some templates start each turn with BOS.
+            is_bos[[group.ids.rows.starts[index] + turn.start for turn in turns]] = False
+        yield group.inputs.at(is_bos & group.ids.spread(group.has_prompt), "The answer begins with one")
 
 
-def _starts_twice(ids: Ragged, start_ids: list[int]) -> Array:
-    first = token_at(ids, 0)
-    return np.asarray(among(first, start_ids) & (first == token_at(ids, 1)))
-
-
-def _decoder_start(group: BatchGroup) -> int | None:
-    given = group.batches[0].arrays.get("decoder_input_ids")
-    return group.setup.decoder_start if given is None or not given.size else int(given.flat[0])
-
-
-def _answer_starts_with_bos(group: BatchGroup) -> Array:
-    is_bos = among(group.ids.values, group.setup.start_ids) & group.scored
-    is_bos[1:] &= ~group.scored[:-1]
-    # Where BOS is also EOS, it starts an answer only if more of that answer follows.
-    is_bos &= ~group.is_end | np.append(group.scored[1:] & ~group.is_end[1:], False)
-    # Some chat templates start each turn with BOS, and a mask may include the turn's header.
-    is_bos &= ~group.ids.spread(np.isin(np.arange(len(group.ids)), list(group.chats))) | _is_in_an_answer(group)
-    return np.asarray(any_of(group.ids, is_bos) & group.has_prompt)
-
-
-def _is_in_an_answer(group: BatchGroup) -> Array:
-    marks = np.zeros(len(group.scored), bool)
-    for index, turn, _, _ in group.answers():
-        start = group.ids.rows.starts[index]
-        marks[start + turn.first : start + turn.end] = True
-    return marks
-
-
-@check(
-    "doubled_end",
-    "These rows end with the same end token twice.",
-    "Add EOS in one place only. A chat template and some tokenizers add it by themselves.",
-    objectives=["causal", "pairs", "seq2seq"],
-    unless=["scored_padding"],
-)
+@check(tokens, "causal", "pairs", "seq2seq", unless="scored_padding")
 def doubled_end(group: BatchGroup) -> Found:
-    if group.objective == "seq2seq":
-        tokens, owners = group.decoder_targets, group.own_labels.owners
-    else:
-        tokens, owners = group.ids if group.objective == "pairs" else group.labels, group.owners
-    last = token_at(tokens, -1)
-    is_end, before = among(last, group.setup.end_ids), token_at(tokens, -2)
+    """A text or an answer in these rows ends with the same end token twice.
+    Fix: Add EOS in one place only. A chat template, some tokenizers and trl's trainers add it by themselves."""
+    ids = group.labels if group.objective == "causal" else group.outputs.ids
+    last, before, earlier = (token_at(ids, at) for at in (-1, -2, -3))
+    is_end = np.isin(last, group.setup.end_ids) & (not group.is_cut_into_blocks)
     is_doubled = is_end & (last == before)
-    # A chat template may print a line break after its end token.
-    for index in np.flatnonzero(is_end & (last == token_at(tokens, -3))) if group.objective == "pairs" else ():
+    # A chat template may print a line break after its end token. In a whole text, a second one then does no harm.
+    for index in np.flatnonzero(is_end & (last == earlier) & (group.objective != "seq2seq" and group.has_prompt)):
         is_doubled[index] |= decoded(group.setup.tokenizer, before[index : index + 1]).isspace()
-    if is_doubled.any() and not group.is_cut_into_blocks:
-        yield owners[is_doubled]
+    yield group.outputs.at_ends(is_doubled)
+    ends = [start + turn.end for start, turn, own, _ in group.answers() if turn.stopped and turn.end < len(own)]
+    yield group.inputs.at([at for at in ends if group.ids.values[at] == group.ids.values[at - 1]], "It ends an answer")
 
 
-@check(
-    "scored_placeholders",
-    "The placeholders of images, videos or sounds are scored in these rows.",
-    "Pass their ids as ignore_token_ids to DataCollatorForCausalLM, or set their labels to -100.",
-    objectives=["causal"],
-)
+@check(targets, "causal")
 def scored_placeholders(group: BatchGroup) -> Found:
-    if ids := group.setup.placeholder_ids:
-        yield group.owners[any_of(group.ids, group.scored & among(group.labels.values, ids))]
+    """The placeholders of images, videos or sounds are scored in these rows.
+    Fix: Give DataCollatorForCausalLM the processor, give trl a prompt and a completion, or set the labels to -100."""
+    yield group.inputs.at(np.isin(group.inputs.labels, group.setup.placeholder_ids))
 
 
-@check(
-    "missing_media",
-    "These rows have placeholders, but no image, video or sound for them.",
-    "Store pixel_values or the like in the row, and name the column in concat_columns. Or remove the placeholders.",
-    objectives=["causal"],
-)
+@check(tokens, "causal")
 def missing_media(group: BatchGroup) -> Found:
-    has_placeholders = any_of(group.ids, among(group.ids.values, group.setup.placeholder_ids))
-    for place in group.owners[has_placeholders].tolist():
+    """These rows have placeholders, but no image, video or sound for them.
+    Fix: Keep the images or pixel_values in the row, and give the collator the processor. Or remove the placeholders."""
+    for place in group.owners[any_of(group.ids, np.isin(group.ids.values, group.setup.placeholder_ids))].tolist():
         columns = {name for name, value in group.rows[place].items() if value is not None}
-        if columns and _TEXT_COLUMNS.issuperset(columns):
-            yield [place]
+        yield Fault([place] if columns and _TEXT_COLUMNS.issuperset(columns) else [])

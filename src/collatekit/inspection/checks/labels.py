@@ -1,246 +1,198 @@
 """Faults in the labels."""
 
+from collections.abc import Iterator
+
 import numpy as np
 
 from ...backends import Array, to_numpy
 from ...collators.base import Collator
+from ...errors import UnreachableLabel
 from ...rows.conventions import IGNORED_LABEL, LOSS_MASKS
 from ..batch_group import BatchGroup
-from ..by_example import among, any_of, token_at
+from ..by_example import any_of, token_at
 from ..collated_batch import TARGET_NAMES
 from ..dataset_rows import length_of, targets_of
-from ..failures import CannotCheck
-from .cuts import continues_elsewhere
-from .registry import Detail, Found, check
+from ..faults import CannotCheck, Fault
+from ..model_questions import Attempt
+from .packing import continues_elsewhere
+from .registry import Found, check, rows, targets
 
 _MASK_NAMES = (*LOSS_MASKS, "loss_mask", "loss_masks", "assistant_mask", "response_mask", "label_mask", "labels_mask")
+_BROKEN = "truncated_targets misaligned_labels split_answer joined_examples missing_answer malformed_chat"
 
 
-@check(
-    "no_labels",
-    "The batches of these rows have no labels, so the model gives no loss.",
-    "Use a collator that makes labels, such as DataCollatorForCausalLM, or name the column of your targets 'labels'.",
-    objectives=["none"],
-    training_only=True,
-)
+@check(rows, "rows", training_only=True)
 def no_labels(group: BatchGroup) -> Found:
-    if len(group.batches[0].texts) > 1 or any(TARGET_NAMES.search(str(name)) for name in group.keys):
-        return  # Several texts in a row are each other's targets.
-    runner, attempt, trainer = group.questions.runner, group.usual_step(), group.setup.trainer
-    if trainer is not None and trainer.has_own_loss:
-        lacks_labels = TARGET_NAMES.search(str(attempt.missing_key)) is not None
-    elif trainer is not None:
-        lacks_labels = attempt.error is not None and not group.questions.gives_a_loss(attempt.batch)
-    else:
-        lacks_labels = runner.takes("labels", by_name=True) and attempt.step is not None and attempt.step.loss is None
-    if lacks_labels:
-        yield Detail(group.places, f"The batch has {list(group.keys)}")
+    """The batches of these rows have no labels, so the model gives no loss.
+    Fix: Use a collator that makes labels, such as DataCollatorForCausalLM, or name your targets 'labels'."""
+    # Several texts in a row are each other's targets.
+    if len(group.batches[0].texts) < 2 and not any(TARGET_NAMES.search(str(name)) for name in group.keys):
+        step, wants_labels = group.usual_step(), group.questions.runner.takes("labels", by_name=True)
+        if group.setup.has_own_loss:
+            wants_labels = step.error_type is KeyError and "label" in str(step.error)
+        yield Fault(group.places if wants_labels and step.loss is None else [], f"The batch has {list(group.keys)}")
 
 
-@check(
-    "no_targets",
-    "These rows have no target: all their labels are ignored, or an answer is empty.",
-    "Make the labels of chats with tokenize_chats, check that no answer is empty or cut off, or filter the rows out.",
-    unless=["split_answer", "joined_examples"],
-)
+def _answers(group: BatchGroup) -> Array | None:
+    return {"pairs": group.places, "rows": None}.get(group.objective, targets(group))
+
+
+@check(_answers, unless="split_answer joined_examples lost_prompt")
 def no_targets(group: BatchGroup) -> Found:
-    if group.objective in ("classes", "seq2seq"):
-        yield group.own_labels.owners[group.decoder_targets.lengths == 0]
-        return
-    is_empty = (group.target_counts == 0) & group.has_labels
-    if group.objective == "masked":
-        is_empty &= _cannot_be_masked(group, is_empty)
-    elif group.objective == "causal" and is_empty.any():
-        # The last piece of a split example can be a single token.
-        is_piece = group.shares_its_row | np.isin(group.owners, list(group.stored_examples))
-        is_empty &= ~is_piece | (group.ids.lengths > 1)
+    """These rows have no target: all their labels are ignored, or an answer is empty.
+    Fix: Check that no answer is empty or cut off, and that the labels keep it. Or filter the rows out."""
+    yield Fault(group.decoder_text.owners[group.decoder_text.ids.lengths == 0], "It has no label")
+    is_empty, collator = (group.target_counts == 0) & group.has_labels, group.loader.collator
+    if group.objective == "masked" and getattr(collator, "mlm_probability", None) != 0:  # Chance may be the cause.
+        for index in np.flatnonzero(is_empty & any_of(group.ids, ~np.isin(group.ids.values, group.setup.special_ids))):
+            row = group.rows[group.owners[index]]
+            is_empty[index] = isinstance(collator, Collator) and "input_ids" in row and not targets_of(row).any()
+    elif group.objective == "causal":  # The last piece of a split example can be a single token.
+        is_packed = group.shares_its_row | np.isin(group.owners, list(group.stored_examples))
+        is_empty &= ~is_packed | (group.ids.lengths > 1)
     elif group.objective == "pairs":
-        yield [at for at, pair in enumerate(group.pairs) if pair and not (len(pair.chosen) and len(pair.rejected))]
-    yield group.owners[is_empty]
+        lengths = ([length_of(row, f"{side}_ids") for side in ("chosen", "rejected")] for row in group.stored)
+        yield Fault([place for place, both in enumerate(lengths) if 0 in both], "An answer has no tokens")
+    answered = [index for index, turns in group.chats.items() if is_empty[index] and turns[-1].stopped]
+    yield group.inputs.at_ends(answered, "The row has an answer, but it is not scored", "{remake}")
+    yield group.inputs.at_ends(is_empty)
+    yield Fault(group.owners[is_empty], "The row has no tokens", "Filter the rows out.")
 
 
-def _cannot_be_masked(group: BatchGroup, is_empty: Array) -> Array:
-    """Of the examples without a target, those for which chance is not the cause."""
-    collator = group.loader.collator
-    if not is_empty.any() or getattr(collator, "mlm_probability", 1) == 0:
-        return is_empty
-    hopeless = ~any_of(group.ids, ~np.isin(group.ids.values, group.setup.special_ids))
-    for example in np.flatnonzero(is_empty & ~hopeless) if isinstance(collator, Collator) else ():
-        row = group.rows[group.owners[example]]
-        hopeless[example] = "input_ids" in row and not targets_of(row).any()
-    return hopeless
-
-
-@check(
-    "misaligned_labels",
-    "The labels of these rows do not line up with their ids.",
-    "Give one label for each token, and shift them exactly once: a causal model of transformers does that by itself. "
-    'For one label a word, pass word_labels="first".',
-    objectives=["tokens", "causal"],
-    unless=["scored_padding", "no_targets", "wrong_objective"],
-)
+@check(targets, "tokens", "causal", "seq2seq", unless="scored_padding no_targets wrong_objective")
 def misaligned_labels(group: BatchGroup) -> Found:
-    if not getattr(group.loader.collator, "word_labels", None):
-        lengths = ((length_of(row, "labels"), length_of(row, "input_ids")) for row in group.rows if "labels" in row)
-        places = [place for place, row in enumerate(group.rows) if "labels" in row]
-        yield [at for at, pair in zip(places, lengths, strict=True) if None not in pair and pair[0] != pair[1]]
-    if group.objective != "causal":
-        return
-    if group.loss_shift == 2:
-        yield Detail(group.places, "The loss shifts the labels twice")
-    differs = group.owners[any_of(group.ids, group.scored & (group.labels.values != group.ids.values))]
-    yield differs if group.loss_shift else Detail(differs, "The loss does not shift the labels")
+    """The labels of these rows do not line up with their ids.
+    Fix: Give one label for each token, and -100 for those that are not scored."""
+    for places, labels, decoder in _decoder_batches(group):
+        is_seen = ((decoder == labels) | (labels == IGNORED_LABEL)).all(1) & ((labels >= 0).sum(1) > 1)
+        fix = "Leave out decoder_input_ids. The model makes them from the labels."
+        yield Fault(places[is_seen], "The decoder gets each label in the cell that predicts it", fix)
+    if group.objective != "seq2seq" and not getattr(group.loader.collator, "word_labels", None):
+        sizes = [{length_of(row, "labels"), length_of(row, "input_ids")} - {None} for row in group.rows]
+        fix = 'For one label a word, pass word_labels="first" to the collator.' * group.inputs.has_classes
+        yield Fault([at for at, both in enumerate(sizes) if len(both) > 1], "Their numbers differ", fix)
+    if group.objective == "causal":
+        differs = group.scored & (group.labels.values != group.ids.values)
+        yield group.inputs.at(differs if group.scoring.shift in (0, 1) else group.scored, *_wrong_shift(group, differs))
 
 
-@check(
-    "bad_label",
-    "These rows have a label that is not finite, or an answer span that is not inside the row.",
-    "Filter the rows out. For an answer that was cut off, set start_positions and end_positions to 0.",
-)
+def _wrong_shift(group: BatchGroup, differs: Array) -> tuple[str, str]:
+    """The cause, and its fix."""
+    trainer, shift = group.setup.trainer, group.scoring.shift
+    if group.scoring.source == "shift_labels":
+        return "shift_labels are not the next tokens", "Give each cell the id of the token after it."
+    if not shift and trainer is not None and trainer.args.label_smoothing_factor and not trainer.has_own_loss:
+        cause = "With label smoothing, Trainer shifts the labels only for the model classes that it knows"
+        return cause, "Set label_smoothing_factor=0, or smooth the labels in a compute_loss_func that shifts them."
+    if shift != 1:
+        cause = f"The loss shifts the labels by {shift} cells, and not by one"
+        return cause, "In the loss, compare logits[:, :-1] with labels[:, 1:]."
+    if 2 * (differs & (group.labels.values == np.roll(group.ids.values, -1))).sum() > differs.sum():
+        return "The labels are shifted already, and the loss shifts them again", "Make the labels a copy of the ids."
+    fix = "Join the prompt and the answer in input_ids. Make the labels a copy of them, with -100 for the prompt."
+    return "The labels are other tokens than the ids, and a causal model needs the same", fix
+
+
+def _decoder_batches(group: BatchGroup) -> Iterator[tuple[Array, Array, Array]]:
+    """The places, the labels and the decoder's ids of each batch. By default, those ids are the labels before them."""
+    for one, places in zip(group.batches, group.batch_places, strict=True) if group.objective == "seq2seq" else ():
+        if (labels := one.labels) is not None and labels.shape[:-1] == places.shape:
+            decoder = one.arrays.get("decoder_input_ids", np.pad(labels[:, :-1], ((0, 0), (1, 0)), constant_values=-1))
+            if decoder.shape == labels.shape and "labels_position_ids" not in one.keys and group.setup.head != "ctc":
+                yield places, labels, decoder
+
+
+@check(targets, "seq2seq")
+def padded_decoder_input(group: BatchGroup) -> Found:
+    """These rows have -100 before a target in a decoder's labels, so the decoder sees padding in that place.
+    Fix: Put a decoder's prompt into decoder_input_ids as well, or score it. Pad labels on the right."""
+    pads = [one for one in (IGNORED_LABEL, group.setup.model_pad_id, group.setup.pad_id) if one is not None]
+    for places, labels, decoder in _decoder_batches(group):
+        is_hidden = (labels[:, :-1] == IGNORED_LABEL) & (labels[:, 1:] != IGNORED_LABEL) & np.isin(decoder[:, 1:], pads)
+        yield Fault(places[is_hidden.any(1)])
+
+
+@check(lambda group: rows(group) if group.class_columns else None)
 def bad_label(group: BatchGroup) -> Found:
-    not_finite = []
-    for one, places in zip(group.batches, group.batch_places, strict=True):
-        for name, values in one.arrays.items():
-            if values.dtype.kind == "f" and values.ndim and TARGET_NAMES.search(name) and not np.isfinite(values).all():
-                is_bad = ~np.isfinite(values).reshape(len(values), -1).all(1)
-                not_finite += places[is_bad].tolist() if len(values) == len(places) else places.tolist()
-    if not_finite and not _loss_skips_them(group, not_finite[0]):
-        yield Detail(not_finite, "A label is NaN or infinite")
-    if "start_positions" in group.keys and "end_positions" in group.keys:
-        start, end = (
-            np.concatenate([one.arrays[name].reshape(-1) for one in group.batches])
-            for name in ("start_positions", "end_positions")
-        )
-        if len(start) == len(group.ids):
-            first, stop = group.left_padding, group.left_padding + group.ids.lengths
-            is_outside = (start < first) | (end >= stop) | (end < start)
-            has_no_answer = (start <= 0) & (end <= 0)
-            yield Detail(group.owners[is_outside & ~has_no_answer], "The answer span is not inside the row")
+    """These rows have a label that is not finite or not in the range of the loss, or an answer span outside the row.
+    Fix: Filter the rows out."""
+    for name in group.class_columns:
+        values = np.concatenate([one.arrays[name].reshape(len(one.rows), -1) for one in group.batches], dtype=float)
+        is_nan, is_large = ~np.isfinite(values).all(1), ((values > 1) | (values < 0) & (values != IGNORED_LABEL)).any(1)
+        # Some losses take NaN for a label that is missing.
+        if is_nan.any() and not (group.setup.has_own_loss and _step(group, int(is_nan.argmax())).error is None):
+            yield Fault(group.places[is_nan], "A label is NaN or infinite")
+        if is_large.any() and group.setup.runner is not None and not len(group.out_of_range):
+            step = _step(group, int(np.abs(np.nan_to_num(values) * is_large[:, None] - 0.5).max(1).argmax()))
+            if issubclass(step.error_type, UnreachableLabel):
+                yield Fault(group.places[is_large], str(step.error), "Scale the labels to the range from 0 to 1.")
+    if {"start_positions", "end_positions"} <= set(group.class_columns) and len(group.ids) == len(group.rows):
+        start, end, left = group.class_column("start_positions"), group.class_column("end_positions"), group.padding[0]
+        is_outside = (start < left) | (end >= left + group.ids.lengths) | (end < start)
+        fix = "Count the span in tokens, from the row's first cell. If the answer was cut off, set both positions to 0."
+        yield Fault(group.owners[is_outside & ((start > 0) | (end > 0))], "The answer span is not inside the row", fix)
 
 
-def _loss_skips_them(group: BatchGroup, place: int) -> bool:
-    """Some losses take NaN for a label that is missing."""
-    trainer = group.setup.trainer
-    if trainer is None or not trainer.has_own_loss:
-        return False
-    rows = [group.passed[place], *group.usual_step().rows[1:]]
-    attempt = group.questions.once("NaN labels", lambda: group.questions.attempt(rows))
-    return attempt is not None and attempt.error is None
+def _step(group: BatchGroup, place: int) -> Attempt:
+    given, usual = [group.passed[place]], group.usual_step()
+    return group.questions.once("odd label", lambda: group.questions.attempt(given + usual.rows[1:]) or usual)
 
 
-@check(
-    "eos_not_learned",
-    "The end token of a text or an answer is missing or not scored in these rows, so the model does not learn to stop.",
-    "End each text with tokenizer.eos_token_id, after any truncation. Make the labels of chats with tokenize_chats. If "
-    "EOS is also the pad token, use DataCollatorForCausalLM.",
-    objectives=["causal", "pairs", "seq2seq"],
-    unless=["truncated_targets", "misaligned_labels", "split_answer", "joined_examples", "wrong_objective"],
-    training_only=True,
-)
+@check(targets, "causal", "pairs", "seq2seq", unless=f"{_BROKEN} wrong_objective wrong_tokenizer", training_only=True)
 def eos_not_learned(group: BatchGroup) -> Found:
-    setup = group.setup
-    if group.objective == "seq2seq":
-        yield _endless_decoder_labels(group)
-        return
+    """The end token of a text or an answer is missing or not scored in these rows, so the model does not learn to stop.
+    Fix: End each text with tokenizer.eos_token_id, after any truncation."""
+    setup, text, goes_on = group.setup, group.outputs, continues_elsewhere(group)
+    is_endless = any_of(text.ids, text.labels != IGNORED_LABEL) & ~any_of(text.ids, np.isin(text.labels, setup.end_ids))
+    if group.objective == "seq2seq" and not group.cells and not setup.is_encoder_decoder:
+        if not hasattr(setup.tokenizer, "decode") and is_endless.all() and setup.head != "ctc":
+            raise CannotCheck("The collator has a feature extractor, and no vocabulary. Pass tokenizer=tokenizer.")
+        is_endless &= is_endless.mean() < 0.5  # Transcripts for CTC have no EOS, and Whisper's have.
     if not setup.end_ids or setup.classifies:  # A reward model generates nothing.
         return
-    is_endless = ~any_of(group.ids, group.scored & group.is_end) & (group.target_counts > 0)
-    if not group.loss_shift:  # The last label then has no token of its own.
-        is_endless &= ~among(token_at(group.given_labels, -1), setup.end_ids)
-    for index, turn, ids, scored in group.answers():
-        has_no_stop = turn.end == len(ids) and not among(ids[turn.first :], setup.end_ids).any()
-        is_endless[index] |= not scored[turn.end - 1] if turn.stopped else has_no_stop and bool(group.loss_shift)
-    if is_endless.any():
-        is_ignored = group.is_end & ~group.scored
-        is_ignored[group.ids.rows.firsts()] = False
-        yield group.owners[is_endless & (~continues_elsewhere(group) | any_of(group.ids, is_ignored))]
+    for start, turn, ids, scored in group.answers():
+        if turn.stopped and not scored[turn.end - 1]:
+            yield text.at([start + turn.end - 1], "The end token of an answer is not scored", "{remake}")
+        elif turn.end == len(ids) and group.scoring.shift and not np.isin(ids[turn.first :], setup.end_ids).any():
+            yield text.at_ends(~goes_on & (group.ids.rows.starts == start), "The last answer has no end token")
+    if text is group.inputs and is_endless.any():
+        if not group.scoring.shift:  # The last label then has no token of its own.
+            is_endless &= ~np.isin(token_at(group.given_labels, -1), setup.end_ids)
+        is_ignored = group.is_end & np.roll(group.scored, 1) & group.ids.spread(is_endless)
+        fix = "Make the labels from the rows' lengths, as DataCollatorForCausalLM does, and not from the pad id."
+        yield text.at(is_ignored & (group.ids.positions() > 0), "The end token is not scored", fix)
+    yield text.at_ends(is_endless & ~goes_on, "No end token is among the targets")
 
 
-def _endless_decoder_labels(group: BatchGroup) -> Array:
-    setup, labels = group.setup, group.decoder_targets
-    has_end = any_of(labels, among(labels.values, setup.end_ids))
-    has_vocabulary = hasattr(setup.tokenizer, "decode")
-    if not has_vocabulary and not has_end.any() and setup.head != "ctc":
-        raise CannotCheck("The collator has a feature extractor, and no vocabulary. Pass tokenizer=tokenizer to audit.")
-    # Transcripts for CTC have no EOS. Without ids or a model, only the rows tell them from Whisper's.
-    needs_end = bool(setup.end_ids) and (group.cells > 0 or setup.is_encoder_decoder or has_end.mean() > 0.5)
-    return np.asarray(group.own_labels.owners[~has_end & (labels.lengths > 0) & needs_end])
-
-
-@check(
-    "only_eos_scored",
-    "Only the end token of an answer is scored in these rows. The answer is empty, or it has merged with the prompt.",
-    "Move a space at the end of the prompt to the start of the answer. Filter out rows with an empty answer, such as a "
-    "tool call that the chat template does not print.",
-    objectives=["causal", "pairs"],
-    unless=["truncated_targets", "misaligned_labels", "split_answer", "joined_examples", "scored_padding"],
-)
+@check(targets, "causal", "pairs", "seq2seq", unless=f"{_BROKEN} scored_padding")
 def only_eos_scored(group: BatchGroup) -> Found:
-    if group.has_prompt.any():
-        has_words = any_of(group.ids, group.scored & ~group.is_end)
-        yield group.owners[(group.target_counts > 0) & ~has_words & group.has_prompt]
-    is_empty = [index for index, turn, _, _ in group.answers() if turn.stopped and turn.end - 1 == turn.first]
-    yield group.owners[is_empty]
+    """An answer in these rows is empty or has merged with the prompt, so only its end token is scored.
+    Fix: Filter out rows with an empty answer. If the prompt ends with a space, move it to the answer's start."""
+    setup, text = group.setup, group.outputs
+    fix = "Filter out the rows with an empty answer, or with a tool call that the chat template does not print."
+    for start, turn, ids, _ in group.answers():
+        if turn.stopped and setup.is_blank(ids[turn.first : turn.end]):
+            yield text.at([start + turn.first], "The answer is empty", fix)
+    counts = text.ids.rows.sum(text.labels != IGNORED_LABEL) * (text is not group.inputs or group.has_prompt)
+    for index in np.flatnonzero((counts > 0) & (counts <= 3)).tolist():
+        own = text.labels[text.ids.rows.starts[index] : text.ids.rows.ends[index]]
+        yield text.at_ends([index] * setup.is_blank(own[~np.isin(own, [IGNORED_LABEL, *setup.start_ids])]))
 
 
-@check(
-    "ignored_loss_mask",
-    "These rows have a loss mask or labels that spare some tokens, but those tokens are scored.",
-    "Use DataCollatorForCausalLM, which keeps your labels and obeys a mask that is named 'completion_mask'. For such a "
-    "mask, pass remove_unused_columns=False to TrainingArguments.",
-    objectives=["causal"],
-    unless=["dropped_column", "scored_padding", "misaligned_labels"],
-)
+@check(targets, "causal", unless="dropped_column scored_padding misaligned_labels")
 def ignored_loss_mask(group: BatchGroup) -> Found:
-    present = {name for row in group.stored for name in row}
-    if group.setup.trainer is not None and group.setup.trainer.ignores_completion_mask:
-        present.discard("completion_mask")
+    """These rows have a loss mask or labels that spare some tokens, but those tokens are scored.
+    Fix: Use DataCollatorForCausalLM, which keeps your labels and obeys a mask that is named 'completion_mask'."""
+    present, trainer, scoring = {name for row in group.stored for name in row}, group.setup.trainer, group.scoring
+    if group.setup.has_own_loss and not scoring.is_traced:
+        raise CannotCheck("The gradient of the loss does not follow the batch's labels or masks. Check it yourself.")
+    present -= {"completion_mask"} if trainer is not None and trainer.ignores_completion_mask else set()
+    scored, kept = group.for_rows(group.target_counts), group.for_rows(group.ids.lengths)
     for name in filter(present.__contains__, (*_MASK_NAMES, "labels")):
-        scored, kept = group.for_rows(group.target_counts), group.for_rows(group.ids.lengths)
         spared = IGNORED_LABEL if name == "labels" else 0
-        places = [
-            place
-            for place, row in enumerate(group.stored)
-            if group.is_traced[place]
-            and kept[place] <= (length := length_of(row, name) or 0) == length_of(row, "input_ids")
-            and scored[place] > length - _count(row[name], spared)
-        ]
-        if places and (name == "labels" or not _loss_reads(group, name, places[0])):
-            yield Detail(places, f"Nothing obeys the column {name!r}")
-
-
-def _count(values: object, value: int) -> int:
-    return values.count(value) if type(values) is list else int(np.count_nonzero(to_numpy(values) == value))
-
-
-def _loss_reads(group: BatchGroup, name: str, place: int) -> bool:
-    """Whether the trainer's loss changes if the column is all ones."""
-    if group.setup.trainer is None or name not in group.keys:
-        return False
-
-    def answer() -> bool:
-        rows, questions = [group.passed[place]], group.questions
-        attempts = questions.attempt(rows), questions.attempt(rows, {name: lambda mask: np.ones_like(to_numpy(mask))})
-        return len({attempt and attempt.step and attempt.step.loss for attempt in attempts}) > 1
-
-    return group.questions.once(("reads", name), answer)
-
-
-@check(
-    "padded_decoder_input",
-    "These rows have -100 before a target in a decoder's labels, so the decoder sees padding in that place.",
-    "Put a decoder's prompt into decoder_input_ids as well, or score it. Pad labels on the right.",
-    objectives=["seq2seq"],
-)
-def padded_decoder_input(group: BatchGroup) -> Found:
-    pad_id = group.setup.model_pad_id if group.setup.token("pad") is None else group.setup.token("pad")
-    for one, places in zip(group.batches, group.batch_places, strict=True):
-        labels, decoder = one.labels, one.arrays.get("decoder_input_ids")
-        if labels is None or labels.shape[:-1] != places.shape or "labels_position_ids" in one.keys:
-            continue
-        # The decoder's input in each cell is the label of the cell before it.
-        is_hidden = (labels[:, :-1] == IGNORED_LABEL) & (labels[:, 1:] != IGNORED_LABEL)
-        if decoder is not None:
-            is_hidden &= decoder.shape == labels.shape and decoder[:, 1:] == pad_id
-        if group.setup.head != "ctc":
-            yield places[is_hidden.any(1)]
+        is_by_the_loss = group.setup.has_own_loss and not {name, "labels"}.isdisjoint({*group.keys} - {scoring.source})
+        for place, row in enumerate(group.stored):
+            length = length_of(row, name) or 0
+            is_comparable = group.is_traced[place] and kept[place] <= length == length_of(row, "input_ids")
+            if is_comparable and scored[place] > np.count_nonzero(to_numpy(row[name]) != spared):
+                yield Fault([place], f"Nothing obeys the column {name!r}", "Apply it in your loss." * is_by_the_loss)

@@ -1,7 +1,7 @@
 """Faults on the way from the dataset to the batch."""
 
-import collections
-from collections.abc import Iterator, Mapping, Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from ...backends import preserving_generators, to_numpy
@@ -10,90 +10,87 @@ from ...rows.conventions import LOSS_MASKS
 from ...rows.values import is_sequence, to_python
 from ...trainer.copied_loader import LoaderCopy
 from ...trainer.copied_state import fresh
-from ..failures import crash_if_out_of_memory
-from .registry import check
+from ..batch_group import BatchGroup
+from ..collated_batch import TARGET_NAMES
+from ..faults import CannotCheck, described
+from ..model_questions import ModelQuestions
+from .registry import CHECKS, Check, Found, check, rows
 
-_TRIES = 3
-_COMPARED = ("input_ids", "labels", "position_ids")
+UNREADABLE = "unreadable_batches"
+_TRIES = 3  # batches in which a removed column is put back
 
-check(
-    "refused",
-    "The collator or the loader raises an error on these rows.",
-    "Follow the advice in the error, or filter the rows out.",
+CHECKS["refused"] = Check(
+    "refused", "The collator or the loader raises an error on these rows.", "Follow the error, or filter the rows out."
 )
-
-
-def collate_what_works(loader: LoaderCopy, rows: list[Any]) -> tuple[Any, dict[int, str]]:
-    """The batch of the rows that the collator takes, and the error of each other row by its index."""
-
-    def attempt(indices: Sequence[int]) -> Any:
-        try:
-            return loader.collate([rows[index] for index in indices])
-        except Exception as error:  # A collator may raise anything.
-            crash_if_out_of_memory(error)
-            return error.with_traceback(None)
-
-    if not isinstance(batch := attempt(range(len(rows))), Exception):
-        return batch, {}
-    errors = {index: error for index in range(len(rows)) if isinstance(error := attempt([index]), Exception)}
-    rest = [index for index in range(len(rows)) if index not in errors]
-    # A row that is fine alone may not go with the others, for example because it lacks a key.
-    while rest and isinstance(batch := attempt(rest), Exception):
-        others = {index: [other for other in rest if other != index] for index in reversed(rest)}
-        odd = next((index for index, left in others.items() if not isinstance(attempt(left), Exception)), rest[-1])
-        errors[odd], rest = batch, others[odd]
-    # The error counts rows within its batch, which would contradict the report's row number.
-    texts = {
-        index: f"{type(error).__name__}: {error}".replace("', row 0: ", "': ", 1) for index, error in errors.items()
-    }
-    return batch, texts
-
-
-check(
+CHECKS["dropped_column"] = Check(
     "dropped_column",
     "Trainer removes a column that would have changed the tokens, the labels or the boundaries of these rows.",
     "Pass remove_unused_columns=False to TrainingArguments, and remove the columns that you do not need yourself.",
 )
 
 
-class DroppedColumns:
-    """Tries whether a removed column matters, on the first few batches in which it says anything."""
-
-    def __init__(self, loader: LoaderCopy) -> None:
-        self._loader = loader
-        self._tries: collections.Counter[str] = collections.Counter()
-        self._needed: set[str] = set()
-
-    def find(self, stored: list[Any], passed: list[Any]) -> Iterator[tuple[str, list[int]]]:
-        """Each column that matters, and the indices of the rows that lose it."""
-        rows = {index: row for index, row in enumerate(stored) if isinstance(row, dict)}
-        removed = {name for row in rows.values() for name in row if name not in (self._loader.kept_columns or ())}
-        for name in sorted(removed, key=str):
-            if name in self._needed or self._tries[name] < _TRIES:
-                indices = [index for index, row in rows.items() if _says_something(name, row)]
-                if indices and name not in self._needed:
-                    self._tries[name] += 1
-                    self._needed.update([name] if self._matters(name, stored, passed) else [])
-                if indices and name in self._needed:
-                    yield name, indices
-
-    def _matters(self, name: str, stored: list[Any], passed: list[Any]) -> bool:
-        with_it = [kept | ({name: row[name]} if name in row else {}) for row, kept in zip(stored, passed, strict=True)]
-        results = []
-        for given in (passed, with_it):
-            with rehearsal(), preserving_generators():  # Both batches get the same draws.
-                try:
-                    batch = self._loader.spare_collator()(fresh(given))
-                except Exception:  # The collator refuses the column, or its absence. That is another finding.
-                    return False
-            results.append([to_python(batch.get(key)) for key in _COMPARED])
-        return results[0] != results[1]
+@check(rows)
+def unreadable_batches(group: BatchGroup) -> Found:
+    """The audit cannot find the tokens or the targets. This code is in unchecked, and never in rows.
+    Fix: Name the ids 'input_ids' and the targets 'labels', or check the batches yourself and ignore this code."""
+    first, setup = group.batches[0], group.setup
+    is_known = group.has_labels.any() or group.objective == "seq2seq" or not group.loader.is_training
+    if setup.trainer is not None and setup.generates:
+        is_known |= group.scoring.is_traced
+    else:  # Several texts in a row are each other's targets, and a model without a head may compare whole rows.
+        is_known |= len(group.ids) > len(group.rows) or any(map(TARGET_NAMES.search, first.arrays))
+        with contextlib.suppress(CannotCheck):
+            is_known = is_known or (setup.head is None and group.usual_step().loss is not None)
+    has_tokens = first.texts or first.has_media or group.objective == "seq2seq"
+    if not has_tokens or not is_known:
+        lacking = "targets" if has_tokens else "tokens"
+        raise CannotCheck(f"The audit cannot find the {lacking} in {list(group.keys)}. {CHECKS[UNREADABLE].fix}")
+    yield from ()
 
 
-def _says_something(name: str, row: Mapping[str, Any]) -> bool:
-    value = row.get(name)
-    if value is None or not is_sequence(value):
+def collate_what_works(loader: LoaderCopy, given: list[Any]) -> tuple[Any, dict[int, str]]:
+    """The batch of the rows that the collator takes, and the error of each other row by its index."""
+
+    def attempt(indices: Sequence[int]) -> tuple[Any, str]:
+        try:
+            return loader.collate([given[index] for index in indices]), ""
+        except Exception as error:  # Our errors count rows within the batch, and the report counts in the dataset.
+            return None, described(error).replace("', row 0: ", "': ", 1)
+
+    rest, errors = list(range(len(given))), dict[int, str]()
+    while (result := attempt(rest))[1] and rest:
+        alone = {index: error for index in rest if (error := attempt([index])[1])}
+        # A row that is fine alone may not go with the others, for example because it lacks a key.
+        odd = (index for index in rest[::-1] if not attempt([other for other in rest if other != index])[1])
+        errors |= alone or {next(odd, rest[-1]): result[1]}
+        rest = [index for index in rest if index not in errors]
+    return result[0], errors
+
+
+def dropped_columns(questions: ModelQuestions, stored: list[Any], passed: list[Any]) -> Iterator[tuple[str, list[int]]]:
+    """Each removed column that matters, and the indices of the rows that lose it."""
+    loader, dicts = questions.loader, {index: row for index, row in enumerate(stored) if isinstance(row, dict)}
+
+    def batch_with(*names: str) -> list[object]:
+        given = [
+            kept | {name: row[name] for name in names if name in row} for row, kept in zip(stored, passed, strict=True)
+        ]
+        with rehearsal(), preserving_generators():  # Both batches get the same draws.
+            batch = loader.spare_collator()(fresh(given))
+        return [to_python(batch.get(key)) for key in ("input_ids", "labels", "position_ids")]
+
+    for name in sorted({name for row in dicts.values() for name in row if name not in (loader.kept_columns or ())}):
+        tries: list[bool] = questions.once(("removed", name), list)
+        if any(tries) or len(tries) < _TRIES:
+            indices = [index for index, row in dicts.items() if _says_something(name, row.get(name))]
+            if indices and not any(tries):
+                tries.append(False)
+                with contextlib.suppress(Exception):  # If the collator refuses the rows, that is another finding.
+                    tries[-1] = batch_with() != batch_with(name)
+            yield from [(name, indices)] if indices and any(tries) else ()
+
+
+def _says_something(name: str, value: Any) -> bool:
+    if not is_sequence(value):
         return value is not None
-    if name in LOSS_MASKS:
-        return 0 in value if type(value) is list else not to_numpy(value).all()
-    return len(value) > 1 if name == "seq_lengths" else True
+    return not to_numpy(value).all() if name in LOSS_MASKS else len(value) > 1 or name != "seq_lengths"

@@ -1,0 +1,76 @@
+"""Whether the model can learn what is scored."""
+
+import contextlib
+
+import numpy as np
+
+from ...rows.conventions import IGNORED_LABEL
+from ..batch_group import BatchGroup
+from ..faults import CannotCheck, Fault
+from .registry import Found, check, rows
+
+
+def _label_columns(group: BatchGroup) -> list[str]:
+    has_token_labels = group.objective in ("tokens", "seq2seq") and "labels" in group.batches[0].arrays
+    return [*group.class_columns[:1], *["labels"] * has_token_labels]
+
+
+@check(lambda group: rows(group) if _label_columns(group) and group.setup.trainer else None, training_only=True)
+def unused_label(group: BatchGroup) -> Found:
+    """These rows have labels that differ, but the loss is the same whatever they are.
+    Fix: Use a loss that reads the labels. If it takes each pair for a positive, remove the negatives and the column."""
+    for name in _label_columns(group):
+        if (changes := changes_the_loss(group, name)) is None:
+            raise CannotCheck("The loss does not run on these rows with other labels. Mend any other finding first.")
+        if not changes and len(np.setdiff1d(group.class_column(name), IGNORED_LABEL)) > 1:
+            yield Fault(group.places, f"The loss does not depend on {name!r}")
+
+
+def changes_the_loss(group: BatchGroup, name: str) -> bool | None:
+    """Whether other values in this column give another loss or another gradient. `None` if that cannot be tried."""
+
+    def outcome(*values: float) -> object:
+        given = group.usual_step().rows  # A loss on triplets needs two rows of one class.
+        if (attempt := group.questions.attempt(given * len(given), **{name: values})) is None or attempt.error:
+            return None
+        # Before training, KTO's loss is the same for both labels, and only its gradient differs.
+        with group.questions.running(attempt.batch) as step:
+            trace = step.trace(np.shape(attempt.batch["input_ids"])) if group.objective == "causal" else None
+        return attempt.loss, trace and trace.size
+
+    def answer() -> bool | None:
+        values = np.setdiff1d(group.class_column(name), IGNORED_LABEL).astype(float)
+        if len(group.out_of_range) or not len(values := values[np.isfinite(values)]):
+            return None
+        low, high = values[0], values[-1] if len(values) > 1 else float(values[0] == 0)
+        outcomes = {outcome(low), outcome(high), outcome(low, high), outcome(high, low)}
+        return None if outcomes == {None} else len(outcomes) > 1
+
+    with contextlib.suppress(CannotCheck):  # The check of the step reports this.
+        return group.questions.once(("changes the loss", name), answer)
+    return None
+
+
+@check(rows, training_only=True)
+def frozen_weights(group: BatchGroup) -> Found:
+    """The targets of these rows need weights that are new, but frozen.
+    Fix: Set requires_grad on the weights that should learn. Load an adapter with is_trainable=True."""
+    runner, setup, outputs = group.questions.runner, group.setup, group.outputs
+    from ...models import frozen
+
+    if frozen.is_frozen(runner.model):
+        if setup.trainer is not None and not setup.has_own_loss:  # That loss may have weights of its own.
+            yield Fault(group.places, "No weight of the model is trained")
+    elif setup.head in ("sequence", "token", "choice", "answer"):
+        if names := frozen.frozen_new_head(runner):
+            yield Fault(group.places, "The checkpoint has no such head, and it is frozen", _unfreeze(names))
+    elif group.objective != "tokens" and (names := frozen.frozen_embeddings(runner)):
+        added, loaded = setup.added_tokens.values(), getattr(setup.tokenizer, "init_kwargs", {})
+        new = group.questions.once("untrained tokens", lambda: frozen.untrained_tokens(runner, added))
+        since_loading = [index for index in added if index not in loaded.get("added_tokens_decoder", added)]
+        cause = "A token that was added to the vocabulary is scored, and its embedding is frozen"
+        yield outputs.at(np.isin(outputs.labels, [*new, *since_loading]), cause, _unfreeze(names))
+
+
+def _unfreeze(names: list[str]) -> str:
+    return f"Pass modules_to_save={names} to the adapter's config, or set requires_grad on these modules."
