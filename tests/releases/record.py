@@ -15,7 +15,7 @@ from tests.chat.support import SMOL
 from tests.collators.kinds import OwnMasking
 from tests.support import FRAMEWORKS, described, lists, random_rows, rows_of, tiny_tokenizer
 from tests.training import tiny_model
-from tests.unpadding.support import build
+from tests.unpadding.support import build, examples, padded
 
 STORED = Path(__file__).parent.parent / "stored"
 MODULES = ["collatekit", "collatekit.data.data_collator", "collatekit.tokenization_utils_base"]
@@ -211,11 +211,28 @@ def pickles():
     for iterable in (
         collatekit.PackedDataset(rows, 16, overflow="split"),
         collatekit.PackedDataset(rows, 16, overflow="drop", plan="mixed"),
+        collatekit.PackedDataset([row | {"user": at // 3} for at, row in enumerate(rows)], 40, group_by="user"),
         collatekit.TokenBudgetSampler(lengths, 40),
     ):
         iterable.set_epoch(3)
         stored["iterables"].append((pickle.dumps(iterable), lists(list(iterable))))
-    return stored
+    return stored | {"models": list(unpadded_models()), "reports": list(reports(tokenizer))}
+
+
+def unpadded_models():
+    """Each with a batch, its loss, and the handle's counts after that call."""
+    batch = padded(examples((9, 2, 14), prefix=20))
+    for model in build("llama"), build("lfm2"):
+        handle, loss = collatekit.unpad(model), model(**batch).loss.item()
+        yield pickle.dumps(model), lists(batch), loss, handle.tokens_given, handle.tokens_computed
+
+
+def reports(tokenizer):
+    """Each with the rows of its findings."""
+    rows = [row | {"labels": [-100] * len(row["input_ids"])} for row in random_rows(4, 3, 9)] + random_rows(20, 3, 9)
+    rows = [{"labels": row["input_ids"]} | row for row in rows]
+    report = collatekit.audit(rows, collatekit.DataCollatorForSeq2Seq(tokenizer))
+    yield pickle.dumps(report), report.rows
 
 
 def write(name, entries):

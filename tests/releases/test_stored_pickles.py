@@ -39,6 +39,13 @@ def test_collators_go_on_where_they_stopped_and_batches_keep_their_encodings(pat
         assert (lists(batch), batch.word_ids(), batch.n_sequences) == (columns, word_ids, 2)
     for pickled, items in stored.get("iterables", ()):
         assert lists(list(pickle.loads(pickled))) == items
+    for pickled, batch, loss, given, computed in stored.get("models", ()):
+        with collatekit.unpad(model := pickle.loads(pickled)) as handle:
+            found = model(**{name: torch.tensor(column) for name, column in batch.items()}).loss.item()
+        assert found == pytest.approx(loss, 1e-5)
+        assert (handle.tokens_given, handle.tokens_computed) == (2 * given, 2 * computed)
+    for pickled, rows in stored.get("reports", ()):
+        assert rows and pickle.loads(pickled).rows == rows
 
 
 @pytest.fixture(params=["0.1.0", "0.2.0", "0.3.0"])

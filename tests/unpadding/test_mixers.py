@@ -24,7 +24,7 @@ from .support import (
     padded,
 )
 
-pytestmark = pytest.mark.skipif(IS_4X, reason="Most hybrids of transformers 4 take no mask for each kind of layer.")
+pytestmark = pytest.mark.skipif(IS_4X, reason="transformers 4 lacks most of these models.")
 
 ROWS = [*examples((9, 2, 14), prefix=20), *examples((1, 45), seed=1)]
 DISTINCT = 20 + 9 + 2 + 14 + 1 + 45

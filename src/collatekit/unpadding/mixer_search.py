@@ -89,7 +89,7 @@ class MixerSearch:
         if (output := _if_kept_apart(functools.partial(call, forward), arguments)) is not None:
             return output
         in_one_row = [] if squares else [Mixer(squares, edges) for edges in _EDGES]
-        for mixer in *in_one_row, Mixer(squares), Mixer(squares, marks_padding=True):
+        for mixer in *in_one_row, Mixer(squares):
             run = functools.partial(masks[0].mixers.run, mixer, forward)
             if (output := _if_kept_apart(run, arguments)) is not None:
                 self._mixers[module] = mixer

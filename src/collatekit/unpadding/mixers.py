@@ -37,7 +37,6 @@ class Mixer(NamedTuple):
 
     squares: Mapping[str | None, torch.dtype]  # For each kind of mask that it takes as a square, the dtype.
     edges: tuple[str, ...] = ()  # The keywords by which it keeps examples apart in one row, if it has such a kernel.
-    marks_padding: bool = False  # Whether its other masks show where the padding is. If not, they are `None`.
     linears: tuple[nn.Module, ...] = ()  # The linear layers inside it that take one vector for each cell.
     share: float = 0.0  # of the weights of the body, without its embeddings
 
@@ -94,7 +93,7 @@ class MixersOfRow:
         if isinstance(value, MaskWithMixers):
             if value.kind in mixer.squares:
                 return value.attention.squares(spread, mixer.squares[value.kind], value.device)
-            return [filled.on(value.device) if mixer.marks_padding else None for filled in spread.filled]
+            return [None] * len(spread.shapes)  # Padding is on the right, where a causal mixer does not see it.
         if type(value) in (tuple, list) and value:
             return list(map(type(value), zip(*(self._for_groups(item, mixer, spread) for item in value), strict=True)))
         if (axis := token_axis(value, self.width)) is not None:
