@@ -118,6 +118,14 @@ def test_a_kernel_for_variable_lengths_gets_no_padding():
     assert [states for states, *_ in shifts.calls if states.ndim == 3][-1].shape[:2] == (1, sum(map(len, ROWS)))
 
 
+@pytest.mark.parametrize("name", ["lfm2", "gpt_oss"])
+def test_a_first_call_in_inference_mode(name):
+    model = hybrid(name).eval()
+    with collatekit.unpad(model) as handle, torch.inference_mode():
+        model(**padded(ROWS))
+    assert (handle.mode, handle.tokens_computed) == ("shared", DISTINCT)
+
+
 def test_copies_and_generation():
     model, batch = build("lfm2"), padded(ROWS)
     prompt = {"input_ids": batch["input_ids"][:2, :20], "max_new_tokens": 4, "do_sample": False}

@@ -240,7 +240,12 @@ def _split_like(weight: Any, whole: Tensor) -> Tensor:
 @contextlib.contextmanager
 def quiet_twin(original: nn.Module, hollow: nn.Module | None = None, is_bare: bool = True) -> Iterator[Twin]:
     """A twin for a trial. It is in the mode of the original, but gives the same result each time that it is called."""
-    with Twin(original, hollow, is_bare=is_bare) as twin, preserving_generators(), torch.no_grad():
+    with (
+        torch.inference_mode(False),  # Some trials need gradients.
+        torch.no_grad(),
+        Twin(original, hollow, is_bare=is_bare) as twin,
+        preserving_generators(),
+    ):
         twin.replace_shards()
         switch_off_noise([*twin.modules, *twin.configs])
         for module in twin.modules:

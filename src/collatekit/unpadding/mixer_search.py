@@ -44,7 +44,7 @@ class MixerSearch:
     def find(self, call_on_row: Callable[[], object]) -> dict[nn.Module, Mixer]:
         """`call_on_row` runs the body on one row of several examples that share nothing."""
         self._mixers = {}
-        with self._in_each_module(self._try), torch.inference_mode(False):
+        with self._in_each_module(self._try):
             call_on_row()
         inner = {inside for mixer in self._mixers for inside in mixer.modules() if inside is not mixer}
         weights = _weights(module for module in self._body.modules() if not isinstance(module, nn.Embedding))
