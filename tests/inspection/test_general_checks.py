@@ -6,6 +6,7 @@ import functools
 import datasets
 import peft
 import pytest
+import torch
 import transformers
 from torch.nn.functional import cross_entropy
 
@@ -96,7 +97,7 @@ def summaries(target=lambda n: text(n + 30), **options):
 
 
 def new_token(mean_resizing=True, **lora):
-    tokenizer, model = copy.deepcopy(load(SMOL)), s.build("LlamaForCausalLM", load(SMOL))
+    tokenizer, model = copy.deepcopy(load(SMOL)), s.build("LlamaForCausalLM", load(SMOL), tie_word_embeddings=True)
     tokenizer.add_tokens(["<call>"], special_tokens=True)
     model.resize_token_embeddings(len(tokenizer), mean_resizing=mean_resizing)
     records = changed(s.completions(), lambda row, n: {"completion": "<call>" + row["completion"]})
@@ -106,6 +107,34 @@ def new_token(mean_resizing=True, **lora):
 def adapted_classifier(**lora):
     model = s.build("BertForSequenceClassification", load(BERT))
     return classes(model=peft.get_peft_model(model, peft.LoraConfig(**lora)))
+
+
+def with_optimizer(of_its_own):
+    trainer = classes()
+    trainer.optimizer = torch.optim.SGD((trainer if of_its_own else classes()).model.parameters())
+    return trainer
+
+
+def head_loss(loss, label=lambda n: n / 24):
+    class Own(transformers.Trainer):
+        def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+            labels = inputs.pop("labels", None)
+            return loss(model(**inputs).logits, labels).square().mean()
+
+    rows = [dict(load(BERT)(text(n))) | ({"label": label(n)} if label else {}) for n in ALL]
+    return s.trainer(s.build("BertForSequenceClassification", load(BERT), num_labels=1), Padding(load(BERT)), rows, Own)
+
+
+def word_tags(**options):
+    rows = []
+    for n in ALL:
+        encoded, tags = load(BERT)(text(n).split(), is_split_into_words=True), [n % 2] * len(text(n).split())
+        padding = [] if options else [-100] * (len(encoded.input_ids) - len(tags))
+        rows.append({**encoded, "word_ids": encoded.word_ids(), "labels": tags + padding})
+    collator = kit.DataCollatorForTokenClassification(load(BERT), **options)
+    return s.trainer(
+        s.build("BertForTokenClassification", load(BERT)), collator, rows, remove_unused_columns=not options
+    )
 
 
 def frozen():
@@ -198,6 +227,8 @@ CORRECT = {
     "SFT with few answers": lambda: s.sft(changed(s.completions(), lambda row, n: {"completion": [" A", " B"][n % 2]})),
     "SFT on blocks": lambda: s.sft(s.blocks(end=True), gpt2(), max_length=32),
     "plain texts whose BOS opens headers": lambda: s.sft([{"text": "<|im_start|>" + text(n)} for n in ALL]),
+    "chats that all begin alike": lambda: rendered(lambda turns: template([user("Hi"), assistant("Hello!"), *turns])),
+    "a loss that makes its own targets": lambda: head_loss(lambda logits, _: logits - 1, label=None),
     "SFT on repeated rows": lambda: s.sft(s.completions() * 3),
     "chats": chats,
     "chats under Qwen3": lambda: chats(name="qwen3"),
@@ -529,6 +560,20 @@ FAULTS = {
         r"modules_to_save=\['classifier'\]",
         adapted_classifier,
         "an adapted classifier",
+    ),
+    "a stale optimizer": ("frozen_weights", "optimizer", lambda: with_optimizer(False), lambda: with_optimizer(True)),
+    "a loss that broadcasts": (
+        "failed_step",
+        "squeeze",
+        lambda: head_loss(lambda logits, labels: logits - labels),
+        lambda: head_loss(lambda logits, labels: logits.squeeze(-1) - labels),
+    ),
+    "padded labels of words": ("misaligned_labels", "word_labels", word_tags, lambda: word_tags(word_labels="first")),
+    "KTO with minus one": (
+        "unused_label",
+        "-1 or 1.*True and False",
+        lambda: s.kto(changed(rated(), lambda row, n: {"label": 2 * row["label"] - 1})),
+        "KTO",
     ),
     "a frozen model": ("frozen_weights", "No weight", frozen, s.causal),
     "a loss on the ids": (

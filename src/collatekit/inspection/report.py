@@ -82,8 +82,8 @@ class Report(PickledAsData):
         row_count: The number of training rows that were audited. The figures below describe these rows.
         tokens: The number of tokens in the batches, without padding.
         target_share: The number of targets, divided by `tokens`.
-        padding_share: The share of the batches' cells that are padding.
-        packing_saving: The share of the cells that packed rows would save.
+        padding_share: The share of the batches that is padding.
+        packing_saving: The share of the tokens, padding included, that packed rows would save.
         percentiles: The examples' lengths at 0, 50, 90, 99 and 100 per cent.
 
     Example:

@@ -15,6 +15,7 @@ from .facts import body_of, has_language_head, models_in
 from .runner import ModelRunner
 
 Loss = Callable[[Mapping[str, Any]], Tensor | None]  # calls the model on a batch
+_DIFFERENCES = (torch.sub, torch.Tensor.sub, torch.Tensor.__sub__, functional.mse_loss, functional.l1_loss)
 _Call = tuple[tuple[Any, ...], dict[str, Any]]
 
 
@@ -31,11 +32,25 @@ class _ModelWasCalled(Exception):
 
 
 class _LabelWatch(torch.overrides.TorchFunctionMode):
-    """torch does not check that the target of a probability or of a cosine is in their range."""
+    """torch checks neither that a probability or a cosine can reach its target, nor that each row meets its own."""
 
-    _cosines: object = None
+    def __init__(self, labels: object) -> None:
+        super().__init__()
+        self._labels = torch.as_tensor(labels).tolist() if len(getattr(labels, "shape", ())) == 1 else []
+        self._cosines: object = None
+
+    def _spreads_labels(self, first: object, second: object) -> bool:
+        if not (torch.is_tensor(first) and torch.is_tensor(second) and len(self._labels) > 1):
+            return False
+        flat, column = sorted((first, second), key=torch.Tensor.dim)
+        has_shapes = (flat.shape, column.shape) == ((len(self._labels),), (len(self._labels), 1))
+        return has_shapes and flat.tolist() == self._labels != column.flatten().tolist()
 
     def __torch_function__(self, function: Any, types: object, args: Any = (), kwargs: Any = None) -> object:
+        if function in _DIFFERENCES and len(args) > 1 and self._spreads_labels(*args[:2]):
+            raise ValueError(
+                "The loss compares each output with the labels of all rows. Call squeeze(-1) on the outputs"
+            )
         is_cosine = function is functional.mse_loss and args[0] is self._cosines
         if is_cosine or function is functional.binary_cross_entropy_with_logits:
             lowest, kind = (-1, "cosine") if is_cosine else (0, "probability")
@@ -60,7 +75,7 @@ class TrainingStep:
         return self._loss(self.runner._moved(self._batch))
 
     def loss(self) -> float | None:
-        with torch.inference_mode(False), torch.no_grad(), _LabelWatch():
+        with torch.inference_mode(False), torch.no_grad(), _LabelWatch(self._batch.get("labels")):
             loss = self._run()
         return None if loss is None else loss.float().mean().item()
 

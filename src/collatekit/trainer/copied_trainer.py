@@ -116,6 +116,13 @@ class TrainerCopy:
         before, after = np.flatnonzero(is_long), passed[is_long[passed]]
         return whole.select(before, keep_in_memory=True), whole.select(after, keep_in_memory=True)
 
+    def optimizes_another_model(self) -> bool:
+        """Whether the trainer was given an optimizer that has none of the model's weights."""
+        groups = getattr(self._original.optimizer, "param_groups", None)
+        held = {id(weight) for group in groups or () for weight in group["params"]}
+        # Once training has begun, an engine may have put flat copies in their place.
+        return bool(held) and not self._original.state.global_step and held.isdisjoint(map(id, self.model.parameters()))
+
     def _overrides(self, method: str) -> bool:
         return package_of(getattr(getattr(self._original, method), "__func__", None)) not in ("transformers", "trl")
 

@@ -158,15 +158,16 @@ def _unrelated_column(group: BatchGroup) -> str:
     return "" if any(spelled.values()) else next(iter(spelled), "")
 
 
-def _sources_and_answers(group: BatchGroup) -> Iterator[tuple[int, Array, Array]]:
+def _sources_and_answers(group: BatchGroup, left_out: str = "") -> Iterator[tuple[int, Array, Array]]:
     own = group.by_row(group.owners)
     for index, place in enumerate(group.outputs.owners.tolist()) if group.parts else ():
         ids, turns = group.outputs.example(index), group.chats.get(index, [])
         if group.objective == "seq2seq" or (len(group.batches[0].texts) > 1 and index == own[place][1]):
             yield place, group.inputs.example(own[place][0]), ids
-        elif len(answers := [at for at, turn in enumerate(turns) if at and turn.role == "assistant"]):
-            question, answer = turns[answers[0] - 1 : answers[0] + 1]
-            yield place, ids[question.start + 2 : question.end], ids[answer.words : answer.end]
+        elif any(turn.role == "assistant" for turn in turns):
+            asked = [ids[turn.start + 2 : turn.end] for turn in turns if turn.role not in ("assistant", left_out)]
+            answers = [ids[turn.words : turn.end] for turn in turns if turn.role == "assistant"]
+            yield place, np.concatenate([ids[:0], *asked]), np.concatenate(answers)
         elif group.has_prompt[index] and group.objective in ("causal", "pairs"):
             is_scored = group.scored[group.ids.rows.starts[index] :][: len(ids)]
             yield place, ids[~is_scored], ids[is_scored]
@@ -180,7 +181,7 @@ def _texts_with_targets(group: BatchGroup) -> Array | None:
 def copied_labels(group: BatchGroup) -> Found:
     """The targets of these rows repeat their source or their prompt, so the model learns to copy.
     Fix: Make the targets from the answer alone. For an encoder-decoder, pass it as text_target to the tokenizer."""
-    for place, *both in _sources_and_answers(group):
+    for place, *both in _sources_and_answers(group, left_out="system"):
         # The source may have an instruction around it, and the tokens at both ends may merge with their neighbours.
         short, long = sorted(map(group.setup.words, both), key=len)
         is_most = 2 * len(short) + 4 >= len(long) or len(both[1]) > len(both[0])

@@ -71,6 +71,12 @@ def misaligned_labels(group: BatchGroup) -> Found:
         sizes = [{length_of(row, "labels"), length_of(row, "input_ids")} - {None} for row in group.rows]
         fix = 'For one label a word, pass word_labels="first" to the collator.' * group.inputs.has_classes
         yield Fault([at for at, both in enumerate(sizes) if len(both) > 1], "Their numbers differ", fix)
+    if group.objective == "tokens":  # Labels of words that were padded to the number of tokens fill the first cells.
+        counts, is_first = group.target_counts, group.ids.positions() < group.ids.spread(group.target_counts)
+        is_padded = ~any_of(group.ids, group.scored != is_first) & (counts > 1) & (counts <= group.ids.lengths - 2)
+        starts = group.ids.rows.starts[is_padded & np.isin(token_at(group.ids, 0), group.setup.start_ids)]
+        fix = 'Store one label a word without padding, and pass word_labels="first" to the collator.'
+        yield group.inputs.at(starts, "The start token has a label, and the last words have none", fix)
     if group.objective == "causal":
         differs = group.scored & (group.labels.values != group.ids.values)
         yield group.inputs.at(differs if group.scoring.shift in (0, 1) else group.scored, *_wrong_shift(group, differs))

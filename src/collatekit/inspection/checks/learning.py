@@ -22,8 +22,10 @@ def unused_label(group: BatchGroup) -> Found:
     for name in _label_columns(group):
         if (changes := changes_the_loss(group, name)) is None:
             raise CannotCheck("The loss does not run on these rows with other labels. Mend any other finding first.")
-        if not changes and len(np.setdiff1d(group.class_column(name), IGNORED_LABEL)) > 1:
-            yield Fault(group.places, f"The loss does not depend on {name!r}")
+        if not changes and len(values := np.setdiff1d(group.class_column(name), IGNORED_LABEL)) > 1:
+            is_cast = group.objective == "causal" and values.all()  # KTO takes any number but 0 for True.
+            fix = "Make the labels True and False. The loss takes each number but 0 for True." * bool(is_cast)
+            yield Fault(group.places, f"The loss is the same if {name!r} is {values[0]} or {values[-1]}", fix)
 
 
 def changes_the_loss(group: BatchGroup, name: str) -> bool | None:
@@ -58,7 +60,9 @@ def frozen_weights(group: BatchGroup) -> Found:
     runner, setup, outputs = group.questions.runner, group.setup, group.outputs
     from ...models import frozen
 
-    if frozen.is_frozen(runner.model):
+    if setup.trainer is not None and setup.trainer.optimizes_another_model():
+        yield Fault(group.places, "The optimizer has no weight of this model", "Make it from model.parameters() again.")
+    elif frozen.is_frozen(runner.model):
         if setup.trainer is not None and not setup.has_own_loss:  # That loss may have weights of its own.
             yield Fault(group.places, "No weight of the model is trained")
     elif setup.head in ("sequence", "token", "choice", "answer"):

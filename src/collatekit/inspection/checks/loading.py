@@ -37,10 +37,10 @@ def unreadable_batches(group: BatchGroup) -> Found:
     is_known = group.has_labels.any() or group.objective == "seq2seq" or not group.loader.is_training
     if setup.trainer is not None and setup.generates:
         is_known |= group.scoring.is_traced
-    else:  # Several texts in a row are each other's targets, and a model without a head may compare whole rows.
+    else:  # Several texts in a row are each other's targets, and a loss may make its own for whole rows.
         is_known |= len(group.ids) > len(group.rows) or any(map(TARGET_NAMES.search, first.arrays))
         with contextlib.suppress(CannotCheck):
-            is_known = is_known or (setup.head is None and group.usual_step().loss is not None)
+            is_known = is_known or ((setup.head is None or setup.has_own_loss) and group.usual_step().loss is not None)
     has_tokens = first.texts or first.has_media or group.objective == "seq2seq"
     if not has_tokens or not is_known:
         lacking = "targets" if has_tokens else "tokens"

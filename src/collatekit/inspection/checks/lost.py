@@ -143,7 +143,9 @@ def truncated_inputs(group: BatchGroup) -> Found:
     Fix: Raise the max_length of the tokenizer, of the collator or of a CrossEncoder, or the model's max_seq_length."""
     lengths = group.ids.lengths
     is_cut = (lengths <= _SHORT_INPUT) & (lengths == lengths.max(initial=0))
-    yield from (fault for fault, kept in _cut_texts(group, group.inputs, is_cut) if kept < 0.5)
+    left = [group.inputs.example(index).tobytes() for index in np.flatnonzero(is_cut).tolist()]
+    is_all_lost = 2 * len(set(left)) < len(left)  # Only a beginning that the texts share is left.
+    yield from (fault for fault, kept in _cut_texts(group, group.inputs, is_cut) if kept < 0.5 or is_all_lost)
     if group.batches[0].has_unseen_texts:
         raise CannotCheck("The loss tokenizes a row's texts in several calls. All checks saw only the first call.")
 
