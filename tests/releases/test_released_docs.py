@@ -1,6 +1,7 @@
 """The examples in the docs of earlier releases still run, and print what those docs show."""
 
 import json
+import re
 import runpy
 
 import pytest
@@ -19,6 +20,11 @@ def released():
         for name, program in stored["programs"].items():
             if program not in current:
                 yield pytest.param(name, program, stored["files"], id=f"{path.stem} {name}")
+
+
+def without_advice(printed):
+    """The changelog of 0.4.0 says that the audit words these lines differently."""
+    return re.sub(r"^(  Row \d+|  Fix|Not checked):.*", r"\1", printed, flags=re.MULTILINE)
 
 
 @pytest.fixture
@@ -43,4 +49,5 @@ def test_a_released_example_runs(name, program, files, tmp_path, monkeypatch, ca
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "cache")
     runpy.run_path("example.py", run_name="__main__")
-    assert program["output"] is None or without_logs(capsys.readouterr().out) == program["output"]
+    if program["output"] is not None:
+        assert without_advice(without_logs(capsys.readouterr().out)) == without_advice(program["output"])
