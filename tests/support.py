@@ -82,7 +82,7 @@ def lists(value):
     """A batch or a value in plain Python."""
     if hasattr(value, "keys"):
         return {name: lists(column) for name, column in value.items()}
-    if framework_of(value):
+    if framework_of(value) or hasattr(value, "__torch_function__"):
         return lists(np.asarray(value).tolist())
     return [lists(item) for item in value] if isinstance(value, (list, tuple)) else value
 

@@ -91,6 +91,7 @@ FIRST_ROWS = list(ROWS)
 ROWS |= {
     "packed": rows_of(input_ids=[IDS[0] + IDS[1], IDS[2]], seq_lengths=[[7, 3], [5]]),
     "pairs": rows_of(prompt_ids=[[20], [21], [22]], chosen_ids=IDS, rejected_ids=IDS[::-1], margin=[0.5, 1.0, 2.0]),
+    "prompts": rows_of(input_ids=IDS, labels=[[-100, -100, *row[2:]] for row in IDS]),
     "restarting": rows_of(input_ids=[IDS[1] + IDS[2], IDS[1]], position_ids=[[0, 1, 2, 0, 1, 2, 3, 4], [0, 1, 2]]),
 }
 
@@ -133,6 +134,7 @@ def calls():
         yield Call(spans, "others", {"seed": 1, "noise_density": 0.5, "mean_span_length": 1.5} | options, epoch=3)
     yield from _calls_since_0_2()
     yield from _calls_since_0_3()
+    yield from _calls_since_0_4()
 
 
 def _calls_since_0_2():
@@ -159,6 +161,12 @@ def _calls_since_0_3():
     yield Call("DataCollatorForCausalLM", "ids", {}, {"padding_side": "left"})
 
 
+def _calls_since_0_4():
+    yield Call("DataCollatorForLanguageModeling", "ids", {"mlm": False}, {"pad_token": "[SEP]"})
+    yield Call("DataCollatorForLanguageModeling", "prompts", {"mlm": False})
+    yield Call("DataCollatorForCausalLM", "prompts", {"pad_to_multiple_of": 4})
+
+
 def chat_calls():
     """The records and the keywords of calls of `tokenize_chats`, with SmolLM2's tokenizer."""
     turns = [("system", "Be brief."), ("user", "A colour?"), ("assistant", "Teal."), ("user", "More?")]
@@ -170,6 +178,9 @@ def chat_calls():
     yield [{"instruction": "Add them.", "input": "2, 3", "output": "5", "history": [["Hi.", "Hello."]]}], {}
     yield [{"prompt": "The sky is", "completion": " blue."}], {}
     yield [{"prompt": messages[:2], "chosen": messages[2:3], "rejected": messages[4:]}], {}
+    parts = [message | {"content": [{"type": "text", "text": message["content"]}]} for message in messages[1:]]
+    yield [{"system": "Be brief.", "messages": parts}], {}
+    yield [{"messages": messages}, {"messages": messages[1:3]}], {"record_column": "record"}
 
 
 def chat_rows(records, options):

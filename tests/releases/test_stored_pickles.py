@@ -48,7 +48,7 @@ def test_collators_go_on_where_they_stopped_and_batches_keep_their_encodings(pat
         assert rows and pickle.loads(pickled).rows == rows
 
 
-@pytest.fixture(params=["0.1.0", "0.2.0", "0.3.0"])
+@pytest.fixture(params=["0.1.0", "0.2.0", "0.3.0", "0.4.0"])
 def names(request):
     return pickle.loads((STORED[0].parent / f"names-{request.param}.pickle").read_bytes())
 
