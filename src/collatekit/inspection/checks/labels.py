@@ -91,7 +91,7 @@ def _wrong_shift(group: BatchGroup, differs: Array) -> tuple[str, str]:
         cause = "With label smoothing, Trainer shifts the labels only for the model classes that it knows"
         return cause, "Set label_smoothing_factor=0, or smooth the labels in a compute_loss_func that shifts them."
     if shift != 1:
-        cause = f"The loss shifts the labels by {shift} cells, and not by one"
+        cause = f"The loss shifts the labels by {shift} tokens, and not by one"
         return cause, "In the loss, compare logits[:, :-1] with labels[:, 1:]."
     if 2 * (differs & (group.labels.values == np.roll(group.ids.values, -1))).sum() > differs.sum():
         return "The labels are shifted already, and the loss shifts them again", "Make the labels a copy of the ids."
