@@ -163,7 +163,7 @@ def preferences(as_chat=False):
     return rows
 
 
-def dpo(records, **settings):
+def dpo(records, reference=None, **settings):
     import trl
 
     tokenizer, data = copy.deepcopy(load(SMOL)), datasets.Dataset.from_list(records)
@@ -171,7 +171,8 @@ def dpo(records, **settings):
         build("LlamaForCausalLM", tokenizer),
         arguments(_FOLDER.name, trl.DPOConfig, bf16=False, **settings),
     )
-    return trl.DPOTrainer(model, copy.deepcopy(model), settings, train_dataset=data, processing_class=tokenizer)
+    reference = reference or copy.deepcopy(model)
+    return trl.DPOTrainer(model, reference, settings, train_dataset=data, processing_class=tokenizer)
 
 
 def kto(records, **settings):

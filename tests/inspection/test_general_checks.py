@@ -125,6 +125,28 @@ def head_loss(loss, label=lambda n: n / 24):
     return s.trainer(s.build("BertForSequenceClassification", load(BERT), num_labels=1), Padding(load(BERT)), rows, Own)
 
 
+def weighted(first):
+    def loss(outputs, labels, num_items_in_batch=None):
+        return cross_entropy(outputs.logits, labels, torch.tensor([first, 1]), reduction="none").mean()
+
+    rows = [dict(load(BERT)(text(n))) | {"label": n % 2} for n in ALL]
+    model = s.build("BertForSequenceClassification", load(BERT))
+    return s.trainer(model, Padding(load(BERT)), rows, extras={"compute_loss_func": loss})
+
+
+def unmasked(is_mended=False):
+    rows = changed([dict(load(BERT)(text(n, 20))) for n in ALL], lambda row, n: {"labels": row["input_ids"]})
+    kind = kit.DataCollatorForLanguageModeling if is_mended else kit.DataCollatorForTokenClassification
+    rows = [{"input_ids": row["input_ids"]} for row in rows] if is_mended else rows
+    return s.trainer(s.build("BertForMaskedLM", load(BERT)), kind(load(BERT)), rows)
+
+
+def kept_end(max_length=None):
+    asked = [" ".join(text(n + part, 20) for part in (0, 30, 60, 90)) for n in ALL]
+    records = [{"prompt": [user(asked[n])], "completion": [assistant(text(n + 120, 5))]} for n in ALL]
+    return s.sft(records, max_length=max_length, truncation_mode="keep_end")
+
+
 def word_tags(**options):
     rows = []
     for n in ALL:
@@ -517,6 +539,15 @@ FAULTS = {
         lambda: s.sft(s.completions(), model=s.build("LlamaForCausalLM", gpt2())),
         "SFT",
     ),
+    "a reference model of another family": (
+        "wrong_tokenizer",
+        "reference model has 50,257 tokens",
+        lambda: s.dpo(s.preferences(), s.build("LlamaForCausalLM", gpt2())),
+        "DPO",
+    ),
+    "a masked model without masks": ("copied_labels", "mlm=True", unmasked, lambda: unmasked(True)),
+    "a class without weight": ("unused_label", "class 0", lambda: weighted(0.0), lambda: weighted(0.1)),
+    "a question without its beginning": ("lost_prompt", "Raise max_length", lambda: kept_end(48), kept_end),
     "ids of another tokenizer": ("wrong_tokenizer", "column 'text'", lambda: other_ids(T5), "RoBERTa's own ids"),
     "labels that copy the source": ("copied_labels", "text_target", lambda: summaries(text), "summaries"),
     "answers that hold their prompt": (

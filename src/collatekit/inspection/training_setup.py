@@ -64,9 +64,8 @@ class TrainingSetup:
         self.id_limit: float = min(filter(None, (vocabulary_size(self.tokenizer), self.embedded)), default=math.inf)
         head = self.runner and getattr(module, "get_output_embeddings", lambda: None)()
         size: Any = getattr(head, "out_features", None)  # A decoder may have a vocabulary of its own.
-        size = size and max(
-            size, len(getattr(head, "weight", ()))
-        )  # Resizing leaves the `out_features` of a tied head.
+        # Resizing leaves the `out_features` of a tied head as it was.
+        size = size and max(size, len(getattr(head, "weight", ())))
         self.label_limit: float = self.id_limit if size in (None, self.embedded) else size
 
         self.how_to_remake = "Make the rows with tokenize_chats."

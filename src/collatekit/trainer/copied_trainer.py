@@ -71,6 +71,7 @@ class TrainerCopy:
         # Since that release, `train` writes the tokenizer's pad and EOS ids into the model's configs.
         self.aligns_special_tokens = self.processor is not None and Version(transformers.__version__).release >= (4, 56)
         self.ignores_completion_mask = getattr(self.args, "completion_only_loss", None) is False  # trl's option
+        self.reference = runner_for(getattr(trainer, "ref_model", None))  # trl's, which reads the same ids
         self.checkpoints = bool(self.args.gradient_checkpointing)
         # trl's trainers tokenize, cut and filter their rows when they are built.
         skips = (getattr(self.args, "dataset_kwargs", None) or {}).get("skip_prepare_dataset")

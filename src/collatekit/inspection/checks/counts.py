@@ -9,6 +9,7 @@ from ...backends import Array
 from ...objectives.vocabulary import vocabulary_size
 from ...rows.conventions import IGNORED_LABEL
 from ..batch_group import BatchGroup
+from ..by_example import any_of
 from ..dataset_rows import stored_texts
 from ..faults import CannotCheck, Fault, Text
 from .learning import changes_the_loss
@@ -134,13 +135,15 @@ def unknown_tokens(group: BatchGroup) -> Found:
 def wrong_tokenizer(group: BatchGroup) -> Found:
     """The ids of these rows mean other text to the model than they were made for.
     Fix: Load the tokenizer from the model's own checkpoint, and tokenize the dataset again with it."""
-    setup, known, size = group.setup, vocabulary_size(group.setup.tokenizer), group.setup.embedded
-    if known and size and size not in (known, getattr(setup.tokenizer, "vocab_size", known)):
-        end = getattr(setup.config, "eos_token_id", None)
-        is_foreign = isinstance(end, int) and end not in setup.control_ids
-        # A table is often a little larger than the vocabulary, and then its size is a round number.
-        if (size % 8 and is_foreign) or (abs(size - known) > 256 and (size % 8 or not known < size < 1.15 * known)):
-            yield Fault(group.places, f"The model has {size:,} tokens, and the tokenizer has {known:,}")
+    setup, known = group.setup, vocabulary_size(group.setup.tokenizer)
+    for role, runner in ("model", setup.runner), ("reference model", setup.trainer and setup.trainer.reference):
+        size = runner and runner.vocabulary_size
+        if runner and known and size and size not in (known, getattr(setup.tokenizer, "vocab_size", known)):
+            end = getattr(runner.config, "eos_token_id", None)
+            is_foreign = isinstance(end, int) and end not in setup.control_ids
+            # A table is often a little larger than the vocabulary, and then its size is a round number.
+            if (size % 8 and is_foreign) or (abs(size - known) > 256 and (size % 8 or not known < size < 1.15 * known)):
+                yield Fault(group.places, f"The {role} has {size:,} tokens, and the tokenizer has {known:,}")
     if name := group.questions.once("unrelated text", lambda: _unrelated_column(group)):
         yield Fault(group.places, f"With this tokenizer, the ids do not spell the text in the column {name!r}")
 
@@ -167,7 +170,7 @@ def _sources_and_answers(group: BatchGroup, left_out: str = "") -> Iterator[tupl
         elif any(turn.role == "assistant" for turn in turns):
             asked = [ids[turn.start + 2 : turn.end] for turn in turns if turn.role not in ("assistant", left_out)]
             answers = [ids[turn.words : turn.end] for turn in turns if turn.role == "assistant"]
-            yield place, np.concatenate([ids[:0], *asked]), np.concatenate(answers)
+            yield place, np.concatenate([ids[: turns[0].start * (not asked)], *asked]), np.concatenate(answers)
         elif group.has_prompt[index] and group.objective in ("causal", "pairs"):
             is_scored = group.scored[group.ids.rows.starts[index] :][: len(ids)]
             yield place, ids[~is_scored], ids[is_scored]
@@ -177,10 +180,15 @@ def _texts_with_targets(group: BatchGroup) -> Array | None:
     return targets(group) if group.parts else None
 
 
-@check(_texts_with_targets, "seq2seq", "causal", "pairs", unless="wrong_objective", least_share=0.9)
+@check(_texts_with_targets, "seq2seq", "causal", "pairs", "masked", "tokens", unless="wrong_objective", least_share=0.9)
 def copied_labels(group: BatchGroup) -> Found:
     """The targets of these rows repeat their source or their prompt, so the model learns to copy.
     Fix: Make the targets from the answer alone. For an encoder-decoder, pass it as text_target to the tokenizer."""
+    if group.objective in ("masked", "tokens"):
+        has_mask = any_of(group.ids, group.scored & (group.labels.values != group.ids.values))
+        is_copy = (group.target_counts > 4) & ~has_mask
+        yield group.inputs.at_ends(is_copy, "No target is masked", "Use DataCollatorForLanguageModeling with mlm=True.")
+        return
     for place, *both in _sources_and_answers(group, left_out="system"):
         # The source may have an instruction around it, and the tokens at both ends may merge with their neighbours.
         short, long = sorted(map(group.setup.words, both), key=len)

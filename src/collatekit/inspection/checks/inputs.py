@@ -19,7 +19,7 @@ def bad_id(group: BatchGroup) -> Found:
     yield from group.range_faults
 
 
-@check(tokens, unless="scored_padding attended_padding")
+@check(tokens, unless="scored_padding attended_padding misaligned_labels")
 def doubled_start(group: BatchGroup) -> Found:
     """These rows have a second start token. Fix: Tokenize answers, and text from a chat template, with
     add_special_tokens=False. Do not write the start token into a text that the tokenizer adds it to."""

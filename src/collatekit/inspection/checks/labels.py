@@ -131,7 +131,8 @@ def bad_label(group: BatchGroup) -> Found:
         if is_large.any() and group.setup.runner is not None and not len(group.out_of_range):
             step = _step(group, int(np.abs(np.nan_to_num(values) * is_large[:, None] - 0.5).max(1).argmax()))
             if issubclass(step.error_type, UnreachableLabel):
-                yield Fault(group.places[is_large], str(step.error), "Scale the labels to the range from 0 to 1.")
+                cause = str(step.error).partition(": ")[2]
+                yield Fault(group.places[is_large], cause, "Scale the labels to the range from 0 to 1.")
     if {"start_positions", "end_positions"} <= set(group.class_columns) and len(group.ids) == len(group.rows):
         start, end, left = group.class_column("start_positions"), group.class_column("end_positions"), group.padding[0]
         is_outside = (start < left) | (end >= left + group.ids.lengths) | (end < start)

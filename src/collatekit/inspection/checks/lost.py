@@ -162,13 +162,17 @@ def lost_prompt(group: BatchGroup) -> Found:
         row = group.stored[place]
         asked = [one for one in messages_of(row, "messages", "prompt") if one.get("role") not in ("assistant", "tool")]
         asked += [{"content": row["prompt"]}] if isinstance(row.get("prompt"), str) else []
-        is_whole = asked and len(group.stored_examples.get(place, ())) < 2 and group.is_traced[place]
+        if not asked or len(group.stored_examples.get(place, ())) > 1 or not group.is_traced[place]:
+            continue
         # Truncation from the left may take the first messages, so only the last one counts.
-        if is_whole and letters(asked[-1]["content"])[-32:] not in group.setup.letters(group.inputs.example(index)):
+        last, seen = letters(asked[-1]["content"]), group.setup.letters(group.inputs.example(index))
+        if last[-32:] not in seen:
             if (role := asked[-1].get("role")) not in (None, "user", "system"):
                 yield Fault([place], f"The template leaves out the role {role!r}", "Name the roles user and assistant.")
             fix = "Join the prompt and the answer when you tokenize." * (group.objective == "causal")
             yield Fault([place], "Its text is not among the tokens", fix)
+        elif last[:32] not in seen and (turns := group.chats.get(index)) and turns[0].role == "assistant":
+            yield Fault([place], "Truncation removed the beginning of the question", "Raise max_length.")
 
 
 @check(tokens, "pairs")

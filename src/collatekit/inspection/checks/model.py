@@ -118,11 +118,8 @@ def wrong_objective(group: BatchGroup) -> Found:
         fix = "Load the model with is_decoder=True." if is_causal and setup.generates else fix
         yield Fault(group.places, f"{group.questions.runner.name} {cause}", fix)
     for batch, _, labels, places, *_ in group.parts if is_causal else ():
-        if (
-            batch.sees_next is not None
-            and labels is not None
-            and (batch.sees_next & (labels[:, 1:] != IGNORED_LABEL)).any()
-        ):
+        sees_next = batch.sees_next
+        if sees_next is not None and labels is not None and (sees_next & (labels[:, 1:] != IGNORED_LABEL)).any():
             yield Fault(places, "The attention mask shows a token the one that it predicts", "Hide the later tokens.")
 
 
@@ -130,16 +127,12 @@ def wrong_objective(group: BatchGroup) -> Found:
 def failed_step(group: BatchGroup) -> Found:
     """The model or the loss raises an error on these rows, or the loss is not finite. Only some rows are tried.
     Fix: Follow the error. Remove columns that the model should not get, and filter out rows that it cannot take."""
-    questions, inputs = (
-        group.questions,
-        [name for name in map(str, group.keys) if "label" not in name and "mask" not in name],
-    )
+    questions = group.questions
+    inputs = [name for name in map(str, group.keys) if "label" not in name and "mask" not in name]
     if not group.loader.is_training and group.objective == "rows":  # Without labels, evaluation computes no loss.
         return
     if group.setup.trainer is None and not any(questions.runner.takes(name, by_name=True) for name in inputs):
-        raise CannotCheck(
-            "The model does not take these batches as they are. Call audit(trainer), which runs its loss."
-        )
+        raise CannotCheck("The model does not take these batches. Call audit(trainer), which runs its loss.")
     if (usual := group.usual_step()).error is not None:
         yield Fault(group.places, usual.error)
         return
