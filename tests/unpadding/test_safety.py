@@ -408,7 +408,7 @@ def test_a_new_text_in_each_call_needs_no_new_trial(monkeypatch):
     assert (len(trials), handle.tokens_computed) == (1, 6 * 79)
 
 
-@pytest.mark.parametrize("make", [build, lambda: build("bert"), lambda: Pooled("masked")])
+@pytest.mark.parametrize("make", [build, lambda: build("bert"), lambda: Pooled("masked"), lambda: build("lfm2")])
 def test_del_frees_the_weights_at_once(make):
     model = make()
     handle, weights = collatekit.unpad(model), [weakref.ref(weight) for weight in model.parameters()]

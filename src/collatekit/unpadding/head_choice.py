@@ -97,7 +97,8 @@ class HeadChoice:
         with quiet_twin(self._model, hollow=self._patch.module) as twin:
             # transformers names the head only if the body has embeddings, and a hollow body has none.
             model: Any = self._model
-            vars(twin.module)["get_output_embeddings"] = lambda: twin.of(model.get_output_embeddings())
+            head = twin.of(model.get_output_embeddings())
+            vars(twin.module)["get_output_embeddings"] = lambda: head
             body = StandInBody(twin.of(self._patch.module), self._patch, parts, shapes)
             trial = _HeadTrial(twin, twin.of(self._caller.patch), body, self._patch.module, self._outer)
             try:
