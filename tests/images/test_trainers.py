@@ -74,7 +74,9 @@ def test_training_and_evaluation_do_not_change(name, kind, tmp_path):
     options = {"packs": True, "gradient_checkpointing": True} if kind == "packed" else {}
     trainer = make(model_for(name), processor, tmp_path, **options)
     handle = collatekit.unpad(trainer)
-    assert list(collatekit.audit(trainer).rows) == ["scored_placeholders"] * (kind == "sft")  # as trl makes its labels
+    # These trainers evaluate on their training rows, and the tiny models do not stop at their template's end token.
+    found = set(collatekit.audit(trainer).rows) - {"evaluation_overlap", "unknown_stop_token"}
+    assert list(found) == ["scored_placeholders"] * (kind == "sft")  # as trl makes its labels
     np.testing.assert_allclose(logs_of(trainer), expected, rtol=2e-4)
     assert "trial failed" not in repr(handle) and handle.tokens_given
     has_little_to_save = name == "gemma3" and kind in ("packed", "dpo")  # It shares no prefix with images.
