@@ -35,8 +35,8 @@ MODES = {
     "lfm2": "shared",
     "bloom": "grouped",
 }
-if IS_4X:  # Its encoders take no mask of four axes.
-    MODES |= dict.fromkeys(("bert", "roberta", "modernbert"), "grouped")
+if IS_4X:  # Its encoders and its Mamba take no mask of four axes.
+    MODES |= dict.fromkeys(("bert", "roberta", "modernbert", "mamba"), "grouped")
 
 
 @pytest.mark.parametrize("name", MODES)
