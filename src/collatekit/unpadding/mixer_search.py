@@ -58,12 +58,12 @@ class MixerSearch:
         }
 
     @contextlib.contextmanager
-    def _in_each_module(self, step: Callable[[nn.Module, Forward, Arguments], object] | None) -> Iterator[None]:
-        before, self._step = self._step, step
+    def _in_each_module(self, step: Callable[[nn.Module, Forward, Arguments], object]) -> Iterator[None]:
+        self._step = step
         try:
             yield
         finally:
-            self._step = before
+            self._step = None
 
     def _forward(self, module: nn.Module, forward: Forward, /, *args: object, **kwargs: object) -> object:
         if self._step is None:

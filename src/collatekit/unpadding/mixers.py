@@ -70,9 +70,7 @@ class MixersOfRow:
     def _spread(self, mixer: Mixer) -> Spread:
         if (in_one_row := bool(mixer.edges)) not in self._spreads:
             spread = self._spreads[in_one_row] = self._make_spread(in_one_row)
-            self._new_tokens[spread] = (
-                new_tokens(spread.places(), self.width, self._upload) if self._shares_much else []
-            )
+            self._new_tokens[spread] = new_tokens(spread.places, self.width, self._upload) if self._shares_much else []
             if in_one_row:
                 numbers = self._examples.spread(np.arange(len(self._examples)))[None]
                 self._edge_indices = self._upload.add(np.append(0, self._examples.ends)), self._upload.add(numbers)

@@ -30,14 +30,17 @@ class Spread:
     """
 
     def __init__(self, layout: SharedLayout, groups: Sequence[Array] | None, upload: Upload) -> None:
-        self.shapes, places, back = [torch.Size([1, layout.examples.total])], layout.places, layout.tokens
-        filled: list[Array] = [np.ones(self.shapes[0], bool)]
+        # For each group, the place in the row that each of its cells reads.
+        self.places: list[Array] = [layout.places[None]]
+        filled: list[Array] = [np.ones(self.places[0].shape, bool)]
+        back = layout.tokens
         if groups is not None:
             grouped = GroupedLayout(layout.examples, groups)
-            self.shapes, filled = [torch.Size(one.shape) for one in grouped.filled], grouped.filled
-            places, back = places[np.concatenate([one.ravel() for one in grouped.tokens])], grouped.places[back]
-        self.size, self._places_on_host = len(places), places
-        self._places, self._back = upload.add(places), upload.add(back)
+            self.places = [layout.places[tokens] for tokens in grouped.tokens]
+            filled, back = grouped.filled, grouped.places[back]
+        self.shapes = [torch.Size(one.shape) for one in self.places]
+        self.size = sum(one.size for one in self.places)
+        self._places, self._back = upload.add(np.concatenate([one.ravel() for one in self.places])), upload.add(back)
         self.filled = list(map(upload.add, filled))  # for each group, its real cells
         self.is_padded = [not one.all() for one in filled]
 
@@ -45,11 +48,6 @@ class Spread:
         """One tensor for each group. The row's `axis` of tokens becomes two axes: examples and their tokens."""
         parts = row.index_select(axis, self._places.on(row.device)).split([one.numel() for one in self.shapes], axis)
         return [part.unflatten(axis, shape) for part, shape in zip(parts, self.shapes, strict=True)]
-
-    def places(self) -> list[Array]:
-        """For each group, the place in the row that each of its cells reads."""
-        parts = np.split(self._places_on_host, np.cumsum([shape.numel() for shape in self.shapes])[:-1])
-        return [part.reshape(shape) for part, shape in zip(parts, self.shapes, strict=True)]
 
     def gather(self, groups: Sequence[Tensor]) -> Tensor:
         """The row, with its tokens on the first axis."""
