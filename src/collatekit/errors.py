@@ -79,6 +79,11 @@ def check_count(name: str, value: object, least: int = 1) -> int:
     raise ValueError(f"{name}={value!r} is not valid. Pass a whole number of at least {least}.")
 
 
+def check_choice(name: str, value: object, choices: tuple[str, ...]) -> None:
+    if not isinstance(value, str) or value not in choices:
+        raise ValueError(f"{name}={value!r} is not valid. Pass {' or '.join(map(repr, choices))}.")
+
+
 def check_probability(name: str, value: object) -> float:
     number = value if type(value) is float else plain_number(value)
     if isinstance(number, (float, numbers.Real)) and 0 <= float(number) <= 1:

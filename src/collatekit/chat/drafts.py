@@ -4,7 +4,7 @@ import contextlib
 import copy
 import itertools
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
 from .alignment import OPEN_THINK_BLOCK
@@ -13,15 +13,16 @@ from .exchanges import ExchangeWriter
 from .image_prompts import ImagePrompts
 from .keys import unknown_keys, unread
 from .messages import THINK_END, THINK_START, Message, Role
-from .options import Options, no_template
+from .options import TRL_COLUMNS, Options, no_template
 from .records import Chat, PlainText, read_record
 from .refusal import Cause, Refusal
 from .spelled_tokens import has_joint, message_with_joints, with_joints
+from .stored import Record
 from .template import Sources, Template, keywords_of
 from .template_probe import ASKS, Probe
 from .text import any_of
 from .traces import Trace
-from .trl_pairs import TRL_COLUMNS, written_for_trl
+from .trl_pairs import written_for_trl
 
 _MOST_PROBES = 64  # each record may have keywords of its own
 _CAUSES_THAT_A_SWITCH_MAY_MEND = (Cause.NOT_CONTINUED, Cause.DROPPED, Cause.TEMPLATE_RAISES, Cause.NO_STOP)
@@ -34,12 +35,12 @@ class Draft:
     exchanges: list[Exchange]
     is_plain_text: bool = False
     for_trl: dict[str, object] | None = None  # the row itself, if trl is to tokenize it
-    start: list[int] = field(default_factory=list)  # what a processor puts before each row, such as BOS
+    start: list[int] = field(default_factory=list)  # what a tokenizer or a processor puts first, such as BOS
 
 
 class DraftWriter:
-    def __init__(self, options: Options, pairs: bool, encoder: Encoder) -> None:
-        self.options, self.pairs, self._encoder = options, pairs, encoder
+    def __init__(self, options: Options, encoder: Encoder) -> None:
+        self.options, self._encoder = options, encoder
         self._control_token = any_of(encoder.control_tokens - {THINK_START, THINK_END})
         self._writers: dict[tuple[bool, str], ExchangeWriter] = {}
         self._advised: set[Cause] = set()
@@ -47,14 +48,14 @@ class DraftWriter:
         if options.processor is not None and options.sources is not None:
             self._images = ImagePrompts(options.processor, options.sources.plain, encoder)
 
-    def draft(self, record: Mapping[str, object]) -> Draft:
-        content = read_record(record, self.pairs, self.options)
+    def draft(self, record: Record) -> Draft:
+        content = read_record(record, self.options)
         if not isinstance(content, PlainText):
             return self._chat_draft(content)
         exchanges = self._plain_exchanges(content)
         if self.options.is_for_trl:
             return Draft([], for_trl=dict.fromkeys(TRL_COLUMNS) | {"prompt": content.prompt} | content.answers)
-        return Draft(exchanges, is_plain_text=True)
+        return Draft(exchanges, is_plain_text=True, start=self._encoder.start_ids)
 
     def _plain_exchanges(self, text: PlainText) -> list[Exchange]:
         eos = self.options.tokenizer.eos_token
@@ -75,7 +76,7 @@ class DraftWriter:
         sources = self.options.sources
         if sources is None:
             raise no_template()
-        scored = [len(chat.messages)] if self.pairs else self._scored_turns(chat.messages)
+        scored = [len(chat.messages)] if self.options.pairs else self._scored_turns(chat.messages)
         for message in chat.sides or [chat.messages[index] for index in scored]:
             if not message.content.strip() and not message.calls:
                 for key in unknown_keys(message.other_keys):
@@ -99,7 +100,7 @@ class DraftWriter:
         if not scored:
             why = "all of them are context" if answers else f"the roles are {[one.role for one in messages][:8]}"
             raise Refusal(Cause.NO_ANSWER, f"There is no assistant turn to score: {why}.")
-        return scored[-1:] if self.options.only_last_turn else scored
+        return scored[-1:] if self.options.turns == "last" else scored
 
     def _write(self, chat: Chat, scored: list[int], sources: Sources, kwargs: dict[str, object]) -> Draft:
         key = bool(chat.tools), repr(kwargs)
@@ -147,7 +148,7 @@ class DraftWriter:
             text for one in messages for text in (one.content, one.reasoning, one.result, one.other_keys, one.calls)
         ]
         spelled = set(tokens.findall("\n".join(map(str, filter(None, [*texts, chat.tools])))))
-        if not spelled or self.options.allows_control_tokens:
+        if not spelled or self.options.allow_control_tokens:
             return chat
         for token in sorted(spelled):
             self._encoder.check_stays_text(token)

@@ -8,7 +8,7 @@ from typing import Any, Literal, TypeAlias
 from .agent_logs import CALL_PIECE, REASONING_PIECE, as_chat_messages
 from .keys import MARKS, UnreadKeys, how_to_ignore, yes_or_no
 from .refusal import Cause, Refusal, quoted
-from .stored import WrittenNumber, from_json, is_blank, strings_in, without_nulls
+from .stored import WrittenNumber, as_list, from_json, is_blank, strings_in, without_nulls
 from .tools import ToolCall, ToolReader
 
 Role: TypeAlias = Literal["system", "user", "assistant", "tool"]
@@ -149,11 +149,11 @@ def _read_message(keys: UnreadKeys, tools: ToolReader) -> Message:
     else:
         marks = _read_content(message, content, tools)
         if spelling in _CALL_ROLES and message.content:
-            message.calls, message.content = tools.calls_in_text(message.content, place), ""
+            message.calls, message.content = tools.calls(message.content, place), ""
         elif spelling == REASONING_PIECE and message.content:
             message.reasoning, message.content = message.content, ""
     if not is_blank(beside):
-        beside = beside if isinstance(beside, list) else [beside]
+        beside = as_list(beside)
         message.content, message.images = IMAGE * len(beside) + message.content, beside + message.images
     # LangChain lists the calls among the parts, and once more here.
     calls = [call for call in tools.calls(keys.take("tool_calls", "function_call"), place) if call not in message.calls]

@@ -4,15 +4,18 @@ import datetime
 import difflib
 import numbers
 from collections.abc import Iterable
-from dataclasses import dataclass
 from typing import Any
 
-from ..errors import warn_once
-from ..rows.processors import is_processor, template_of
+from ..errors import check_choice, warn_once
+from ..rows.image_files import IMAGES
+from ..rows.processors import Processor, is_processor, template_of
 from .encoder import Encoder
 from .stored import plain
 from .template import ChatTokenizer, Sources, find_sources
 
+CHAT_COLUMNS = ("input_ids", "labels")
+PAIR_COLUMNS = ("prompt_ids", "chosen_ids", "rejected_ids")
+TRL_COLUMNS = ("prompt", "chosen", "rejected", "tools", "chat_template_kwargs")
 _HINTS = {
     "max_length": "tokenize_chats cuts nothing: give max_length to the collator or to PackedDataset.",
     "truncation": "tokenize_chats cuts nothing: give max_length to the collator or to PackedDataset.",
@@ -20,63 +23,54 @@ _HINTS = {
 }
 
 
-@dataclass(frozen=True)
 class Options:
     """All that decides the rows. `datasets` hashes this to find its cache, and sends it to other processes."""
 
-    tokenizer: ChatTokenizer
-    sources: Sources | None  # plain text needs no template
-    template_kwargs: dict[str, object]
-    tools: object = None
-    stop_tokens: tuple[str, ...] = ()
-    only_last_turn: bool = False
-    skip_errors: bool = False
-    keep_columns: tuple[str, ...] = ()
-    allows_control_tokens: bool = False
-    record_column: str | None = None
-    ignored_keys: tuple[str, ...] = ()
-    is_for_trl: bool = False  # The rows are pairs of messages, and not tokens.
-    processor: Any = None  # With one, messages may have images.
-    image_folders: tuple[str, ...] = ()  # where their relative paths may start
+    is_for_trl = False  # The rows are pairs of messages, and not tokens.
+    # These two depend on the data, so they are set once that is known.
+    pairs = False  # Each record has a chosen and a rejected answer.
+    image_folders: tuple[str, ...] = ()  # where the relative paths of images may start
+
+    def __init__(
+        self,
+        tokenizer: Any,
+        template_kwargs: dict[str, Any],
+        on_error: str = "raise",
+        keep_columns: str | Iterable[str] = (),
+        ignore_keys: str | Iterable[str] = (),
+        allow_control_tokens: bool = False,
+        turns: str = "all",
+        stop_tokens: str | int | Iterable[str | int] | None = None,
+        record_column: str | None = None,
+        date: datetime.date | str | None = None,
+    ) -> None:
+        self.template_kwargs = kwargs = dict(template_kwargs)
+        self.processor: Processor | None = None  # With one, messages may have images.
+        if is_processor(tokenizer):
+            self.processor, tokenizer = tokenizer, tokenizer.tokenizer
+            kwargs["chat_template"] = template_of(self.processor, kwargs.get("chat_template"))
+        _check_tokenizer(tokenizer)
+        self.tokenizer: ChatTokenizer = tokenizer
+        check_choice("turns", turns, ("all", "last"))
+        check_choice("on_error", on_error, ("raise", "skip"))
+        self.turns, self.on_error, self.allow_control_tokens = turns, on_error, allow_control_tokens
+        self.sources = find_sources(tokenizer, kwargs.pop("chat_template", None), _read_date(date))
+        self.tools: object = plain(kwargs.pop("tools", None))
+        _check_keywords(kwargs, self.sources)
+        self.keep_columns = (keep_columns,) if isinstance(keep_columns, str) else tuple(keep_columns)
+        self.ignore_keys = (ignore_keys,) if isinstance(ignore_keys, str) else tuple(ignore_keys)
+        self.record_column = record_column
+        if not isinstance(record_column, str | None) or record_column in ("", *self.keep_columns):
+            raise ValueError(f"{record_column=} is not valid. Pass the name of a new column, as in 'record'.")
+        self.stop_tokens = () if stop_tokens is None else _read_stop_tokens(stop_tokens, tokenizer)
+
+    def own_columns(self) -> tuple[str, ...]:
+        """The columns of a row that hold the conversation."""
+        columns = TRL_COLUMNS if self.is_for_trl else PAIR_COLUMNS if self.pairs else CHAT_COLUMNS
+        return columns if self.processor is None else (*columns, IMAGES)
 
     def other_columns(self) -> tuple[str, ...]:
-        """The columns of a row besides its tokens."""
         return self.keep_columns if self.record_column is None else (*self.keep_columns, self.record_column)
-
-
-def read_options(
-    tokenizer: Any,
-    template_kwargs: dict[str, Any],
-    turns: str = "all",
-    stop_tokens: str | int | Iterable[str | int] | None = None,
-    on_error: str = "raise",
-    keep_columns: str | Iterable[str] = (),
-    date: datetime.date | str | None = None,
-    allow_control_tokens: bool = False,
-    record_column: str | None = None,
-    ignore_keys: str | Iterable[str] = (),
-) -> Options:
-    processor, kwargs = None, dict(template_kwargs)
-    if is_processor(tokenizer):
-        processor, tokenizer = tokenizer, tokenizer.tokenizer
-        kwargs["chat_template"] = template_of(processor, kwargs.get("chat_template"))
-    _check_tokenizer(tokenizer)
-    if turns not in ("all", "last"):
-        raise ValueError(f"turns={turns!r} is not valid. Pass 'all' or 'last'.")
-    if on_error not in ("raise", "skip"):
-        raise ValueError(f"on_error={on_error!r} is not valid. Pass 'raise' or 'skip'.")
-    sources = find_sources(tokenizer, kwargs.pop("chat_template", None), _read_date(date))
-    tools = plain(kwargs.pop("tools", None))
-    _check_keywords(kwargs, sources)
-    kept, ignored = ((names,) if isinstance(names, str) else tuple(names) for names in (keep_columns, ignore_keys))
-    if record_column is not None and (not isinstance(record_column, str) or record_column in ("", *kept)):
-        raise ValueError(
-            f"record_column={record_column!r} is not valid. Pass the name of a new column, as in 'record'."
-        )
-    stops = _read_stop_tokens(stop_tokens, tokenizer)
-    only_last, skips = turns == "last", on_error == "skip"
-    choices = only_last, skips, kept, allow_control_tokens, record_column, ignored
-    return Options(tokenizer, sources, kwargs, tools, stops, *choices, processor=processor)
 
 
 def warn_of_another_template(tokenizer: object, chosen: str | None) -> None:
@@ -132,11 +126,9 @@ def _read_date(date: object) -> datetime.datetime:
         raise ValueError(f"date={date!r} is not a date. Pass a datetime.date, or text such as '2025-01-31'.") from None
 
 
-def _read_stop_tokens(given: Any, tokenizer: ChatTokenizer) -> tuple[str, ...]:
-    if given is None:
-        return ()
+def _read_stop_tokens(given: str | int | Iterable[str | int], tokenizer: ChatTokenizer) -> tuple[str, ...]:
     encoder, tokens = Encoder(tokenizer), []
-    for token in [given] if isinstance(given, (str, numbers.Integral)) else given:
+    for token in given if isinstance(given, Iterable) and not isinstance(given, str) else [given]:
         text = encoder.decode([int(token)]) if isinstance(token, numbers.Integral) else str(token)
         if text not in encoder.added_ids and not (text and encoder.decode(encoder.ids(text)[-1:]) == text):
             raise ValueError(

@@ -2,7 +2,6 @@
 
 import re
 import string
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from .columns import CONVERSATION_COLUMNS, SIDES, by_usual_names, column_of_tools, refuse_unread, refuse_unwanted
@@ -10,7 +9,7 @@ from .image_parts import place_images, refuse_unread_images, take_image_column
 from .messages import Message, as_text, read_messages, refuse_media, text_message
 from .options import Options
 from .refusal import Cause, Refusal, quoted
-from .stored import FileRecord, column_key, from_json, is_blank, plain, without_nulls
+from .stored import FileRecord, Record, as_list, column_key, from_json, is_blank, plain, without_nulls
 from .text import common_prefix
 from .tools import ToolReader
 
@@ -43,11 +42,11 @@ class PlainText:
     answers: dict[str, str]
 
 
-def read_record(stored: Mapping[str, object], is_pair: bool, options: Options) -> Chat | PlainText:
+def read_record(stored: Record, options: Options) -> Chat | PlainText:
     """Each column is taken out of `record` when it is read, so that the rest can be checked."""
     if isinstance(stored, FileRecord) and stored.problem:
         raise stored.problem
-    ignored = set(map(column_key, options.ignored_keys))
+    is_pair, ignored = options.pairs, set(map(column_key, options.ignore_keys))
     named = by_usual_names({name: plain(item) for name, item in stored.items() if column_key(name) not in ignored})
     record = {name: value for name, value in named.items() if value is not None and name not in ignored}
     record = {name: "" for name, partner in _PARTNERS.items() if name in named and partner in record} | record
@@ -74,7 +73,7 @@ def read_record(stored: Mapping[str, object], is_pair: bool, options: Options) -
     column = column_of_tools(record)
     candidates = (record.pop(column) if column else None, kwargs.pop("tools", None), options.tools)
     given = next((one for one in candidates if not is_blank(one)), None)
-    tools = ToolReader(given, column or "tools", options.ignored_keys, isinstance(stored, FileRecord))
+    tools = ToolReader(given, column or "tools", options.ignore_keys, isinstance(stored, FileRecord))
     tools.takes_images = options.processor is not None
     messages, sides = _read_pair(record, tools) if is_pair else (_read_conversation(record, tools), [])
     messages = _with_system(messages, record, tools)
@@ -164,7 +163,7 @@ def _read_column(record: dict[str, object], column: str, tools: ToolReader) -> l
 def _read_alpaca_prompt(record: dict[str, object], tools: ToolReader) -> list[Message]:
     messages = []
     history = [] if is_blank(record.get("history")) else from_json(record.pop("history"), "history") or []
-    for index, exchange in enumerate(history if isinstance(history, list) else [history]):
+    for index, exchange in enumerate(as_list(history)):
         place = f"history[{index}]"
         if not isinstance(exchange, list) or len(exchange) != 2:
             raise Refusal(Cause.BAD_VALUE, f"The entry {quoted(exchange)} is not a [question, answer] pair.", place)

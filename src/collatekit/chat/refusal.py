@@ -1,6 +1,11 @@
-"""The error for one record that cannot be tokenized as promised."""
+"""The error for one record that cannot be tokenized as promised, and the warning for those that were skipped."""
 
 from enum import StrEnum
+
+from ..errors import warn
+
+Skip = tuple[int, str, str]  # the number of a record that was left out, the cause, and the whole error
+_NUMBERS_SHOWN = 5
 
 
 class Cause(StrEnum):
@@ -39,9 +44,16 @@ class Refusal(ValueError):
     def __str__(self) -> str:
         return f"{self.place}: {self.reason}" if self.place else self.reason
 
-    def for_record(self, number: int, line: int | None = None) -> str:
-        where = f"Record {number}" if line is None else f"Record {number} in line {line}"
-        return f"{where}{', ' if self.place else ': '}{self}"
+
+def warn_of_skips(skips: list[Skip], total: int) -> None:
+    """One warning for a whole call, with the first error of each cause."""
+    lines = [f"tokenize_chats skipped {len(skips)} of {total} records:"]
+    for cause in dict.fromkeys(cause for _, cause, _ in skips):
+        numbers, _, errors = zip(*(skip for skip in skips if skip[1] == cause), strict=True)
+        shown = ", ".join(map(str, numbers[:_NUMBERS_SHOWN])) + ", ..." * (len(numbers) > _NUMBERS_SHOWN)
+        lines.append(f"- {cause}: {len(numbers)} (record{'s' * (len(numbers) > 1)} {shown}). {errors[0]}")
+    if skips:
+        warn("\n".join(lines))
 
 
 def quoted(value: object, length: int = 60) -> str:

@@ -7,6 +7,8 @@ from typing import Any
 
 from .refusal import Cause, Refusal, quoted
 
+Record = Mapping[str, object]  # one conversation or pair, with its columns as they are stored
+
 
 class WrittenNumber(float):
     """A number of a JSON file that remembers its spelling, in case it is the text of a message."""
@@ -47,6 +49,11 @@ def column_key(name: object) -> str:
 def is_blank(value: object) -> bool:
     """Whether a plain value is absent. An empty cell of a CSV file is an empty string."""
     return not value.strip() if isinstance(value, str) else value in (None, [], {})
+
+
+def as_list(value: object) -> list[Any]:
+    """Where a list is expected, a single item may stand by itself."""
+    return value if isinstance(value, list) else [] if value is None else [value]
 
 
 def from_json(value: object, place: str) -> Any:

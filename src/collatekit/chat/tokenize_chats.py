@@ -1,13 +1,12 @@
 """The public functions."""
 
-import dataclasses
 import datetime
 from collections.abc import Iterable
 from typing import Any, Literal
 
 from ..rows.processors import Processor, is_processor
 from .containers import rows_of
-from .options import read_options, warn_of_another_template
+from .options import Options, warn_of_another_template
 from .template import ChatTokenizer
 from .trl_pairs import as_trl_dataset
 
@@ -68,18 +67,8 @@ def tokenize_chats(
         >>> tokenizer.decode([label for label in row["labels"] if label != -100])
         'It is 4.<|im_end|>'
     """
-    options = read_options(
-        tokenizer,
-        template_kwargs,
-        turns,
-        stop_tokens,
-        on_error,
-        keep_columns,
-        date,
-        allow_control_tokens,
-        record_column,
-        ignore_keys,
-    )
+    shared = on_error, keep_columns, ignore_keys, allow_control_tokens  # `pairs_for_trl` takes these too.
+    options = Options(tokenizer, template_kwargs, *shared, turns, stop_tokens, record_column, date)
     warn_of_another_template(tokenizer, template_kwargs.get("chat_template"))
     return rows_of(data, options, num_proc)
 
@@ -129,12 +118,6 @@ def pairs_for_trl(
         )
     if "chat_template" in template_kwargs:
         raise ValueError("trl uses the tokenizer's template. Set tokenizer.chat_template, and remove chat_template=.")
-    options = read_options(
-        tokenizer,
-        template_kwargs,
-        on_error=on_error,
-        keep_columns=keep_columns,
-        allow_control_tokens=allow_control_tokens,
-        ignore_keys=ignore_keys,
-    )
-    return as_trl_dataset(rows_of(data, dataclasses.replace(options, is_for_trl=True), num_proc))
+    options = Options(tokenizer, template_kwargs, on_error, keep_columns, ignore_keys, allow_control_tokens)
+    options.is_for_trl = True
+    return as_trl_dataset(rows_of(data, options, num_proc))

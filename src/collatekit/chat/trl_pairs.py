@@ -6,11 +6,10 @@ from dataclasses import replace
 from typing import Any
 
 from .dropped import check_answer
+from .options import TRL_COLUMNS
 from .records import Chat
 from .refusal import Cause, Refusal
 from .template_probe import Probe
-
-TRL_COLUMNS = ("prompt", "chosen", "rejected", "tools", "chat_template_kwargs")
 
 
 def written_for_trl(chat: Chat, probe: Probe) -> dict[str, object]:

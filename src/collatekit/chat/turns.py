@@ -13,7 +13,7 @@ from ..rows.processors import tokenizer_of
 from .encoder import Encoder
 from .exchanges import ExchangeWriter
 from .messages import Message, Role
-from .options import read_options
+from .options import Options
 from .refusal import Refusal
 from .template import Template
 from .template_probe import (
@@ -274,7 +274,7 @@ def _probe(tokenizer: Any, template_kwargs: dict[str, Any], has_tools: bool) -> 
     if not hasattr(tokenizer_of(tokenizer), "get_chat_template"):
         return None
     try:
-        options = read_options(tokenizer, template_kwargs)
+        options = Options(tokenizer, template_kwargs)
     except ValueError:  # as for several named templates without a default
         if template_kwargs:
             raise

@@ -1,5 +1,6 @@
 """The one place that knows Arrow's tables and the data frames of pandas and polars. It imports none of them."""
 
+from collections.abc import Mapping
 from typing import Any
 
 
@@ -13,12 +14,16 @@ def is_frame(data: object) -> bool:
 
 
 def columns_of_frame(frame: Any, as_lists: bool = True) -> dict[str, Any]:
-    """Without `as_lists`, Arrow's columns stay in their buffers."""
+    """The columns of a frame or of a mapping. Without `as_lists`, Arrow's columns stay in their buffers."""
+    if isinstance(frame, Mapping):
+        return dict(frame)
     if not is_arrow_table(frame):
         return {name: frame[name].to_list() for name in frame.columns}
     return dict(frame.to_pydict()) if as_lists else dict(zip(frame.column_names, frame.columns, strict=True))
 
 
 def frame_like(frame: Any, columns: dict[str, Any]) -> Any:
-    """These columns in the same kind of container as `frame`."""
+    """These columns in the same kind of container as `frame`. Any mapping gives a dict."""
+    if isinstance(frame, Mapping):
+        return columns
     return type(frame).from_pydict(columns) if is_arrow_table(frame) else type(frame)(columns)
