@@ -33,7 +33,8 @@ class Mixing(NamedTuple):
 
 def mixing(lengths: Array, is_short: Array, kind: PlanKind) -> Mixing:
     """How evenly the full steps of one epoch see the two tasks."""
-    indices, counts = Plan(lengths, CAPACITY, kind).arrange(0, 0).flat()
+    arrangement = Plan(lengths, CAPACITY, kind).arrange(0, 0)
+    indices, counts = arrangement.values, arrangement.lengths
     steps = np.arange(len(counts)).repeat(counts) // ROWS_IN_A_STEP
     full_steps = len(counts) // ROWS_IN_A_STEP
     examples, short = np.bincount(steps)[:full_steps], np.bincount(steps, is_short[indices])[:full_steps]

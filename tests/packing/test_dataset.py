@@ -373,7 +373,7 @@ def test_an_epoch_is_arranged_once_and_freed_before_the_next(monkeypatch):
 
     def watched(*arguments):
         alive.append([reference() is not None for reference in made])
-        made.append(weakref.ref(rows := arrange(*arguments)))
+        made.append(weakref.ref((rows := arrange(*arguments)).values))
         return rows
 
     monkeypatch.setattr(Plan, "arrange", watched)

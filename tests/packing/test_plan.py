@@ -9,14 +9,14 @@ from tests.packing.lengths import CAPACITY, chat_lengths, lightbinpack_rows, mix
 
 
 def assert_valid(arrangement, lengths, capacity):
-    indices, counts = arrangement.flat()
+    indices, counts = arrangement.values, arrangement.lengths
     assert np.array_equal(np.sort(indices), np.arange(len(lengths)))
     assert counts.sum() == len(lengths) and counts.min() > 0
     assert np.add.reduceat(lengths[indices].astype(np.int64), counts.cumsum() - counts).max() <= capacity
 
 
 def neighbours(arrangement):
-    indices, counts = arrangement.flat()
+    indices, counts = arrangement.values, arrangement.lengths
     in_one_row = np.diff(np.arange(len(counts)).repeat(counts)) == 0
     return np.compress(in_one_row, indices[:-1] * len(indices) + indices[1:])
 
@@ -39,27 +39,22 @@ def test_every_example_is_in_one_row_that_holds_it(lengths, capacity, kind):
         assert len(arrangement) == len(plan) == len(Plan(lengths[::-1], capacity, kind))
 
 
-def test_rows_and_flat_agree_and_cannot_be_written_to():
+def test_an_arrangement_is_int64_and_cannot_be_written_to():
     arrangement = Plan(chat_lengths(300), CAPACITY).arrange(0, 0)
-    indices, counts = arrangement.flat()
-    rows = [arrangement.row(index) for index in range(len(arrangement))]
-    assert [len(row) for row in rows] == counts.tolist() and np.array_equal(np.concatenate(rows), indices)
-    assert np.array_equal(arrangement.row(-1), rows[-1]) and indices.dtype == counts.dtype == np.int64
-    with pytest.raises(IndexError):
-        arrangement.row(len(rows))
+    assert arrangement.values.dtype == arrangement.lengths.dtype == np.int64
     with pytest.raises(ValueError, match="read-only"):
-        rows[0][0] = 0
+        arrangement.values[0] = 0
 
 
 @pytest.mark.parametrize("kind", ["tight", "mixed"])
 def test_no_lengths_give_no_rows(kind):
     plan = Plan(np.zeros(0, np.int64), 8, kind)
-    assert len(plan) == 0 and [part.tolist() for part in plan.arrange(0, 0).flat()] == [[], []]
+    assert len(plan) == 0 and len(plan.arrange(0, 0)) == len(plan.arrange(0, 0).values) == 0
 
 
 def test_empty_examples_are_spread_and_need_a_row_only_if_there_is_none():
-    assert Plan(np.array([8, 8, 8] + [0] * 3001), 8).in_order().flat()[1].tolist() == [1002, 1001, 1001]
-    assert Plan(np.zeros(5, np.int64), 8).in_order().flat()[1].tolist() == [5]
+    assert Plan(np.array([8, 8, 8] + [0] * 3001), 8).in_order().lengths.tolist() == [1002, 1001, 1001]
+    assert Plan(np.zeros(5, np.int64), 8).in_order().lengths.tolist() == [5]
 
 
 def test_lengths_over_32_bits_are_refused():
@@ -73,14 +68,14 @@ def test_another_seed_or_epoch_gives_new_neighbours_and_a_new_order(other):
     plan = Plan(lengths, CAPACITY)
     first, second = plan.arrange(0, 0), plan.arrange(*other)
     assert np.isin(neighbours(first), neighbours(second)).mean() < 0.03
-    longest = [[lengths[each.row(index)[0]] for index in range(len(plan))] for each in (first, second)]
+    longest = [lengths[each.values[each.rows.starts]] for each in (first, second)]
     assert np.abs(np.corrcoef([*longest, range(len(plan))]) - np.eye(3)).max() < 0.03
 
 
 def test_all_orders_of_a_few_examples_are_equally_likely():
     for capacity in (1, 4):  # four rows, and one
         plan = Plan(np.ones(4, np.int64), capacity)
-        orders = [plan.arrange(0, epoch).flat()[0] for epoch in range(2400)]
+        orders = [plan.arrange(0, epoch).values for epoch in range(2400)]
         counts = np.unique(orders, axis=0, return_counts=True)[1]
         assert len(counts) == 24 and ((counts - 100) ** 2 / 100).sum() < 50  # chi-squared, p = 0.001
 
@@ -88,18 +83,18 @@ def test_all_orders_of_a_few_examples_are_equally_likely():
 def test_a_pickle_is_small_and_the_same_for_every_dtype_and_after_use():
     lengths = chat_lengths(10_000)
     plan = Plan(lengths, CAPACITY)
-    stored, expected = pickle.dumps(plan.saved()), plan.arrange(3, 4).flat()[0]
+    stored, expected = pickle.dumps(plan.saved()), plan.arrange(3, 4).values
     assert len(stored) < 2 * len(lengths) + 300
     for same in (plan, Plan(lengths.astype(np.int16), np.int32(CAPACITY)), Plan(**pickle.loads(stored))):
         assert pickle.dumps(same.saved()) == stored
-        assert np.array_equal(same.arrange(np.int64(3), 4).flat()[0], expected)
+        assert np.array_equal(same.arrange(np.int64(3), 4).values, expected)
 
 
 def test_the_plan_keeps_its_own_lengths():
     lengths = np.array([1, 7, 2, 6], np.uint8)
     plan = Plan(lengths, 8)
     lengths[:] = 4
-    assert plan.in_order().flat()[0].tolist() == [1, 0, 3, 2]
+    assert plan.in_order().values.tolist() == [1, 0, 3, 2]
 
 
 def test_a_million_chat_lengths_come_close_to_the_bound():
@@ -139,7 +134,7 @@ def test_ten_million_examples_take_under_500_megabytes():
     lengths = chat_lengths(10_000_000)
     tracemalloc.start()
     try:
-        Plan(lengths, CAPACITY).arrange(0, 0).flat()
+        Plan(lengths, CAPACITY).arrange(0, 0)
         assert tracemalloc.get_traced_memory()[1] + lengths.nbytes < 500e6
     finally:
         tracemalloc.stop()

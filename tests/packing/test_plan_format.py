@@ -22,7 +22,7 @@ SEEDS, EPOCHS = st.integers(-(2**63), 2**64 - 1), st.integers(0, 2**32 - 1)
 def rows(lengths, capacity, seed=None, epoch=0, plan="tight"):
     planned = Plan(np.array(lengths, np.int64), capacity, plan)
     arrangement = planned.in_order() if seed is None else planned.arrange(seed, epoch)
-    return [arrangement.row(index).tolist() for index in range(len(planned))]
+    return [row.tolist() for row in np.split(arrangement.values, arrangement.rows.ends)[:-1]]
 
 
 def grouped_rows(examples, values, capacity, seed=0, epoch=0, plan="tight", reserve=0):

@@ -4,24 +4,25 @@ import itertools
 import operator
 from collections import UserDict
 from collections.abc import Iterable, Iterator, Sequence, Sized
-from typing import Any, NamedTuple, SupportsIndex
+from typing import Any, NamedTuple, SupportsIndex, get_args
 
 import numpy as np
 
 from ..backends import Array
-from ..errors import check_count, warn
+from ..errors import check_choice, check_count, warn
 from ..guesses import datasets_of_interrupted_loaders, is_read_through_subset
 from ..pickles import PickledAsData, Values
 from ..randomness.source import FollowsEpochs
 from ..rows.arrow import loaded
 from ..rows.packed_rows import SeqLengths
+from ..rows.ragged import Ragged
 from .arguments import check_seed, read_lengths
 from .examples import Example, absent_targets, refuse_rare_targets, token_columns
 from .groups import Parts, check_group_by, find_parts
-from .pieces import Overflow, Pieces, TooLong, check_overflow, cut_into_pieces, describe_overflow
-from .plan import EpochRows, Plan, PlanKind, check_plan
+from .pieces import Overflow, Pieces, TooLong, cut_into_pieces, describe_overflow
+from .plan import Plan, PlanKind
 from .reader import PieceReader, PiecesToRead
-from .sources import Indexable, examples_of, load_examples
+from .sources import Indexable, examples_of
 from .wrappers import find_datasets
 
 _SAMPLE = 64  # This many examples decide which columns have one entry for each token.
@@ -96,8 +97,8 @@ class PackedDataset(FollowsEpochs):
                 f"reserve={reserve} leaves no room for an example in max_length={max_length}. Set reserve to the "
                 "number of tokens that the collator adds to one example."
             )
-        check_overflow(overflow)
-        check_plan(plan)
+        check_choice("overflow", overflow, get_args(Overflow))
+        check_choice("plan", plan, get_args(PlanKind))
 
         self._examples = examples_of(dataset)
         count = len(self._examples)
@@ -121,7 +122,7 @@ class PackedDataset(FollowsEpochs):
             self._parts = find_parts(self._examples, group_by, self._pieces, self._keys, self.max_length, reserve)
         sizes = self._pieces.lengths.astype(np.int64) + reserve if self._parts is None else self._parts.sizes
         self._plan = Plan(sizes, self.max_length, plan)
-        self._arranged: tuple[tuple[int, int], EpochRows] | None = None
+        self._arranged: tuple[tuple[int, int], Ragged] | None = None
 
         if what_happened := describe_overflow(self._pieces, self._lengths, self.max_length - reserve):
             warn(f"PackedDataset {what_happened}")
@@ -172,7 +173,7 @@ class PackedDataset(FollowsEpochs):
     def _collatekit_load(self, values: Values) -> None:
         super()._collatekit_load(values)
         vars(self).update({f"_{name}": values[name] for name in _PLAIN})
-        self._examples, self._pieces = load_examples(**values["examples"]), Pieces(**values["pieces"])
+        self._examples, self._pieces = examples_of(**values["examples"]), Pieces(**values["pieces"])
         self._plan, self._arranged, self._reader = Plan(**values["plan"]), None, PieceReader()
         self._parts = Parts(**values["parts"]) if "parts" in values else None
 
@@ -193,10 +194,6 @@ class PackedDataset(FollowsEpochs):
 
     def _rows(self, indices: Sequence[SupportsIndex]) -> list[PackedRow]:
         arrangement = self._arrangement()
-        count = len(arrangement)
-        for index in indices:
-            if not -count <= operator.index(index) < count:
-                raise IndexError(f"There is no row {index}. The PackedDataset has {count} rows.")
         contents = [self._pieces_in(arrangement, operator.index(index)) for index in indices]
         if not contents:
             return []
@@ -225,7 +222,7 @@ class PackedDataset(FollowsEpochs):
             first, start = last, stop
         return rows
 
-    def _arrangement(self) -> EpochRows:
+    def _arrangement(self) -> Ragged:
         epoch = self._collatekit_source.epoch.value
         # In another epoch, the rows of a `Subset` would hold other examples, and so held-out ones would be trained.
         key, arranged = (self.seed, 0 if epoch and is_read_through_subset() else epoch), self._arranged
@@ -234,9 +231,12 @@ class PackedDataset(FollowsEpochs):
             arranged = self._arranged = key, self._plan.arrange(*key)
         return arranged[1]
 
-    def _pieces_in(self, arrangement: EpochRows, index: int) -> Array:
+    def _pieces_in(self, arrangement: Ragged, index: int) -> Array:
         """Empty examples keep their places in the plan, which is a stored format, and are left out only here."""
-        pieces = arrangement.row(index) if self._parts is None else self._parts.pieces_of(arrangement.row(index))
+        if not -(count := len(self._plan)) <= index < count:
+            raise IndexError(f"There is no row {index}. The PackedDataset has {count} rows.")
+        planned = arrangement.values[arrangement.rows.starts[index] : arrangement.rows.ends[index]]
+        pieces = planned if self._parts is None else self._parts.pieces_of(planned)
         return pieces[self._pieces.lengths[pieces] > 0] if self._skips_empty else pieces
 
     def _pieces_to_read(self, pieces: Array) -> PiecesToRead:

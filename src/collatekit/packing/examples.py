@@ -4,6 +4,7 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from ..backends import Array
 from ..layout.unpacking import has_several_examples
@@ -118,7 +119,7 @@ def present_tokens(number: int, mask: object) -> Array | None:
     if type(mask) is list and mask.count(1) == len(mask):
         return None
     values = to_numbers("attention_mask", number, mask)
-    if is_all_ones(values):
+    if _is_all_ones(values):
         return None
     if values.ndim != 1 or not np.array_equal(values, present := values != 0):
         raise ValueError(
@@ -128,15 +129,31 @@ def present_tokens(number: int, mask: object) -> Array | None:
     return np.asarray(present)
 
 
-def is_all_ones(mask: Array) -> bool:
+def _is_all_ones(mask: Array) -> bool:
     """Whether this is a flat mask without padding. It takes no memory, as a comparison with 1 would."""
     return mask.ndim == 1 and bool(mask.min(initial=1) == mask.max(initial=1) == 1)
 
 
-def read_tokens(name: str, rows: Column, numbers: Sequence[int]) -> tuple[Array, list[int]]:
-    """A column of these examples end to end, and their lengths. An error names the example by its number."""
+def count_tokens(stored: ArrayLike, mask: Array | None, positions: Array | None) -> tuple[Array, Array | None]:
+    """For many examples end to end: the tokens of each, and which entries are no padding (`None` if all).
+
+    An example that seems to be packed already counts as -1, and `measure_example` then says what is wrong with it.
+    """
+    lengths, present = np.asarray(stored), None
+    if mask is not None and not _is_all_ones(mask):
+        if mask.ndim != 1:
+            return np.full(len(lengths), -1), None
+        rows, present = Rows(stored), mask != 0
+        lengths = np.where(rows.sum(mask != present), -1, rows.sum(present))
+    if positions is not None and positions.ndim == 1:
+        lengths = np.where(has_several_examples(Rows(stored), present, positions), -1, lengths)
+    return lengths, present
+
+
+def read_tokens(name: str, rows: Column, numbers: Sequence[int]) -> Array:
+    """A column of these examples end to end. An error names the example by its number."""
     try:
-        values, lengths = read_flat(name, rows)
+        values = read_flat(name, rows)[0]
     except ValueError as error:
         for number, row in zip(numbers, rows, strict=True):
             if name != "word_ids":
@@ -146,4 +163,4 @@ def read_tokens(name: str, rows: Column, numbers: Sequence[int]) -> tuple[Array,
         ) from None
     if name == "word_ids" and values.dtype.kind == "f":  # pandas stores the `None` of special tokens as NaN.
         values = np.nan_to_num(values, nan=NO_WORD).astype(np.int64)
-    return values, lengths
+    return values

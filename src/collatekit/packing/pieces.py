@@ -1,6 +1,6 @@
 """What is planned: the examples, or what `overflow` leaves of those that are too long."""
 
-from typing import Literal, NamedTuple, get_args
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -39,11 +39,6 @@ class Pieces(NamedTuple):
             return TooLong("truncate", cut, lost_tokens) if lost_tokens else None
         counts = np.bincount(self.examples, minlength=len(example_lengths))
         return TooLong("drop" if self.starts is None else "split", np.flatnonzero(counts != 1), lost_tokens)
-
-
-def check_overflow(overflow: object) -> None:
-    if overflow not in get_args(Overflow):
-        raise ValueError(f'overflow={overflow!r} is unknown. Use "error", "drop", "truncate" or "split".')
 
 
 def cut_into_pieces(lengths: Array, room: int, overflow: Overflow) -> Pieces:

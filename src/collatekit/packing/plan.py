@@ -1,43 +1,17 @@
 """Which examples share a row: lengths in, indices out. Plans are stored data: see docs/reference/plan-format.md."""
 
-from typing import Literal, get_args
+from typing import Literal
 
 import numpy as np
 
 from ..backends import Array
+from ..rows.ragged import Ragged
 from .histogram import Fill, Histogram, fill_table, histogram_of, narrowed, row_of_each_place
 from .mixed import mixed_rows
 from .shuffle import Permutation, epoch_permutations, longest_first, sort_pairs
 from .tight import tight_rows
 
 PlanKind = Literal["tight", "mixed"]
-
-
-def check_plan(plan: object) -> None:
-    if plan not in get_args(PlanKind):
-        raise ValueError(
-            f'plan={plan!r} is unknown. Use "tight" for the fewest rows, or "mixed" to spread long and short examples '
-            "over all rows."
-        )
-
-
-class EpochRows:
-    """The examples of every row, in one epoch. Indices are int64, and read-only."""
-
-    def __init__(self, indices: Array, offsets: Array) -> None:
-        indices.flags.writeable = False
-        self._indices = indices
-        self._starts, self._ends = offsets[:-1], offsets[1:]
-
-    def __len__(self) -> int:
-        return len(self._starts)
-
-    def row(self, index: int) -> Array:
-        return self._indices[self._starts[index] : self._ends[index]]
-
-    def flat(self) -> tuple[Array, Array]:
-        """The examples of all rows end to end, and how many each row has."""
-        return self._indices, self._ends - self._starts
 
 
 class Plan:
@@ -70,14 +44,15 @@ class Plan:
         """The arguments that give this plan."""
         return {"lengths": self._lengths, "capacity": self._capacity, "kind": self._kind}
 
-    def arrange(self, seed: int, epoch: int) -> EpochRows:
+    def arrange(self, seed: int, epoch: int) -> Ragged:
+        """The examples of each row in this epoch, as int64."""
         return self._arrange(*epoch_permutations(seed, epoch))
 
-    def in_order(self) -> EpochRows:
+    def in_order(self) -> Ragged:
         """Rows in the order of their numbers, and examples of one length in the order of their indices."""
         return self._arrange(Permutation(), Permutation())
 
-    def _arrange(self, of_examples: Permutation, of_rows: Permutation) -> EpochRows:
+    def _arrange(self, of_examples: Permutation, of_rows: Permutation) -> Ragged:
         examples = longest_first(self._lengths, of_examples)
         rows = of_rows.apply(np.concatenate([self._listed_places, row_of_each_place(self._fills)]))
         rows, places = sort_pairs(rows, np.arange(len(examples), dtype=np.uint32))
@@ -85,7 +60,7 @@ class Plan:
         np.not_equal(rows[1:], rows[:-1], out=is_boundary[1:-1])
         examples = examples[places]
         del rows, places  # They would add to the peak of memory.
-        return EpochRows(examples.astype(np.int64), np.flatnonzero(is_boundary))
+        return Ragged(examples.astype(np.int64), np.diff(np.flatnonzero(is_boundary)))
 
 
 def rows_needed(histogram: Histogram, capacity: int) -> int:

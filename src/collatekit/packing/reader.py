@@ -7,10 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..backends import Array
-from ..layout.unpacking import has_several_examples
 from ..rows.arrow import LazyList, loaded
 from ..rows.ragged import Rows
-from .examples import Example, is_all_ones, measure_example, present_tokens, read_tokens
+from .examples import Example, count_tokens, measure_example, present_tokens, read_tokens
 
 
 class PiecesToRead(NamedTuple):
@@ -51,11 +50,13 @@ class PieceReader:
         if not {"seq_lengths", "position_ids"}.difference(names).isdisjoint(itertools.chain(*examples)):
             for number, example in zip(pieces.numbers, examples, strict=True):
                 measure_example(number, example, names)  # It raises if the example is packed already.
-        columns = self._stored_pieces(examples, pieces, names)
-        flat = None if columns is None else _join(columns, pieces)
-        if flat is None:
-            raise _first_fault(examples, pieces, names)
-        return flat
+        if (columns := self._stored_pieces(examples, pieces, names)) is not None:
+            flat = {name: read_tokens(name, rows, pieces.numbers) for name, rows in columns.items()}
+            stored, mask = list(map(len, columns["input_ids"])), flat.pop("attention_mask", None)
+            lengths, present = count_tokens(stored, mask, flat.get("position_ids"))
+            if lengths.tolist() == pieces.lengths:
+                return flat if present is None else {name: values[present] for name, values in flat.items()}
+        raise _first_fault(examples, pieces, names)
 
     def _stored_pieces(
         self, examples: list[Example], pieces: PiecesToRead, names: list[str]
@@ -99,23 +100,6 @@ def _sizes(rows: list[Any]) -> list[int] | None:
         return list(map(len, rows))
     except TypeError:  # A row is `None`, or a single value.
         return None
-
-
-def _join(columns: dict[str, list[Any]], pieces: PiecesToRead) -> dict[str, Array] | None:
-    """The rows end to end, without padding. `None` if a piece is packed already, or is not as long as planned."""
-    flat = {name: read_tokens(name, rows, pieces.numbers)[0] for name, rows in columns.items()}
-    lengths, mask = list(map(len, columns["input_ids"])), flat.pop("attention_mask", None)
-    if mask is not None and not is_all_ones(mask):
-        present = mask != 0
-        if mask.ndim != 1 or not np.array_equal(mask, present):
-            return None
-        lengths = Rows(lengths).sum(present).tolist()
-        flat = {name: values[present] for name, values in flat.items()}
-    positions = flat.get("position_ids")
-    is_packed = (
-        positions is not None and positions.ndim == 1 and has_several_examples(Rows(lengths), None, positions).any()
-    )
-    return flat if lengths == pieces.lengths and not is_packed else None
 
 
 def _first_fault(examples: list[Example], pieces: PiecesToRead, names: list[str]) -> ValueError:

@@ -8,13 +8,11 @@ from typing import Any, Protocol
 import numpy as np
 
 from ..backends import Array
-from ..layout.unpacking import has_several_examples
 from ..rows.arrow import NOT_A_LIST, ArrowColumn
 from ..rows.data_frames import is_arrow_table
 from ..rows.datasets import TableRows, read_example
 from ..rows.progress import with_progress
-from ..rows.ragged import Rows
-from .examples import Example, is_all_ones, measure_example
+from .examples import Example, count_tokens, measure_example
 
 _TOKENS_IN_A_BLOCK = 2**21  # Masks and positions are scanned in blocks, so that a large table is never copied.
 
@@ -32,7 +30,7 @@ class IndexedExamples:
         return len(self._dataset)
 
     def saved(self) -> dict[str, object]:
-        """The arguments of `load_examples`."""
+        """The arguments of `examples_of`."""
         return {"dataset": self._dataset.columns() if isinstance(self._dataset, TableRows) else self._dataset}
 
     def fetch(self, numbers: list[int]) -> list[Example]:
@@ -55,13 +53,13 @@ class ArrowExamples(IndexedExamples):
         self._decoder = self._order = None
         if is_arrow_table(dataset):
             names = dataset.column_names
-            self._columns = {name: ArrowColumn(dataset[name], as_lists=True) for name in names}
+            self.columns = {name: ArrowColumn(dataset[name], as_lists=True) for name in names}
         else:
             shown = dataset.format
             names = dataset.column_names if shown["output_all_columns"] else shown["columns"]
             columns = {name: ArrowColumn(dataset.data.column(name), as_lists=False) for name in names}
-            self._columns = {name: column for name, column in columns.items() if column.depth}
-            if others := [name for name in names if name not in self._columns]:  # Images, for one, need decoding.
+            self.columns = {name: column for name, column in columns.items() if column.depth}
+            if others := [name for name in names if name not in self.columns]:  # Images, for one, need decoding.
                 self._decoder = dataset.with_format(None, columns=others)
             if dataset._indices is not None:  # `shuffle`, `select` and `filter` leave the table as it is.
                 self._order = dataset._indices.column(0).to_numpy()
@@ -73,13 +71,13 @@ class ArrowExamples(IndexedExamples):
         return {"dataset": self._dataset, "with_mask": self._with_mask}
 
     def _depth(self, name: str) -> int:
-        return self._columns[name].depth if name in self._columns else 0
+        return self.columns[name].depth if name in self.columns else 0
 
     def fetch(self, numbers: list[int]) -> list[Example]:
         places = numbers if self._order is None else self._order[numbers].tolist()
         columns = {
             name: column.rows(places)
-            for name, column in self._columns.items()
+            for name, column in self.columns.items()
             if self._with_mask or name != "attention_mask"
         }
         examples: list[dict[str, object]] = [{} for _ in places]
@@ -93,48 +91,36 @@ class ArrowExamples(IndexedExamples):
         decisive = {"input_ids", "attention_mask", "position_ids", "seq_lengths"} & set(self._names)
         if self._may_have_batch_axis or any(self._depth(name) != 1 for name in {"input_ids", *decisive}):
             return super().measure(token_names)
-        stored = self._columns["input_ids"].lengths()
+        stored = self.columns["input_ids"].lengths()
         is_usual = stored != NOT_A_LIST
         for name in {*token_names, *decisive} - {"input_ids"}:
             if self._depth(name):
-                is_usual &= self._columns[name].lengths() == (NOT_A_LIST if name == "seq_lengths" else stored)
-        lengths = self._without_padding(stored, is_usual) if decisive & {"attention_mask", "position_ids"} else stored
+                is_usual &= self.columns[name].lengths() == (NOT_A_LIST if name == "seq_lengths" else stored)
+        lengths = self._without_padding(stored, is_usual)
         if self._order is not None:
-            stored, lengths, is_usual = stored[self._order], lengths[self._order], is_usual[self._order]
-        lengths[~is_usual] = self._measure_each(np.flatnonzero(~is_usual).tolist(), token_names)
+            stored, lengths = stored[self._order], lengths[self._order]
+        lengths[lengths < 0] = self._measure_each(np.flatnonzero(lengths < 0).tolist(), token_names)
         self._with_mask = not np.array_equal(lengths, stored)  # If nothing is padded, the mask need not be read again.
         return lengths
 
     def _without_padding(self, stored: Array, is_usual: Array) -> Array:
-        """The lengths of the usual rows. A row that seems to be packed already is marked as unusual."""
-        lengths = stored.copy()
+        """The lengths of the usual rows, and -1 for the others and for those that seem to be packed already."""
+        lengths, marks = np.where(is_usual, stored, -1), list(map(self.columns.get, ("attention_mask", "position_ids")))
+        if marks == [None, None]:
+            return lengths
         blocks = np.maximum(stored, 1).cumsum() // _TOKENS_IN_A_BLOCK
         bounds = [0, *(np.flatnonzero(np.diff(blocks)) + 1).tolist(), len(stored)]
         for start, stop in with_progress(itertools.pairwise(bounds), "Measuring examples", len(bounds) - 1):
-            wanted = is_usual[start:stop].copy()
-            places = start + np.flatnonzero(wanted)
-            rows, present = Rows(stored[places]), None
-            if "attention_mask" in self._columns:
-                mask = self._columns["attention_mask"].flat(start, wanted)
-                if not is_all_ones(mask):
-                    present = mask != 0
-                    lengths[places] = rows.sum(present)
-                    is_usual[places] &= rows.sum(mask == 1) == lengths[places]
-            if "position_ids" in self._columns:
-                positions = self._columns["position_ids"].flat(start, wanted)
-                is_usual[places] &= ~has_several_examples(rows, present, positions)
+            wanted = is_usual[start:stop]
+            mask, positions = (None if column is None else column.flat(start, wanted) for column in marks)
+            lengths[start:stop][wanted] = count_tokens(stored[start:stop][wanted], mask, positions)[0]
         return lengths
 
 
-def load_examples(dataset: Indexable, with_mask: bool | None = None) -> IndexedExamples:
-    if with_mask is not None:
-        return ArrowExamples(dataset, with_mask)
-    return IndexedExamples(TableRows(dataset) if TableRows.suits(dataset) else dataset)
-
-
-def examples_of(dataset: Indexable) -> IndexedExamples:
-    if is_arrow_table(dataset):
-        return ArrowExamples(dataset)
+def examples_of(dataset: Indexable, with_mask: bool | None = None) -> IndexedExamples:
+    """A pickle gives `with_mask` for examples that were read from their buffers."""
+    if is_arrow_table(dataset) or with_mask is not None:
+        return ArrowExamples(dataset, with_mask is not False)
     if TableRows.suits(dataset):
         return IndexedExamples(TableRows(dataset))
     if not isinstance(dataset, Sized) or not hasattr(dataset, "__getitem__"):
