@@ -5,7 +5,7 @@ import functools
 import importlib
 import random
 import sys
-from collections.abc import Iterator, MutableMapping
+from collections.abc import Collection, Iterator, MutableMapping
 from typing import TYPE_CHECKING, Any, Literal, TypeVar, cast, get_args
 
 import numpy as np
@@ -25,34 +25,24 @@ Framework = Literal["pt", "tf", "np", "jax"]  # those that collators serve
 # Each framework's package, module here and extra share one name.
 _FRAMEWORKS = {"pt": "torch", "tf": "tensorflow", "np": "numpy", "jax": "jax", "mlx": "mlx"}
 _NAMES_BY_PACKAGE = {package: name for name, package in _FRAMEWORKS.items()} | {"jaxlib": "jax"}
-_COLLATED = get_args(Framework)
 METHOD_PREFIXES = {"pt": "torch", "tf": "tf", "np": "numpy", "jax": "jax"}  # as in `torch_call`
 _loaded: dict[str, Backend] = {"np": NUMPY}
 _containers: list[Container] = []
 _Batch = TypeVar("_Batch", bound=MutableMapping[str, Any])
 
 
-def backend_name(return_tensors: object) -> str:
+def collator_framework(return_tensors: object, among: Collection[str] = get_args(Framework)) -> str:
     """The plain name of a framework, from a string or a member of anybody's `TensorType`."""
     name = getattr(return_tensors, "value", return_tensors)
-    if not isinstance(name, str) or name not in _FRAMEWORKS:
-        raise ValueError(f'return_tensors={return_tensors!r} is not a framework. Use "pt", "tf", "np" or "jax".')
-    return name
-
-
-def collator_framework(return_tensors: object) -> str:
-    name = (
-        return_tensors if type(return_tensors) is str and return_tensors in _COLLATED else backend_name(return_tensors)
-    )
-    if name not in _COLLATED:
-        raise ValueError(f'This collator has no return_tensors={name!r}. Use "pt", "tf", "np" or "jax".')
+    if not isinstance(name, str) or name not in among:
+        raise ValueError(f'return_tensors={return_tensors!r} does not work here. Use "pt", "tf", "np" or "jax".')
     return name
 
 
 def get_backend(return_tensors: object) -> Backend:
     if type(return_tensors) is str and return_tensors in _loaded:
         return _loaded[return_tensors]
-    name = backend_name(return_tensors)
+    name = collator_framework(return_tensors, _FRAMEWORKS)
     if name not in _loaded:
         package = _FRAMEWORKS[name]
         try:

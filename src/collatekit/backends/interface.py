@@ -1,5 +1,6 @@
 """What a framework has to offer: conversion (`Backend`), random numbers (`Stream`) and arithmetic (`Ops`)."""
 
+import operator
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar
@@ -39,9 +40,9 @@ class Stream(ABC):
     @abstractmethod
     def load(state: Any) -> object: ...
 
+    @abstractmethod
     def checkpoint(self) -> Callable[[], object] | None:
         """A function that puts the generator back to where it is now, if the framework allows that."""
-        return None
 
     @abstractmethod
     def bernoulli(self, like: Tensor, probability: float) -> Tensor:
@@ -64,6 +65,9 @@ class Stream(ABC):
 class Ops:
     """Arithmetic on 32-bit words, here held in wider signed integers such as Python's own."""
 
+    shift_left: Callable[[Tensor, Tensor], Tensor] = staticmethod(operator.ilshift)  # It may overwrite the words.
+    shift_right: Callable[[Tensor, Tensor], Tensor] = staticmethod(operator.rshift)
+
     def word(self, value: int | Tensor, like: Tensor = None) -> Tensor:
         """The low 32 bits of an integer or tensor, in a form that combines with the words in `like`."""
         return value & WORD_MASK
@@ -73,13 +77,6 @@ class Ops:
 
     def wrap(self, words: Tensor) -> Tensor:
         return words & WORD_MASK
-
-    def shift_right(self, words: Tensor, bits: int) -> Tensor:
-        return words >> bits
-
-    def rotate(self, words: Tensor, bits: int) -> Tensor:
-        """It may overwrite `words`."""
-        return self.wrap(words << bits) | self.shift_right(words, 32 - bits)
 
 
 class ArrayOps(Ops, ABC):

@@ -57,9 +57,6 @@ def _constant(value: int) -> Array:
     return np.array(value & WORD_MASK, np.uint32)
 
 
-_SHIFTS = tuple(map(_constant, range(33)))
-
-
 class NumpyOps(ArrayOps):
     where = staticmethod(np.where)
 
@@ -70,15 +67,6 @@ class NumpyOps(ArrayOps):
     @functools.lru_cache(maxsize=16)
     def words(*values: int) -> tuple[Tensor, ...]:
         return tuple(map(_constant, values))
-
-    def shift_right(self, words: Tensor, bits: int) -> Tensor:
-        return words >> _SHIFTS[bits]
-
-    def rotate(self, words: Tensor, bits: int) -> Tensor:
-        carried = words >> _SHIFTS[32 - bits]
-        words <<= _SHIFTS[bits]
-        words |= carried
-        return words
 
     def token_ids(self, ids: Array) -> Tensor:
         return ids if ids.dtype == np.int32 else ids.astype(np.int64, copy=False)

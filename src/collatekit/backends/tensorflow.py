@@ -58,15 +58,10 @@ class TensorFlowStream(Stream):
 
 class TensorFlowOps(ArrayOps):
     where = staticmethod(tf.where)
+    shift_left, shift_right = staticmethod(tf.bitwise.left_shift), staticmethod(tf.bitwise.right_shift)
 
     def word(self, value: int | Tensor, like: Tensor = None) -> Tensor:
         return tf.constant(value & WORD_MASK, tf.uint32) if isinstance(value, int) else tf.cast(value, tf.uint32)
-
-    def shift_right(self, words: Tensor, bits: int) -> Tensor:
-        return tf.bitwise.right_shift(words, bits)
-
-    def rotate(self, words: Tensor, bits: int) -> Tensor:
-        return tf.bitwise.left_shift(words, bits) | self.shift_right(words, 32 - bits)
 
     def token_ids(self, ids: Tensor) -> Tensor:
         return tf.cast(ids, tf.int32 if ids.dtype == tf.int32 else tf.int64)

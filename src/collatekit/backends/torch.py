@@ -86,17 +86,12 @@ class TorchStream(Stream):
             chances = torch.full(like.shape, probability, device=self._device)
             return torch.bernoulli(chances, generator=self.generator).bool().numpy(force=True)
         # The same bits, sooner. The parity tests guard this.
-        return self._new(like, np.float32, Tensor.uniform_) < np.float32(probability)
+        uniform = np.empty(like.shape, np.float32)
+        torch.from_numpy(uniform).uniform_(generator=self.generator)
+        return uniform < np.float32(probability)
 
     def integers(self, like: Array, high: int) -> Array:
-        if self._device is _CPU:
-            return self._new(like, np.int64, Tensor.random_, 0, high)
         return torch.randint(high, like.shape, generator=self.generator, device=self._device).numpy(force=True)
-
-    def _new(self, like: Array, dtype: type, fill: Callable[..., object], *bounds: int) -> Array:
-        array: Array = np.empty(like.shape, dtype)
-        fill(torch.from_numpy(array), *bounds, generator=self.generator)
-        return array
 
     def below(self, high: int) -> int:
         return int(torch.randint(high, (), generator=self.generator, device=self._device).item())
@@ -133,6 +128,7 @@ class TorchBackend(Backend):
     tensor_types = (Tensor,)
     stream = TorchStream
     ops = TorchOps()
+    only_for_unpad = staticmethod(_marked)
 
     def to_numpy(self, tensor: Tensor) -> Array:
         array: Array = (tensor.float() if tensor.dtype is torch.bfloat16 else tensor).numpy(force=True)
@@ -178,9 +174,6 @@ class TorchBackend(Backend):
     def preserving_generators(self) -> AbstractContextManager[object]:
         devices = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
         return torch.random.fork_rng(devices)
-
-    def only_for_unpad(self, ids: Tensor, with_sharing: bool = False) -> Tensor:
-        return _marked(ids, with_sharing)
 
     def move(self, tensor: Tensor, device: Any, non_blocking: bool, dtype: Any) -> Tensor:
         cast = {"dtype": dtype} if dtype is not None and tensor.is_floating_point() else {}

@@ -18,7 +18,7 @@ from ..backends import (
 )
 from ..layout.forms import Attention, Form, checked_form
 from ..randomness.named import Random
-from ..randomness.source import FollowsEpochs, Rng, Seeding
+from ..randomness.source import FollowsEpochs, Rng, check_seeding
 from ..rows.conventions import PadValues
 from ..rows.table import Features
 from ..tokenizer_protocol import Tokenizer
@@ -97,7 +97,7 @@ class Collator(FollowsEpochs):
     _collatekit_steps: ClassVar[type[Steps]] = Steps
 
     def __post_init__(self) -> None:
-        Seeding.checked(self.seed, self.rng, self.id_column)
+        check_seeding(self.seed, self.rng, self.id_column)
         collator_framework(self.return_tensors)
         length_limits(self)
         self.attention = checked_form(self.attention)

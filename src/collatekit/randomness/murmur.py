@@ -7,26 +7,36 @@ Pair = tuple[Tensor, Tensor]
 INTEGERS = Ops()
 
 
+def _rotate(ops: Ops, words: Tensor, bits: int) -> Tensor:
+    """It may overwrite `words`."""
+    left, right = ops.words(bits, 32 - bits)
+    carried = ops.shift_right(words, right)
+    words = ops.wrap(ops.shift_left(words, left))
+    words |= carried
+    return words
+
+
 def scramble(ops: Ops, word: Tensor) -> Tensor:
     """The part of the hash that depends on one word alone, so that several hashes can share it."""
-    return ops.wrap(ops.rotate(ops.wrap(word * ops.word(0xCC9E2D51)), 15) * ops.word(0x1B873593))
+    return ops.wrap(_rotate(ops, ops.wrap(word * ops.word(0xCC9E2D51)), 15) * ops.word(0x1B873593))
 
 
 def murmur(ops: Ops, seed: Tensor, *scrambled: Tensor) -> Tensor:
     """The hash of the scrambled words. The seed and the first word together have the shape of the result."""
     state, wrap, shift_right = seed, ops.wrap, ops.shift_right
     five, addend, first_factor, second_factor = ops.words(5, 0xE6546B64, 0x85EBCA6B, 0xC2B2AE35)
+    thirteen, sixteen = ops.words(13, 16)
     for word in scrambled:
-        state = ops.rotate(state ^ word, 13)
+        state = _rotate(ops, state ^ word, 13)
         state *= five
         state += addend
         state = wrap(state)
     state ^= ops.word(4 * len(scrambled))
-    for shift, factor in ((16, first_factor), (13, second_factor)):
+    for shift, factor in ((sixteen, first_factor), (thirteen, second_factor)):
         state ^= shift_right(state, shift)
         state *= factor
         state = wrap(state)
-    state ^= shift_right(state, 16)
+    state ^= shift_right(state, sixteen)
     return state
 
 

@@ -10,7 +10,7 @@ from ..backends import NUMPY, Array, Backend
 from ..rows.ragged import Ragged
 from .example import Names, example_keys, scrambled_names, scrambled_places
 from .murmur import murmur, scramble
-from .source import Seeding
+from .source import check_seeding
 
 if TYPE_CHECKING:
     from collatekit import Collator
@@ -60,7 +60,7 @@ class Random:
     def _draw(self, ids: Ragged, for_each_token: bool) -> Array:
         """Two words for each example, or one for each token. They come from the examples, or from the stream."""
         collator, source = self._collator, self._collator._collatekit_source.current()
-        seed, by_example, _ = Seeding.checked(collator.seed, collator.rng, collator.id_column)
+        seed, by_example = check_seeding(collator.seed, collator.rng, collator.id_column)
         if not by_example:
             if seed is not None:
                 source.watch_stream(ids, collator.tokenizer)

@@ -2,24 +2,26 @@
 
 import contextlib
 import copy
+import multiprocessing
 import os
 import threading
 import weakref
 from collections.abc import Iterator
-from typing import ClassVar, Literal, NamedTuple, Self
+from typing import ClassVar, Literal, Self, cast
 
 import numpy as np
 
 from ..backends import Array, Backend, get_backend
-from ..errors import plain_number, warn
+from ..errors import check_choice, plain_number, warn
 from ..guesses import loader_pass
 from ..pickles import PickledAsData, Values
-from ..rehearsal import is_rehearsal, rehearsed
+from ..rehearsal import copies, is_rehearsal
 from ..rows.ragged import Ragged, Rows
 from ..tokenizer_protocol import Tokenizer
 from .epoch import SharedEpoch
 from .example import Names, RowDraws
-from .process import MAIN_PROCESS, stream_seed, worker_id
+from .murmur import INTEGERS, derive_key
+from .process import MAIN_PROCESS, worker_id
 from .repeats import rough_fingerprints
 
 _ADVICE = (
@@ -30,25 +32,18 @@ _ADVICE = (
 Rng = Literal["stream", "example"]
 
 
-class Seeding(NamedTuple):
-    seed: int | None
-    by_example: bool
-    id_column: str | None
-
-    @classmethod
-    def checked(cls, seed: int | None, rng: str, id_column: str | None) -> "Seeding":
-        """Checked on every use, since programs reassign attributes."""
-        seed = plain_number(seed)
-        if not isinstance(rng, str) or rng not in ("stream", "example"):
-            raise ValueError(f'rng={rng!r} is unknown. Use "stream" or "example".')
-        if rng == "example":
-            if not isinstance(seed, int) or not -(2**63) <= seed < 2**64:
-                raise ValueError(f'rng="example" needs a seed of at most 64 bits, not seed={seed!r}. Pass seed=0.')
-        elif isinstance(seed, (float, str)):
-            raise ValueError(f"seed={seed!r} is not a whole number. Pass an integer, or None.")
-        elif id_column is not None:
-            raise ValueError(f'id_column={id_column!r} has no effect with rng="stream". Pass rng="example".')
-        return cls(seed, rng == "example", id_column)
+def check_seeding(seed: int | None, rng: str, id_column: str | None) -> tuple[int | None, bool]:
+    """The seed, and whether draws go by example. They are checked on every use, since programs reassign attributes."""
+    seed = plain_number(seed)
+    check_choice("rng", rng, ("stream", "example"))
+    if rng == "example":
+        if not isinstance(seed, int) or not -(2**63) <= seed < 2**64:
+            raise ValueError(f'rng="example" needs a seed of at most 64 bits, not seed={seed!r}. Pass seed=0.')
+    elif isinstance(seed, (float, str)):
+        raise ValueError(f"seed={seed!r} is not a whole number. Pass an integer, or None.")
+    elif id_column is not None:
+        raise ValueError(f'id_column={id_column!r} has no effect with rng="stream". Pass rng="example".')
+    return seed, rng == "example"
 
 
 class Source:
@@ -84,13 +79,23 @@ class Source:
 
     def current(self) -> "Source":
         """This source or, in a rehearsal, a copy of it."""
-        return rehearsed(self, Source._copy)
-
-    def _copy(self) -> "Source":
-        return Source().load(copy.deepcopy(self.saved()))
+        if (known := copies.get()) is None:
+            return self
+        if self not in known:
+            known[self] = Source().load(copy.deepcopy(self.saved()))
+        return cast(Source, known[self])
 
     def stream_seed(self, seed: int) -> int:
-        return stream_seed(seed, self.epoch.value, worker_id(), self.epoch.rank)
+        if (worker := worker_id()) is None:
+            raise ValueError(
+                f"A seeded collator is running in the child process {multiprocessing.current_process().name!r}, which "
+                "is not a PyTorch DataLoader worker. Without worker information, all such processes draw the same "
+                'masks. Pass rng="example", which works in any process, or use a DataLoader, or leave seed out.'
+            )
+        if (epoch := self.epoch.value) == 0:  # Epoch 0 keeps the seeds that existing runs have.
+            return seed if worker == MAIN_PROCESS else seed + worker
+        low, high = derive_key(INTEGERS, int(seed), epoch, max(worker, 0), self.epoch.rank)
+        return int(high >> 1 << 32 | low)
 
     def start(self, backend: Backend, generator: object) -> None:
         """Take the generator for the stream of this epoch, worker and rank."""

@@ -11,7 +11,7 @@ from ...backends import METHOD_PREFIXES, NUMPY, Array, Backend, Stream, Tensor, 
 from ...errors import plain_number
 from ...pickles import Values
 from ...randomness.draws import Draws, Runs, TokenDraws
-from ...randomness.source import FollowsEpochs, Rng, Seeding, Source
+from ...randomness.source import FollowsEpochs, Rng, Source, check_seeding
 from ...rehearsal import is_rehearsal
 from ...rows.ragged import Ragged
 from ...tokenizer_protocol import Tokenizer
@@ -77,9 +77,8 @@ class Drawing(Generic[_Collator]):
     def __init__(self, collator: _Collator) -> None:
         self.collator, self.settings = collator, settings_of(collator)
         self.tokenizer: Tokenizer = collator.tokenizer
-        self.seed, self.by_example, self.id_column = Seeding.checked(
-            self.settings.seed, self.settings.rng, self.settings.id_column
-        )
+        self.id_column: str | None = self.settings.id_column
+        self.seed, self.by_example = check_seeding(self.settings.seed, self.settings.rng, self.id_column)
 
     @contextlib.contextmanager
     def generator(self, backend: Backend) -> Iterator[object]:
