@@ -23,7 +23,7 @@ from tests.images.support import (
     records,
     user,
 )
-from tests.unpadding.support import assert_like_the_plain_call, distance, gradient
+from tests.unpadding.support import assert_like_the_plain_call, distance, examples, gradient, packed
 
 # Gemma 3 lets an image see all of itself, which the mask of one row cannot say.
 MODES = {"gemma3": "grouped"}
@@ -140,6 +140,23 @@ def test_the_head_runs_only_on_scored_tokens():
     model, batch = model_for("smolvlm"), labelled(processor_for("smolvlm"), conversations())
     collatekit.unpad(model)
     assert type(model(**batch).logits) is not torch.Tensor
+
+
+@pytest.mark.parametrize("text_comes_first", [True, False])
+@pytest.mark.parametrize("has_images", [True, False])
+def test_a_batch_counts_once_if_the_text_model_is_unpadded_too(text_comes_first, has_images):
+    chats = conversations() if has_images else [[user("Count."), assistant("One, " * size)] for size in (1, 20)]
+    model, batch = model_for("llava"), labelled(processor_for("llava"), chats)
+    expected = assert_like_the_plain_call(model, batch)
+    parts = [model.model.language_model, model][:: 1 if text_comes_first else -1]
+    handles = {collatekit.unpad(part) for part in parts}
+    assert distance(model(**batch).loss, model_for("llava")(**batch).loss) < 1e-5
+    assert sum(handle.tokens_given for handle in handles) == expected.tokens_given
+    assert sum(handle.tokens_computed for handle in handles) == expected.tokens_computed < expected.tokens_given
+
+    rows, text_model = examples(), model.model.language_model
+    alone = torch.cat([text_model(torch.tensor([row])).last_hidden_state for row in rows], 1)
+    assert distance(text_model(**packed(rows)).last_hidden_state, alone) < 2e-5
 
 
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])

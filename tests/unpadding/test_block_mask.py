@@ -66,7 +66,7 @@ def alone(layout, causal, window, query, key, value):
 @pytest.fixture
 def as_on_an_accelerator(monkeypatch):
     monkeypatch.setattr("collatekit.unpadding.device.is_accelerator", lambda device: True)
-    monkeypatch.setattr(block_attention, "CALL_COST_ON_ACCELERATOR", 16)
+    monkeypatch.setattr("collatekit.unpadding.spread._CALL_COST_ON_ACCELERATOR", 16)
 
 
 ROUTES = [

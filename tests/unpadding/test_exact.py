@@ -255,7 +255,7 @@ def test_a_wide_row_runs_in_several_calls_on_a_cpu_and_still_shares(name, monkey
     rows = [*examples((9, 2), prefix=20), *examples((30, 1, 25), seed=1), *examples((9, 2, 4), prefix=20)[2:]]
     model = build(name, **{"output_router_logits": True} if name == "mixtral" else {})
     in_one_row = assert_like_the_plain_call(model, padded(rows)).tokens_computed
-    monkeypatch.setattr("collatekit.unpadding.dispatch._ROW_ON_CPU", 30)
+    monkeypatch.setattr("collatekit.unpadding.planning._ROW_ON_CPU", 30)
     assert assert_like_the_plain_call(model, padded(rows)).tokens_computed == in_one_row
     assert_like_each_example_alone(model, rows, packed(rows))
     with Recorder(torch.nn.functional.embedding) as recorder:

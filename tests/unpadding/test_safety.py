@@ -398,10 +398,10 @@ def test_options_stay_until_they_are_named_again():
 
 
 def test_a_new_text_in_each_call_needs_no_new_trial(monkeypatch):
-    from collatekit.unpadding import dispatch
+    from collatekit.unpadding import modes
 
-    model, trials, try_modes = build(), [], dispatch.try_modes
-    monkeypatch.setattr(dispatch, "try_modes", lambda *arguments: trials.append(1) or try_modes(*arguments))
+    model, trials, try_modes = build(), [], modes.try_modes
+    monkeypatch.setattr(modes, "try_modes", lambda *arguments: trials.append(1) or try_modes(*arguments))
     with collatekit.unpad(model) as handle:
         for number in range(6):
             model(**padded(), request=str(number))

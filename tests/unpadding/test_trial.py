@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import collatekit
-from collatekit.unpadding import dispatch
+from collatekit.unpadding import modes
 
 from .support import assert_like_each_example_alone, assert_like_the_plain_call, build, examples, packed, padded
 
@@ -85,8 +85,8 @@ def test_the_trial_leaves_the_model_and_the_generator_as_they_were():
 
 
 def test_a_result_is_kept_for_each_setting(monkeypatch):
-    trials, try_modes = [], dispatch.try_modes
-    monkeypatch.setattr(dispatch, "try_modes", lambda *arguments: trials.append(1) or try_modes(*arguments))
+    trials, try_modes = [], modes.try_modes
+    monkeypatch.setattr(modes, "try_modes", lambda *arguments: trials.append(1) or try_modes(*arguments))
     model = peft.get_peft_model(build(), peft.LoraConfig(target_modules=["q_proj"]))
     handle = collatekit.unpad(model)
     assert handle.mode is None and not trials

@@ -9,12 +9,8 @@ _NAMES = re.compile("drop|jitter")
 _DROPOUTS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, nn.AlphaDropout, nn.FeatureAlphaDropout)
 
 
-def noise_settings(modules: Iterable[nn.Module]) -> list[tuple[nn.Module, str]]:
-    """Each is a module and the name of a rate among its attributes. The rate may be zero."""
-    return [(module, name) for module in modules for name in _rates(module)]
-
-
-def _rates(owner: object) -> list[str]:
+def noise_rates(owner: object) -> list[str]:
+    """The names of the rates among the attributes of a module or a config. A rate may be zero."""
     if isinstance(owner, _DROPOUTS):
         return ["p"]
     return [name for name, value in vars(owner).items() if type(value) is float and _NAMES.search(name)]
@@ -23,4 +19,4 @@ def _rates(owner: object) -> list[str]:
 def switch_off_noise(owners: Iterable[object]) -> None:
     """The owners are the modules and the configs of a twin."""
     for owner in owners:
-        vars(owner).update(dict.fromkeys(_rates(owner), 0.0))
+        vars(owner).update(dict.fromkeys(noise_rates(owner), 0.0))

@@ -8,7 +8,7 @@ import operator
 import types
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, Self, TypeVar, cast
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
@@ -52,14 +52,6 @@ class Twin:
         for module in self.originals:
             self._fill(module, self._copies[id(module)])
         self.modules: list[nn.Module] = [self.of(module) for module in self.originals]
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        """The twin's modules refer to themselves, so they would hold the weights until a garbage collection."""
-        for module in self.modules:
-            vars(module).clear()
 
     def of(self, value: _Value) -> _Value:
         """The twin of a module, or of a function that refers to modules. Anything else stays as it is."""
@@ -240,12 +232,9 @@ def _split_like(weight: Any, whole: Tensor) -> Tensor:
 @contextlib.contextmanager
 def quiet_twin(original: nn.Module, hollow: nn.Module | None = None, is_bare: bool = True) -> Iterator[Twin]:
     """A twin for a trial. It is in the mode of the original, but gives the same result each time that it is called."""
-    with (
-        torch.inference_mode(False),  # Some trials need gradients.
-        torch.no_grad(),
-        Twin(original, hollow, is_bare=is_bare) as twin,
-        preserving_generators(),
-    ):
+    # Some trials need gradients, which inference mode forbids.
+    with torch.inference_mode(False), torch.no_grad(), preserving_generators():
+        twin = Twin(original, hollow, is_bare=is_bare)
         twin.replace_shards()
         switch_off_noise([*twin.modules, *twin.configs])
         for module in twin.modules:
@@ -257,3 +246,6 @@ def quiet_twin(original: nn.Module, hollow: nn.Module | None = None, is_bare: bo
         finally:
             # Autocast keeps its copies of the weights until the real call ends. These were made without a gradient.
             torch.clear_autocast_cache()
+            # The twin's modules refer to themselves, so they would hold the weights until a garbage collection.
+            for module in twin.modules:
+                vars(module).clear()

@@ -66,14 +66,16 @@ class EpochCallback:
         **kwargs: object,
     ) -> None:
         """`Trainer` calls this. It finds the collator, the packed datasets, and the epoch to start or resume with."""
-        collator = getattr(*collator_slot(train_dataloader), None)
+        collator = getattr(*(slot := collator_slot(train_dataloader)), None)
         dataset = getattr(train_dataloader, "dataset", None)
         datasets = find_datasets(dataset, PackedDataset)
         self._followers = [found.dataset for found in datasets if not found.in_subset]
         if any(found.in_subset for found in datasets):
             warn(_KEEPS_ITS_ROWS)
         if hasattr(collator, "set_epoch"):
-            self._followers.append(_give_training_a_copy(train_dataloader))
+            _allow_repeated_masks(collator)
+            self._followers.append(training_copy := _TrainingCopy(collator))
+            setattr(*slot, training_copy)
         elif not datasets and not isinstance(collator, DataCollatorMixin):
             warn(_NOTHING_TO_DO.format(collator))
         self._epoch, self._streamed = _first_epoch(args, state, train_dataloader)
@@ -106,17 +108,11 @@ class EpochCallback:
         raise AttributeError(f"{type(self).__name__} has no attribute {name!r}")
 
 
-def _give_training_a_copy(loader: object) -> "_TrainingCopy":
-    """One collator cannot serve both: evaluation has no event at its start, and its first batch is made before any."""
-    holder, name = collator_slot(loader)
-    original = getattr(holder, name)
-    _allow_repeated_masks(original)
-    setattr(holder, name, training_copy := _TrainingCopy(original))
-    return training_copy
-
-
 class _TrainingCopy:
-    """Stands for a copy of the collator. Before each batch, the copy takes over what was assigned to the original."""
+    """Stands for a copy of the collator. Before each batch, the copy takes over what was assigned to the original.
+
+    Training cannot use the original: evaluation has no event at its start, and its first batch is made before any.
+    """
 
     _original: object
     _copy: Any

@@ -64,11 +64,12 @@ def _unpad_trainer(trainer: "Trainer") -> list[UnpadHandle]:
     modules = [without_engine(item) for value in vars(trainer).values() for item in _items(value) if is_module(item)]
     found = (unpad_module(module) for module in modules if is_model(module) or is_peft_wrapper(module))
     others = [other for other in dict.fromkeys(found) if other is not handle]
-    handle._on_removal += [other.remove for other in others]
+    handle._changes.update(others)
     if trainer.model_init is not None and not isinstance(trainer.model_init, _UnpaddingInit):
         trainer.model_init = _UnpaddingInit(trainer.model_init)
     if trainer.model_init is not None:
-        trainer.model_init.follow(handle)
+        trainer.model_init.handle = handle
+        handle._changes.add(trainer.model_init)
     prepare_trainer(trainer)
     return [handle, *others]
 
@@ -84,15 +85,14 @@ class _UnpaddingInit:
 
     def __init__(self, model_init: Callable[..., object]) -> None:
         self._model_init = model_init
-        self._handles: list[UnpadHandle] = []
+        self.handle: UnpadHandle | None = None
         functools.update_wrapper(self, model_init, updated=())  # `Trainer` counts its arguments.
 
-    def follow(self, handle: UnpadHandle) -> None:
-        self._handles[:] = [handle]
-        handle._on_removal.append(self._handles.clear)
+    def remove(self) -> None:
+        self.handle = None
 
     def __call__(self, *args: object, **kwargs: object) -> object:
         model = self._model_init(*args, **kwargs)
-        for handle in self._handles if model is not None else ():
-            unpad_module(model, handle)
+        if model is not None and self.handle is not None:
+            unpad_module(model, self.handle)
         return model

@@ -10,15 +10,17 @@ Four things always hold:
 Read in this order:
 
 ```text
-dispatch.py     decides what to do with each call of the body; callers.py tells it who called
-model_call.py   reads the call's arguments, and finds its examples
-modes.py        finds the best mode that is exact on this model
-safety.py       says whether padding may be left out, and gain.py whether that pays
+dispatch.py     the path of one call of the body, whose steps are the files below
+body_call.py    the call: model_call.py finds its examples, and callers.py tells it who called
+modes.py        finds the best mode that is exact on this model, with body_trial.py; the result is in verdict.py
+planning.py     chooses a plan, if gain.py says that it pays
+safety.py       says whether padding may be left out
 plans.py        lays the examples out anew and runs the body, with the mask of block_mask.py
 mixers.py       gives whole examples to the modules that cannot use that mask; mixer_search.py finds them
-outputs.py      puts the hidden states back into the batch's cells
+outputs.py      puts the hidden states back into the batch's cells, and cache.py stands in for the cache
+refusals.py     raises where a call would be wrong if it ran as it is
 scored_head.py  runs the head only on scored tokens, where head_choice.py allows it
-multimodal.py   does all this for a text model behind images, with text_inputs.py and same_images.py
+multimodal.py   sends a text model behind images down the same path, with text_call.py and same_images.py
 ```
 """
 
@@ -34,7 +36,7 @@ def unpad_module(module: object, handle: UnpadHandle | None = None) -> UnpadHand
         )
     from .callers import CallerPatch
     from .dispatch import BodyPatch
-    from .multimodal import MultimodalPatch, TextModelPatch
+    from .multimodal import MultimodalPatch, TextModelPatch, text_patch_of
     from .patch import patches_of
 
     outer = without_engine(module)
@@ -46,7 +48,7 @@ def unpad_module(module: object, handle: UnpadHandle | None = None) -> UnpadHand
     model, body = models[0], body_of(models[0])
     handle = handle_of(body) or handle or UnpadHandle(class_name(model))
     text_model = text_model_of(body)
-    if text_model is not None and not any(isinstance(patch, TextModelPatch) for patch in patches_of(text_model)):
+    if text_model is not None and text_patch_of(text_model) is None:
         TextModelPatch(text_model, handle)
     wanted = [
         (BodyPatch if text_model is None else MultimodalPatch, body, "forward"),

@@ -10,7 +10,6 @@ from typing import Any
 from torch import Tensor, nn
 
 from . import compiled_attention
-from .block_attention import BlockAttention
 from .block_mask import BlockMask
 from .compiling import never_compiled
 
@@ -50,7 +49,9 @@ def _around_sdpa(plain: Attend) -> Attend:
         is_ours = isinstance(attention_mask, BlockMask) or compiled_attention.is_ticket(attention_mask)
         if not is_ours or args or any(kwargs.get(name) is not None for name in _BEYOND_SDPA):
             return plain(module, query, key, value, attention_mask, *args, **kwargs)
-        route = _attend_in_blocks if isinstance(attention_mask, BlockMask) else compiled_attention.attend
+        route: Callable[..., Tensor] = (
+            _attend_in_blocks if isinstance(attention_mask, BlockMask) else compiled_attention.attend
+        )
         output = route(query, key, value, attention_mask, kwargs.get("dropout", 0.0), kwargs.get("scaling"))
         return output.transpose(1, 2).contiguous(), None
 
@@ -59,9 +60,9 @@ def _around_sdpa(plain: Attend) -> Attend:
 
 @never_compiled
 def _attend_in_blocks(
-    query: Tensor, key: Tensor, value: Tensor, mask: Any, dropout: float, scale: float | None
+    query: Tensor, key: Tensor, value: Tensor, mask: BlockMask, dropout: float, scale: float | None
 ) -> Tensor:
-    attention: BlockAttention = mask.use(query, key, value)
+    attention = mask.use(query, key, value)
     attention.uses_by_table += 1
     return attention(query, key, value, dropout, scale)
 

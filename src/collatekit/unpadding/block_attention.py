@@ -12,11 +12,10 @@ from torch import Tensor
 from torch.nn import functional
 from torch.nn.attention import varlen
 
-from ..layout.grouped import group_by_length
 from ..layout.shared import SharedLayout
 from . import device
 from .device import Upload
-from .spread import CALL_COST_ON_ACCELERATOR, MOST_CALLS, Spread
+from .spread import Spread, groups_on
 
 # On a CPU, a call with a mask takes this many queries, so that the mask grows only with the length of an example.
 _QUERIES_IN_A_CALL = 256
@@ -33,12 +32,9 @@ class BlockAttention:
         causal: Whether a token sees only the tokens before it.
         window: As in transformers: a causal token sees this many tokens, and another sees this many to each side.
         upload: Takes the indices to the device.
-        in_groups: Whether to have the indices ready for an accelerator that lacks the kernel for variable lengths.
     """
 
-    def __init__(
-        self, layout: SharedLayout, causal: bool, window: int | None, upload: Upload, in_groups: bool = False
-    ) -> None:
+    def __init__(self, layout: SharedLayout, causal: bool, window: int | None, upload: Upload) -> None:
         self.layout, self._causal, self._upload = layout, causal, upload
         self._longest = max(layout.examples.sizes)
         # How many tokens a token sees before it and after it.
@@ -50,7 +46,7 @@ class BlockAttention:
         self._query_sizes, self._key_sizes = queries.tolist(), keys.tolist()
         self._edges = upload.add(np.pad(np.stack([queries, keys]).cumsum(1), ((0, 0), (1, 0))))
         self._key_places = upload.add(layout.places[layout.examples.spread(has_queries)]) if layout.shares else None
-        self.groups = self._make_groups(CALL_COST_ON_ACCELERATOR) if in_groups else None
+        self.groups: Spread | None = None
         self._kept: dict[object, Any] = {}
         # How often a layer has used this, and how often it came through transformers' table of attention functions.
         self.uses = self.uses_by_table = 0
@@ -121,8 +117,7 @@ class BlockAttention:
 
     def _in_groups(self, query: Tensor, key: Tensor, value: Tensor, options: dict[str, Any]) -> Tensor:
         """One padded call for each group of examples of similar length."""
-        cost = CALL_COST_ON_ACCELERATOR if device.is_accelerator(query.device) else 2 * _SHORT_EXAMPLE
-        groups = self.groups = self.groups or self._make_groups(cost)
+        groups = self.groups_on(query.device)
         if (kept := ("masks", query.device)) not in self._kept:
             self._kept[kept] = [self._group_mask(groups, number, query.device) for number in range(len(groups.shapes))]
         if query.is_cuda and options["enable_gqa"]:  # CUDA's kernel for masks and float32 takes no grouped keys.
@@ -138,9 +133,11 @@ class BlockAttention:
             outputs.append(output.transpose(1, 2))
         return groups.gather(outputs)
 
-    def _make_groups(self, call_cost: int) -> Spread:
-        groups = group_by_length(self.layout.examples.lengths, call_cost, MOST_CALLS)
-        return Spread(self.layout, groups, self._upload)
+    def groups_on(self, on: torch.device) -> Spread:
+        if self.groups is None:
+            groups = groups_on(on, self.layout.examples.lengths, call_cost_on_cpu=2 * _SHORT_EXAMPLE)
+            self.groups = Spread(self.layout, groups, self._upload)
+        return self.groups
 
     def _group_mask(self, groups: Spread, number: int, on: torch.device) -> Tensor | None:
         real, width = self._real_keys(groups, number, on), groups.shapes[number][1]

@@ -1,19 +1,19 @@
 """`unpad` under `torch.compile` and other tracers. A layout depends on the data, so it is made outside the graph."""
 
 import contextlib
-import contextvars
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any, TypeVar, cast
 
 import torch
 from torch._C._dynamo import eval_frame
 
+from .switch import assigned
+
 _Function = TypeVar("_Function", bound=Callable[..., object])
 
-# What compiles the frames of the call in progress. `None` means that nothing does.
-_compiler: contextvars.ContextVar[Any] = contextvars.ContextVar("compiler", default=None)
-# The same, while it waits for the next patch further in.
-_deferred: contextvars.ContextVar[Any] = contextvars.ContextVar("deferred", default=None)
+# What compiles the frames of the call in progress, and what waits for the next patch further in. Each may be `None`.
+_compilers = ContextVar[tuple[Any, Any]]("compilers", default=(None, None))
 
 
 def never_compiled(function: _Function) -> _Function:
@@ -49,7 +49,7 @@ def outside_the_graph(function: Callable[..., Any], *args: object) -> Any:
     """Nothing that the function calls is compiled, apart from what it gives to `as_compiled`."""
     compiler = eval_frame.set_eval_frame(None)
     try:
-        with _assigned(_deferred.get() if compiler is None else compiler, None):
+        with assigned(_compilers, (_compilers.get()[1] if compiler is None else compiler, None)):
             return function(*args)
     finally:
         eval_frame.set_eval_frame(compiler)
@@ -57,26 +57,16 @@ def outside_the_graph(function: Callable[..., Any], *args: object) -> Any:
 
 def deferred() -> contextlib.AbstractContextManager[None]:
     """Inside this, `as_compiled` compiles nothing until the call reaches the next patch."""
-    return _assigned(None, _compiler.get())
-
-
-@contextlib.contextmanager
-def _assigned(now: object, later: object) -> Iterator[None]:
-    tokens = _compiler.set(now), _deferred.set(later)
-    try:
-        yield
-    finally:
-        _compiler.reset(tokens[0])
-        _deferred.reset(tokens[1])
+    return assigned(_compilers, (None, _compilers.get()[0]))
 
 
 def is_compiled() -> bool:
-    return _compiler.get() is not None
+    return _compilers.get()[0] is not None
 
 
-def as_compiled(function: Callable[..., Any], args: Sequence[object], kwargs: Mapping[str, object]) -> Any:
+def as_compiled(function: Callable[..., Any], /, *args: object, **kwargs: object) -> Any:
     """Call the user's model, compiled if the call in progress was."""
-    before = eval_frame.set_eval_frame(_compiler.get())
+    before = eval_frame.set_eval_frame(_compilers.get()[0])
     try:
         return function(*args, **kwargs)
     finally:

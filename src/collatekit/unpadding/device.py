@@ -53,11 +53,3 @@ class Upload:
             parts = joined.split([array.size for array in arrays])
             sent += [part.view(array.shape) for part, array in zip(parts, arrays, strict=True)]
         return sent
-
-
-def require(condition: Tensor, message: str, may_wait: bool) -> None:
-    """Raise a `RuntimeError` unless the condition holds. Without waiting, a GPU checks it and stops the process."""
-    if not may_wait and condition.device.type in ("cpu", "cuda"):
-        torch._assert_async(condition, message[:250])  # CUDA takes no longer message.
-    elif not condition:
-        raise RuntimeError(message)

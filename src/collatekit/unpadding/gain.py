@@ -9,7 +9,8 @@ import torch
 from ..layout.shared import SharedLayout
 from ..models.facts import text_config
 from . import device
-from .model_call import ModelCall, NoGain
+from .body_call import BodyCall
+from .model_call import NoGain
 
 # A new layout has its own cost, so it has to leave at most this share of the work.
 WORTHWHILE = 0.95
@@ -35,31 +36,44 @@ def _gpu(on: torch.device) -> _Gpu | None:
     )
 
 
-def is_narrow(call: ModelCall) -> bool:
+def is_narrow(call: BodyCall) -> bool:
     return call.shape[1] <= _NARROW_ROW and not device.is_accelerator(call.device)
 
 
-def check_shape(call: ModelCall, config: object, is_precise: bool) -> None:
+def check_shape(call: BodyCall) -> None:
     """Raise if no batch of this shape gains."""
+    if not _must_gain(call):
+        return
     if is_narrow(call):
         raise NoGain(f"rows of up to {_NARROW_ROW} tokens run faster on a CPU as they are")
     if (gpu := _gpu(call.device)) is not None:
-        seconds = call.size * _work_of_token(config) / gpu.flops * (8 if is_precise else 1)
+        seconds = call.size * _work_of_token(call.config) / gpu.flops * (8 if call.is_precise() else 1)
         if seconds < _LAUNCH_TIME:
             raise NoGain("the batch is so small that the GPU waits for Python, and fewer tokens would not help")
 
 
-def check_saving(call: ModelCall, config: object, computed: int, layout: SharedLayout | None = None) -> None:
-    """Raise unless `computed` cells, in this layout if they stand in one row, cost less than the batch."""
-    plain, ours = float(call.size), float(computed)
-    if layout is not None and (gpu := _gpu(call.device)) is not None:
+def check_row(call: BodyCall, layout: SharedLayout, work_of_mixers: int = 0) -> None:
+    """Raise unless this row costs less than the batch."""
+    if not _must_gain(call):
+        return
+    plain, ours = float(call.size), float(layout.width + work_of_mixers)
+    if (gpu := _gpu(call.device)) is not None:
         # The work of attention for one query and one key, in tokens. With a mask, the plain call skips no key.
-        pair = 4 * _hidden_size(config) / _work_of_token(config)
+        pair = 4 * _hidden_size(call.config) / _work_of_token(call.config)
         keys, queries = layout.examples.lengths.astype(np.float64), layout.added.lengths
         plain += pair * call.size * call.shape[1] / (2 if call.present.all() else 1)
         ours += pair * gpu.attention_cost * float(queries @ (keys - queries / 2))
+    check_saving(plain, ours)
+
+
+def check_saving(plain: float, ours: float) -> None:
     if ours > WORTHWHILE * plain:
         raise NoGain("there was too little to gain")
+
+
+def _must_gain(call: BodyCall) -> bool:
+    """Packed rows cannot run plain, and compiled layers would need further graphs for the plain call."""
+    return not (call.is_compiled and call.history.has_laid_out) and not call.is_packed
 
 
 def _hidden_size(config: object) -> int:

@@ -2,7 +2,6 @@
 
 import collections
 import weakref
-from collections.abc import Callable
 from typing import Literal, Protocol, Self
 
 from ..pickles import PickledAsData, Values
@@ -29,7 +28,7 @@ class UnpadHandle(PickledAsData):
 
     _collatekit_private = (
         *("_model_name", "_share_prefixes", "_padding_is_ignored", "_plain_calls"),
-        *("_unshared_tokens", "_work_of_mixers", "_why_all_logits", "_changes", "_on_removal"),
+        *("_unshared_tokens", "_work_of_mixers", "_why_all_logits", "_changes"),
     )
 
     def __init__(self, model_name: str) -> None:
@@ -52,14 +51,11 @@ class UnpadHandle(PickledAsData):
         self._why_all_logits: str | None = None
         # The handle keeps no model alive.
         self._changes = weakref.WeakSet[Removable]()
-        self._on_removal: list[Callable[[], None]] = []
 
     def remove(self) -> None:
         """Give the model its plain `forward` back. A second call does nothing."""
-        for undo in [*(change.remove for change in self._changes), *self._on_removal]:
-            undo()
-        self._changes.clear()
-        self._on_removal.clear()
+        while self._changes:
+            self._changes.pop().remove()
 
     def __enter__(self) -> Self:
         return self

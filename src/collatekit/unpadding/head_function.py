@@ -24,24 +24,21 @@ class HeadFunction:
     are arguments too, which lets autograd see them.
 
     Args:
-        model: The model with the head.
+        call: The call of the model with the head.
         forward: Its plain `forward`.
         body: Its body.
-        call: The call of the model.
         output_type: What the body returns.
     """
 
-    def __init__(
-        self, model: nn.Module, forward: Callable[..., Any], body: nn.Module, call: ModelCall, output_type: type
-    ) -> None:
-        twin = Twin(model, hollow=body, is_for_trial=False)
+    def __init__(self, call: ModelCall, forward: Callable[..., Any], body: nn.Module, output_type: type) -> None:
+        twin = Twin(call.module, hollow=body, is_for_trial=False)
         self._forward, self._body, self._output_type = twin.of(forward), twin.of(body), output_type
         tables = [module._parameters for module in twin.modules]
         self._slots = [(table, name) for table in tables for name, weight in table.items() if weight is not None]
         self.weights: list[Any] = [table[name] for table, name in self._slots]
         self._fill([None] * len(self._slots), None)
         self._arguments = {call.token_input: call.arguments[call.token_input], "return_dict": True, **call.options}
-        if has_router_loss(model.config) or "output_router_logits" in call.options:
+        if has_router_loss(call.config) or "output_router_logits" in call.options:
             self._arguments["output_router_logits"] = False
 
     def __call__(self, hidden_states: Tensor, *weights: Tensor) -> Tensor:

@@ -6,7 +6,8 @@ Each call has to check these, so they are listed once. A call then only compares
 import itertools
 import operator
 import sys
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Iterator
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -14,7 +15,7 @@ from torch import Tensor, nn
 from ..guesses import comes_from
 from ..models.facts import text_config
 from ..models.hooks import HOOK_TABLES, global_hook_tables, is_harmless
-from ..models.noise import noise_settings
+from ..models.noise import noise_rates
 from ..models.twin import is_fsdp2
 
 _CONFIG_SWITCHES = (
@@ -40,10 +41,11 @@ class Inventory:
         self._structure = self._current_structure()
         self._hook_keys: list[int] | None = None
         self._unknown_hook: str | None = None
+        self.findings: dict[Hashable, Any] = {}  # what trials have shown of these modules
 
         self._adapters = [held for held in self._attributes if "_active_adapter" in held]
-        self._noise = [(vars(module), name) for module, name in noise_settings(self.modules)]
-        self._root_noise = [name for _, name in noise_settings([root])]
+        self._noise = [(vars(module), name) for module in self.modules for name in noise_rates(module)]
+        self._root_noise = noise_rates(root)
         self._checkpointed = [module for module in self.modules if hasattr(module, "gradient_checkpointing")]
         self._root_is_fsdp2 = is_fsdp2(root)
         self.has_compiled_layers = any(
@@ -63,15 +65,14 @@ class Inventory:
         """Whether the modules and their `forward` are still those that were listed."""
         return self._current_structure() == self._structure
 
-    def weights(self) -> list[Tensor]:
-        return [weight for weight in _flat(map(dict.values, self._weights)) if weight is not None]
+    def weights(self) -> Iterator[Tensor]:
+        return (weight for weight in _flat(map(dict.values, self._weights)) if weight is not None)
 
     def first_weight(self) -> Tensor:
-        weights = (weight for weight in _flat(map(dict.values, self._weights)) if weight is not None)
-        return next((weight for weight in weights if weight.is_floating_point()), torch.zeros(()))
+        return next((weight for weight in self.weights() if weight.is_floating_point()), torch.zeros(()))
 
     def is_trained(self) -> bool:
-        return any(weight is not None and weight.requires_grad for weight in _flat(map(dict.values, self._weights)))
+        return any(weight.requires_grad for weight in self.weights())
 
     def unknown_hook(self) -> str | None:
         """The name of a module with a hook that is not known to be harmless."""

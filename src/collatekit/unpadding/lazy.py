@@ -1,10 +1,9 @@
-"""Outputs that most callers never read: the cache and the logits of all cells. Each is computed on first use."""
+"""Computing an output on first use, as long as the model is still what it was in the call."""
 
 import contextlib
 import copy
-import functools
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any, NamedTuple, NoReturn, SupportsIndex
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from typing import Any, SupportsIndex
 
 import torch
 from torch import Tensor
@@ -14,9 +13,6 @@ from ..models.hooks import is_harmless
 from .compiling import never_compiled
 
 _SAMPLE = 1024
-_NO_CACHE = (
-    "This call returned no cache, because collatekit.unpad took it for a training step. Pass use_cache=True to get one."
-)
 
 
 class Snapshot:
@@ -25,7 +21,7 @@ class Snapshot:
     Fused optimizers and writes to `.data` leave a tensor's version as it is, so a sample of the values is kept too.
     """
 
-    def __init__(self, weights: Callable[[], Sequence[Tensor]], setting: Callable[[], Hashable], kind: str) -> None:
+    def __init__(self, weights: Callable[[], Iterable[Tensor]], setting: Callable[[], Hashable], kind: str) -> None:
         self._weights, self._setting = weights, setting
         self._before = self._state()
         self._autocast = kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
@@ -64,54 +60,6 @@ class Snapshot:
 def _is_same(one: Tensor, other: Tensor) -> bool:
     is_alike = (one.shape, one.dtype, one.device) == (other.shape, other.dtype, other.device)
     return is_alike and torch.equal(one.nan_to_num(), other.nan_to_num())
-
-
-class CacheKind(NamedTuple):
-    """What the cache of the plain call looks like."""
-
-    field: str  # of the body's output
-    type: type
-    attributes: frozenset[str]
-
-
-def lazy_cache(kind: CacheKind, compute: Callable[[], object]) -> object:
-    """An object of the cache's class without its attributes. When one is asked for, it turns into the real cache."""
-    cache: object = object.__new__(_lazy_class(kind))
-    vars(cache)["_collatekit_compute"] = compute
-    return cache
-
-
-@functools.cache
-def _lazy_class(kind: CacheKind) -> type:
-    def fill(self: Any) -> Any:
-        real, assigned = vars(self)["_collatekit_compute"](), vars(self)
-        del assigned["_collatekit_compute"]
-        self.__dict__, self.__class__ = vars(real) | assigned, type(real)
-        return self
-
-    def get_missing(self: Any, name: str) -> object:
-        if name not in kind.attributes:  # accelerate asks each output whether it is a tensor.
-            raise AttributeError(f"{kind.type.__name__!r} object has no attribute {name!r}")
-        return getattr(fill(self), name)
-
-    methods = {"__getattr__": get_missing, "__reduce_ex__": lambda self, protocol: fill(self).__reduce_ex__(protocol)}
-    return type(kind.type.__name__, (kind.type,), methods)
-
-
-class MissingCache:
-    """Takes the place of the cache in a training step, so that nobody decodes with `None`."""
-
-    def __getattr__(self, name: str) -> NoReturn:
-        raise AttributeError(_NO_CACHE)
-
-    def __getitem__(self, layer: object) -> NoReturn:
-        self.refuse()
-
-    def __repr__(self) -> str:
-        return f"<{_NO_CACHE}>"
-
-    def refuse(self) -> NoReturn:
-        raise ValueError(_NO_CACHE)
 
 
 class LazyTensor(Tensor):

@@ -6,8 +6,8 @@ outputs that later groups need. That is exact, because a causal mixer gives each
 
 import collections
 import contextlib
-import contextvars
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Sequence
+from contextvars import ContextVar
 from typing import NamedTuple
 
 import numpy as np
@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from ..backends import Array
 from .device import Indices, Upload
+from .switch import assigned
 
 
 class NewTokens(NamedTuple):
@@ -51,14 +52,9 @@ class LinearsOfCall:
         self._linears, self._groups, self._number = linears, groups, 0
         self._carried: dict[tuple[nn.Module, int], tuple[int, Tensor]] = {}  # with the group that they are for
 
-    @contextlib.contextmanager
-    def in_group(self, number: int) -> Iterator[None]:
+    def in_group(self, number: int) -> contextlib.AbstractContextManager[None]:
         self._number, self._calls = number, collections.Counter[nn.Module]()
-        before = _running.set(self if self._groups else None)
-        try:
-            yield
-        finally:
-            _running.reset(before)
+        return assigned(_running, self if self._groups else None)
 
     def run(self, module: nn.Module, forward: Callable[[Tensor], Tensor], states: Tensor) -> Tensor:
         group, key = self._groups[self._number], (module, self._calls[module])
@@ -75,8 +71,11 @@ class LinearsOfCall:
         return table.index_select(0, group.back.on(table.device).flatten()).view(*group.shape, -1)
 
 
-_running = contextvars.ContextVar[LinearsOfCall | None]("linears of a mixer", default=None)
+_running = ContextVar[LinearsOfCall | None]("linears of a mixer", default=None)
 
 
-def running_linears() -> LinearsOfCall | None:
-    return None if torch.compiler.is_compiling() else _running.get()
+def run_linear(module: nn.Module, forward: Callable[..., Tensor], /, *args: Tensor, **kwargs: object) -> Tensor:
+    linears = None if torch.compiler.is_compiling() else _running.get()
+    return (
+        forward(*args, **kwargs) if linears is None or len(args) != 1 or kwargs else linears.run(module, forward, *args)
+    )

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -38,14 +38,12 @@ class MixerSearch:
         for module in body.modules():
             if module is not body:
                 vars(module)["forward"] = functools.partial(self._forward, module, module.forward)
-        with self._in_each_module(self._note_inputs):
-            plain_call()
+        self._run(plain_call, self._note_inputs)
 
     def find(self, call_on_row: Callable[[], object]) -> dict[nn.Module, Mixer]:
         """`call_on_row` runs the body on one row of several examples that share nothing."""
         self._mixers = {}
-        with self._in_each_module(self._try):
-            call_on_row()
+        self._run(call_on_row, self._try)
         inner = {inside for mixer in self._mixers for inside in mixer.modules() if inside is not mixer}
         weights = _weights(module for module in self._body.modules() if not isinstance(module, nn.Embedding))
         return {
@@ -57,11 +55,11 @@ class MixerSearch:
             if module not in inner
         }
 
-    @contextlib.contextmanager
-    def _in_each_module(self, step: Callable[[nn.Module, Forward, Arguments], object]) -> Iterator[None]:
+    def _run(self, call_body: Callable[[], object], step: Callable[[nn.Module, Forward, Arguments], object]) -> None:
+        """The `step` takes the call of each module."""
         self._step = step
         try:
-            yield
+            call_body()
         finally:
             self._step = None
 

@@ -5,6 +5,7 @@ A mixer finds the layout on the block mask among its arguments. So it also finds
 checkpointing runs its layer again.
 """
 
+import functools
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -19,7 +20,7 @@ from .block_attention import BlockAttention
 from .block_mask import BlockMask
 from .device import Upload
 from .handle import UnpadHandle
-from .mixer_linears import LinearsOfCall, NewTokens, new_tokens, running_linears
+from .mixer_linears import LinearsOfCall, NewTokens, new_tokens, run_linear
 from .patch import Patch
 from .spread import Spread
 
@@ -60,6 +61,10 @@ class MixersOfRow:
         self._edges: dict[torch.device, dict[str, object]] = {}
         # What the mixers compute beyond the row, counted in tokens of the whole body.
         self.further_tokens = sum(one.share * (self._spread(one).size - self.width) for one in mixers.values())
+
+    @functools.cached_property
+    def modules(self) -> set[nn.Module]:
+        return set(_modules_of(self.mixers))
 
     def mask(self, attention: BlockAttention, on: torch.device, kind: str | None) -> MaskWithMixers:
         mask = MaskWithMixers(attention, on)
@@ -138,8 +143,8 @@ def call(forward: Callable[..., object], arguments: Arguments) -> object:
 
 def run_module(module: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: object) -> object:
     """Give the module whole examples if the call is on a row, and it is one of that row's mixers."""
-    if len(args) == 1 and not kwargs and (linears := running_linears()) is not None:
-        return linears.run(module, forward, args[0])
+    if isinstance(module, nn.Linear):
+        return run_linear(module, forward, *args, **kwargs)
     arguments = arguments_of(args, kwargs)
     for mask in masks_among(arguments):
         if module in mask.mixers.mixers:
@@ -150,23 +155,23 @@ def run_module(module: nn.Module, forward: Callable[..., Any], /, *args: Any, **
 class MixerPatch(Patch):
     """Any call without a block mask passes through, also inside a compiled graph."""
 
-    def __call__(self, /, *args: object, **kwargs: object) -> Any:
+    def __call__(self, /, *args: object, **kwargs: object) -> object:
         return run_module(self.module, self.plain, *args, **kwargs)
 
     def remove(self) -> None:
         """A mask lives on while gradient checkpointing may run its layer again. Until then, this patch stays."""
-        masks = (mask for mask in list(_live_masks.values()) if self._module() in modules_of(mask.mixers.mixers))
+        masks = (mask for mask in list(_live_masks.values()) if self._module() in mask.mixers.modules)
         if (mask := next(masks, None)) is None:
             super().remove()
         else:
             weakref.finalize(mask, self.remove).atexit = False
 
 
-def modules_of(mixers: Mapping[nn.Module, Mixer]) -> list[nn.Module]:
+def _modules_of(mixers: Mapping[nn.Module, Mixer]) -> list[nn.Module]:
     return [*mixers, *(linear for mixer in mixers.values() for linear in mixer.linears)]
 
 
 def patch_mixers(mixers: Mapping[nn.Module, Mixer], handle: UnpadHandle) -> None:
-    for module in modules_of(mixers):
+    for module in _modules_of(mixers):
         if not any(isinstance(vars(module).get(slot), MixerPatch) for slot in ("forward", "_old_forward")):
             MixerPatch(module, handle)

@@ -1,20 +1,21 @@
 """Reading the arguments of one call of the body, and finding the examples in its batch."""
 
 import functools
-import types
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..backends import Array
 from ..layout.unpacking import Unpacked, unpack
+from ..models.facts import pad_id_of
 from ..rows.conventions import IGNORED_LABEL
 from ..rows.ragged import Ragged, Rows
 from . import device
 
+PAD_RIGHT = 'Pad on the right, with tokenizer.padding_side = "right".'
 CACHES = ("cache", "past_key_values", "cache_params", "mems", "state", "past_buckets_states")
 # Any of these can say that a row holds several examples.
 PACKING = ("position_ids", "cu_seq_lens_q", "seq_idx")
@@ -51,32 +52,32 @@ class _ColumnThatNoModelMayRead:
         raise TypeError("This input cannot be moved with the tokens.")
 
 
-_UNREAD = _ColumnThatNoModelMayRead()
+UNREAD = _ColumnThatNoModelMayRead()
 
 
-def unread_columns(arguments: Mapping[str, object], parameters: Collection[str]) -> dict[str, object]:
-    """Stand-ins for the columns that the model does not name. `Trainer` removes none from packed rows."""
-    others = arguments.keys() - _KNOWN - {*parameters, *CACHES, "output_hidden_states"}
-    if not others or arguments.keys().isdisjoint(PACKING):
-        return {}
-    return {name: _UNREAD for name in others if isinstance(arguments[name], (Tensor, list))}
+def other_columns(arguments: Mapping[str, object]) -> list[str]:
+    """The names of what may be columns of the dataset. `Trainer` removes none from packed rows."""
+    others = (
+        () if arguments.keys().isdisjoint(PACKING) else arguments.keys() - {*_KNOWN, *CACHES, "output_hidden_states"}
+    )
+    return [name for name in others if isinstance(arguments[name], (Tensor, list))]
 
 
 class ModelCall:
     """The arguments of one call, by name. Cells are counted through all rows, as in a flattened batch.
 
     Args:
-        arguments: Those of the body.
+        module: What is called: the body, or a module around it.
+        arguments: Those that are not `None`.
         of_callers: Those of the head and its wrappers. The body does not get the labels, and some heads, such as
             Mamba's, also keep the position ids from it.
     """
 
-    # Only calls with images have these. See `multimodal.py`.
-    media: Mapping[str, Any] = types.MappingProxyType({})
-    for_trial: Callable[[Callable[..., Any], Any], Callable[..., Any]] | None = None
-
-    def __init__(self, arguments: Mapping[str, Any], of_callers: Mapping[str, Any] | None = None) -> None:
-        self.arguments = arguments
+    def __init__(
+        self, module: nn.Module, arguments: Mapping[str, Any], of_callers: Mapping[str, Any] | None = None
+    ) -> None:
+        self.module, self.arguments = module, arguments
+        self.config: object = getattr(module, "config", None)
         self._seen = {**(of_callers or {}), **arguments}
         self.token_input = "inputs_embeds" if "inputs_embeds" in arguments else "input_ids"
         tokens = arguments.get(self.token_input)
@@ -88,11 +89,11 @@ class ModelCall:
             name: value
             for name, value in arguments.items()
             if name not in _KNOWN
-            and (isinstance(value, (bool, str)) or value is _UNREAD or name == "output_hidden_states")
+            and (isinstance(value, (bool, str)) or value is UNREAD or name == "output_hidden_states")
         }
         self.for_the_head = {name: arguments[name] for name in _FOR_THE_HEAD if name in arguments}
         self.upload = device.Upload()
-        self._filler: Array | None = None
+        self.filler: Array | None = None  # for each cell, whether it is filler that was left out
 
     @property
     def device(self) -> torch.device:
@@ -103,6 +104,13 @@ class ModelCall:
     def switches(self) -> str:
         """The options that are no text, as a key for the result of a trial."""
         return str(sorted((name, value) for name, value in self.options.items() if not isinstance(value, str)))
+
+    def asks_for(self, switch: str, default: bool = False) -> bool:
+        return bool(self.arguments.get(switch, getattr(self.config, switch, default)))
+
+    @property
+    def has_cache(self) -> bool:
+        return any(name in self.arguments for name in CACHES)
 
     @property
     def has_own_mask(self) -> bool:
@@ -146,9 +154,20 @@ class ModelCall:
         return name in _KNOWN
 
     def columns(self) -> dict[str, Tensor]:
-        """The inputs that move with the tokens, with one entry for each cell."""
-        given = {name: self.arguments[name].as_subclass(Tensor) for name in _TOKEN_COLUMNS if name in self.arguments}
-        return {name: value.expand(*self.shape, *value.shape[2:]).flatten(0, 1) for name, value in given.items()}
+        """The inputs that move with the tokens."""
+        return {name: self.arguments[name] for name in _TOKEN_COLUMNS if name in self.arguments}
+
+    def inputs_at(self, cells: Tensor) -> dict[str, Any]:
+        """Those inputs for a batch that holds these cells."""
+        whole = {
+            name: one.as_subclass(Tensor).expand(*self.shape, *one.shape[2:]) for name, one in self.columns().items()
+        }
+        return {name: column.flatten(0, 1)[cells.to(column.device)] for name, column in whole.items()}
+
+    def mask_at(self, cells: Tensor, filled: Tensor) -> object:
+        """The attention mask for a padded batch that holds these cells."""
+        mask = self.arguments.get("attention_mask")
+        return filled.to(torch.int64 if mask is None else mask.dtype, copy=True)
 
     def _fits(self, name: str) -> bool:
         """Whether this input describes the cells of the body's batch. Prompt tuning makes that batch wider."""
@@ -206,7 +225,7 @@ class ModelCall:
     @property
     def present(self) -> Array:
         """For each cell, whether it holds a token."""
-        return self._unmasked if self._filler is None else self._unmasked & ~self._filler
+        return self._unmasked if self.filler is None else self._unmasked & ~self.filler
 
     @functools.cached_property
     def _by_positions(self) -> Unpacked:
@@ -259,10 +278,15 @@ class ModelCall:
         return self.may_be_packed and (self._positions_restart or bool(self._stated_starts.any()))
 
     @property
+    def may_leak(self) -> bool:
+        """Continuous batching generates from packed rows too, but keeps them apart through its own cache."""
+        return not ("cu_seq_lens_q" in self.arguments and self.has_cache) and self.is_packed
+
+    @property
     def pads_left(self) -> bool:
         return not self.is_packed and bool((self.cells.values[self.cells.rows.starts] % self.shape[1]).any())
 
-    def leave_out_filler(self, pad_id: int | None) -> None:
+    def leave_out_filler(self) -> None:
         """From now on, what fills the end of a packed row counts as padding.
 
         The filler is two or more cells in whole segments. They repeat one id, and have no label. Without labels, that
@@ -271,17 +295,12 @@ class ModelCall:
         if not self.is_packed or "input_ids" not in self.arguments or self.has_edges_that_disagree:
             return
         ids, cells = self.array("input_ids").reshape(self.shape), self.cells
-        is_blank = ids == pad_id
+        is_blank = ids == pad_id_of(self.config)
         if self.label_name is not None:
             is_blank = (ids == ids[:, -1:]) & (self.array(self.label_name).reshape(self.shape) == IGNORED_LABEL)
         at_the_end = np.logical_and.accumulate(is_blank[:, ::-1], 1)[:, ::-1]
         is_filler = (at_the_end & (at_the_end.sum(1, keepdims=True) > 1)).reshape(-1)[cells.values[cells.rows.starts]]
         if is_filler.any() and not is_filler.all():
-            self._filler = np.zeros(self.size, bool)
-            self._filler[cells.values] = cells.spread(is_filler)
+            self.filler = np.zeros(self.size, bool)
+            self.filler[cells.values] = cells.spread(is_filler)
             self.cells = Ragged(cells.values[~cells.spread(is_filler)], cells.lengths[~is_filler])
-
-    @property
-    def filler(self) -> Array | None:
-        """For each cell, whether it is filler that was left out. `None` if none is."""
-        return self._filler

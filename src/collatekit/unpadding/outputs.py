@@ -1,18 +1,22 @@
 """Putting what the body has computed back into the cells of the batch."""
 
+import functools
 import math
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from . import device
-from .model_call import CACHES, ModelCall
+from .model_call import CACHES
 from .plans import RunPlan
 from .spread import joined
 
+if TYPE_CHECKING:
+    from transformers.utils import ModelOutput
+
+Output: TypeAlias = "ModelOutput"
 Shape = tuple[int, ...]
 Make = Callable[[str, Sequence[Tensor]], Tensor]
 
@@ -24,38 +28,29 @@ _PADDING_WAS_READ = (
 _CHECKS_THAT_WAIT = 3
 
 
-class PaddingGuard:
-    """Makes a backward pass raise if the loss has read padding. Only the first checks wait for the device."""
-
-    def __init__(self) -> None:
-        self._checks = 0
-
-    def watch(self, cells: Tensor, padding: Tensor) -> None:
-        """`cells` has one row for each cell of the batch, and `padding` lists those that were not computed."""
-
-        def check(gradient: Tensor | None) -> None:
-            if gradient is not None:
-                largest = gradient.detach().index_select(0, padding).flatten(1).abs_().amax(1)
-                self._checks += 1
-                # When float16 overflows, the gradient at padding is NaN, though nothing has read it.
-                is_unread = ((largest == 0) | ~largest.isfinite()).all()
-                device.require(is_unread, _PADDING_WAS_READ, may_wait=self._checks <= _CHECKS_THAT_WAIT)
-
-        cells.register_hook(check)
+def _refuse_read_padding(padding: Tensor, checks: Iterator[int], gradient: Tensor | None) -> None:
+    """The `gradient` has one row for each cell of the batch. Only the first checks wait for the device."""
+    if gradient is None:
+        return
+    largest = gradient.detach().index_select(0, padding).flatten(1).abs_().amax(1)
+    # When float16 overflows, the gradient at padding is NaN, though nothing has read it.
+    is_unread = ((largest == 0) | ~largest.isfinite()).all()
+    if next(checks) >= _CHECKS_THAT_WAIT and is_unread.device.type in ("cpu", "cuda"):
+        torch._assert_async(is_unread, _PADDING_WAS_READ[:250])  # CUDA takes no longer message, and stops the process.
+    elif not is_unread:
+        raise RuntimeError(_PADDING_WAS_READ)
 
 
 class Restorer:
     """Turns the outputs of a plan's parts into the output that the plain call would give.
 
     Args:
-        guard: Watches the gradient at padding.
+        checks: With this counter, a backward pass raises if the loss has read padding.
         is_trained: Whether a backward pass may follow, even if only through the head.
     """
 
-    def __init__(
-        self, call: ModelCall, plan: RunPlan, guard: PaddingGuard | None = None, is_trained: bool = False
-    ) -> None:
-        self._call, self._plan, self._guard, self._is_trained = call, plan, guard, is_trained
+    def __init__(self, plan: RunPlan, checks: Iterator[int] | None = None, is_trained: bool = False) -> None:
+        self._plan, self._checks, self._is_trained, call = plan, checks, is_trained, plan.call
         sources = np.full(call.size, plan.size)  # Padding reads one more row, after those that were computed.
         sources[call.cells.values] = plan.places
         padding = np.flatnonzero(~call.present)
@@ -64,8 +59,11 @@ class Restorer:
         hides_filler = call.filler is not None and "attention_mask" not in call.arguments
         self._tokens = call.upload.add(plan.places) if hides_filler else None
 
-    def restore(self, body: nn.Module, outputs: Sequence[Any]) -> Any:
-        return map_cells(body, outputs, [part.shape for part in self._plan.parts], self._call.shape, self._gather)
+    def restore(self) -> Output:
+        plan = self._plan
+        return map_cells(
+            plan.call.module, plan.outputs, [part.shape for part in plan.parts], plan.call.shape, self._gather
+        )
 
     def _gather(self, name: str, parts: Sequence[Tensor]) -> Tensor:
         if self._tokens is not None and "router" in name and parts[0].ndim == 2:
@@ -79,9 +77,11 @@ class Restorer:
         cells = computed.index_select(0, self._sources.on(computed.device))
         if cells.grad_fn is not None:
             # Compiled layers look up the attentions of the plan in the backward pass.
-            cells.grad_fn.metadata["plan"] = self._plan  # type: ignore[index]
-            if self._guard is not None and self._padding is not None:
-                self._guard.watch(cells, self._padding.on(cells.device))
+            cells.grad_fn.metadata["attentions"] = self._plan.attentions  # type: ignore[index]
+            if self._checks is not None and self._padding is not None:
+                cells.register_hook(
+                    functools.partial(_refuse_read_padding, self._padding.on(cells.device), self._checks)
+                )
         return cells
 
 
@@ -91,7 +91,7 @@ def _blank_like(cells: Tensor) -> Tensor:
     return (3 * counting.sin_()).to(cells.dtype).view(1, *cells.shape[1:])
 
 
-def map_cells(body: nn.Module, outputs: Sequence[Any], shapes: Sequence[Shape], shape: Shape, make: Make) -> Any:
+def map_cells(body: nn.Module, outputs: Sequence[Output], shapes: Sequence[Shape], shape: Shape, make: Make) -> Output:
     """An output of the body for a batch of this `shape`.
 
     For each tensor in the `outputs`, `make` gets its name and its values with one row for each cell. It returns the
@@ -125,7 +125,7 @@ def _pooled(body: Any, hidden_states: Tensor) -> Any:
     return body.pooler(hidden_states)
 
 
-def output_of(kind: Any, fields: dict[str, object]) -> Any:
+def output_of(kind: type[Output], fields: dict[str, object]) -> Output:
     """The class orders its own fields. Others, which transformers records through hooks, come after them."""
     output = kind(**{name: value for name, value in fields.items() if name in kind.__dataclass_fields__})
     for name, value in fields.items():

@@ -15,8 +15,9 @@ from torch import Tensor, nn
 from ..backends import Array
 from ..models.facts import has_language_head, pad_id_of
 from ..models.twin import quiet_twin
+from .body_call import BodyCall
 from .callers import Caller
-from .model_call import ModelCall
+from .outputs import Output
 from .patch import Patch, has_foreign_forward
 from .stand_in import StandInBody, small_batch
 
@@ -27,25 +28,24 @@ Reading = Literal["never", "by token", "always", "unknown"]
 _MOST_TRIALS = 32
 
 
-def how_padding_is_read(caller: Caller, patch: Patch, call: ModelCall, sample: Any) -> Reading:
-    """`patch` and `call` are the body's, and `sample` is its output for one token."""
-    module, body, args, kwargs = caller.patch.module, patch.module, caller.args, caller.kwargs
-    inventory, findings = caller.patch.inventory(body), caller.patch.findings(body)
+def how_padding_is_read(caller: Caller, call: BodyCall, sample: Output) -> Reading:
+    """`sample` is the body's output for one token."""
+    module, outer, args, kwargs = caller.patch.module, caller.call, caller.args, caller.kwargs
+    inventory = caller.patch.inventory(call.module)
     # The twin would not run a hook. It would run a `forward` that somebody has assigned, which may count its calls.
     if inventory.unknown_hook() is not None or any(map(has_foreign_forward, (module, *inventory.modules))):
         return "unknown"
-    outer = ModelCall(caller.arguments)
     is_small = has_language_head(module) and bool(outer.size) and not outer.unknown_arguments - call.media.keys()
     if is_small:  # The logits of the real batch would take long.
         question: Hashable = _outline(outer.options), outer.label_name, tuple(outer.for_the_head)
     else:
-        question = _outline((args, kwargs)), _settings([module, *inventory.modules]), _kind_of_padding(call, body)
+        question = _outline((args, kwargs)), _settings([module, *inventory.modules]), _kind_of_padding(call)
     key = "padding", question, inventory.setting(module), id(vars(module).get("forward")), tuple(sample)
-    if key not in findings and len(findings) < _MOST_TRIALS:
+    if key not in inventory.findings and len(inventory.findings) < _MOST_TRIALS:
         if is_small:
-            args, kwargs = (), small_batch(module.config, outer)
-        findings[key] = _try(module, patch, args, kwargs, sample)
-    reading: Reading = findings.get(key, "unknown")
+            args, kwargs = (), small_batch(outer)
+        inventory.findings[key] = _try(module, call.patch, args, kwargs, sample)
+    reading: Reading = inventory.findings.get(key, "unknown")
     return reading
 
 
@@ -64,17 +64,19 @@ def _settings(modules: Sequence[nn.Module]) -> Hashable:
     return tuple(_outline(value) for value in values if isinstance(value, (bool, str, tuple)))
 
 
-def _kind_of_padding(call: ModelCall, body: nn.Module) -> Hashable:
+def _kind_of_padding(call: BodyCall) -> Hashable:
     """Heads pool the first cell of a row, the last one, or the last one whose id is not the pad id."""
     padding = ~call.present.reshape(call.shape)
     has_ids = "input_ids" in call.arguments
-    has_pad_ids = has_ids and bool((call.array("input_ids")[~call.present] == pad_id_of(body.config)).all())
+    has_pad_ids = has_ids and bool((call.array("input_ids")[~call.present] == pad_id_of(call.config)).all())
     return bool(padding[:, 0].any()), bool(padding[:, -1].any()), has_pad_ids
 
 
-def _try(module: nn.Module, patch: Patch, args: Sequence[object], kwargs: Mapping[str, object], sample: Any) -> Reading:
+def _try(
+    module: nn.Module, patch: Patch, args: Sequence[object], kwargs: Mapping[str, object], sample: Output
+) -> Reading:
     with quiet_twin(module) as twin:
-        body = StandInBody(twin.of(patch.module), patch, [sample], [(1, 1)])
+        body = StandInBody(twin.of(patch.module), patch, sample, (1, 1))
 
         def result(padding_seed: int) -> object:
             body.restart(padding_seed)

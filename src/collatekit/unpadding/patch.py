@@ -3,6 +3,7 @@
 import functools
 import inspect
 import operator
+import threading
 import types
 import weakref
 from collections.abc import Callable, Mapping, Sequence
@@ -16,7 +17,8 @@ from ..models.twin import StandsInForMethod, Twin
 from ..pickles import FORMAT, PickledAsData, load
 from . import compiling
 from .handle import ATTRIBUTE, UnpadHandle
-from .model_call import CACHES, PACKING, unread_columns
+from .inventory import Inventory
+from .model_call import CACHES, PACKING, UNREAD, other_columns
 from .switch import is_switched_off
 
 _KEY = "_collatekit_patch_"
@@ -45,7 +47,8 @@ class Patch(StandsInForMethod, PickledAsData):
         self._key: str = values["key"]
         self.replaced: Callable[..., Any] | None = values["replaced"]  # accelerate and trl replace `forward` too.
         self._is_active: bool = values.get("is_active", True)
-        self.is_replica = False
+        self.is_replica, self.lock = False, threading.RLock()
+        self._inventory: Inventory | None = None
         self.handle._changes.add(self)
 
     def _values(self) -> dict[str, object]:
@@ -64,18 +67,20 @@ class Patch(StandsInForMethod, PickledAsData):
         patch.__setstate__(self._values() | values)
         return patch
 
-    def run(self, args: Sequence[object], kwargs: Mapping[str, object]) -> Any:
+    def run(self, args: Sequence[object], kwargs: Mapping[str, object]) -> object:
         raise NotImplementedError
 
-    def __call__(self, /, *args: object, **kwargs: object) -> Any:
+    def __call__(self, /, *args: object, **kwargs: object) -> object:
         if not self._is_active or compiling.is_traced():
             return self.plain(*args, **kwargs)
         if torch.compiler.is_dynamo_compiling() and _stays_in_the_graph(kwargs):
             return self.plain(*args, **kwargs)
         return compiling.outside_the_graph(self._run_unless_switched_off, args, kwargs)
 
-    def _run_unless_switched_off(self, args: Sequence[object], kwargs: Mapping[str, object]) -> Any:
-        return self.plain(*args, **kwargs) if is_switched_off() else self.run(args, kwargs)
+    def _run_unless_switched_off(self, args: Sequence[object], kwargs: Mapping[str, object]) -> object:
+        if is_switched_off(self.handle):
+            return compiling.as_compiled(self.plain, *args, **kwargs)
+        return self.run(args, kwargs)
 
     @property
     def module(self) -> nn.Module:
@@ -118,15 +123,23 @@ class Patch(StandsInForMethod, PickledAsData):
         """Those of the module's `forward`."""
         return inspect.signature(self.plain if self.method == "forward" else self.module.forward).parameters
 
+    def inventory(self, without: nn.Module | None = None) -> Inventory:
+        """That of the module. When the module changes, there is a new one, without the findings of the old."""
+        with self.lock:
+            if self._inventory is None or not self._inventory.is_current():
+                self._inventory = Inventory(self.module, without)
+            return self._inventory
+
     def by_name(self, args: Sequence[object], kwargs: Mapping[str, object]) -> dict[str, Any]:
         """The arguments of a call that are not `None`."""
         arguments = {**dict(zip(self.parameters, args, strict=False)), **kwargs}
         arguments = {name: value for name, value in arguments.items() if value is not None}
-        unread = unread_columns(arguments, self.parameters)
-        return arguments | unread if unread and self.has_stock_forward() else arguments
+        return arguments | {name: UNREAD for name in other_columns(arguments) if not self.may_read(name)}
 
-    def has_stock_forward(self) -> bool:
-        return is_stock(type(self.module).forward) and (self.method != "forward" or is_stock(self.plain))
+    def may_read(self, name: str) -> bool:
+        """transformers' own code only hands on a keyword that it does not name."""
+        codes = [type(self.module).forward, *[self.plain] * (self.method == "forward")]
+        return name in self.parameters or not all(map(is_stock, codes))
 
     def remove(self) -> None:
         """If somebody has wrapped this patch since, it stays in their wrapper and passes all calls on."""

@@ -15,7 +15,11 @@ class DefaultPositions(NamedTuple):
     start: int = 0
 
     def of(self, call: ModelCall) -> Array:
-        """One position for each cell."""
+        """One position for each cell. In packed rows, each example gets the positions that it would get alone."""
+        if call.is_packed:
+            positions = np.zeros(call.size, np.int64)
+            positions[call.cells.values] = call.cells.rows.positions(self.start)
+            return positions
         if self.counts == "columns":
             return np.tile(np.arange(call.shape[1]) + self.start, call.shape[0])
         # RoBERTa starts just after its pad id, and gives padding the position before the start.
@@ -23,11 +27,10 @@ class DefaultPositions(NamedTuple):
         counts = counted.reshape(call.shape).cumsum(1).reshape(-1)
         return np.asarray(np.maximum(counts * counted + self.start - 1, 0))
 
-    def of_examples(self, call: ModelCall) -> Array:
-        """One position for each cell, counted from the start of its example."""
-        positions = np.zeros(call.size, np.int64)
-        positions[call.cells.values] = call.cells.rows.positions(self.start)
-        return positions
+
+def positions_of(call: ModelCall, default: DefaultPositions | None) -> Array | None:
+    """The positions that the plain call would use, for each cell."""
+    return call.positions if "position_ids" in call.arguments else None if default is None else default.of(call)
 
 
 def likely_defaults(token_input: str, reserved_positions: int) -> list[DefaultPositions]:

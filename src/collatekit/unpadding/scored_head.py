@@ -20,7 +20,7 @@ from ..rows.conventions import IGNORED_LABEL
 from .head_function import AllLogits, HeadFunction, SummedLoss
 from .lazy import Snapshot
 from .model_call import ModelCall
-from .outputs import output_of
+from .outputs import Output, output_of
 
 # Each logit takes up to 20 bytes in a step: its own, a copy in float32, the softmax and their gradients.
 _MOST_LOGITS = 2**26
@@ -63,13 +63,13 @@ class ScoredHead:
 
     def narrow(
         self,
-        output: Any,
+        output: Output,
         head: HeadFunction,
         snapshot: Snapshot,
         until_the_model_returns: contextlib.ExitStack,
         on_read: Callable[[], None],
         are_gathered: bool = False,
-    ) -> Any:
+    ) -> Output:
         """`on_read` is called if the logits of all cells are needed after all."""
         self._head, self._snapshot, self._on_read = head, snapshot, on_read
         self._states: Tensor = output.last_hidden_state
@@ -93,7 +93,7 @@ class ScoredHead:
         total: Tensor = self._earlier_sum.to(last.device) + last
         return (total / self.count if reduction == "mean" else total).to(last.dtype)
 
-    def finish(self, output: Any) -> Any:
+    def finish(self, output: Output) -> Output:
         compute = functools.partial(_all_logits, self._head, self._snapshot, self._on_read, output.logits.dtype)
         on_watch = functools.partial(_refuse_backward_pass, output.logits.grad_fn, self._on_read)
         inputs = output.logits, self._states, *self._head.weights

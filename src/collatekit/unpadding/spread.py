@@ -12,15 +12,15 @@ from ..layout.shared import SharedLayout
 from . import device
 from .device import Upload
 
-# A further call costs as much as this many tokens. On an accelerator, a batch gets at most `MOST_CALLS`.
-_CALL_COST_ON_CPU, CALL_COST_ON_ACCELERATOR, MOST_CALLS = 16, 2048, 4
+# A further call costs as much as this many tokens. On an accelerator, a batch gets at most `_MOST_CALLS`.
+_CALL_COST_ON_CPU, _CALL_COST_ON_ACCELERATOR, _MOST_CALLS = 16, 2048, 4
 
 
-def groups_on(on: torch.device, lengths: Array) -> list[Array]:
-    """The examples of each group of similar length, for a module with weights on this device."""
+def groups_on(on: torch.device, lengths: Array, call_cost_on_cpu: int = _CALL_COST_ON_CPU) -> list[Array]:
+    """The examples of each group of similar length, for calls on this device."""
     if device.is_accelerator(on):
-        return group_by_length(lengths, CALL_COST_ON_ACCELERATOR, MOST_CALLS)
-    return group_by_length(lengths, _CALL_COST_ON_CPU)
+        return group_by_length(lengths, _CALL_COST_ON_ACCELERATOR, _MOST_CALLS)
+    return group_by_length(lengths, call_cost_on_cpu)
 
 
 class Spread:

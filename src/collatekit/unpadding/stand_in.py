@@ -1,6 +1,6 @@
 """A stand-in for the body of a twin. Its hidden states are noise, so a head can be tried without running any layer."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,7 @@ from ..backends import Array
 from ..models.facts import text_config
 from ..rows.conventions import IGNORED_LABEL
 from .model_call import LABELS, ModelCall
-from .outputs import map_cells
+from .outputs import Output, Shape, map_cells
 from .patch import Patch
 
 
@@ -21,25 +21,27 @@ class StandInBody:
     Args:
         twin: The twin of the body, whose `forward` this replaces.
         patch: The patch of the real body.
-        samples: Outputs of the real body, which show what it returns.
-        shapes: The rows and the width of each of those.
+        sample: An output of the real body, which shows what it returns.
+        shape: The rows and the width of that output.
     """
 
-    def __init__(
-        self, twin: nn.Module, patch: Patch, samples: Sequence[Any], shapes: Sequence[tuple[int, ...]]
-    ) -> None:
-        self._twin, self._patch, self._samples, self._shapes = twin, patch, samples, shapes
+    def __init__(self, twin: nn.Module, patch: Patch, sample: Output, shape: Shape) -> None:
+        self.module, self._patch, self._sample, self._shape = twin, patch, sample, shape
         vars(twin)["forward"] = self._forward
         self.restart()
 
-    def restart(self, padding_seed: int = 1, last_seed: int = 0) -> None:
-        """The first seed draws all states at padding, and the second the last hidden states of the tokens."""
-        self._padding_seed, self._last_seed = padding_seed, last_seed
-        self.paddings: list[Array] = []  # for each call since then, which cells were padding
-        self.last_hidden_state = torch.empty(0)
+    def restart(
+        self, padding_seed: int = 1, last_seed: int = 0, then: Callable[[Output], Output] | None = None
+    ) -> None:
+        """The first seed draws all states at padding, and the second the last hidden states of the tokens.
 
-    def _forward(self, *args: object, **kwargs: object) -> Any:
-        call = ModelCall(self._patch.by_name(args, kwargs))
+        Each output goes through `then`.
+        """
+        self._padding_seed, self._last_seed, self._then = padding_seed, last_seed, then
+        self.paddings: list[Array] = []  # for each call since then, which cells were padding
+
+    def _forward(self, *args: object, **kwargs: object) -> Output:
+        call = ModelCall(self.module, self._patch.by_name(args, kwargs))
         padding, made = ~call.present, dict[object, Tensor]()
 
         def noise(name: str, samples: Sequence[Tensor]) -> Tensor:
@@ -53,17 +55,17 @@ class StandInBody:
                 made[key] = states.to(like.device, like.dtype)
             return made[key].clone()
 
-        output = map_cells(self._twin, self._samples, self._shapes, call.shape, noise)
+        output = map_cells(self.module, [self._sample], [self._shape], call.shape, noise)
         self.paddings.append(padding.reshape(call.shape))
-        self.last_hidden_state = output.last_hidden_state
+        output = output if self._then is None else self._then(output)
         return output if call.arguments.get("return_dict", True) else output.to_tuple()
 
 
-def small_batch(config: object, like: ModelCall) -> Mapping[str, Any]:
+def small_batch(like: ModelCall) -> Mapping[str, Any]:
     """A few short rows for the head of a language model, with the switches and the kinds of labels of a real call."""
     columns = np.arange(7)
     present = columns < np.array([[7], [3], [5]])
-    ids = (5 + np.arange(present.size).reshape(present.shape)) % text_config(config).vocab_size
+    ids = (5 + np.arange(present.size).reshape(present.shape)) % text_config(like.config).vocab_size
     labels = np.where(present & (columns % 4 != 0), ids, IGNORED_LABEL)
     arrays = {"input_ids": ids, "attention_mask": present.astype(np.int64)}
     arrays |= {name: np.roll(labels, -(name == "shift_labels"), 1) for name in LABELS if name in like.arguments}

@@ -1,21 +1,28 @@
 """A switch for those who have to know what a model does without `unpad`."""
 
 import contextlib
-import contextvars
 from collections.abc import Iterator
+from contextvars import ContextVar
+from typing import TypeVar
 
-_is_switched_off = contextvars.ContextVar("unpad is switched off", default=False)
+_Value = TypeVar("_Value")
+
+_switched_off = ContextVar[tuple[object, ...]]("switched off", default=())
+
+
+def switched_off(handle: object = None) -> contextlib.AbstractContextManager[None]:
+    """Inside this, and only in this thread, the model with this handle makes the plain call. Without one, all do."""
+    return assigned(_switched_off, (*_switched_off.get(), handle))
+
+
+def is_switched_off(handle: object) -> bool:
+    return not {handle, None}.isdisjoint(_switched_off.get())
 
 
 @contextlib.contextmanager
-def switched_off() -> Iterator[None]:
-    """Inside this, and only in this thread, every model makes the plain call."""
-    token = _is_switched_off.set(True)
+def assigned(variable: ContextVar[_Value], value: _Value) -> Iterator[None]:
+    token = variable.set(value)
     try:
         yield
     finally:
-        _is_switched_off.reset(token)
-
-
-def is_switched_off() -> bool:
-    return _is_switched_off.get()
+        variable.reset(token)
