@@ -75,7 +75,7 @@ def configure(
         backend.enable_truncation(limit, stride=stride, strategy=strategy.value, direction=tokenizer.truncation_side)
     if pads:
         backend.enable_padding(
-            direction="left" if request.pads_left(tokenizer) else "right",
+            direction="left" if request.pads_left() else "right",
             length=width if request.strategy is PaddingStrategy.MAX_LENGTH else None,
             pad_to_multiple_of=multiple,
             pad_token=tokenizer.pad_token,

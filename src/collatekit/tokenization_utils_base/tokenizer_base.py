@@ -217,8 +217,8 @@ class PreTrainedTokenizerBase(PickledAsData, ABC):
                 verbose, tensors = tensors, None
             side, with_mask, tensors = None, side, with_mask or tensors
         tokenizer = cast(Tokenizer, self)
-        request = pad_request(tokenizer, padding, max_length, pad_to_multiple_of, side, with_mask, verbose)
-        return cast(BatchEncoding, pad(tokenizer, encoded_inputs, request, tensors, pad_values))
+        request = pad_request(tokenizer, padding, max_length, pad_to_multiple_of, side, with_mask, verbose, pad_values)
+        return cast(BatchEncoding, pad(request, encoded_inputs, tensors))
 
     def _pad(
         self,
@@ -233,10 +233,10 @@ class PreTrainedTokenizerBase(PickledAsData, ABC):
         side: Any = padding_side
         if type(side) is bool:  # see `pad`
             side, return_attention_mask = None, side
-        strategy = as_strategy(padding_strategy)
+        tokenizer, strategy = cast(Tokenizer, self), as_strategy(padding_strategy)
         pad_id = None if strategy is PaddingStrategy.DO_NOT_PAD else self.pad_token_id
-        request = PadRequest(strategy, max_length, pad_to_multiple_of, side, return_attention_mask, pad_id)
-        pad_example(cast(Tokenizer, self), encoded_inputs, request)
+        request = PadRequest(tokenizer, strategy, max_length, pad_to_multiple_of, side, return_attention_mask, pad_id)
+        pad_example(request, encoded_inputs)
         return encoded_inputs
 
     def get_special_tokens_mask(

@@ -17,7 +17,7 @@ from ...rows.reading import read_flat
 from ...rows.table import Table
 from ...rows.values import row_lengths
 from ..calls import Batched
-from ..padding.stored_columns import convert_stored
+from ..padding.columns import convert_stored
 from ..subclassing.options import set_option, settings_of
 from .by_settings import Masking
 from .grid import Grid

@@ -83,7 +83,7 @@ def padded_batch(drawing: Masking, table: Table, backend: Backend, guides: tuple
         ids, layout = pad_bare_rows(tokenizer, table["input_ids"], multiple, backend, drawing.settings.pad_values)
         batch: Batched = {"input_ids": ids}
     else:
-        batch, known = pad_with(drawing.collator, table, backend, ExtraSize(columns=1), pad_to_multiple_of=multiple)
+        batch, known = pad_with(drawing.collator, table, backend, ExtraSize(columns=1), ("pad_to_multiple_of",))
         layout = required_layout(known, table)
     attention = to_numpy(batch["attention_mask"]) if "attention_mask" in batch else None
     return batch, _checked_grid(batch["input_ids"], layout, taken, attention=attention, names=names)

@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...backends import NUMPY, Array, Backend, Tensor, backend_of
+from ...backends import NUMPY, Array, Backend, Tensor, backend_of, new_batch
+from ...collators.placing import Arrays, PlacingSteps
 from ...errors import bad_value, how_to_batch, uneven, unknown_filler, warn_once
 from ...layout.media import is_media, pad_later_axis
 from ...layout.padded import ExtraSize, Layout, column_bytes, fits_one_width
@@ -15,17 +16,19 @@ from ...rows.conventions import (
     TOKENIZER_MASKS,
     PadValues,
     belongs_to_other_ids,
+    holds_ids,
     marks_tokens,
+    pad_or_eos_id,
     usual_filler,
 )
 from ...rows.reading import check_aligned, constant_bit, read_flat
 from ...rows.table import Table, all_none
 from ...rows.values import Column, depth, first_leaf, is_opaque, leaves, row_lengths, to_integers, to_python
-from ...tokenizer_protocol import Tokenizer
+from ..calls import Batched
 from ..dtypes import for_backend, is_literal, literal_integer
 from ..refusals import refuse_position_axes
 from ..subclassing.overrides import is_stock
-from .lists import apply_pad_values, pad_rows
+from .lists import pad_rows
 from .request import PadRequest
 from .unpadded_columns import are_numbers, stack_column, stack_like_torch, stack_loosely
 
@@ -33,6 +36,7 @@ _TEXT_LABELS = (
     "Column {name!r} holds text, so it stays a list, and a model cannot compute a loss from it. Turn the labels into "
     "class numbers, for example with dataset.class_encode_column({name!r}), or rename the column."
 )
+_PACKED_FIX = "Name the column in pad_values (one entry for each token) or concat_columns (images), or remove it."
 
 
 class Padder(NamedTuple):
@@ -45,25 +49,9 @@ class Padder(NamedTuple):
     via_lists: bool = False  # See `stack_column`.
     owner: object = None  # The collator, which gives each warning once.
 
-    def pad_table(
-        self, table: Mapping[str, Column], token_fillers: Mapping[str, object], read: Mapping[str, Array] | None = None
-    ) -> dict[str, Tensor]:
-        """Pad the columns in `token_fillers` as far as the ids, and the others as their names suggest.
-
-        `read` has the values of the ids, if they were read already.
-        """
-        batch = {}
-        for name, rows in table.items():
-            if name in token_fillers:
-                if not all_none(rows):
-                    filler = self.pad_values.get(name, token_fillers[name])
-                    batch[name] = self.token_column(name, rows, filler, (read or {}).get(name))
-            elif (column := self.other_column(name, rows, table)) is not None:
-                batch[name] = column
-        return batch
-
     def token_column(self, name: str, rows: Column, filler: object, values: Array | None) -> Array:
-        layout = self.layout
+        """Pad a column that always goes with the ids. `values` are its own, if they were read already."""
+        layout, filler = self.layout, self.pad_values.get(name, filler)
         bit = constant_bit(rows) if filler == 0 and name in TOKENIZER_MASKS else None
         if bit is not None and list(map(len, rows)) == layout.lengths:
             dtype = literal_integer(self.backend)
@@ -168,55 +156,75 @@ def take_masks_to_stack(table: Table) -> Column | None:
 
 
 def pad_to_arrays(
-    tokenizer: Tokenizer,
-    table: Table,
-    request: PadRequest,
-    backend: Backend,
-    pad_values: PadValues | None,
-    extra: ExtraSize,
-    owner: object = None,
-) -> tuple[dict[str, Tensor], Layout | None]:
+    request: PadRequest, table: Table, backend: Backend, extra: ExtraSize, owner: object = None
+) -> tuple[Batched, Layout | None]:
     """The padded columns and their layout. There is none where NumPy holds rows that stayed ragged."""
-    main = tokenizer.model_input_names[0]
+    main, fillers, left, pad_values = request.main, request.fillers(), request.pads_left(), request.pad_values
     via_lists = check_ids(main, table.require(main)) is not None
-    left = request.pads_left(tokenizer)
-    if "position_ids" not in (pad_values or ()):
+    if "position_ids" not in pad_values:
         refuse_position_axes(table)
     table = table.copy()
     square_masks = take_masks_to_stack(table)
-    fillers = request.fillers(tokenizer)
     if "attention_mask" in table and all_none(table["attention_mask"]):
         del table["attention_mask"]
 
-    vectorised = is_stock(tokenizer, "_pad")
-    if vectorised:
+    ids = None
+    if is_stock(request.tokenizer, "_pad"):
         ids, lengths = read_flat(main, table[main])
         if ids.dtype.kind == "f" and main == "input_ids":
             to_integers(main, ids, lengths)  # This only refuses fractions, since upstream keeps the dtype.
         width = request.width(max(lengths))
-        vectorised = backend is not NUMPY or fits_one_width(lengths, width)
-    if not vectorised:
-        if via_lists:
-            table.update({name: list(map(to_python, rows)) for name, rows in table.items() if not are_numbers(rows)})
-            table = Table(table)  # This forgets the keys that only some rows have.
-        table, lengths = pad_rows(tokenizer, table, request)
+    if ids is None or (backend is NUMPY and not fits_one_width(lengths, width)):
+        if via_lists:  # The new table forgets the keys that only some rows have.
+            table = Table(
+                {name: rows if are_numbers(rows) else [*map(to_python, rows)] for name, rows in table.items()}
+            )
+        refilled = {name: filler for name, filler in pad_values.items() if name in fillers}
+        pad_values = {name: filler for name, filler in pad_values.items() if name not in fillers}
+        table, lengths = pad_rows(request._replace(pad_values=refilled), table)
         widths = list(map(len, table[main]))
-        pad_values = dict(pad_values or {})
-        refilled = {name: pad_values.pop(name) for name in fillers.keys() & pad_values.keys()}
-        apply_pad_values(tokenizer, table, request, refilled, lengths)
         if backend is NUMPY and len(set(widths)) > 1:
-            return {name: stack_loosely(name, rows) for name, rows in table.items()}, None
-        width = Layout(main, widths, request.width(max(lengths)), left).width
-        fillers = {}
+            return new_batch({name: stack_loosely(name, rows) for name, rows in table.items()}), None
+        width, fillers = Layout(main, widths, request.width(max(lengths)), left).width, {}
 
-    others = [rows for name, rows in table.items() if name not in fillers and name != main]
-    columns = extra.columns + len(table) - len(others) - ("attention_mask" in table or "attention_mask" not in fillers)
-    other_bytes = sum(column_bytes(rows, (width or 0) * (row_lengths(rows) == lengths)) for rows in others)
-    layout = Layout(main, lengths, width, left, ExtraSize(columns, extra.bytes + other_bytes))
-    padder = Padder(layout, backend, request.pad_id, pad_values or {}, via_lists, owner)
-    batch = padder.pad_table(table, fillers, {main: ids} if vectorised else None)
+    adds_mask = "attention_mask" in fillers and "attention_mask" not in table
+    columns, size = extra.columns + adds_mask - 1, extra.bytes  # The layout counts the ids itself.
+    for name, rows in table.items():
+        if name in fillers or name == main:
+            columns += 1
+        else:
+            size += column_bytes(rows, (width or 0) * (row_lengths(rows) == lengths))
+    layout = Layout(main, lengths, width, left, ExtraSize(columns, size))
+    padder = Padder(layout, backend, request.pad_id, pad_values, via_lists, owner)
+    batch = {}
+    for name, rows in table.items():
+        if name not in fillers:
+            batch[name] = padder.other_column(name, rows, table)
+        elif not all_none(rows):
+            batch[name] = padder.token_column(name, rows, fillers[name], ids if name == main else None)
     if square_masks is not None:
         batch["attention_mask"] = stack_column("attention_mask", square_masks, backend)
-    elif "attention_mask" in fillers and "attention_mask" not in batch:
-        batch["attention_mask"] = layout.attention_mask(literal_integer(backend), padder.pad_values)
-    return batch, layout
+    elif adds_mask:
+        batch["attention_mask"] = layout.attention_mask(literal_integer(backend), pad_values)
+    return new_batch({name: column for name, column in batch.items() if column is not None}), layout
+
+
+def convert_stored(steps: PlacingSteps, placed: Arrays, others: Mapping[str, Column], layout: Layout) -> Arrays:
+    """How the causal and the masking collator pass the rows' other columns on: as the padding collator does.
+
+    The columns in `placed` have their shape already. The `others` are as they were stored.
+    """
+    backend, table = steps.backend, steps.batch.table
+    for name, value in placed.items():
+        if isinstance(value, np.ndarray):
+            value = value.astype(np.int64, copy=False) if steps.is_packed and holds_ids(name) else value
+            literal = not steps.is_packed and (is_literal(table[name]) or name in LABEL_COLUMNS)
+            placed[name] = for_backend(name, value, backend, literal)
+    for name, rows in others.items():
+        if not steps.is_packed:
+            padder = Padder(layout, backend, pad_or_eos_id(steps.tokenizer), steps.fillers)
+            if (column := padder.other_column(name, rows, others)) is not None:
+                placed[name] = column
+        elif not all_none(rows):  # Each example of a packed batch has one value.
+            placed[name] = stack_column(name, rows, backend, fix=_PACKED_FIX)
+    return placed

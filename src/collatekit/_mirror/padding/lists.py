@@ -6,10 +6,8 @@ from typing import Any
 from ...errors import not_a_sequence
 from ...layout.media import is_media
 from ...layout.padded import check_size
-from ...rows.conventions import PadValues
 from ...rows.table import Table
 from ...rows.values import PYTHON_NUMBERS, is_sequence, to_python
-from ...tokenizer_protocol import Tokenizer
 from ..subclassing.overrides import accepted, is_stock
 from .request import PaddingStrategy, PadRequest
 
@@ -35,32 +33,31 @@ def extended(row: Sequence[object], filler: object, count: int, left: bool) -> S
     return [filler] * count + row if left else row + [filler] * count
 
 
-def pad_example(tokenizer: Tokenizer, example: Example, request: PadRequest) -> None:
+def pad_example(request: PadRequest, example: Example) -> Example:
     """What the stock `_pad` does, in place."""
-    main = tokenizer.model_input_names[0]
-    length = len(example[main])
+    length = len(example[request.main])
     width = request.width(length)
     padded: dict[str, Sequence[object]] = {}
-    if "attention_mask" not in example and request.wants_mask(tokenizer):
+    if "attention_mask" not in example and request.wants_mask():
         padded["attention_mask"] = [1] * length
     if width is not None and width > length:
-        check_size(main, (width,), width * 8 * len(example))
-        left = request.pads_left(tokenizer)
-        for name, filler in request.fillers(tokenizer).items():
-            row = padded.get(name, example.get(name))
-            if row is not None:
+        check_size(request.main, (width,), width * 8 * len(example))
+        left = request.pads_left()
+        for name, filler in request.fillers().items():
+            if (row := padded.get(name, example.get(name))) is not None:
                 padded[name] = extended(as_list(name, 0, row), filler, width - length, left)
     for name, row in padded.items():
         example[name] = row
+    return example
 
 
-def pad_with_override(tokenizer: Tokenizer, example: Example, request: PadRequest) -> Example:
+def pad_with_override(request: PadRequest, example: Example) -> Example:
+    tokenizer, strategy = request.tokenizer, request.strategy
     side = accepted(tokenizer._pad, padding_side=request.side)
     if not side and request.side not in (None, tokenizer.padding_side):
         raise ValueError(
             f"{type(tokenizer).__name__}._pad has no padding_side. Set tokenizer.padding_side = {request.side!r}."
         )
-    strategy = request.strategy
     if hasattr(tokenizer, "_get_padding_truncation_strategies"):
         # The override may compare with `is`, so it gets a member of transformers' own enum.
         strategy = type(tokenizer._get_padding_truncation_strategies()[0])(strategy.value)
@@ -75,51 +72,45 @@ def pad_with_override(tokenizer: Tokenizer, example: Example, request: PadReques
     return padded
 
 
-def pad_rows(tokenizer: Tokenizer, table: Table, request: PadRequest) -> tuple[Table, list[int]]:
+def pad_rows(request: PadRequest, table: Table) -> tuple[Table, list[int]]:
     """The padded table, and the lengths that the ids had."""
-    main = tokenizer.model_input_names[0]
-    fillers = request.fillers(tokenizer)
-    table = table.copy()
-    for name in fillers:
-        if name == main or (name in table and table[name][0] is not None):
-            table[name] = [_as_stored(name, index, row) for index, row in enumerate(table[name])]
-    lengths = list(map(len, table[main]))
+    table, fillers = table.copy(), request.fillers()
+    present = [name for name in fillers if name == request.main or (name in table and table[name][0] is not None)]
+    for name in present:
+        table[name] = [_as_stored(name, index, row) for index, row in enumerate(table[name])]
+    lengths = list(map(len, table[request.main]))
     width = request.width(max(lengths)) or 0
-    present = [name for name in fillers if name in table and table[name][0] is not None]
     columns = len({*present} | fillers.keys() & {"attention_mask"})
-    check_size(main, (len(lengths), width), len(lengths) * width * 8 * columns)
+    check_size(request.main, (len(lengths), width), len(lengths) * width * 8 * columns)
 
-    if not is_stock(tokenizer, "_pad"):
+    if not is_stock(request.tokenizer, "_pad"):
         if request.strategy is PaddingStrategy.LONGEST:
             request = request._replace(strategy=PaddingStrategy.MAX_LENGTH, max_length=max(lengths))
         table.update({name: [list(row) for row in table[name]] for name in present})  # `_pad` may change them.
         padded: dict[str, list[object]] = {}
         for row in table.rows():
-            for name, value in pad_with_override(tokenizer, row, request).items():
+            for name, value in pad_with_override(request, row).items():
                 padded.setdefault(name, []).append(value)
-        return Table(padded), lengths
-
-    if "attention_mask" in fillers and "attention_mask" not in table:
-        table["attention_mask"] = [[1] * length for length in lengths]
-        present.append("attention_mask")
-    if width > min(lengths):
-        left = request.pads_left(tokenizer)
-        for name in present:
-            rows, filler = zip(table[name], lengths, strict=True), fillers[name]
+        table = Table(padded)
+    else:
+        if "attention_mask" in fillers and "attention_mask" not in table:
+            table["attention_mask"] = [[1] * length for length in lengths]
+            present.append("attention_mask")
+        for name in present if width > min(lengths) else ():
+            rows, filler, left = zip(table[name], lengths, strict=True), fillers[name], request.pads_left()
             table[name] = [extended(row, filler, width - length, left) for row, length in rows]
+    if request.pad_values:
+        apply_pad_values(request, table, lengths)
     return table, lengths
 
 
-def apply_pad_values(
-    tokenizer: Tokenizer, table: Table, request: PadRequest, pad_values: PadValues, id_lengths: list[int]
-) -> None:
+def apply_pad_values(request: PadRequest, table: Table, id_lengths: list[int]) -> None:
     """Apply `pad_values` to a table whose ids are padded. Columns that were padded with them get the new filler.
 
     Other columns are padded as the ids were if they were as long, and otherwise to their own longest row.
     """
-    padded, left = request.fillers(tokenizer), request.pads_left(tokenizer)
-    widths = map(len, table[tokenizer.model_input_names[0]])
-    added = [width - length for width, length in zip(widths, id_lengths, strict=True)]
+    padded, left, pad_values = request.fillers(), request.pads_left(), request.pad_values
+    added = [len(row) - length for row, length in zip(table[request.main], id_lengths, strict=True)]
     for name in pad_values.keys() & table.keys():
         rows, filler = [as_list(name, index, row) for index, row in enumerate(table[name])], pad_values[name]
         if name in padded:

@@ -5,7 +5,7 @@ from typing import NamedTuple, NoReturn
 
 from ...errors import check_count, plain_number, warn
 from ...layout.padded import pads_left, round_up
-from ...rows.conventions import required_pad_id
+from ...rows.conventions import PadValues, required_pad_id
 from ...tokenizer_protocol import Tokenizer
 
 
@@ -40,12 +40,19 @@ _LONGEST, _MAX_LENGTH, _DO_NOT_PAD = PaddingStrategy.LONGEST, PaddingStrategy.MA
 
 
 class PadRequest(NamedTuple):
+    tokenizer: Tokenizer
     strategy: PaddingStrategy
-    max_length: int | None = None
-    multiple: int | None = None
-    side: str | None = None  # With `None`, the tokenizer decides.
-    with_mask: bool | None = None  # With `None`, the tokenizer decides.
-    pad_id: int | None = None
+    max_length: int | None
+    multiple: int | None
+    side: str | None  # With `None`, the tokenizer decides.
+    with_mask: bool | None  # With `None`, the tokenizer decides.
+    pad_id: int | None
+    pad_values: PadValues = {}
+
+    @property
+    def main(self) -> str:
+        """The name of the column of ids."""
+        return self.tokenizer.model_input_names[0]
 
     def width(self, longest: int) -> int | None:
         """The length to pad to, if any."""
@@ -55,19 +62,17 @@ class PadRequest(NamedTuple):
             return None
         return round_up(plain_number(self.max_length), self.multiple)
 
-    def pads_left(self, tokenizer: Tokenizer) -> bool:
-        return pads_left(self.side or tokenizer.padding_side)
+    def pads_left(self) -> bool:
+        return pads_left(self.side or self.tokenizer.padding_side)
 
-    def wants_mask(self, tokenizer: Tokenizer) -> bool:
-        return "attention_mask" in tokenizer.model_input_names if self.with_mask is None else self.with_mask
+    def wants_mask(self) -> bool:
+        return "attention_mask" in self.tokenizer.model_input_names if self.with_mask is None else self.with_mask
 
-    def fillers(self, tokenizer: Tokenizer) -> dict[str, int | None]:
+    def fillers(self) -> dict[str, int | None]:
         """What the columns that always go with the ids are padded with."""
-        fillers: dict[str, int | None] = {"token_type_ids": tokenizer.pad_token_type_id, "special_tokens_mask": 1}
-        if self.wants_mask(tokenizer):
-            fillers["attention_mask"] = 0
-        fillers[tokenizer.model_input_names[0]] = self.pad_id
-        return fillers
+        mask = {"attention_mask": 0} if self.wants_mask() else {}
+        types = self.tokenizer.pad_token_type_id
+        return {"token_type_ids": types, "special_tokens_mask": 1, **mask, self.main: self.pad_id}
 
 
 def padding_strategy(padding: object) -> PaddingStrategy:
@@ -80,10 +85,11 @@ def pad_request(
     tokenizer: Tokenizer,
     padding: object = True,
     max_length: int | None = None,
-    multiple: int | None = None,
+    pad_to_multiple_of: int | None = None,
     side: str | None = None,
     with_mask: bool | None = None,
     verbose: bool = True,
+    pad_values: PadValues | None = None,
 ) -> PadRequest:
     strategy = padding_strategy(padding)
     if strategy is _MAX_LENGTH:
@@ -95,4 +101,4 @@ def pad_request(
     elif padding is True and max_length is not None and verbose:
         warn('padding=True pads to the longest row, so max_length has no effect. Pass padding="max_length" to use it.')
     pad_id = None if strategy is _DO_NOT_PAD else required_pad_id(tokenizer)
-    return PadRequest(strategy, max_length, multiple, side, with_mask, pad_id)
+    return PadRequest(tokenizer, strategy, max_length, pad_to_multiple_of, side, with_mask, pad_id, pad_values or {})

@@ -10,7 +10,7 @@ from ...errors import plain_number, unknown_filler
 from ...layout.padded import ExtraSize, Layout
 from ...rows.conventions import TOKENIZER_MASKS, PadValues, usual_filler
 from ...rows.reading import read_flat
-from ...rows.table import Features, Table, deliver, read_columns, read_features, sized, unwrap_single_texts
+from ...rows.table import Features, Table, read_columns, read_features, sized, unwrap_single_texts
 from ...rows.values import Column, ListColumn, depth, is_opaque, is_sequence, row_lengths, to_python
 from ...tokenizer_protocol import CanPad, Tokenizer
 from ..calls import Batched, main_input
@@ -23,7 +23,9 @@ from .lists import Example, apply_pad_values, pad_example, pad_rows, pad_with_ov
 from .request import PadRequest, pad_request
 from .unpadded_columns import to_tensor
 
+PADDING_OPTIONS = ("padding", "max_length", "pad_to_multiple_of")
 _FAST_TOKENIZER_WARNING = "Asking-to-pad-a-fast-tokenizer"
+_NO_EXTRA = ExtraSize()
 
 
 class PaddingCollator(Protocol):
@@ -80,22 +82,29 @@ def _refuse_ragged(columns: Mapping[str, Column]) -> None:
 
 
 def pad_with(
-    collator: PaddingCollator, table: Table, backend: Backend, extra: ExtraSize, **settings: Any
+    collator: PaddingCollator,
+    table: Table,
+    backend: Backend | None,
+    extra: ExtraSize = _NO_EXTRA,
+    options: tuple[str, ...] = PADDING_OPTIONS,
 ) -> tuple[Batched, Layout | None]:
-    """The padded batch, of arrays or finished tensors, and where the ids went if that is known.
+    """The padded batch, and where the ids went if that is known. It holds lists if there is no `backend`.
 
-    `settings` are those of `padding`, `max_length` and `pad_to_multiple_of` that upstream's collator passes on.
+    `options` are the attributes that upstream's collator passes on to `pad`.
     """
     refuse_packed_rows(collator, table)
     tokenizer, pad_values = cast(Tokenizer, collator.tokenizer), settings_of(collator).pad_values
-    if not has_stock_pad(tokenizer):
-        table.refuse_late()
-        return _pad_with_own(tokenizer, table, backend, pad_values or {}, settings)
-    table.require_all(collator)
-    padding, max_length = settings.get("padding", True), settings.get("max_length")
-    request = pad_request(tokenizer, padding, max_length, settings["pad_to_multiple_of"])
-    columns, layout = pad_to_arrays(tokenizer, table, request, backend, pad_values, extra, collator)
-    return new_batch(columns), layout
+    settings = {name: getattr(collator, name) for name in options}
+    if has_stock_pad(tokenizer):
+        table.require_all(collator)
+        request = pad_request(tokenizer, pad_values=pad_values, **settings)
+        if backend is None:
+            return _pad_table(request, table, None), None
+        return pad_to_arrays(request, table, backend, extra, collator)
+    table.refuse_late()
+    if backend is None:
+        return call_own_pad(tokenizer, table.rows(), **settings, return_tensors=None), None
+    return _pad_with_own(tokenizer, table, backend, pad_values or {}, settings)
 
 
 def _pad_with_own(
@@ -138,108 +147,64 @@ def required_layout(layout: Layout | None, table: Table, name: str = "input_ids"
     return layout or Layout(name, read_flat(name, table.require(name))[1], None, False)
 
 
-def padding_settings(collator: PaddingCollator) -> dict[str, Any]:
-    return {name: getattr(collator, name) for name in ("padding", "max_length", "pad_to_multiple_of")}
-
-
-def pad_by_options(collator: PaddingCollator, table: Table, return_tensors: str | None, extra: ExtraSize) -> Batched:
-    """The finished batch. With `return_tensors=None`, it holds lists."""
-    tokenizer, settings = cast(Tokenizer, collator.tokenizer), padding_settings(collator)
-    if return_tensors is not None:
-        backend = get_backend(return_tensors)
-        return deliver(pad_with(collator, table, backend, extra, **settings)[0], backend, table)
-    refuse_packed_rows(collator, table)
-    if has_stock_pad(tokenizer):
-        table.require_all(collator)
-        request = pad_request(tokenizer, *settings.values())
-        batch = pad_table(tokenizer, table, request, None, settings_of(collator).pad_values)
-    else:
-        table.refuse_late()
-        batch = call_own_pad(tokenizer, table.rows(), **settings, return_tensors=None)
-    return deliver(batch, NUMPY, table)
-
-
 def label_filler(collator: PaddingCollator, name: str, usual: int) -> object:
     pad_values = settings_of(collator).pad_values or {}
     return pad_values.get(name, pad_values.get("labels", plain_number(usual)))
 
 
-def pad(
-    tokenizer: Tokenizer,
-    inputs: Features,
-    request: PadRequest,
-    return_tensors: str | None,
-    pad_values: PadValues | None,
-) -> Batched:
+def pad(request: PadRequest, inputs: Features, return_tensors: str | None) -> Batched:
     """The work of `tokenizer.pad`, on one example, a mapping of columns or a list of rows."""
-    main = tokenizer.model_input_names[0]
-    backend = None if return_tensors is None else get_backend(return_tensors)
-    if type(inputs) is dict or isinstance(inputs, Mapping):
-        inputs = cast(Example, inputs)
-        ids = sized(inputs[main]) if main in inputs else Table(inputs).require(main)
-        if ids is None or (is_sequence(ids) and not len(ids)):
-            # A slow tokenizer passes this for an empty text, and expects the same mapping back.
-            if request.with_mask:
-                inputs["attention_mask"] = []
-            return inputs
-        if is_sequence(ids) and (type(ids[0]) is int or not is_sequence(ids[0])):
-            return _pad_one(tokenizer, inputs, request, backend, pad_values)
-        table = read_columns(inputs)
-    else:
+    main, backend = request.main, None if return_tensors is None else get_backend(return_tensors)
+    if type(inputs) is not dict and not isinstance(inputs, Mapping):
         table = read_features(inputs, main)
         table.require_all(None)
-    return pad_table(tokenizer, table, request, backend, pad_values)
+        return _pad_table(request, table, backend)
+    inputs = cast(Example, inputs)
+    ids = sized(inputs[main]) if main in inputs else Table(inputs).require(main)
+    if ids is None or (is_sequence(ids) and not len(ids)):
+        # A slow tokenizer passes this for an empty text, and expects the same mapping back.
+        if request.with_mask:
+            inputs["attention_mask"] = []
+        return inputs
+    if is_sequence(ids) and (type(ids[0]) is int or not is_sequence(ids[0])):
+        return _pad_one(request, inputs, backend)
+    return _pad_table(request, read_columns(inputs), backend)
 
 
-def pad_table(
-    tokenizer: Tokenizer, table: Table, request: PadRequest, backend: Backend | None, pad_values: PadValues | None
-) -> Batched:
-    main = tokenizer.model_input_names[0]
-    backend = backend or check_ids(main, table.require(main))
+def _pad_table(request: PadRequest, table: Table, backend: Backend | None) -> Batched:
+    backend = backend or check_ids(request.main, table.require(request.main))
     if backend is not None:
-        unwrap_single_texts(table, main)
-        if request.wants_mask(tokenizer):  # Lists, and tensors without a mask, are for the caller's code to go on with.
+        unwrap_single_texts(table, request.main)
+        if request.wants_mask():  # Lists, and tensors without a mask, are for the caller's code to go on with.
             refuse_packed_rows(None, table)
-        columns, _ = pad_to_arrays(tokenizer, table, request, backend, pad_values, ExtraSize())
-        return convert_arrays(new_batch(columns), backend)
+        return convert_arrays(pad_to_arrays(request, table, backend, _NO_EXTRA)[0], backend)
 
     square_masks = take_masks_to_stack(table)
-    table, lengths = pad_rows(tokenizer, table, request)
-    if pad_values:
-        apply_pad_values(tokenizer, table, request, pad_values, lengths)
+    table, _ = pad_rows(request, table)
     if square_masks is not None:
         table["attention_mask"] = to_tensor("attention_mask", square_masks, backend_of(square_masks[0]) or NUMPY)
     return new_batch({name: rows.tolist() if type(rows) is ListColumn else rows for name, rows in table.items()})
 
 
-def _pad_one(
-    tokenizer: Tokenizer, example: Example, request: PadRequest, backend: Backend | None, pad_values: PadValues | None
-) -> Batched:
+def _pad_one(request: PadRequest, example: Example, backend: Backend | None) -> Batched:
     """Pad one example in place. Slow tokenizers come here for every text."""
-    main = tokenizer.model_input_names[0]
-    ids = example[main]
+    ids = example[main := request.main]
     length = len(ids)
     if type(ids) is not list or type(ids[0]) is not int:
         stored_in = check_ids(main, ids)
         backend = backend or stored_in
         for name in list(example) if stored_in else [main]:
             example[name] = to_python(example[name])
-    if is_stock(tokenizer, "_pad"):
-        pad_example(tokenizer, example, request)
-    else:
-        example = pad_with_override(tokenizer, example, request)
-    columns = dict(example)
-    if backend is None and not pad_values:
-        return new_batch(columns)
+    columns = dict((pad_example if is_stock(request.tokenizer, "_pad") else pad_with_override)(request, example))
 
-    fillers = dict(pad_values or {})
+    fillers = dict(request.pad_values)
     if backend is not None and len(columns[main]) > length:
-        others = columns.keys() - request.fillers(tokenizer).keys()
+        others = columns.keys() - request.fillers().keys()
         following = (name for name in others if follows_ids(name, columns[name], columns))
         fillers = {name: usual_filler(name, None) or 0 for name in following if len(columns[name]) == length} | fillers
     if fillers:
         table = Table({name: [columns[name]] for name in (main, *fillers) if name in columns})
-        apply_pad_values(tokenizer, table, request, fillers, [length])
+        apply_pad_values(request._replace(pad_values=fillers), table, [length])
         columns.update({name: rows[0] for name, rows in table.items()})
     if backend is not None:
         columns = {name: to_tensor(name, value, backend) for name, value in columns.items()}

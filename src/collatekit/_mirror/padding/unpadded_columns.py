@@ -1,7 +1,6 @@
 """A column that needs no padding as one array, of the type and dtype that upstream would give it."""
 
 import math
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -10,11 +9,9 @@ from ...backends import NUMPY, Array, Backend, Tensor, backend_of, to_numpy
 from ...errors import plain_number
 from ...rows.conventions import holds_ids
 from ...rows.stacking import PAD_THEM, fitted, stack_numbers
-from ...rows.table import all_none
 from ...rows.values import PYTHON_NUMBERS, Column, first_leaf, is_opaque, row_lengths, to_numbers, to_python
 from ..dtypes import for_backend, narrows_listed_integers
 
-_PACKED_FIX = "Name the column in pad_values (one entry for each token) or concat_columns (images), or remove it."
 _NUMBERS = (int, float, np.bool_, np.signedinteger, np.floating)
 
 
@@ -116,10 +113,3 @@ def to_tensor(name: str, value: Any, backend: Backend) -> Tensor:
     else:
         result = for_backend(name, to_numbers(name, 0, value).copy(), backend, type(value) in PYTHON_NUMBERS)
     return backend.from_numpy(result) if isinstance(result, np.ndarray) else result
-
-
-def per_example_columns(columns: Mapping[str, Column], backend: Backend) -> dict[str, Tensor]:
-    """Stack the columns of a packed batch that have one value for each example."""
-    return {
-        name: stack_column(name, rows, backend, fix=_PACKED_FIX) for name, rows in columns.items() if not all_none(rows)
-    }

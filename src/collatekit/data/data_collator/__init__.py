@@ -4,8 +4,8 @@ import sys
 
 from ..._mirror.calls import DataCollator, DataCollatorMixin, InputDataClass
 from ..._mirror.padding.bare_rows import _numpy_collate_batch, _tf_collate_batch, _torch_collate_batch
+from ..._mirror.padding.columns import convert_stored
 from ..._mirror.padding.routes import pad_without_fast_tokenizer_warning
-from ..._mirror.padding.stored_columns import convert_stored
 from ..._mirror.subclassing.overrides import helper_modules
 from ...collators.causal import CausalSteps, DataCollatorForCausalLM
 from ...collators.span_corruption import DataCollatorForSpanCorruption

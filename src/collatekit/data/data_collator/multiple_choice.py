@@ -5,12 +5,11 @@ from itertools import chain
 from typing import TYPE_CHECKING, Any
 
 from ..._mirror.calls import AnyFrameworkCollator, Batched
-from ..._mirror.padding.routes import pad_with, padding_settings, required_layout
+from ..._mirror.padding.routes import pad_with, required_layout
 from ..._mirror.padding.unpadded_columns import single_values_as_numbers, stack_column
 from ..._mirror.subclassing.options import added, mirrored
 from ...backends import Backend, Tensor, to_numpy
 from ...errors import bad_value
-from ...layout.padded import ExtraSize
 from ...rows.conventions import PadValues
 from ...rows.stacking import fitted, stack_numbers
 from ...rows.table import Features, Table, all_none, deliver, read_features
@@ -73,7 +72,7 @@ class DataCollatorForMultipleChoice(AnyFrameworkCollator):
             elif not all_none(rows):
                 per_row[name] = stack_column(name, rows, backend)
 
-        padded, layout = pad_with(self, per_choice, backend, ExtraSize(), **padding_settings(self))
+        padded, layout = pad_with(self, per_choice, backend)
         required_layout(layout, per_choice)
         batch = {name: _regrouped(value, count, choices) for name, value in padded.items()} | per_row
         if labels is not None:

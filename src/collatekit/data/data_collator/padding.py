@@ -3,12 +3,12 @@ from dataclasses import KW_ONLY, dataclass
 from typing import cast
 
 from ..._mirror.calls import Batched, main_input
-from ..._mirror.padding.routes import call_own_pad, has_stock_pad, label_filler, pad_by_options, padding_settings
+from ..._mirror.padding.routes import PADDING_OPTIONS, call_own_pad, has_stock_pad, label_filler, pad_with
 from ..._mirror.refusals import refuse_packed_rows, refuse_position_axes
 from ..._mirror.subclassing.options import HasAddedOptions, added, mirrored, settings_of
 from ...backends import get_backend
 from ...layout.media import joined_media
-from ...layout.padded import ExtraSize, Layout
+from ...layout.padded import Layout
 from ...rows.conventions import IGNORED_LABEL, PadValues
 from ...rows.ragged import Ragged
 from ...rows.reading import read_integers
@@ -59,8 +59,12 @@ class DataCollatorWithPadding(HasAddedOptions):
     def __call__(self, features: Features) -> BatchEncoding:
         """Make a batch from `features`, which is a list of rows or a mapping of columns."""
         if not has_stock_pad(self.tokenizer) and _passes_rows_unchanged(self, features):
-            _check_rows(self, features)
-            settings = padding_settings(self) | {"return_tensors": self.return_tensors}
+            if isinstance(features, (list, tuple)):
+                table = read_rows(features)
+                table.refuse_late()
+                refuse_packed_rows(self, table)
+                refuse_position_axes(table)
+            settings = {name: getattr(self, name) for name in (*PADDING_OPTIONS, "return_tensors")}
             rows = dict(features) if isinstance(features, Mapping) else features
             batch = call_own_pad(self.tokenizer, rows, **settings)
         else:
@@ -84,15 +88,6 @@ def _passes_rows_unchanged(collator: DataCollatorWithPadding, features: Features
     return depth(rows[0].get("input_ids")) < 2 and not _are_transcripts(collator, [row.get("labels") for row in rows])
 
 
-def _check_rows(collator: DataCollatorWithPadding, features: Features) -> None:
-    """For rows that go to a tokenizer's own `pad` as they came."""
-    if isinstance(features, (list, tuple)):
-        table = read_rows(features)
-        table.refuse_late()
-        refuse_packed_rows(collator, table)
-        refuse_position_axes(table)
-
-
 def _are_transcripts(collator: DataCollatorWithPadding, labels: Column | None) -> bool:
     """Whether the labels are ragged and belong to a feature extractor, which would not pad them."""
     is_ragged = labels is not None and is_sequence(labels) and len(set(row_lengths(labels) or ())) > 1
@@ -102,9 +97,12 @@ def _are_transcripts(collator: DataCollatorWithPadding, labels: Column | None) -
 def _pad(collator: DataCollatorWithPadding, features: Features) -> Batched:
     settings = settings_of(collator)
     table = read_table(features, main_input(collator.tokenizer), settings.concat_columns, settings.pad_values)
-    backend, start = get_backend(collator.return_tensors or "np"), settings.decoder_start_token_id
+    backend, start = (
+        get_backend("np" if collator.return_tensors is None else collator.return_tensors),
+        settings.decoder_start_token_id,
+    )
     rows = table.take("labels") if start is not None or _are_transcripts(collator, table.get("labels")) else None
-    batch = pad_by_options(collator, table, collator.return_tensors, ExtraSize())
+    batch, _ = pad_with(collator, table, None if collator.return_tensors is None else backend)
     if rows is not None:
         labels = Ragged(*read_integers("labels", rows))
         # Rows with a decoder input for each label are shifted already, and the model adds no start token to them.
@@ -112,7 +110,8 @@ def _pad(collator: DataCollatorWithPadding, features: Features) -> Batched:
             labels = labels.keep((labels.values != start) | (labels.positions() > 0))
         layout = Layout("labels", labels.lengths.tolist(), int(labels.lengths.max()), False)
         padded = layout.place(labels.values, label_filler(collator, "labels", IGNORED_LABEL))
-        batch.update(deliver({"labels": fitted("labels", padded, backend)}, backend, table))
+        batch["labels"] = fitted("labels", padded, backend)
+    deliver(batch, backend, table)
     if table.media:
         batch.update(joined_media(table.media, backend))
     return batch

@@ -6,7 +6,7 @@ from ..._mirror.calls import main_input
 from ..._mirror.dtypes import for_backend
 from ..._mirror.padding.columns import Padder
 from ..._mirror.padding.request import padding_strategy
-from ..._mirror.padding.routes import label_filler, pad_by_options, pads_on_left
+from ..._mirror.padding.routes import label_filler, pad_with, pads_on_left
 from ..._mirror.subclassing.options import HasAddedOptions, added, mirrored, settings_of
 from ...backends import Array, Backend, Tensor, get_backend, to_numpy
 from ...errors import check_count
@@ -67,33 +67,31 @@ class DataCollatorForSeq2Seq(HasAddedOptions):
         """
         return_tensors = self.return_tensors if return_tensors is None else return_tensors
         backend = get_backend("np" if return_tensors is None else return_tensors)
-        table = read_table(features, main_input(self.tokenizer), pad_values=settings_of(self).pad_values)
+        of_inputs, pad_values = None if return_tensors is None else backend, settings_of(self).pad_values or {}
+        table = read_table(features, main_input(self.tokenizer), pad_values=pad_values)
         name, rows = table.take_labels()
         if rows is None:
             unpadded = table.take("labels")  # beside a `label` that is None
-            batch = pad_by_options(self, table, return_tensors, ExtraSize())
+            batch, _ = pad_with(self, table, of_inputs)
             if unpadded is not None:
                 labels = to_integers("labels", stack_numbers("labels", unpadded))
-                batch.update(deliver({"labels": for_backend("labels", labels, backend)}, backend, table))
-            return cast(BatchEncoding, batch)
+                batch["labels"] = for_backend("labels", labels, backend)
+            return cast(BatchEncoding, deliver(batch, backend, table))
         values, lengths = read_flat(name, rows)
         layout = Layout(name, lengths, _label_width(self, max(lengths)), pads_on_left(self.tokenizer))
         shifts = hasattr(self.model, "prepare_decoder_input_ids_from_labels")
         following = {} if return_tensors is None else _take_decoder_columns(table, layout)
         extra = ExtraSize(bytes=8 * math.prod(layout.shape) * (1 + shifts + len(following)))
-        batch = pad_by_options(self, table, return_tensors, extra)
+        batch, _ = pad_with(self, table, of_inputs, extra)
 
         labels = layout.place(to_integers(name, values, lengths), label_filler(self, name, self.label_pad_token_id))
-        targets = {"labels": for_backend(name, labels, backend)}
+        batch["labels"] = for_backend(name, labels, backend)
         for other, column in following.items():
-            padder = Padder(
-                layout, backend, getattr(self.tokenizer, "pad_token_id", None), settings_of(self).pad_values or {}
-            )
-            targets[other] = padder.padded(other, column)
+            padder = Padder(layout, backend, getattr(self.tokenizer, "pad_token_id", None), pad_values)
+            batch[other] = padder.padded(other, column)
         if shifts:
-            targets["decoder_input_ids"] = _decoder_inputs(self.model, targets["labels"], backend)
-        batch.update(deliver(targets, backend, table))
-        return cast(BatchEncoding, batch)
+            batch["decoder_input_ids"] = _decoder_inputs(self.model, batch["labels"], backend)
+        return cast(BatchEncoding, deliver(batch, backend, table))
 
 
 def _label_width(collator: DataCollatorForSeq2Seq, longest: int) -> int | None:

@@ -6,7 +6,7 @@ import numpy as np
 
 from ..._mirror.calls import AnyFrameworkCollator, Batched
 from ..._mirror.dtypes import for_backend
-from ..._mirror.padding.routes import label_filler, pad_with, padding_settings, required_layout
+from ..._mirror.padding.routes import label_filler, pad_with, required_layout
 from ..._mirror.refusals import refuse_word_labels
 from ..._mirror.subclassing.options import added, mirrored, settings_of
 from ...backends import Array, Backend
@@ -86,7 +86,7 @@ class DataCollatorForTokenClassification(AnyFrameworkCollator):
         if rows is not None and words is None and row_lengths(rows) != row_lengths(table.require("input_ids")):
             filler = label_filler(self, name, self.label_pad_token_id)
             refuse_word_labels(self.tokenizer, table, name, Ragged(*read_flat(name, rows)), filler)
-        batch, layout = pad_with(self, table, backend, ExtraSize(columns=rows is not None), **padding_settings(self))
+        batch, layout = pad_with(self, table, backend, ExtraSize(columns=rows is not None))
         if rows is not None:
             ids, filler = required_layout(layout, table), label_filler(self, name, self.label_pad_token_id)
             values, lengths = read_flat(name, rows)
