@@ -217,7 +217,7 @@ def test_class_numbers_as_ragged_floats_are_refused(tokenizer, framework):
 def test_stock_methods_take_the_fast_path(library):
     tokenizer = tiny_tokenizer(library)
     assert all(is_stock(tokenizer, name) for name in ("pad", "_pad", "get_special_tokens_mask"))
-    slow = ["padding.routes._pad_with_own", "padding.columns.pad_rows", "masking.by_settings.Masking.mask_with"]
+    slow = ["padding.routes._pad_with_own", "padding.columns.pad_rows", "masking.seeded.Drawing.call_own"]
     with (
         mock.patch(f"collatekit._mirror.{slow[0]}", side_effect=AssertionError),
         mock.patch(f"collatekit._mirror.{slow[1]}", side_effect=AssertionError),

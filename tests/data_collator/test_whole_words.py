@@ -110,3 +110,9 @@ def test_words_that_are_added_after_a_first_batch_are_seen(tokenizer):
 def test_the_whole_word_class_takes_at_most_512_targets(tokenizer, rng):
     collator = collatekit.DataCollatorForWholeWordMask(tokenizer, mlm_probability=0.9, seed=0, rng=rng)
     assert (collator([[5] * 1000])["labels"] != -100).sum() == 512
+
+
+def test_packed_examples_of_one_token_keep_their_word_marks(tokenizer):
+    options = {"whole_word_mask": True, "mlm_probability": 1, "seed": 0, "rng": "example", "attention": "positions"}
+    row = {"input_ids": [5, 6], "seq_lengths": [1, 1], "chinese_ref": [1]}
+    assert lists(collatekit.DataCollatorForLanguageModeling(tokenizer, **options)([row])["labels"]) == [[5, 6]]

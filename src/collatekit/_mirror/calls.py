@@ -6,8 +6,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from ..backends import METHOD_PREFIXES, NUMPY, Backend, collator_framework, get_backend
-from ..rows.table import Features
-from ..rows.values import Column
+from ..rows.table import Features, Table
 from ..tokenizer_protocol import CanPad
 from .padding.unpadded_columns import to_tensor
 from .subclassing.options import HasAddedOptions
@@ -90,9 +89,9 @@ def main_input(tokenizer: CanPad) -> str:
     return str(names[0]) if isinstance(names, (list, tuple)) and names else "input_ids"
 
 
-def on_device_of_rows(batch: _Batch, id_rows: Column, backend: Backend) -> _Batch:
+def on_device_of_rows(batch: _Batch, table: Table, backend: Backend) -> _Batch:
     """Put the ids and labels on the device of the rows, as happens where upstream stacks the rows' own tensors."""
-    if backend.name == "pt" and backend.owns(first := id_rows[0]):
+    if backend.name == "pt" and backend.owns(first := table["input_ids"][0]):
         for name in ("input_ids", "labels"):
             if isinstance(batch[name], np.ndarray):
                 batch[name] = backend.beside(batch[name], first)

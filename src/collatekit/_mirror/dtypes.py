@@ -24,6 +24,8 @@ def is_literal(rows: object) -> bool:
 
 def for_backend(name: str, array: Array, backend: Backend, literal: bool = False) -> Array | Tensor:
     """As `fitted`. With `literal`, the numbers get the dtype that the framework gives to Python's."""
+    if array.dtype == np.int64 and backend.name in ("pt", "np"):  # The usual case, in which nothing changes.
+        return array
     kind = array.dtype.kind
     if literal and kind == "f" and array.size:
         return backend.default_floats(array)

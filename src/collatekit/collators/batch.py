@@ -52,15 +52,16 @@ class Batch(Mapping[str, Any]):
     ) -> None:
         """`texts` are columns of ids that were read already, and `main` is one of them."""
         ids = texts[main] if texts else Ragged(*read_integers(main, table.require(main)))
-        self.table, self.main, self.main_ids, self._stored = table, main, ids, ids.rows.sizes
+        self.table, self.main, self.main_ids, self.stored_lengths = table, main, ids, ids.rows.sizes
+        self.stored_ids = ids.values
         self._pad_values = options.pad_values or {}
-        self._kept: Array | None = None
+        self.kept: Array | None = None  # for each stored token, whether it is in `main_ids`
         self._aligned = dict.fromkeys(unaligned, False) | {main: True}
         if "labels" in table and (labels := table.take("labels")) is not None:
             table["labels"] = labels
         self.columns_read: dict[str, Value] = {main: ids, **(texts or {})}
         has_marks = main == "input_ids" and not texts  # Only then can the rows be padded or packed.
-        present = take_attention_mask(table, self._stored) if has_marks else None
+        present = take_attention_mask(table, self.stored_lengths) if has_marks else None
         self.padding = None if present is None else ~present  # for each token, whether the rows' own mask covers it
         self.planned_width, self.is_grouped, self.packing = None, False, None
         if has_marks and ("seq_lengths" in table or "position_ids" in table or table.gaps or table.late):
@@ -94,15 +95,15 @@ class Batch(Mapping[str, Any]):
         return self._aligned[name]
 
     def _lines_up(self, name: str, rows: Column | None) -> bool:
-        if rows is None or row_lengths(rows) != self._stored or is_opaque(rows):
+        if rows is None or row_lengths(rows) != self.stored_lengths or is_opaque(rows):
             return False
         if (
-            len(set(self._stored)) == 1
+            len(set(self.stored_lengths)) == 1
             and depth(rows[0]) > 1
-            and (is_media(name) or has_position_axes(name, rows, self._stored))
+            and (is_media(name) or has_position_axes(name, rows, self.stored_lengths))
         ):
             return False  # Three channels or axes can stand beside three tokens.
-        by_chance = self.packing is not None and self.packing.counts == self._stored  # examples of one token
+        by_chance = self.packing is not None and self.packing.counts == self.stored_lengths  # examples of one token
         return not by_chance or usual_filler(name, 0) is not None
 
     def goes_with_ids(self, name: str) -> bool:
@@ -118,9 +119,9 @@ class Batch(Mapping[str, Any]):
         if self.packing is not None and not self.is_aligned(name):
             raise bad_value(name, 0, rows[0], "has one entry for each example", "Give it one entry for each token.")
         values, lengths = _read_sequences(name, rows)
-        if lengths != self._stored:
-            check_aligned(name, lengths, self._stored)
-        column = Ragged(values if self._kept is None else values[self._kept], self.main_ids.rows)
+        if lengths != self.stored_lengths:
+            check_aligned(name, lengths, self.stored_lengths)
+        column = Ragged(values if self.kept is None else values[self.kept], self.main_ids.rows)
         self._aligned[name], self.columns_read[name] = True, column
         return column
 
@@ -143,10 +144,10 @@ class Batch(Mapping[str, Any]):
 
     def padding_has_moved(self, layout: Layout) -> bool:
         """Whether stored padding was dropped, and the layout moves the tokens to other cells."""
-        if self._kept is None:
+        if self.kept is None:
             return False
-        stored = Rows(self._stored)
-        places = stored.spread(np.arange(len(stored)))[self._kept], stored.positions()[self._kept]
+        stored = Rows(self.stored_lengths)
+        places = stored.spread(np.arange(len(stored)))[self.kept], stored.positions()[self.kept]
         return not np.array_equal(places, layout.filled.nonzero())
 
     def row_of(self, examples: Array) -> int:
@@ -156,7 +157,7 @@ class Batch(Mapping[str, Any]):
 
     def _cut(self, kept: Array | None, rows: Rows) -> None:
         ids = self.main_ids.values
-        self._kept, self.padding = kept, None
+        self.kept, self.padding = kept, None
         self.main_ids = Ragged(ids if kept is None else ids[kept], rows)
         self.columns_read = {self.main: self.main_ids}
 

@@ -1,11 +1,10 @@
 """Masking a grid by the settings of a language-modeling collator."""
 
-from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ...backends import NUMPY, Array, Backend, Tensor, backend_of, convert_arrays, to_numpy
+from ...backends import NUMPY, Array, Backend, Tensor, backend_of, to_numpy
 from ...errors import check_count
 from ...objectives.masking import Rates, corrupt, select_words
 from ...objectives.spelling import spelling_of
@@ -17,21 +16,22 @@ from ...randomness.example import ExampleDraws
 from ...rows.conventions import NO_WORD
 from ...rows.ragged import Rows
 from ...rows.values import to_numbers, to_python
-from ..subclassing.overrides import accepted, is_stock
+from ..subclassing.overrides import is_stock
 from .grid import Examples, Grid, write_back
-from .seeded import Drawing, Override
+from .seeded import Drawing, MaskTokens
 
 if TYPE_CHECKING:
     from collatekit import DataCollatorForLanguageModeling
 
+OFFSETS = "offset_mapping"
 _WORD_HELPERS = ("_calc_word_ids_and_prob_mask", "_whole_word_mask")  # A subclass may override these.
 
 
 class Masking(Drawing["DataCollatorForLanguageModeling"]):
     """One call of a masking collator: its checked settings, and the steps that use them."""
 
-    def __init__(self, collator: "DataCollatorForLanguageModeling") -> None:
-        super().__init__(collator)
+    def __init__(self, collator: "DataCollatorForLanguageModeling", backend: Backend = NUMPY) -> None:
+        super().__init__(collator, backend)
         self.min_masked = check_count("min_masked", self.settings.min_masked, least=0)
         for name in () if collator.mlm else ("min_masked", "padding_free"):
             if getattr(self.settings, name):
@@ -43,72 +43,63 @@ class Masking(Drawing["DataCollatorForLanguageModeling"]):
         swap = 0 if collator.mask_replace_prob == 1 else collator.random_replace_prob
         return Rates.checked(collator.mlm_probability, collator.mask_replace_prob, swap)
 
-    def mask(
-        self, grid: Grid, backend: Backend, special: Tensor | None, vocabulary: Vocabulary | None = None
-    ) -> tuple[Array, Array]:
+    def mask(self, grid: Grid, special: Tensor | None, vocabulary: Vocabulary | None = None) -> tuple[Array, Array]:
         rates, vocabulary = self.rates(), vocabulary or Vocabulary.of(self.tokenizer)
         if vocabulary.size >= 2 ** (8 * grid.ids.itemsize - 1):  # The dtype cannot hold every token id.
             grid = grid._replace(ids=grid.ids.astype(np.int64))
         examples = self.examples(grid)
         ordinary = ~examples.special(special, vocabulary.special)
-        if "input_ids" in (self.settings.pad_values or ()) and grid.filled is not None:
-            ordinary &= examples.gather(grid.filled)  # That filler need not be a special token.
+        if "input_ids" in (self.settings.pad_values or ()) and grid.layout is not None:
+            ordinary &= examples.gather(grid.layout.filled)  # That filler need not be a special token.
         words = self.collator.whole_word_mask
-        with_helpers = words and grid.offset_mapping is not None and not self.by_example
+        with_helpers = words and OFFSETS in grid.guides and not self.by_example
         with_helpers = with_helpers and not all(is_stock(self.collator, name) for name in _WORD_HELPERS)
         starts = self.word_starts(examples, ordinary) if words and not with_helpers else None
-        with self.draws(backend, examples) as draws:
+        with self.draws(examples) as draws:
             if with_helpers:
-                selected = self._select_with_helpers(draws, grid, ordinary, rates.select, backend)
+                selected = self._select_with_helpers(draws, grid, ordinary, rates.select)
             else:
                 selected = select_words(draws, examples.rows, ordinary, starts, rates.select, self.min_masked)
             return examples.masked(draws, selected, rates, vocabulary)
 
-    def mask_for_call(
-        self, grid: Grid, backend: Backend, special: Tensor | None, override: Override | None
-    ) -> tuple[Tensor, Tensor]:
+    def mask_batch(self, grid: Grid, special: Tensor | None, own: MaskTokens | None) -> tuple[Tensor, ...]:
+        """The masked ids and the labels of a batch. `own` is a subclass's `*_mask_tokens`."""
         # Upstream's TensorFlow path masks in int64, and torch's losses need int64.
-        if grid.ids.dtype != np.int64 and backend.name in ("pt", "tf"):
+        if grid.ids.dtype != np.int64 and self.backend.name in ("pt", "tf"):
             grid = grid._replace(ids=grid.ids.astype(np.int64))
-        return self.mask(grid, backend, special) if override is None else self.mask_with(*override, grid, special)
+        if own is None:
+            return self.mask(grid, special)
+        if self.backend.name != "tf":
+            return self.call_own(own, grid, special_tokens_mask=special, offset_mapping=grid.guides.get(OFFSETS))
+        marks = Examples(grid, self.tokenizer, tokens_only=False).special(special).reshape(grid.ids.shape)
+        size, mask_id, _ = Vocabulary.of(self.tokenizer)
+        return self.call_own(own, grid, special_tokens_mask=marks, vocab_size=size, mask_token_id=mask_id)
 
     def word_starts(self, examples: Examples, ordinary: Array) -> Array:
-        grid = examples.grid
-        if grid.offset_mapping is not None and not examples.tokens_only:
-            return word_starts(joined_by_offsets(examples.gather(grid.offset_mapping)), ordinary, examples.rows)
-        if grid.word_ids is not None:
-            joined = joined_by_word_ids(examples.gather(grid.word_ids))
+        guides = examples.grid.guides
+        if OFFSETS in guides and not examples.tokens_only:
+            return word_starts(joined_by_offsets(examples.gather(guides[OFFSETS])), ordinary, examples.rows)
+        if "word_ids" in guides:
+            joined = joined_by_word_ids(examples.gather(guides["word_ids"]))
         else:
             joined = spelling_of(self.tokenizer).joined(examples.ids, examples.rows, ordinary)
-        if grid.chinese_ref is not None:
-            joined |= examples.gather(grid.chinese_ref)
+        if "chinese_ref" in guides:
+            joined |= examples.gather(guides["chinese_ref"])
         return word_starts(joined, ordinary, examples.rows)
 
-    def _select_with_helpers(self, draws: Draws, grid: Grid, ordinary: Array, chance: float, backend: Backend) -> Array:
+    def _select_with_helpers(self, draws: Draws, grid: Grid, ordinary: Array, chance: float) -> Array:
         special = (~ordinary).reshape(grid.ids.shape).astype(np.int64)
-        words, barred = self.collator._calc_word_ids_and_prob_mask(np.asarray(grid.offset_mapping), special)
+        words, barred = self.collator._calc_word_ids_and_prob_mask(grid.guides[OFFSETS], special)
         chosen = draws.select(np.asarray(barred) == 0, chance)
-        return np.asarray(self.collator._whole_word_mask(words, backend.on_host(chosen)), bool).reshape(-1)
-
-    def mask_with(
-        self, method: Callable[..., tuple[Tensor, Tensor]], backend: Backend, grid: Grid, special: Tensor | None
-    ) -> tuple[Tensor, Tensor]:
-        """Call a subclass's own `*_mask_tokens` as upstream does."""
-        keywords = {"special_tokens_mask": special, "offset_mapping": grid.offset_mapping}
-        if backend.name == "tf":
-            marks = Examples(grid, self.tokenizer, tokens_only=False).special(special).reshape(grid.ids.shape)
-            size, mask_id, _ = Vocabulary.of(self.tokenizer)
-            keywords = {"special_tokens_mask": marks, "vocab_size": size, "mask_token_id": mask_id}
-        with grid.in_progress(), self.generator(backend):
-            return method(backend.from_numpy(grid.ids), **convert_arrays(accepted(method, **keywords), backend))
+        return np.asarray(self.collator._whole_word_mask(words, self.backend.on_host(chosen)), bool).reshape(-1)
 
     def mask_tensor(
-        self, backend: Backend, inputs: Tensor, special: Tensor | None, offsets: Tensor | None
+        self, inputs: Tensor, special: Tensor | None, offsets: Tensor = None, vocabulary: Vocabulary | None = None
     ) -> tuple[Tensor, Tensor]:
         grid = Grid.of(inputs)
         if offsets is not None and self.collator.whole_word_mask:
-            grid = grid._replace(offset_mapping=to_numpy(offsets).reshape(*grid.ids.shape, 2))
-        return write_back(backend, inputs, *self.mask(grid, backend, special))
+            grid = grid._replace(guides={**grid.guides, OFFSETS: to_numpy(offsets).reshape(*grid.ids.shape, 2)})
+        return write_back(self.backend, inputs, *self.mask(grid, special, vocabulary))
 
     def mask_padded(self, input_ids: Tensor, attention_mask: Tensor, epoch: int | Tensor) -> tuple[Tensor, Tensor]:
         """The work of `collator.mask`. It stays in the arrays' framework, so that a graph can trace it."""

@@ -1,14 +1,14 @@
 """Turns a batch's padded ids into examples that lie end to end, as the objectives need them, and back."""
 
-import contextlib
 import contextvars
 import itertools
-from collections.abc import Iterator
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
 
 from ...backends import NUMPY, Array, Backend, Tensor, to_numpy
+from ...layout.padded import Layout
 from ...objectives.masking import Rates, replace_tokens
 from ...objectives.vocabulary import Vocabulary, is_special, special_runs
 from ...randomness.draws import Draws, Runs
@@ -19,7 +19,7 @@ from ...tokenizer_protocol import Tokenizer
 from ..subclassing.overrides import is_stock
 
 # Upstream's `*_mask_tokens` methods take only the ids. When an override calls ours, this holds the rest.
-_in_progress: contextvars.ContextVar["Grid | None"] = contextvars.ContextVar("grid", default=None)
+in_progress: contextvars.ContextVar["Grid | None"] = contextvars.ContextVar("grid", default=None)
 
 
 class Grid(NamedTuple):
@@ -29,18 +29,15 @@ class Grid(NamedTuple):
     """
 
     ids: Array
-    filled: Array | None = None  # The cells that hold the rows' own values.
+    layout: Layout | None = None  # Where the rows' own values went, if they were padded and that is known.
     attention: Array | None = None
     packed_lengths: list[int] | None = None
     names: list[int | str] | None = None  # from `id_column`
-    offset_mapping: Array | None = None  # with a last axis of 2
-    word_ids: Array | None = None
-    chinese_ref: Array | None = None
-    labels: Array | None = None  # With `mlm=False`, true where the rows' own labels are -100.
+    guides: Mapping[str, Array] = {}  # See `reading.py`. `offset_mapping` has a last axis of 2.
 
     def present(self) -> Array:
         """The cells that are not padding, by position or by attention mask."""
-        filled = np.ones(self.ids.shape, bool) if self.filled is None else self.filled
+        filled = np.ones(self.ids.shape, bool) if self.layout is None else self.layout.filled
         if self.attention is None or self.attention.shape != self.ids.shape:
             return filled
         return np.asarray(filled & self.attention.astype(bool))
@@ -51,16 +48,8 @@ class Grid(NamedTuple):
         ids = np.array(to_numpy(inputs), ndmin=2)
         ids = ids.reshape(int(np.prod(ids.shape[:-1])), ids.shape[-1])
         ids = ids if ids.dtype == np.int32 else to_integers("input_ids", ids)
-        known = _in_progress.get()
+        known = in_progress.get()
         return known._replace(ids=ids) if known is not None and known.ids.shape == ids.shape else cls(ids)
-
-    @contextlib.contextmanager
-    def in_progress(self) -> Iterator[None]:
-        token = _in_progress.set(self)
-        try:
-            yield
-        finally:
-            _in_progress.reset(token)
 
 
 class Examples:

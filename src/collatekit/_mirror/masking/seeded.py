@@ -7,7 +7,17 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 
-from ...backends import METHOD_PREFIXES, NUMPY, Array, Backend, Stream, Tensor, collator_framework, get_backend
+from ...backends import (
+    METHOD_PREFIXES,
+    NUMPY,
+    Array,
+    Backend,
+    Stream,
+    Tensor,
+    collator_framework,
+    convert_arrays,
+    get_backend,
+)
 from ...errors import plain_number
 from ...pickles import Values
 from ...randomness.draws import Draws, Runs, TokenDraws
@@ -19,7 +29,11 @@ from ..calls import AnyFrameworkCollator
 from ..subclassing.options import settings_of
 from ..subclassing.overrides import accepted, is_stock
 from ..subclassing.side_table import hidden
-from .grid import Examples, Grid
+from .grid import Examples, Grid, in_progress
+
+MaskTokens = Callable[..., tuple[Tensor, ...]]
+_Collator = TypeVar("_Collator", bound="SeededCollator", covariant=True)
+_Number = TypeVar("_Number", bound=float)
 
 
 class SeededCollator(AnyFrameworkCollator, FollowsEpochs):
@@ -66,66 +80,6 @@ class SeededCollator(AnyFrameworkCollator, FollowsEpochs):
             self.generator, self._generator_pid = generator, os.getpid()
 
 
-Override = tuple[Callable[..., Any], Backend]
-_Collator = TypeVar("_Collator", bound=SeededCollator, covariant=True)
-_Number = TypeVar("_Number", bound=float)
-
-
-class Drawing(Generic[_Collator]):
-    """The random draws of one call. It is a separate object because a collator's private names belong to subclasses."""
-
-    def __init__(self, collator: _Collator) -> None:
-        self.collator, self.settings = collator, settings_of(collator)
-        self.tokenizer: Tokenizer = collator.tokenizer
-        self.id_column: str | None = self.settings.id_column
-        self.seed, self.by_example = check_seeding(self.settings.seed, self.settings.rng, self.id_column)
-
-    @contextlib.contextmanager
-    def generator(self, backend: Backend) -> Iterator[object]:
-        """The generator to draw from, or `None` for the global one."""
-        collator = self.collator
-        if self.by_example:
-            yield None
-        elif is_rehearsal():
-            with collator._collatekit_source.current().stream(backend, self.seed) as generator:
-                yield generator
-        elif self.seed is None:
-            yield self.settings.generator
-        else:
-            source = collator._collatekit_source
-            with Source.lock:
-                source.generator = collator.generator
-                if source.needs_start(backend):
-                    collator.create_rng(**accepted(collator.create_rng, return_tensors=backend.name))
-                    source.start(backend, collator.generator)
-                yield collator.generator
-
-    @contextlib.contextmanager
-    def draws(self, backend: Backend, examples: Examples, watch: bool = True) -> Iterator[Draws]:
-        """The draws for these examples. Pass `watch=False` for a batch's second use, which would look like a repeat."""
-        ids = Ragged(examples.ids, examples.rows)
-        source = self.collator._collatekit_source.current()
-        if self.by_example:
-            yield source.row_draws(self.seed, ids, examples.grid.names, watch)
-        else:
-            if watch and self.seed is not None:
-                source.watch_stream(ids, self.tokenizer)
-            with self.generator(backend) as generator:
-                yield self.stream_draws(backend, generator)
-
-    def stream_draws(self, backend: Backend, generator: object) -> Draws:
-        return StreamDraws(backend.stream(generator))
-
-    def examples(self, grid: Grid) -> Examples:
-        return Examples(grid, self.tokenizer, tokens_only=self.by_example)
-
-    def override(self, backend: Backend) -> Override | None:
-        """A subclass's own `*_mask_tokens` for this framework, and the backend whose tensors it takes."""
-        method_backend = NUMPY if backend.name == "jax" else backend
-        name = METHOD_PREFIXES[method_backend.name] + "_mask_tokens"
-        return None if is_stock(self.collator, name) else (getattr(self.collator, name), method_backend)
-
-
 class StreamDraws:
     """The draws of `rng="stream"`. They come from a framework's generator, in upstream's order."""
 
@@ -168,3 +122,66 @@ class StreamDraws:
 
     def row_integers(self, row: int) -> Callable[[int], int]:
         return self.stream.below
+
+
+class Drawing(Generic[_Collator]):
+    """The random draws of one call. It is a separate object because a collator's private names belong to subclasses."""
+
+    stream_draws = StreamDraws
+
+    def __init__(self, collator: _Collator, backend: Backend = NUMPY) -> None:
+        self.collator, self.settings, self.backend = collator, settings_of(collator), backend
+        self.tokenizer: Tokenizer = collator.tokenizer
+        self.id_column: str | None = self.settings.id_column
+        self.seed, self.by_example = check_seeding(self.settings.seed, self.settings.rng, self.id_column)
+
+    @contextlib.contextmanager
+    def generator(self) -> Iterator[object]:
+        """The generator to draw from, or `None` for the global one."""
+        collator, backend, source = self.collator, self.backend, self.collator._collatekit_source
+        if self.by_example:
+            yield None
+        elif is_rehearsal():
+            with source.current().stream(backend, self.seed) as generator:
+                yield generator
+        elif self.seed is None:
+            yield self.settings.generator
+        else:
+            with Source.lock:
+                source.generator = collator.generator
+                if source.needs_start(backend):
+                    collator.create_rng(**accepted(collator.create_rng, return_tensors=backend.name))
+                    source.start(backend, collator.generator)
+                yield collator.generator
+
+    @contextlib.contextmanager
+    def draws(self, examples: Examples, watch: bool = True) -> Iterator[Draws]:
+        """The draws for these examples. Pass `watch=False` for a batch's second use, which would look like a repeat."""
+        ids = Ragged(examples.ids, examples.rows)
+        source = self.collator._collatekit_source.current()
+        if self.by_example:
+            yield source.row_draws(self.seed, ids, examples.grid.names, watch)
+        else:
+            if watch and self.seed is not None:
+                source.watch_stream(ids, self.tokenizer)
+            with self.generator() as generator:
+                yield self.stream_draws(self.backend.stream(generator))
+
+    def examples(self, grid: Grid) -> Examples:
+        return Examples(grid, self.tokenizer, tokens_only=self.by_example)
+
+    def own_mask_tokens(self) -> MaskTokens | None:
+        """A subclass's own `*_mask_tokens` for this framework. JAX uses the one for NumPy."""
+        name = METHOD_PREFIXES["np" if self.backend.name == "jax" else self.backend.name] + "_mask_tokens"
+        return None if is_stock(self.collator, name) else getattr(self.collator, name)
+
+    def call_own(self, method: MaskTokens, grid: Grid, *arrays: Array, **optional: Tensor) -> tuple[Tensor, ...]:
+        """Call it as upstream does: with tensors of the ids and the `arrays`, and with the keywords that it takes."""
+        backend = NUMPY if self.backend.name == "jax" else self.backend
+        keywords = convert_arrays(accepted(method, **optional), backend)
+        token = in_progress.set(grid)
+        try:
+            with self.generator():
+                return method(*map(backend.from_numpy, (grid.ids, *arrays)), **keywords)
+        finally:
+            in_progress.reset(token)

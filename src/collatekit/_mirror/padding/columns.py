@@ -39,6 +39,12 @@ _TEXT_LABELS = (
 _PACKED_FIX = "Name the column in pad_values (one entry for each token) or concat_columns (images), or remove it."
 
 
+class Padded(NamedTuple):
+    batch: Batched
+    layout: Layout | None = None  # Where the ids went. There is none for lists, and for NumPy rows that stayed ragged.
+    stored: tuple[Array, list[int]] | None = None  # The rows' flat ids and lengths, if only our code padded them.
+
+
 class Padder(NamedTuple):
     """Pads the columns of one batch, once the layout of its ids is known."""
 
@@ -157,8 +163,7 @@ def take_masks_to_stack(table: Table) -> Column | None:
 
 def pad_to_arrays(
     request: PadRequest, table: Table, backend: Backend, extra: ExtraSize, owner: object = None
-) -> tuple[Batched, Layout | None]:
-    """The padded columns and their layout. There is none where NumPy holds rows that stayed ragged."""
+) -> Padded:
     main, fillers, left, pad_values = request.main, request.fillers(), request.pads_left(), request.pad_values
     via_lists = check_ids(main, table.require(main)) is not None
     if "position_ids" not in pad_values:
@@ -184,7 +189,7 @@ def pad_to_arrays(
         table, lengths = pad_rows(request._replace(pad_values=refilled), table)
         widths = list(map(len, table[main]))
         if backend is NUMPY and len(set(widths)) > 1:
-            return new_batch({name: stack_loosely(name, rows) for name, rows in table.items()}), None
+            return Padded(new_batch({name: stack_loosely(name, rows) for name, rows in table.items()}))
         width, fillers = Layout(main, widths, request.width(max(lengths)), left).width, {}
 
     adds_mask = "attention_mask" in fillers and "attention_mask" not in table
@@ -199,14 +204,15 @@ def pad_to_arrays(
     batch = {}
     for name, rows in table.items():
         if name not in fillers:
-            batch[name] = padder.other_column(name, rows, table)
+            if (column := padder.other_column(name, rows, table)) is not None:
+                batch[name] = column
         elif not all_none(rows):
             batch[name] = padder.token_column(name, rows, fillers[name], ids if name == main else None)
     if square_masks is not None:
         batch["attention_mask"] = stack_column("attention_mask", square_masks, backend)
     elif adds_mask:
         batch["attention_mask"] = layout.attention_mask(literal_integer(backend), pad_values)
-    return new_batch({name: column for name, column in batch.items() if column is not None}), layout
+    return Padded(new_batch(batch), layout, None if ids is None else (ids, lengths))
 
 
 def convert_stored(steps: PlacingSteps, placed: Arrays, others: Mapping[str, Column], layout: Layout) -> Arrays:

@@ -47,7 +47,7 @@ class PadRequest(NamedTuple):
     side: str | None  # With `None`, the tokenizer decides.
     with_mask: bool | None  # With `None`, the tokenizer decides.
     pad_id: int | None
-    pad_values: PadValues = {}
+    pad_values: PadValues
 
     @property
     def main(self) -> str:

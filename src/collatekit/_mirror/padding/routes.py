@@ -18,7 +18,7 @@ from ..dtypes import for_backend
 from ..refusals import refuse_packed_rows
 from ..subclassing.options import settings_of
 from ..subclassing.overrides import is_stock, replacement
-from .columns import Padder, check_ids, follows_ids, pad_to_arrays, take_masks_to_stack
+from .columns import Padded, Padder, check_ids, follows_ids, pad_to_arrays, take_masks_to_stack
 from .lists import Example, apply_pad_values, pad_example, pad_rows, pad_with_override
 from .request import PadRequest, pad_request
 from .unpadded_columns import to_tensor
@@ -87,11 +87,8 @@ def pad_with(
     backend: Backend | None,
     extra: ExtraSize = _NO_EXTRA,
     options: tuple[str, ...] = PADDING_OPTIONS,
-) -> tuple[Batched, Layout | None]:
-    """The padded batch, and where the ids went if that is known. It holds lists if there is no `backend`.
-
-    `options` are the attributes that upstream's collator passes on to `pad`.
-    """
+) -> Padded:
+    """Pad into lists if there is no `backend`. `options` are the attributes that upstream's collator gives `pad`."""
     refuse_packed_rows(collator, table)
     tokenizer, pad_values = cast(Tokenizer, collator.tokenizer), settings_of(collator).pad_values
     settings = {name: getattr(collator, name) for name in options}
@@ -99,17 +96,17 @@ def pad_with(
         table.require_all(collator)
         request = pad_request(tokenizer, pad_values=pad_values, **settings)
         if backend is None:
-            return _pad_table(request, table, None), None
+            return Padded(_pad_table(request, table, None))
         return pad_to_arrays(request, table, backend, extra, collator)
     table.refuse_late()
     if backend is None:
-        return call_own_pad(tokenizer, table.rows(), **settings, return_tensors=None), None
+        return Padded(call_own_pad(tokenizer, table.rows(), **settings, return_tensors=None))
     return _pad_with_own(tokenizer, table, backend, pad_values or {}, settings)
 
 
 def _pad_with_own(
     tokenizer: Tokenizer, table: Table, backend: Backend, pad_values: PadValues, settings: Mapping[str, object]
-) -> tuple[Batched, Layout | None]:
+) -> Padded:
     table = table.copy()
     own_columns = {main_input(tokenizer), "special_tokens_mask", *TOKENIZER_MASKS}
     named = {name: rows for name in pad_values if name not in own_columns and (rows := table.take(name)) is not None}
@@ -134,7 +131,7 @@ def _pad_with_own(
         column_layout = layout or Layout(name, lengths, max(lengths), pads_on_left(tokenizer))
         padder = Padder(column_layout, backend, None, pad_values)
         batch[name] = padder.padded(name, rows) if depth(rows[0]) == 1 else padder.other_column(name, rows)
-    return batch, layout
+    return Padded(batch, layout)
 
 
 def pads_on_left(tokenizer: object) -> bool:
@@ -177,7 +174,7 @@ def _pad_table(request: PadRequest, table: Table, backend: Backend | None) -> Ba
         unwrap_single_texts(table, request.main)
         if request.wants_mask():  # Lists, and tensors without a mask, are for the caller's code to go on with.
             refuse_packed_rows(None, table)
-        return convert_arrays(pad_to_arrays(request, table, backend, _NO_EXTRA)[0], backend)
+        return convert_arrays(pad_to_arrays(request, table, backend, _NO_EXTRA).batch, backend)
 
     square_masks = take_masks_to_stack(table)
     table, _ = pad_rows(request, table)

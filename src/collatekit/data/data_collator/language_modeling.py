@@ -5,25 +5,22 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
-from ..._mirror.calls import Batched, on_device_of_rows
+from ..._mirror.calls import Batched
 from ..._mirror.masking.by_settings import Masking, needs_mlm, widen_to_words, words_from_offsets
-from ..._mirror.masking.causal_labels import causal_labels, keep_own_labels
-from ..._mirror.masking.grid import Grid, write_back
-from ..._mirror.masking.packed import PackedBatch, comes_packed, masking_as_packing
-from ..._mirror.masking.reading import WORD_GUIDES, apply_label_filler, padded_batch
+from ..._mirror.masking.causal_labels import causal_batch
+from ..._mirror.masking.reading import read_batch, take_word_guides
 from ..._mirror.masking.seeded import SeededCollator, StreamDraws
-from ..._mirror.padding.routes import pads_on_left
-from ..._mirror.subclassing.options import added, mirrored, settings_of
+from ..._mirror.subclassing.options import added, mirrored, set_option, settings_of
 from ..._mirror.subclassing.overrides import is_stock_class
-from ...backends import NUMPY, Backend, Tensor, get_backend
-from ...collators.model_option import as_packing, takes_model
+from ...backends import Backend, Tensor, get_backend
+from ...collators.model_option import PackingCollator, as_packing, takes_model
 from ...errors import warn
-from ...layout.forms import Attention, Form, checked_form, left_padding_inputs
+from ...layout.forms import Attention, Form, checked_form
 from ...objectives.masking import Rates, corrupt
 from ...objectives.vocabulary import Vocabulary, is_special, required_mask_token, special_runs
 from ...randomness.source import Rng
 from ...rows.conventions import PadValues
-from ...rows.table import Features, all_none, deliver, read_table
+from ...rows.table import Features, read_table
 from ...tokenization_utils_base.batch_encoding import BatchEncoding
 from ...tokenizer_protocol import Tokenizer
 
@@ -150,38 +147,16 @@ class DataCollatorForLanguageModeling(SeededCollator):
         def __call__(self, features: Features, return_tensors: str | None = None) -> BatchEncoding: ...
 
     def _collatekit_batch(self, features: Features, backend: Backend) -> Batched:
-        masking = Masking(self)
-        settings = masking.settings
-        table = read_table(features, pad_values=settings.pad_values)
-        id_rows = table.require("input_ids")
-        override = masking.override(backend) if self.mlm else None
-        has_mask = not self.mlm and not all_none(table.get("attention_mask", [None]))
-        guides: tuple[str, ...] = ()
-        if not self.mlm and keep_own_labels(self, table):
-            guides = ("labels",)
-        else:
-            table.discard("labels")  # The labels are made anew below.
-        if self.mlm and (self.whole_word_mask or override):
-            by_offsets = "offset_mapping" in table and (not masking.by_example or override is not None)
-            guides = ("offset_mapping",) * by_offsets + WORD_GUIDES * bool(self.whole_word_mask)
-        if "offset_mapping" not in guides:
-            table.discard("offset_mapping")
-        if settings.padding_free or comes_packed(table, settings):
-            packed = PackedBatch(masking, table, guides, backend)
-            if not self.mlm:
-                return packed.finished(packed.grid.ids, causal_labels(self.tokenizer, packed.grid, has_mask))
-            return packed.finished(*masking.mask_for_call(packed.grid, backend, packed.special, override))
-
-        batch, grid = padded_batch(masking, table, backend, guides)
-        special = batch.pop("special_tokens_mask", None)
-        if self.mlm:
-            batch["input_ids"], batch["labels"] = masking.mask_for_call(grid, backend, special, override)
-        else:
-            batch["labels"] = causal_labels(self.tokenizer, grid, has_mask)
-        if settings.attention is not None and "position_ids" not in batch:
-            batch.update(left_padding_inputs(settings.attention, grid.present(), pads_on_left(self.tokenizer)))
-        apply_label_filler(batch, grid, settings.pad_values)
-        return deliver(on_device_of_rows(batch, id_rows, backend) if table.bare else batch, backend, table)
+        masking = Masking(self, backend)
+        table = read_table(features, pad_values=masking.settings.pad_values)
+        table.require("input_ids")
+        if not self.mlm:
+            return causal_batch(masking, table)
+        own = masking.own_mask_tokens()
+        guides = take_word_guides(masking, table, for_override=own is not None)
+        table.discard("labels")  # The labels are made anew.
+        batch = read_batch(masking, table, guides)
+        return batch.finished(*masking.mask_batch(batch.grid, batch.special, own))
 
     def torch_mask_tokens(
         self, inputs: Tensor, special_tokens_mask: Tensor | None = None, offset_mapping: Tensor | None = None
@@ -193,7 +168,7 @@ class DataCollatorForLanguageModeling(SeededCollator):
             special_tokens_mask: 1 for the tokens that are never masked. By default, these are the special tokens.
             offset_mapping: Each token's start and end in the text, which `whole_word_mask` uses to find words.
         """
-        return Masking(self).mask_tensor(get_backend("pt"), inputs, special_tokens_mask, offset_mapping)
+        return Masking(self, get_backend("pt")).mask_tensor(inputs, special_tokens_mask, offset_mapping)
 
     def numpy_mask_tokens(
         self, inputs: Tensor, special_tokens_mask: Tensor | None = None, offset_mapping: Tensor | None = None
@@ -205,7 +180,7 @@ class DataCollatorForLanguageModeling(SeededCollator):
             special_tokens_mask: 1 for the tokens that are never masked. By default, these are the special tokens.
             offset_mapping: Each token's start and end in the text, which `whole_word_mask` uses to find words.
         """
-        return Masking(self).mask_tensor(NUMPY, inputs, special_tokens_mask, offset_mapping)
+        return Masking(self).mask_tensor(inputs, special_tokens_mask, offset_mapping)
 
     def tf_mask_tokens(
         self, inputs: Tensor, vocab_size: int, mask_token_id: int, special_tokens_mask: Tensor | None = None
@@ -220,13 +195,12 @@ class DataCollatorForLanguageModeling(SeededCollator):
         """
         backend = get_backend("tf")
         vocabulary = Vocabulary(vocab_size, mask_token_id, special_runs(self.tokenizer))
-        masking = Masking(self)
+        masking = Masking(self, backend)
         if masking.by_example or self.whole_word_mask or masking.min_masked or not backend.owns(inputs):
-            masked, labels = masking.mask(Grid.of(inputs), backend, special_tokens_mask, vocabulary)
-            return write_back(backend, inputs, masked, labels)
+            return masking.mask_tensor(inputs, special_tokens_mask, vocabulary=vocabulary)
         special = is_special(inputs, vocabulary.special) if special_tokens_mask is None else special_tokens_mask
         ordinary, rates = backend.ops.cast_like(special, inputs) == 0, masking.rates()
-        with masking.generator(backend) as generator:
+        with masking.generator() as generator:
             draws = StreamDraws(backend.stream(generator))
             return corrupt(backend.ops, draws, inputs, draws.select(ordinary, rates.select), rates, vocabulary)
 
@@ -273,4 +247,8 @@ class DataCollatorForLanguageModeling(SeededCollator):
 
 
 DataCollatorForLanguageModeling.__init__ = accept_old_order(DataCollatorForLanguageModeling.__init__)  # type: ignore[method-assign]
-as_packing.register(DataCollatorForLanguageModeling, masking_as_packing)
+
+
+@as_packing.register
+def _(collator: DataCollatorForLanguageModeling) -> PackingCollator:
+    return PackingCollator(settings_of(collator), not collator.mlm, functools.partial(set_option, collator))

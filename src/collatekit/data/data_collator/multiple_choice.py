@@ -72,7 +72,7 @@ class DataCollatorForMultipleChoice(AnyFrameworkCollator):
             elif not all_none(rows):
                 per_row[name] = stack_column(name, rows, backend)
 
-        padded, layout = pad_with(self, per_choice, backend)
+        padded, layout, _ = pad_with(self, per_choice, backend)
         required_layout(layout, per_choice)
         batch = {name: _regrouped(value, count, choices) for name, value in padded.items()} | per_row
         if labels is not None:

@@ -102,7 +102,7 @@ def _pad(collator: DataCollatorWithPadding, features: Features) -> Batched:
         settings.decoder_start_token_id,
     )
     rows = table.take("labels") if start is not None or _are_transcripts(collator, table.get("labels")) else None
-    batch, _ = pad_with(collator, table, None if collator.return_tensors is None else backend)
+    batch = pad_with(collator, table, None if collator.return_tensors is None else backend).batch
     if rows is not None:
         labels = Ragged(*read_integers("labels", rows))
         # Rows with a decoder input for each label are shifted already, and the model adds no start token to them.

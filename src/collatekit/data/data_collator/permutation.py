@@ -15,7 +15,6 @@ from ...errors import check_count, check_probability
 from ...layout.padded import check_size, round_up
 from ...objectives.permutation import UNORDERED, draw_ranks, draw_spans, identity_mapping, permutation_mask
 from ...objectives.vocabulary import required_mask_id
-from ...randomness.draws import Draws
 from ...randomness.source import Rng
 from ...rows.conventions import IGNORED_LABEL
 from ...rows.table import Features, deliver, read_table
@@ -69,68 +68,54 @@ class DataCollatorForPermutationLanguageModeling(SeededCollator):
         def __call__(self, features: Features, return_tensors: str | None = None) -> dict[str, Any]: ...
 
     def _collatekit_batch(self, features: Features, backend: Backend) -> Batched:
-        permuting = _Permuting(self)
-        table = read_table(features)
+        permuting, table = _Permuting(self, backend), read_table(features)
         id_rows = table.require("input_ids")
         _check_size(len(id_rows), round_up(max(row_lengths(id_rows) or [0]), 2))
-        grid, _ = ids_grid(permuting, table, backend, multiple=2)
-        override = permuting.override(backend)
-        if override is None:
-            outputs = permuting.permute(grid, backend)
-        else:
-            method, method_backend = override
-            with grid.in_progress(), permuting.generator(backend):
-                outputs = method(method_backend.from_numpy(grid.ids))
-        return deliver(on_device_of_rows(dict(zip(_OUTPUTS, outputs, strict=True)), id_rows, backend), backend, table)
+        grid, _ = ids_grid(permuting, table, multiple=2)
+        outputs = permuting.call_own(own, grid) if (own := permuting.own_mask_tokens()) else permuting.permute(grid)
+        return deliver(on_device_of_rows(dict(zip(_OUTPUTS, outputs, strict=True)), table, backend), backend, table)
 
     def torch_mask_tokens(self, inputs: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """Mask `inputs`, of even width, in place. Return them with `perm_mask`, `target_mapping` and the labels."""
-        return _Permuting(self).permute_tensor(get_backend("pt"), inputs)
+        return _Permuting(self, get_backend("pt")).permute_tensor(inputs)
 
     def tf_mask_tokens(self, inputs: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """Mask `inputs`, of even width. Return the new ids with `perm_mask`, `target_mapping` and the labels."""
-        return _Permuting(self).permute_tensor(get_backend("tf"), inputs)
+        return _Permuting(self, get_backend("tf")).permute_tensor(inputs)
 
     def numpy_mask_tokens(self, inputs: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """Mask `inputs`, of even width, in place. Return them with `perm_mask`, `target_mapping` and the labels."""
-        return _Permuting(self).permute_tensor(NUMPY, inputs)
+        return _Permuting(self).permute_tensor(inputs)
 
 
 def _check_size(count: int, width: int) -> None:
     check_size("perm_mask", (count, width, width), count * width * (2 * 4 * width + 2 * 8))
 
 
-class _InclusiveSpanDraws(StreamDraws):
-    """Upstream's unseeded NumPy and TensorFlow spans come from Python's `randint`, which includes its bound."""
-
+class _SpanDraws(StreamDraws):
     def row_integers(self, row: int) -> Callable[[int], int]:
-        return lambda high: random.randint(0, high)
+        """Upstream's unseeded NumPy and TensorFlow spans come from Python's `randint`, which includes its bound."""
+        return super().row_integers(row) if self.stream.generator is not None else lambda high: random.randint(0, high)
 
 
 class _Permuting(Drawing[DataCollatorForPermutationLanguageModeling]):
-    def __init__(self, collator: DataCollatorForPermutationLanguageModeling) -> None:
-        super().__init__(collator)
+    def __init__(self, collator: DataCollatorForPermutationLanguageModeling, backend: Backend = NUMPY) -> None:
+        super().__init__(collator, backend)
+        self.stream_draws = StreamDraws if backend.name == "pt" else _SpanDraws
         self.probability = check_probability("plm_probability", collator.plm_probability)
         if self.probability == 0:
             raise ValueError("plm_probability=0 leaves nothing to predict. Pass a number above 0.")
         self.longest_span = check_count("max_span_length", collator.max_span_length)
 
-    def stream_draws(self, backend: Backend, generator: object) -> Draws:
-        if generator is None and backend.name != "pt":
-            return _InclusiveSpanDraws(backend.stream(None))
-        return super().stream_draws(backend, generator)
-
-    def permute(self, grid: Grid, backend: Backend) -> tuple[Array, Array, Array, Array]:
+    def permute(self, grid: Grid) -> tuple[Array, Array, Array, Array]:
         mask_id = required_mask_id(self.tokenizer)
         count, width = grid.ids.shape
         if width % 2:
-            raise ValueError(
-                f"Column 'input_ids' has the odd width {width}, but XLNet needs an even width. Pad the ids."
-            )
+            raise ValueError(f"Column 'input_ids' has the odd width {width}, but XLNet needs an even one. Pad the ids.")
         _check_size(count, width)
         examples = self.examples(grid)
         special = examples.special_or_padding()
-        with self.draws(backend, examples) as draws:
+        with self.draws(examples) as draws:
             targets = draw_spans(draws, examples.rows, self.probability, self.longest_span) & ~special
             ranks = draw_ranks(draws, examples.rows)
         # Ordinary tokens that are no targets come before everything else.
@@ -140,8 +125,8 @@ class _Permuting(Drawing[DataCollatorForPermutationLanguageModeling]):
         inputs, labels = np.where(targets, mask_id, ids), np.where(targets, ids, IGNORED_LABEL)
         return inputs, permutation_mask(ranks, targets), identity_mapping(count, width), labels
 
-    def permute_tensor(self, backend: Backend, inputs: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        masked, mask, mapping, labels = self.permute(Grid.of(inputs), backend)
+    def permute_tensor(self, inputs: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        backend, (masked, mask, mapping, labels) = self.backend, self.permute(Grid.of(inputs))
         written, _ = write_back(backend, inputs, masked, labels)
         # The results are int64 whatever the input is.
         same = backend.to_numpy(written).dtype == np.int64

@@ -59,8 +59,8 @@ class DataCollatorForSOP(DataCollatorForLanguageModeling):
         return super().__call__(examples, return_tensors)
 
     def _collatekit_batch(self, features: Features, backend: Backend) -> Batched:
-        masking, table = Masking(self), read_table(features)
-        grid, layout = ids_grid(masking, table, backend, self.pad_to_multiple_of, columns=4)
+        masking, table = Masking(self, backend), read_table(features)
+        grid, layout = ids_grid(masking, table, self.pad_to_multiple_of, columns=4)
         types, lengths = read_integers("token_type_ids", table.require("token_type_ids"))
         check_aligned("token_type_ids", lengths, layout.lengths)
         name = "sentence_order_label"
@@ -69,21 +69,20 @@ class DataCollatorForSOP(DataCollatorForLanguageModeling):
             name: to_integers(name, stack_numbers(name, table.require(name))),
         }
         others = {key: for_backend(key, array, backend) for key, array in others.items()}
-        if not is_stock(self, "mask_tokens"):
-            with grid.in_progress(), masking.generator(backend):
-                inputs, labels, attention = self.mask_tokens(backend.from_numpy(grid.ids))
-        else:
-            inputs, labels, attention = _mask_and_attention(masking, grid, backend)
+        if is_stock(self, "mask_tokens"):
+            inputs, labels, attention = _mask_and_attention(masking, grid)
+        else:  # This one method serves all frameworks, so for JAX too it gets that framework's arrays.
+            inputs, labels, attention = masking.call_own(lambda _: self.mask_tokens(backend.from_numpy(grid.ids)), grid)
         return deliver({"input_ids": inputs, "labels": labels, "attention_mask": attention, **others}, backend, table)
 
     def mask_tokens(self, inputs: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Mask the padded ids in `inputs` in place, and return them with their labels and attention mask."""
         backend = backend_of(inputs) or NUMPY
-        masked, labels, attention = _mask_and_attention(Masking(self), Grid.of(inputs), backend)
+        masked, labels, attention = _mask_and_attention(Masking(self, backend), Grid.of(inputs))
         return *write_back(backend, inputs, masked, labels), backend.beside(attention, inputs)
 
 
-def _mask_and_attention(masking: Masking, grid: Grid, backend: Backend) -> tuple[Array, Array, Array]:
+def _mask_and_attention(masking: Masking, grid: Grid) -> tuple[Array, Array, Array]:
     special = Examples(grid, masking.tokenizer, tokens_only=False).special_or_padding()
     attention = grid.present() & (grid.ids != masking.tokenizer.pad_token_id)  # Upstream's hides the targets instead.
-    return *masking.mask(grid, backend, special), attention.astype(np.float32)
+    return *masking.mask(grid, special), attention.astype(np.float32)

@@ -72,7 +72,7 @@ class DataCollatorForSeq2Seq(HasAddedOptions):
         name, rows = table.take_labels()
         if rows is None:
             unpadded = table.take("labels")  # beside a `label` that is None
-            batch, _ = pad_with(self, table, of_inputs)
+            batch = pad_with(self, table, of_inputs).batch
             if unpadded is not None:
                 labels = to_integers("labels", stack_numbers("labels", unpadded))
                 batch["labels"] = for_backend("labels", labels, backend)
@@ -82,7 +82,7 @@ class DataCollatorForSeq2Seq(HasAddedOptions):
         shifts = hasattr(self.model, "prepare_decoder_input_ids_from_labels")
         following = {} if return_tensors is None else _take_decoder_columns(table, layout)
         extra = ExtraSize(bytes=8 * math.prod(layout.shape) * (1 + shifts + len(following)))
-        batch, _ = pad_with(self, table, of_inputs, extra)
+        batch = pad_with(self, table, of_inputs, extra).batch
 
         labels = layout.place(to_integers(name, values, lengths), label_filler(self, name, self.label_pad_token_id))
         batch["labels"] = for_backend(name, labels, backend)

@@ -86,7 +86,7 @@ class DataCollatorForTokenClassification(AnyFrameworkCollator):
         if rows is not None and words is None and row_lengths(rows) != row_lengths(table.require("input_ids")):
             filler = label_filler(self, name, self.label_pad_token_id)
             refuse_word_labels(self.tokenizer, table, name, Ragged(*read_flat(name, rows)), filler)
-        batch, layout = pad_with(self, table, backend, ExtraSize(columns=rows is not None))
+        batch, layout, _ = pad_with(self, table, backend, ExtraSize(columns=rows is not None))
         if rows is not None:
             ids, filler = required_layout(layout, table), label_filler(self, name, self.label_pad_token_id)
             values, lengths = read_flat(name, rows)

@@ -9,7 +9,7 @@ from ..._mirror.masking.reading import WORD_GUIDES, ids_grid
 from ..._mirror.masking.seeded import StreamDraws
 from ..._mirror.subclassing.options import settings_of
 from ..._mirror.subclassing.overrides import is_stock, stock
-from ...backends import NUMPY, Array, Backend, Tensor, get_backend, to_numpy
+from ...backends import Array, Backend, Tensor, get_backend, to_numpy
 from ...errors import warn
 from ...layout.padded import Layout
 from ...objectives.masking import fill_budget, spread_over_words
@@ -64,52 +64,47 @@ class DataCollatorForWholeWordMask(DataCollatorForLanguageModeling):
                 raise ValueError(f"DataCollatorForWholeWordMask does not support {name}. {advice}")
 
     def _collatekit_batch(self, features: Features, backend: Backend) -> Batched:
-        words = _WordBudget(self)
+        words = _WordBudget(self, backend)
         rates, vocabulary = words.rates(), Vocabulary.of(self.tokenizer)
         table = read_table(features)
         guides = WORD_GUIDES if words.by_example else ("chinese_ref",)
-        grid, layout = ids_grid(words, table, backend, self.pad_to_multiple_of, guides)
+        grid, layout = ids_grid(words, table, self.pad_to_multiple_of, guides)
         if backend.name in ("np", "jax") and getattr(table["input_ids"][0], "dtype", None) == np.int32:
             grid = grid._replace(ids=grid.ids.astype(np.int32))  # Upstream's NumPy path keeps int32.
-        examples, override = words.examples(grid), words.override(backend)
+        examples = words.examples(grid)
         ordinary = ~examples.special_or_padding()
-        with words.draws(backend, examples) as draws:
+        with words.draws(examples) as draws:
             if examples.tokens_only:
                 selected = words.choose(draws, examples.rows, words.word_starts(examples, ordinary), ordinary)
             else:
                 selected = layout.place(words.choose_as_upstream(draws, grid, layout), False).reshape(-1)
-            if override is None:
-                selected = selected & ordinary
-                masked = examples.masked(draws, selected, rates, vocabulary)
+            if own := words.own_mask_tokens():
+                masked = words.call_own(own, grid, examples.scatter(selected.astype(np.int64), 0))
             else:
-                method, method_backend = override
-                chosen = examples.scatter(selected.astype(np.int64), 0)
-                with grid.in_progress():
-                    masked = method(method_backend.from_numpy(grid.ids), method_backend.from_numpy(chosen))
-        batch = {"input_ids": masked[0], "labels": masked[1]}
-        return deliver(on_device_of_rows(batch, table["input_ids"], backend), backend, table)
+                masked = examples.masked(draws, selected & ordinary, rates, vocabulary)
+        return deliver(on_device_of_rows({"input_ids": masked[0], "labels": masked[1]}, table, backend), backend, table)
 
     def _whole_word_mask(self, input_tokens: list[str], max_predictions: int = MAX_TARGETS) -> list[int]:
         """1 for the tokens of the chosen words of one row. Subclasses call and override this."""
         tokens = np.array(input_tokens, str)
-        words, backend = _WordBudget(self), get_backend(self.return_tensors)
-        with words.generator(backend) as generator:
-            draws = words.stream_draws(backend, generator)
+        words = _WordBudget(self, get_backend(self.return_tensors))
+        with words.generator() as generator:
+            draws = _WholeWordDraws(words.backend.stream(generator))
             pieces, frame = np.char.startswith(tokens, "##"), np.isin(tokens, FRAME)
             chosen = words.choose_pieces(draws, Rows([len(tokens)]), pieces, frame, max_predictions)
         return list(map(int, chosen))
 
     def torch_mask_tokens(self, inputs: Tensor, mask_labels: Tensor) -> tuple[Tensor, Tensor]:  # type: ignore[override]
         """Mask `inputs` in place where `mask_labels` is 1, and return them with their labels."""
-        return _WordBudget(self).corrupt_tensor(get_backend("pt"), inputs, mask_labels)
+        return _WordBudget(self, get_backend("pt")).corrupt_tensor(inputs, mask_labels)
 
     def tf_mask_tokens(self, inputs: Tensor, mask_labels: Tensor) -> tuple[Tensor, Tensor]:  # type: ignore[override]
         """Mask `inputs` where `mask_labels` is 1, and return the new ids with their labels."""
-        return _WordBudget(self).corrupt_tensor(get_backend("tf"), inputs, mask_labels)
+        return _WordBudget(self, get_backend("tf")).corrupt_tensor(inputs, mask_labels)
 
     def numpy_mask_tokens(self, inputs: Tensor, mask_labels: Tensor) -> tuple[Tensor, Tensor]:  # type: ignore[override]
         """Mask `inputs` in place where `mask_labels` is 1, and return them with their labels."""
-        return _WordBudget(self).corrupt_tensor(NUMPY, inputs, mask_labels)
+        return _WordBudget(self).corrupt_tensor(inputs, mask_labels)
 
 
 class _WholeWordDraws(StreamDraws):
@@ -129,8 +124,7 @@ class _WholeWordDraws(StreamDraws):
 class _WordBudget(Masking):
     """Chooses words as the whole-word class of 4.x does: it shuffles them, and takes them until a budget is full."""
 
-    def stream_draws(self, backend: Backend, generator: object) -> Draws:
-        return _WholeWordDraws(backend.stream(generator))
+    stream_draws = _WholeWordDraws
 
     def choose(self, draws: Draws, rows: Rows, starts: Array, counted: Array, most: int = MAX_TARGETS) -> Array:
         """Fill each row's budget with words, which reach from one start to the next and hold the `counted` tokens."""
@@ -151,17 +145,15 @@ class _WordBudget(Masking):
         return self.choose(draws, rows, counted & (opens_row | ~pieces), counted, most)
 
     def choose_as_upstream(self, draws: Draws, grid: Grid, layout: Layout) -> Array:
-        ids, rows = grid.ids[layout.filled], Rows(layout.lengths)
-        referenced = np.zeros(len(ids), bool) if grid.chinese_ref is None else grid.chinese_ref[layout.filled]
+        ids, rows, refs = grid.ids[layout.filled], Rows(layout.lengths), grid.guides.get("chinese_ref")
+        referenced = np.zeros(len(ids), bool) if refs is None else refs[layout.filled]
         if not is_stock(self.collator, "_whole_word_mask"):
             spelled = zip(self.tokenizer.convert_ids_to_tokens(ids.tolist()), referenced, strict=True)
             tokens = ["##" * int(joins) + token for token, joins in spelled]
             by_row = (tokens[start:end] for start, end in zip(rows.starts, rows.ends, strict=True))
             return np.concatenate([self.collator._whole_word_mask(row) for row in by_row]).astype(bool)
         spelling = spelling_of(self.tokenizer)
-        if (
-            spelling.scheme != "##" and grid.chinese_ref is None
-        ):  # Upstream knows only ##, and would mask single tokens.
+        if spelling.scheme != "##" and refs is None:  # Upstream knows only ##, and would mask single tokens.
             ordinary = ~is_special(ids, special_runs(self.tokenizer))
             return self.choose(draws, rows, word_starts(spelling.joined(ids, rows, ordinary), ordinary, rows), ordinary)
         frame_ids = self.tokenizer.convert_tokens_to_ids(list(FRAME))
@@ -169,11 +161,10 @@ class _WordBudget(Masking):
         pieces = spelling.hashed.take(ids, mode="clip") | referenced
         return self.choose_pieces(draws, rows, pieces, np.isin(ids, frame_ids) & ~referenced, MAX_TARGETS)
 
-    def corrupt_tensor(self, backend: Backend, inputs: Tensor, mask_labels: Tensor) -> tuple[Tensor, Tensor]:
+    def corrupt_tensor(self, inputs: Tensor, mask_labels: Tensor) -> tuple[Tensor, Tensor]:
         rates, vocabulary, grid = self.rates(), Vocabulary.of(self.tokenizer), Grid.of(inputs)
         examples = self.examples(grid)
         marked = examples.gather(to_numpy(mask_labels).reshape(grid.ids.shape)) != 0
         selected = marked & ~examples.special_or_padding()
-        with self.draws(backend, examples, watch=False) as draws:
-            masked = examples.masked(draws, selected, rates, vocabulary)
-        return write_back(backend, inputs, *masked)
+        with self.draws(examples, watch=False) as draws:
+            return write_back(self.backend, inputs, *examples.masked(draws, selected, rates, vocabulary))
