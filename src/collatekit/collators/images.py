@@ -1,7 +1,7 @@
 """What the steps of a collator do in addition when it has a processor in place of a tokenizer."""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -13,10 +13,9 @@ from ..layout.padded import Layout
 from ..rows.conventions import IGNORED_LABEL
 from ..rows.image_files import IMAGES, open_image
 from ..rows.processors import process, processor_facts, prompt_for_images, tokenizer_of
-from ..rows.ragged import Ragged
 from ..rows.values import is_sequence, to_numbers
 from .batch import Batch
-from .preparing import Steps
+from .preparing import Steps, count_tokens
 from .returned import Columns
 
 if TYPE_CHECKING:
@@ -30,6 +29,7 @@ class ImageSteps(Steps):
         super().__init__(collator, backend)
         self._processor: Any = collator.tokenizer
         self._facts, self.tokenizer = processor_facts(self._processor), tokenizer_of(collator.tokenizer)
+        self.image_ids = self._facts.image_ids
         self.fillers = dict.fromkeys(self._facts.by_token, 0) | self.fillers
         self.pad_values = {**dict.fromkeys(self._facts.by_token, 0), **self.pad_values}
         self.concat_columns = list(dict.fromkeys([IMAGES, *self._facts.axes, *(self.concat_columns or ())]))
@@ -38,31 +38,18 @@ class ImageSteps(Steps):
         columns = super().transform(batch)
         if (labels := columns.aligned.get("labels")) is None or labels.values.shape != columns.ids.values.shape:
             return columns
-        scored = np.where(np.isin(columns.ids.values, self._facts.image_ids), IGNORED_LABEL, labels.values)
+        scored = np.where(np.isin(columns.ids.values, self.image_ids), IGNORED_LABEL, labels.values)
         return columns._replace(aligned=columns.aligned | {"labels": labels.like(scored)})
 
     def truncate(self, columns: Columns) -> Columns:
         """The pixels are made only now, once the tokens are known to be good."""
-        table = self.batch.table
-        media, table.media = dict(table.media), {}
-        cut = super().truncate(columns)
-        if (
-            lost := self._count(columns.ids, self._facts.image_ids) != self._count(cut.ids, self._facts.image_ids)
-        ).any():
-            raise ValueError(
-                f"Row {self.batch.row_of(lost)} has {columns.ids.lengths[lost.argmax()]} tokens, and cutting it to "
-                f"{self.limit} would cut an image's placeholders. Raise max_length, or filter such rows out."
-            )
-        table.media = self._with_outputs_joined(media, self._count(cut.ids, self._facts.placeholders))
+        cut, table = super().truncate(columns), self.batch.table
+        table.media = self._with_outputs_joined(dict(table.media), count_tokens(cut.ids, self._facts.placeholders))
         return cut
 
     def _token_arrays(self, columns: Columns, layout: Layout) -> dict[str, Array]:
         arrays = super()._token_arrays(columns, layout)
         return arrays | self._facts.types_of(arrays["input_ids"]) | arrays
-
-    @staticmethod
-    def _count(ids: Ragged, wanted: Sequence[int]) -> Array:
-        return ids.rows.sum(np.isin(ids.values, wanted))
 
     def _with_outputs_joined(self, media: dict[str, list[Any]], placeholders: Array) -> dict[str, list[Any]]:
         images = media.pop(IMAGES, [])

@@ -1,20 +1,25 @@
 """The first three steps from rows to a batch: read, transform and truncate. `Collator._collate` calls all five."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from ..backends import Backend
+import numpy as np
+
+from ..backends import Array, Backend
 from ..errors import check_count
 from ..guesses import is_stock
+from ..layout.media import has_media
 from ..randomness.named import Random
 from ..rows.image_files import IMAGES, holds_files
+from ..rows.processors import tokenizer_of
+from ..rows.ragged import Ragged, Rows
 from ..rows.table import Features, Table, read_table
 from ..rows.values import Column
+from ..tokenizer_protocol import Tokenizer
 from .batch import Batch, Value
 from .placing import PlacingSteps
-from .returned import Columns, sort_columns
-from .targets import check_masks_leave_targets
-from .truncation import truncate_columns
+from .returned import Columns, refuse_left_behind, sort_columns
+from .targets import check_cut_leaves_targets, check_masks_leave_targets
 
 if TYPE_CHECKING:
     from collatekit import Collator
@@ -42,6 +47,7 @@ class Steps(PlacingSteps):
 
     options: "Collator"
     random: Random | None = None
+    image_ids: Sequence[int] = ()  # the tokens that stand for images, if a processor has shown them
 
     def __init__(self, collator: "Collator", backend: Backend) -> None:
         self.owner = self.options = collator
@@ -93,4 +99,50 @@ class Steps(PlacingSteps):
     # 3. Truncate.
 
     def truncate(self, columns: Columns) -> Columns:
-        return columns if self.limit is None else truncate_columns(self.options, self.batch, columns, self.limit)
+        if (limit := self.limit) is None:
+            return columns
+        batch, cut = self.batch, cutter(columns.ids.rows, limit, truncates_left(tokenizer_of(self.tokenizer)))
+        kept = {name: cut(column) for name, column in columns.aligned.items()}
+        if kept["input_ids"] is not columns.ids:
+            if batch.main == "input_ids":
+                refuse_left_behind(batch, [*columns.per_example, *columns.passed_back], "max_length cuts the tokens")
+            check_cut_leaves_targets(self.options, batch, columns.aligned, kept, cut)
+            if batch.table.media or self.image_ids:
+                self._refuse_cut_placeholders(columns.ids, kept["input_ids"])
+        own = {name: cutter(column.rows, limit, False)(column) for name, column in columns.own_width.items()}
+        return columns._replace(aligned=kept, own_width=own)
+
+    def _refuse_cut_placeholders(self, whole: Ragged, cut: Ragged) -> None:
+        """A model needs a placeholder for each feature of an image. If their ids are unknown, any token may be one."""
+        named = (getattr(self.options.tokenizer, f"{kind}_token_id", None) for kind in ("image", "video", "audio"))
+        ignored = getattr(self.options, "ignore_token_ids", None)
+        guessed = [*(index for index in named if index is not None), *(() if ignored is None else ignored)]
+        if known := self.image_ids or guessed:
+            lost = count_tokens(whole, known) != count_tokens(cut, known)
+        else:
+            with_media = [any(map(has_media, values)) for values in zip(*self.batch.table.media.values(), strict=True)]
+            lost = (whole.lengths != cut.lengths) & np.resize(with_media, len(whole))
+        if lost.any():
+            advice = "" if known else " To have only the placeholders protected, name them in ignore_token_ids."
+            raise ValueError(
+                f"Row {self.batch.row_of(lost)} has {whole.lengths[lost.argmax()]} tokens, and cutting it to "
+                f"{self.limit} {'would' if known else 'may'} cut an image's placeholders. Raise max_length, or filter "
+                f"such rows out.{advice}"
+            )
+
+
+def count_tokens(ids: Ragged, wanted: Sequence[int]) -> Array:
+    return ids.rows.sum(np.isin(ids.values, wanted))
+
+
+def truncates_left(tokenizer: Tokenizer) -> bool:
+    return getattr(tokenizer, "truncation_side", "right") == "left"
+
+
+def cutter(rows: Rows, limit: int, left: bool) -> Callable[[Ragged], Ragged]:
+    """A function that cuts any column with these rows."""
+    if max(rows.sizes) <= limit:
+        return lambda column: column
+    kept = Rows(np.minimum(rows.lengths, limit))
+    indices = kept.indices(rows.ends - kept.lengths if left else rows.starts)
+    return lambda column: Ragged(column.values[indices], kept)

@@ -18,9 +18,8 @@ from ..rows.values import Column, ListColumn, depth, is_sequence
 from .base import Collator
 from .batch import Batch
 from .placing import Layouts, in_our_dtype
-from .preparing import Steps
+from .preparing import Steps, cutter, truncates_left
 from .returned import Columns, one_for_each_example, returned_ids, stacked
-from .truncation import cutter, truncates_left
 
 if TYPE_CHECKING:
     from collatekit import BatchEncoding

@@ -17,7 +17,7 @@ from ..rehearsal import is_rehearsal
 from ..rows.ragged import Ragged
 from .base import Collator
 from .batch import Batch, Value
-from .truncation import truncates_left
+from .preparing import truncates_left
 
 
 @dataclass
