@@ -1,9 +1,10 @@
 """How a model reaches a collator: through `model=`, or from a trainer. The collator keeps only what the trial finds."""
 
+import dataclasses
 import functools
 import inspect
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NamedTuple, Protocol, TypeVar
 
 from ..errors import check_count
@@ -63,32 +64,34 @@ _Class = TypeVar("_Class", bound=type)
 _seen: weakref.WeakSet[type] = weakref.WeakSet()
 
 
-def takes_model(declaring: _Class) -> _Class:
-    """For a dataclass with the field `model`. Its constructor and those of its subclasses try that model.
+def new_dataclasses(cls: type, seen: weakref.WeakSet[type]) -> Iterator[type]:
+    """Those of the class and its bases whose `__init__` was written by `@dataclass`, and that were not `seen` before.
 
-    They are wrapped on first use: `__init_subclass__` runs before `@dataclass`, and `__post_init__` may be skipped.
+    Ask as an instance is made: `__init_subclass__` runs before `@dataclass`, and `__post_init__` may be skipped.
     """
+    for base in () if cls in seen else set(cls.__mro__).difference(seen):
+        seen.add(base)
+        if {"__init__", "__dataclass_fields__"} <= vars(base).keys():
+            parameters = inspect.signature(vars(base)["__init__"]).parameters
+            fields = [field for field in dataclasses.fields(base) if field.init]
+            if all(field.name in parameters and parameters[field.name].annotation is field.type for field in fields):
+                yield base
+
+
+def takes_model(declaring: _Class) -> _Class:
+    """For a dataclass with the field `model`. Its constructor and those of its subclasses try that model."""
+    ours = vars(declaring)["__dataclass_fields__"]["model"]
 
     @functools.wraps(vars(declaring)["__init__"], assigned=(), updated=())  # The class keeps its signature.
     def __new__(cls: type, *args: object, **kwargs: object) -> object:
         collator = super(declaring, cls).__new__(cls)  # type: ignore[arg-type]
-        if cls not in _seen:
-            _wrap_constructors(cls, vars(declaring)["__dataclass_fields__"]["model"])
+        for base in new_dataclasses(cls, _seen):
+            if ours in dataclasses.fields(base):  # A subclass may use the name `model` for itself.
+                base.__init__ = _with_trial(base.__init__)  # type: ignore[misc]
         return collator
 
     declaring.__new__ = staticmethod(__new__)  # type: ignore[assignment, method-assign]
     return declaring
-
-
-def _wrap_constructors(cls: type, model_field: object) -> None:
-    """Only those that `@dataclass` wrote with our field. A subclass may use the name `model` for itself."""
-    for base in set(cls.__mro__).difference(_seen):
-        _seen.add(base)
-        init = vars(base).get("__init__")
-        if init is not None and vars(base).get("__dataclass_fields__", {}).get("model") is model_field:
-            parameter = inspect.signature(init).parameters.get("model")
-            if parameter is not None and parameter.annotation is object and parameter.kind is parameter.KEYWORD_ONLY:
-                base.__init__ = _with_trial(init)  # type: ignore[misc]
 
 
 def _with_trial(init: Callable[..., None]) -> Callable[..., None]:

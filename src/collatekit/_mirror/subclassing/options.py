@@ -7,9 +7,11 @@ import dataclasses
 import functools
 import inspect
 import weakref
+from collections.abc import Callable
 from dataclasses import field
 from typing import TYPE_CHECKING, Self, TypeVar, cast
 
+from ...collators.model_option import new_dataclasses
 from ...pickles import PickledAsData, Values
 from .overrides import is_stock_class, stock
 from .side_table import has_hidden, hidden
@@ -59,11 +61,7 @@ class Given(dict[str, object]):
 
 class HasAddedOptions(PickledAsData):
     def __new__(cls, *args: object, **kwargs: object) -> Self:
-        # Not in `__init_subclass__`, which runs before `@dataclass` writes the subclass's constructor.
-        if cls not in _guarded:
-            for base in cls.__mro__:
-                if issubclass(base, HasAddedOptions) and base not in _guarded:
-                    _guard_constructor(base)
+        _guard_constructors(cls)
         return super().__new__(cls)
 
     if not TYPE_CHECKING:  # A type checker would otherwise accept every misspelt attribute.
@@ -87,20 +85,14 @@ class HasAddedOptions(PickledAsData):
             hidden(self, Given).update(values["options"])
 
 
-def _guard_constructor(cls: type) -> None:
-    """If `@dataclass` wrote the class's `__init__`, the options that it inherited are ours."""
-    _guarded.add(cls)
-    init = vars(cls).get("__init__")
-    if init is None or "__dataclass_fields__" not in vars(cls):
-        return
-    fields = {item.name: item.type for item in dataclasses.fields(cls) if item.init}
-    parameters = inspect.signature(init).parameters
-    if not all(name in parameters and parameters[name].annotation is kind for name, kind in fields.items()):
-        return
-    options = _added_fields(cls)
-    if not options:
-        return
+def _guard_constructors(cls: type) -> None:
+    """If `@dataclass` wrote a class's `__init__`, the options that it inherited are ours."""
+    for base in new_dataclasses(cls, _guarded):
+        if options := _added_fields(base):
+            base.__init__ = _guarded_init(base.__init__, options)  # type: ignore[misc]
 
+
+def _guarded_init(init: Callable[..., None], options: dict[str, object]) -> Callable[..., None]:
     @functools.wraps(init)
     def __init__(self: object, *args: object, **kwargs: object) -> None:
         if not is_stock_class(type(self)):
@@ -113,12 +105,12 @@ def _guard_constructor(cls: type) -> None:
                     kwargs[name] = _KEEP
         init(self, *args, **kwargs)
 
-    cls.__init__ = __init__  # type: ignore[misc]
+    return __init__
 
 
 def mirrored(cls: _Class) -> _Class:
     """For a dataclass that stands for one of upstream's, and has fields that are `added`."""
-    _guard_constructor(cls)
+    _guard_constructors(cls)
     _defaults[cls] = _added_fields(cls)
     return stock(cls)
 
