@@ -22,8 +22,7 @@ from ...rows.reading import check_aligned, read_flat, read_integers
 from ...rows.table import Table, deliver
 from ...rows.values import Column, to_integers
 from ..calls import Batched, on_device_of_rows
-from ..dtypes import for_backend
-from ..padding.bare_rows import pad_bare_rows, pad_by_patched_helper, pad_ids
+from ..padding.bare_rows import pad_bare_rows, pad_by_patched_helper
 from ..padding.columns import convert_stored
 from ..padding.routes import pad_with, pads_on_left, required_layout
 from ..refusals import refuse_packed_rows
@@ -90,11 +89,11 @@ def ids_grid(
     """Pad only the ids, for the collators that drop the other columns. `columns` is how many arrays they return."""
     refuse_packed_rows(drawing.collator, table)
     names, taken = take_names(table, drawing.id_column), take_guides(table, guides)
-    ids, layout = pad_ids(drawing.tokenizer, *read_integers("input_ids", table.require("input_ids")), multiple, columns)
+    ids, layout = pad_bare_rows(drawing.tokenizer, table.require("input_ids"), multiple, drawing.backend, None, columns)
     attention = None
     if drawing.by_example and (rows := table.take("attention_mask")) is not None:
         attention = layout.place(read_guide("attention_mask", rows, layout.lengths), 0)
-    return _padded_grid(for_backend("input_ids", ids, drawing.backend), layout, attention, names, taken), layout
+    return _padded_grid(to_integers("input_ids", ids), layout, attention, names, taken), layout
 
 
 def read_batch(masking: Masking, table: Table, guides: Guides) -> "PaddedBatch | PackedBatch":
@@ -119,7 +118,8 @@ class PaddedBatch:
         names, layout, self.stored = take_names(table, masking.id_column), None, None
         if table.bare:
             if (ids := pad_by_patched_helper(tokenizer, rows, multiple, backend)) is None:
-                ids, layout = pad_bare_rows(tokenizer, rows, multiple, backend, settings.pad_values)
+                filler = (settings.pad_values or {}).get("input_ids")
+                ids, layout = pad_bare_rows(tokenizer, rows, multiple, backend, filler)
             batch: Batched = {"input_ids": ids}
         else:
             batch, layout, self.stored = pad_with(masking.collator, table, backend, _LABELS, ("pad_to_multiple_of",))

@@ -2,7 +2,7 @@
 
 from ...backends import NUMPY, Array, Backend, Tensor, get_backend, to_numpy
 from ...layout.padded import ExtraSize, Layout, round_up
-from ...rows.conventions import PadValues, required_pad_id
+from ...rows.conventions import required_pad_id
 from ...rows.reading import read_flat
 from ...rows.table import Features, read_table
 from ...rows.values import Column, to_integers
@@ -12,30 +12,26 @@ from ..subclassing.overrides import replacement
 from .routes import pads_on_left
 
 
-def pad_ids(
-    tokenizer: Tokenizer, values: Array, lengths: list[int], multiple: int | None, columns: int, filler: object = None
-) -> tuple[Array, Layout]:
-    """Pad flat ids. `columns` is the number of arrays of that size in the batch, which the size limit counts."""
-    width = round_up(max(lengths), multiple)
-    layout = Layout("input_ids", lengths, width, pads_on_left(tokenizer), ExtraSize(columns - 1))
-    if filler is None and not layout.is_full:  # Rows that need no padding need no pad token.
-        filler = required_pad_id(tokenizer)
-    return layout.place(values, filler), layout
-
-
 def pad_bare_rows(
-    tokenizer: Tokenizer, rows: Column, multiple: int | None, backend: Backend, pad_values: PadValues | None = None
+    tokenizer: Tokenizer, rows: Column, multiple: int | None, backend: Backend, filler: object = None, columns: int = 2
 ) -> tuple[Array, Layout]:
-    """As upstream, the backend's own arrays keep a signed or floating dtype, and all else becomes int64."""
+    """As upstream, the backend's own arrays keep a signed or floating dtype, and all else becomes int64.
+
+    `columns` is the number of arrays of that size in the batch, which the size limit counts.
+    """
     values, lengths = read_flat("input_ids", rows)
     native = backend.owns(rows[0]) or (backend.name != "pt" and NUMPY.owns(rows[0]))
     keeps_dtype = native and values.dtype.kind in "if" and values.size > 0
     if not keeps_dtype:
         values = to_integers("input_ids", values, lengths)
-    padded, layout = pad_ids(tokenizer, values, lengths, multiple, 2, (pad_values or {}).get("input_ids"))
+    width = round_up(max(lengths), multiple)
+    layout = Layout("input_ids", lengths, width, pads_on_left(tokenizer), ExtraSize(columns - 1))
+    if filler is None and not layout.is_full:  # Rows that need no padding need no pad token.
+        filler = required_pad_id(tokenizer)
     # Upstream stacks rows that need no padding as they are, and TensorFlow then narrows NumPy's.
     narrowed = narrows_listed_integers(backend) and keeps_dtype and layout.is_full and NUMPY.owns(rows[0])
-    return for_backend("input_ids", padded, backend, literal=narrowed and values.dtype.kind == "i"), layout
+    narrowed = narrowed and values.dtype.kind == "i"
+    return for_backend("input_ids", layout.place(values, filler), backend, literal=narrowed), layout
 
 
 def _collate_batch(examples: Features, tokenizer: Tokenizer, multiple: int | None, backend: Backend) -> Tensor:

@@ -30,7 +30,7 @@ from ..refusals import refuse_position_axes
 from ..subclassing.overrides import is_stock
 from .lists import pad_rows
 from .request import PadRequest
-from .unpadded_columns import are_numbers, stack_column, stack_like_torch, stack_loosely
+from .unpadded_columns import are_numbers, stack_column, stack_loosely
 
 _TEXT_LABELS = (
     "Column {name!r} holds text, so it stays a list, and a model cannot compute a loss from it. Turn the labels into "
@@ -111,12 +111,10 @@ class Padder(NamedTuple):
         if loose and (name not in LABEL_COLUMNS or len(set(lengths or ())) > 1):
             return stack_loosely(name, rows, via_lists=self.via_lists)
         # A tensor with one element is read as a number, unless it may belong to the only token of its row.
-        as_numbers = (name == "label" or lengths != self.layout.lengths) and not (
-            self.via_lists and any(map(backend_of, rows))
-        )
-        if as_numbers and (stacked := stack_like_torch(rows, self.backend)) is not None:
-            return stacked
-        return stack_column(name, rows, self.backend, via_lists=self.via_lists, fix=how_to_batch(name))
+        is_listed = self.via_lists and any(map(backend_of, rows))
+        as_numbers = (name == "label" or lengths != self.layout.lengths) and not is_listed
+        fix = how_to_batch(name)
+        return stack_column(name, rows, self.backend, via_lists=self.via_lists, as_numbers=as_numbers, fix=fix)
 
     def _follows_ids(self, name: str, rows: Column, names: Collection[str]) -> bool:
         if name == "word_ids" and None in leaves(to_python(rows)):

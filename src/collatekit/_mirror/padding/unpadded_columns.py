@@ -31,11 +31,16 @@ def are_numbers(rows: Column) -> bool:
     return type(rows) is list and all(isinstance(row, (int, float, np.number)) for row in rows)
 
 
-def stack_column(name: str, rows: Column, backend: Backend, *, via_lists: bool = False, fix: str = PAD_THEM) -> Tensor:
+def stack_column(
+    name: str, rows: Column, backend: Backend, *, via_lists: bool = False, as_numbers: bool = False, fix: str = PAD_THEM
+) -> Tensor:
     """An array for `backend.from_numpy`, a finished tensor, or a list of the text that the backend cannot hold.
 
     With `via_lists`, arrays get the dtypes that they would after a trip through lists, as in upstream's `pad`.
+    With `as_numbers`, upstream would hand the rows to `torch.tensor` and not to `torch.stack`.
     """
+    if as_numbers and (stacked := _stack_like_torch(rows, backend)) is not None:
+        return stacked
     if not via_lists and (stacked := stack_natively(name, rows, backend)) is not None:
         return stacked
     if is_opaque(rows):
@@ -59,7 +64,7 @@ def single_values_as_numbers(labels: Column, backend: Backend) -> Column:
     return [plain_number(label) if backend.owns(label) else label for label in labels]
 
 
-def stack_like_torch(rows: Column, backend: Backend) -> Tensor | None:
+def _stack_like_torch(rows: Column, backend: Backend) -> Tensor | None:
     """Upstream's `torch.tensor(rows)`, where it has rules of its own: on numbers of several types, and on tensors of
     one value, such as class labels, which it reads as that value. Otherwise `None`."""
     if backend.name != "pt" or type(rows) is not list:
@@ -106,8 +111,7 @@ def to_tensor(name: str, value: Any, backend: Backend) -> Tensor:
         return value
     if isinstance(value, (list, tuple)):
         rows = value if type(value) is list else list(value)
-        if (result := stack_like_torch(rows, backend)) is None:
-            result = stack_loosely(name, rows) if backend is NUMPY else stack_column(name, rows, backend)
+        result = stack_loosely(name, rows) if backend is NUMPY else stack_column(name, rows, backend, as_numbers=True)
     elif is_opaque(value) or (backend is NUMPY and backend_of(value) is None):
         result = to_numpy(value) if backend.holds_text else to_python(value)
     else:

@@ -6,13 +6,7 @@ from typing import Any
 import numpy as np
 
 from ..._mirror.calls import DataCollatorMixin
-from ..._mirror.padding.unpadded_columns import (
-    single_values_as_numbers,
-    stack_column,
-    stack_like_torch,
-    stack_loosely,
-    stack_natively,
-)
+from ..._mirror.padding.unpadded_columns import single_values_as_numbers, stack_column, stack_loosely, stack_natively
 from ..._mirror.refusals import refuse_packed_rows, refuse_position_axes
 from ..._mirror.subclassing.overrides import replacement, stock
 from ...backends import NUMPY, Backend, Tensor, backend_of, collator_framework, get_backend, to_numpy
@@ -160,11 +154,7 @@ def _stack_rows(features: Features, return_tensors: str, owner: object) -> dict[
         batch["labels"] = _labels(*next(iter(labels.items())), backend)
     for name, rows in table.items():
         first = rows[0]
-        if type(first) in PYTHON_NUMBERS or isinstance(first, np.generic):
-            stacked = stack_like_torch(rows, backend)
-        else:
-            stacked = stack_natively(name, rows, backend)
-        if stacked is not None:
+        if (stacked := stack_natively(name, rows, backend)) is not None:
             batch[name] = stacked
         elif isinstance(first, str) or (
             not backend.holds_text and not isinstance(first, dict) and not is_sequence(first) and is_opaque([first])
@@ -173,7 +163,8 @@ def _stack_rows(features: Features, return_tensors: str, owner: object) -> dict[
         elif backend is NUMPY and name not in LABEL_COLUMNS and len(set(row_lengths(rows) or ())) < 2:
             batch[name] = stack_loosely(name, rows)
         else:
-            batch[name] = stack_column(name, rows, backend, fix=_FIX)
+            is_number = type(first) in PYTHON_NUMBERS or isinstance(first, np.generic)
+            batch[name] = stack_column(name, rows, backend, as_numbers=is_number, fix=_FIX)
     return deliver(batch, backend, table)
 
 

@@ -1,7 +1,5 @@
 import math
-from collections.abc import Iterable
 from dataclasses import KW_ONLY, dataclass
-from itertools import chain
 from typing import TYPE_CHECKING, Any
 
 from ..._mirror.calls import AnyFrameworkCollator, Batched
@@ -61,14 +59,17 @@ class DataCollatorForMultipleChoice(AnyFrameworkCollator):
     def _collatekit_batch(self, features: Features, backend: Backend) -> Batched:
         table = read_features(features, row_depth=2)
         label_name, labels = table.take_labels()
-        count, choices = len(table.require("input_ids")), _count_choices(table)
+        first = table.require("input_ids")[0]
+        if depth(first) < 2:
+            fix = "Give each row one list of ids for each choice."
+            raise bad_value("input_ids", 0, first, "is not a list of choices", fix)
+        count, choices = len(table["input_ids"]), len(first)
         table.require_all(self)
         per_choice = Table()
         per_row = {}
         for name, rows in table.items():
             if name == "input_ids" or (row_lengths(rows) is not None and not is_opaque(rows)):
-                _check_choices(name, rows, choices)
-                per_choice[name] = list(chain.from_iterable(map(_listed, rows)))
+                per_choice[name] = _one_row_for_each_choice(name, rows, choices)
             elif not all_none(rows):
                 per_row[name] = stack_column(name, rows, backend)
 
@@ -81,24 +82,14 @@ class DataCollatorForMultipleChoice(AnyFrameworkCollator):
         return deliver(batch, backend, table)
 
 
-def _count_choices(table: Table) -> int:
-    first = table["input_ids"][0]
-    if depth(first) < 2:
-        raise bad_value(
-            "input_ids", 0, first, "is not a list of choices", "Give each row one list of ids for each choice."
-        )
-    return len(first)
-
-
-def _check_choices(name: str, rows: Column, choices: int) -> None:
+def _one_row_for_each_choice(name: str, rows: Column, choices: int) -> list[object]:
+    flat: list[object] = []
     for index, row in enumerate(rows):
         if not is_sequence(row) or len(row) != choices:
             problem = f"has {len(row) if is_sequence(row) else 'no'} choices, but row 0 has {choices}"
             raise bad_value(name, index, row, problem, "Give every row the same number of choices.")
-
-
-def _listed(row: object) -> Iterable[object]:
-    return row if isinstance(row, (list, tuple)) else to_numpy(row)
+        flat.extend(row if isinstance(row, (list, tuple)) else to_numpy(row))
+    return flat
 
 
 def _regrouped(flat: Tensor, count: int, choices: int) -> Tensor:

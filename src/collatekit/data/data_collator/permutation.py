@@ -12,13 +12,12 @@ from ..._mirror.masking.seeded import Drawing, SeededCollator, StreamDraws
 from ..._mirror.subclassing.options import added, mirrored
 from ...backends import NUMPY, Array, Backend, Tensor, get_backend
 from ...errors import check_count, check_probability
-from ...layout.padded import check_size, round_up
+from ...layout.padded import check_size
 from ...objectives.permutation import UNORDERED, draw_ranks, draw_spans, identity_mapping, permutation_mask
 from ...objectives.vocabulary import required_mask_id
 from ...randomness.source import Rng
 from ...rows.conventions import IGNORED_LABEL
 from ...rows.table import Features, deliver, read_table
-from ...rows.values import row_lengths
 from ...tokenizer_protocol import Tokenizer
 
 _OUTPUTS = ("input_ids", "perm_mask", "target_mapping", "labels")
@@ -69,8 +68,6 @@ class DataCollatorForPermutationLanguageModeling(SeededCollator):
 
     def _collatekit_batch(self, features: Features, backend: Backend) -> Batched:
         permuting, table = _Permuting(self, backend), read_table(features)
-        id_rows = table.require("input_ids")
-        _check_size(len(id_rows), round_up(max(row_lengths(id_rows) or [0]), 2))
         grid, _ = ids_grid(permuting, table, multiple=2)
         outputs = permuting.call_own(own, grid) if (own := permuting.own_mask_tokens()) else permuting.permute(grid)
         return deliver(on_device_of_rows(dict(zip(_OUTPUTS, outputs, strict=True)), table, backend), backend, table)
@@ -86,10 +83,6 @@ class DataCollatorForPermutationLanguageModeling(SeededCollator):
     def numpy_mask_tokens(self, inputs: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """Mask `inputs`, of even width, in place. Return them with `perm_mask`, `target_mapping` and the labels."""
         return _Permuting(self).permute_tensor(inputs)
-
-
-def _check_size(count: int, width: int) -> None:
-    check_size("perm_mask", (count, width, width), count * width * (2 * 4 * width + 2 * 8))
 
 
 class _SpanDraws(StreamDraws):
@@ -112,7 +105,7 @@ class _Permuting(Drawing[DataCollatorForPermutationLanguageModeling]):
         count, width = grid.ids.shape
         if width % 2:
             raise ValueError(f"Column 'input_ids' has the odd width {width}, but XLNet needs an even one. Pad the ids.")
-        _check_size(count, width)
+        check_size("perm_mask", (count, width, width), count * width * (2 * 4 * width + 2 * 8))
         examples = self.examples(grid)
         special = examples.special_or_padding()
         with self.draws(examples) as draws:
