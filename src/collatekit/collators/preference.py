@@ -45,11 +45,8 @@ class DataCollatorForPreference(Collator):
     _collatekit_steps = _PairSteps
 
     def transform(self, batch: Batch, random: Random) -> dict[str, Value]:
-        chosen, rejected = (
-            take_text(batch.table, "chosen_ids", batch["chosen_ids"]),
-            take_text(batch.table, "rejected_ids"),
-        )
-        ids = _one_after_the_other(chosen, rejected)
+        chosen = take_text(batch.table, "chosen_ids", batch["chosen_ids"])
+        ids = _one_after_the_other(chosen, take_text(batch.table, "rejected_ids"))
         completion = ids.like(1)
         if (given := batch.optional_ids("prompt_ids")) is not None:
             prompt = take_text(batch.table, "prompt_ids", given)

@@ -81,17 +81,19 @@ def sort_columns(options: "Collator", batch: Batch, returned: Mapping[str, Value
             continue
         if not isinstance(column, Ragged):
             columns.per_example[name] = one_for_each_example(method, name, column, {count, made})
-        elif name in options.own_width:
-            if len(column) != len(ids):
-                raise _misfit(method, name, column, ids, "Return as many rows of each.")
-            columns.own_width[name] = column
-        elif column is batch.columns_read.get(name) and not batch.goes_with_ids(name):
+        elif name not in options.own_width and column is batch.columns_read.get(name) and not batch.goes_with_ids(name):
             columns.per_example[name] = column
-        elif column.rows is ids.rows or column.rows.sizes == ids.rows.sizes:
+        elif len(sizes := column.rows.sizes) != made:
+            problem = f"{method} returned {len(sizes)} rows of {name!r} and {made} of 'input_ids'"
+            raise ValueError(f"{problem}. Return as many rows of each.")
+        elif name in options.own_width:
+            columns.own_width[name] = column
+        elif sizes == ids.rows.sizes:
             columns.aligned[name] = column
         else:
+            row = int((column.lengths != ids.lengths).argmax())
             fix = f"Give it one entry for each token, or set own_width = ({name!r},) on the class."
-            raise _misfit(method, name, column, ids, fix)
+            raise bad_length(name, row, sizes[row], f"but {method} returned {ids.lengths[row]} 'input_ids'", fix)
     return columns
 
 
@@ -112,13 +114,6 @@ def one_for_each_example(method: str, name: str, column: object, counts: Collect
         f"{method} returned {reprlib.repr(column)} for {name!r}, but there are {min(counts)} examples. Return one "
         "value for each example. For one value for each token, return a Ragged such as ids.like(values)."
     )
-
-
-def _misfit(method: str, name: str, column: Ragged, ids: Ragged, fix: str) -> ValueError:
-    if len(column) != len(ids):
-        return ValueError(f"{method} returned {len(column)} rows of {name!r} and {len(ids)} of 'input_ids'. {fix}")
-    row = int((column.lengths != ids.lengths).argmax())
-    return bad_length(name, row, column.lengths[row], f"but {method} returned {ids.lengths[row]} 'input_ids'", fix)
 
 
 def refuse_left_behind(batch: Batch, names: Collection[str], what_happened: str) -> None:

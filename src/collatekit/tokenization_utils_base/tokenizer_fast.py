@@ -101,10 +101,11 @@ class PreTrainedTokenizerFast(PreTrainedTokenizerBase):
         if "use_auth_token" in kwargs:  # This was its name before 4.32.
             kwargs.setdefault("token", kwargs.pop("use_auth_token"))
         hub_options = {key: kwargs.pop(key) for key in _HUB_OPTIONS if key in kwargs}
-        found = read_pretrained(TokenizerSource(os.fspath(pretrained_model_name_or_path), **hub_options))
-        kwargs = {key: value for key, value in (found.keywords | kwargs).items() if key not in _WITHOUT_EFFECT}
-        tokenizer = cls(found.backend, **kwargs)
-        tokenizer._other_settings = found.other_settings
+        source = TokenizerSource(os.fspath(pretrained_model_name_or_path), **hub_options)
+        backend, stored, others = read_pretrained(source)
+        kwargs = {key: value for key, value in (stored | kwargs).items() if key not in _WITHOUT_EFFECT}
+        tokenizer = cls(backend, **kwargs)
+        tokenizer._other_settings = others
         return tokenizer
 
     def save_pretrained(self, save_directory: str | os.PathLike[str]) -> tuple[str, ...]:

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 from tokenizers import AddedToken, Tokenizer
 
@@ -23,13 +23,8 @@ _NOT_KEPT = ("auto_map", "name_or_path", "is_local", "local_files_only", "max_le
 Parsed = TypeVar("Parsed")
 
 
-class Pretrained(NamedTuple):
-    backend: Tokenizer
-    keywords: dict[str, object]
-    other_settings: dict[str, object]  # We do not use these, but save them again.
-
-
-def read_pretrained(source: TokenizerSource) -> Pretrained:
+def read_pretrained(source: TokenizerSource) -> tuple[Tokenizer, dict[str, object], dict[str, object]]:
+    """The backend, the keywords for our constructor, and the other settings, which we only save again."""
     path = source.find(TOKENIZER_FILE)
     if path is None:
         raise OSError(
@@ -53,7 +48,7 @@ def read_pretrained(source: TokenizerSource) -> Pretrained:
         for key, value in config.items()
         if not (key in keywords or key in _NOT_KEPT or key.endswith("_file") or is_token_entry(key, value))
     }
-    return Pretrained(backend, keywords, others)
+    return backend, keywords, others
 
 
 def read_tokenizer(path: Path) -> Tokenizer:
