@@ -139,9 +139,9 @@ def pads_on_left(tokenizer: object) -> bool:
     return getattr(tokenizer, "padding_side", "right") != "right"
 
 
-def required_layout(layout: Layout | None, table: Table, name: str = "input_ids") -> Layout:
+def required_layout(layout: Layout | None, table: Table) -> Layout:
     """Return the layout. There is none if NumPy rows stayed ragged, and then this raises an error that names one."""
-    return layout or Layout(name, read_flat(name, table.require(name))[1], None, False)
+    return layout or Layout("input_ids", read_flat("input_ids", table.require("input_ids"))[1], None, False)
 
 
 def label_filler(collator: PaddingCollator, name: str, usual: int) -> object:

@@ -104,7 +104,9 @@ class _Permuting(Drawing[DataCollatorForPermutationLanguageModeling]):
         mask_id = required_mask_id(self.tokenizer)
         count, width = grid.ids.shape
         if width % 2:
-            raise ValueError(f"Column 'input_ids' has the odd width {width}, but XLNet needs an even one. Pad the ids.")
+            raise ValueError(
+                f"Column 'input_ids' has the odd width {width}, but XLNet needs an even width. Pad the ids."
+            )
         check_size("perm_mask", (count, width, width), count * width * (2 * 4 * width + 2 * 8))
         examples = self.examples(grid)
         special = examples.special_or_padding()
