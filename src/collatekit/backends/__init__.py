@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar, cast, get_args
 
 import numpy as np
 
-from .interface import Array, ArrayOps, Backend, Container, Ops, Stream, Tensor
+from .interface import Array, ArrayOps, Backend, Container, Ops, Stream, Tensor, Words
 from .numpy import BACKEND as NUMPY
 
 if TYPE_CHECKING:
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
     from .torch import TorchBackend
 
-__all__ = ["NUMPY", "Array", "ArrayOps", "Backend", "Ops", "Stream", "Tensor"]
+__all__ = ["NUMPY", "Array", "ArrayOps", "Backend", "Ops", "Stream", "Tensor", "Words"]
 
 Framework = Literal["pt", "tf", "np", "jax"]  # those that collators serve
 

@@ -3,13 +3,14 @@
 import operator
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Generic, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 Array = NDArray[Any]
 Tensor = Any  # of whichever framework, none of which has to be installed
+Words = TypeVar("Words", int, Array)  # The hash is checked for these two. Tensors have the same operators.
 Container = Callable[[dict[str, Tensor]], Mapping[str, Tensor]]  # the class of batches
 
 WORD_MASK = 0xFFFFFFFF
@@ -33,12 +34,12 @@ class Stream(ABC):
 
     @staticmethod
     @abstractmethod
-    def save(generator: Any) -> object:
+    def save(generator: Any, /) -> object:
         """The generator's state, as values that pickle to the same bytes in every run."""
 
     @staticmethod
     @abstractmethod
-    def load(state: Any) -> object: ...
+    def load(state: Any, /) -> object: ...
 
     @abstractmethod
     def checkpoint(self) -> Callable[[], object] | None:
@@ -62,40 +63,42 @@ class Stream(ABC):
     def permutation(self, size: int) -> Array: ...
 
 
-class Ops:
+class Ops(Generic[Words]):
     """Arithmetic on 32-bit words, here held in wider signed integers such as Python's own."""
 
-    shift_left: Callable[[Tensor, Tensor], Tensor] = staticmethod(operator.ilshift)  # It may overwrite the words.
-    shift_right: Callable[[Tensor, Tensor], Tensor] = staticmethod(operator.rshift)
+    shift_left: Callable[[Words, Words], Words] = staticmethod(operator.ilshift)  # It may overwrite the words.
+    shift_right: Callable[[Words, Words], Words] = staticmethod(operator.rshift)
 
-    def word(self, value: int | Tensor, like: Tensor = None) -> Tensor:
+    def word(self, value: int | Tensor, like: Words | None = None) -> Tensor:
         """The low 32 bits of an integer or tensor, in a form that combines with the words in `like`."""
         return value & WORD_MASK
 
-    def words(self, *values: int) -> tuple[Tensor, ...]:
+    def words(self, *values: int) -> tuple[Words, ...]:
         return tuple(map(self.word, values))
 
-    def wrap(self, words: Tensor) -> Tensor:
+    def wrap(self, words: Words) -> Words:
         return words & WORD_MASK
 
 
-class ArrayOps(Ops, ABC):
+class ArrayOps(Ops[Tensor]):
     """The few operations that the masking kernel needs. None may read a value, so that all of them can be traced.
 
-    The defaults are for arrays that have NumPy's methods and its uint32.
+    The defaults are NumPy's, and serve any array that has its methods and its uint32.
     """
 
-    where: Callable[..., Tensor]  # the framework's own
+    where: Callable[..., Tensor] = staticmethod(np.where)
+    as_array: Callable[..., Tensor] = staticmethod(np.asarray)
+    wide_integer: type = np.int64
 
     def wrap(self, words: Tensor) -> Tensor:
         return words
 
-    @abstractmethod
     def token_ids(self, ids: Tensor) -> Tensor:
         """The ids in a signed type that holds any id and the label -100."""
+        return ids if ids.dtype == np.int32 else self.as_array(ids, self.wide_integer)
 
-    @abstractmethod
-    def cast_like(self, values: int | Tensor, like: Tensor) -> Tensor: ...
+    def cast_like(self, values: int | Tensor, like: Tensor) -> Tensor:
+        return self.as_array(values, like.dtype)
 
     def row_cumsum(self, words: Tensor) -> Tensor:
         return words.cumsum(-1, dtype=np.uint32)
@@ -117,14 +120,14 @@ class Backend(ABC):
     def owns(self, value: object) -> bool:
         return isinstance(value, self.tensor_types)
 
-    def to_numpy(self, tensor: Tensor) -> Array:
+    def to_numpy(self, tensor: Tensor, /) -> Array:
         array = np.asarray(tensor)
         return array.astype(np.float32) if array.dtype.name == "bfloat16" else array
 
     @abstractmethod
     def from_numpy(self, array: Array) -> Tensor: ...
 
-    def on_host(self, array: Array) -> Array | Tensor:
+    def on_host(self, array: Array, /) -> Array | Tensor:
         """As `from_numpy`, but never on another default device. The array itself where that makes no difference."""
         return array
 

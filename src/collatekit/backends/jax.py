@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .interface import WORD_MASK, Array, ArrayOps, Backend, Container, Tensor
+from .interface import WORD_MASK, ArrayOps, Backend, Container, Tensor
 from .numpy import NumpyStream
 
 
@@ -32,16 +32,11 @@ def _allow_registering_again(container: object) -> None:
 
 
 class JaxOps(ArrayOps):
-    where = staticmethod(jnp.where)
+    where, as_array = staticmethod(jnp.where), staticmethod(jnp.asarray)
+    wide_integer = int  # It has 32 bits outside 64-bit mode.
 
     def word(self, value: int | Tensor, like: Tensor = None) -> Tensor:
         return jnp.uint32(value & WORD_MASK) if isinstance(value, int) else jnp.asarray(value).astype(jnp.uint32)
-
-    def token_ids(self, ids: Tensor) -> Tensor:
-        return ids if ids.dtype == jnp.int32 else ids.astype(int)
-
-    def cast_like(self, values: int | Tensor, like: Tensor) -> Tensor:
-        return jnp.asarray(values).astype(like.dtype)
 
 
 class JaxBackend(Backend):
@@ -51,9 +46,7 @@ class JaxBackend(Backend):
     default_float = np.float64  # `from_numpy` narrows outside 64-bit mode
     stream = NumpyStream
     ops = JaxOps()
-
-    def from_numpy(self, array: Array) -> Tensor:
-        return jax.device_put(array)
+    from_numpy = staticmethod(jax.device_put)
 
     def integer_limits(self) -> tuple[int, int] | None:
         return None if jax.config.jax_enable_x64 else (-(2**31), 2**31 - 1)

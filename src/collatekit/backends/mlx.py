@@ -9,12 +9,10 @@ from .interface import Array, Backend, Tensor
 class MlxBackend(Backend):
     name = "mlx"
     tensor_types = (mx.array,)
+    from_numpy = staticmethod(mx.array)
 
     def to_numpy(self, tensor: Tensor) -> Array:
         return np.asarray(tensor.astype(mx.float32) if tensor.dtype == mx.bfloat16 else tensor)
-
-    def from_numpy(self, array: Array) -> Tensor:
-        return mx.array(array)
 
 
 BACKEND = MlxBackend()

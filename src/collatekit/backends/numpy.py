@@ -10,23 +10,13 @@ from .interface import WORD_MASK, Array, ArrayOps, Backend, Stream, Tensor
 
 class NumpyStream(Stream):
     generator_type = np.random.Generator
+    new_generator = staticmethod(np.random.default_rng)
+    save = load = staticmethod(copy.deepcopy)  # NumPy's generator pickles to the same bytes in every run.
 
     def __init__(self, generator: Any) -> None:
         super().__init__(generator)
         self._source = np.random if generator is None else generator
         self._integers = getattr(self._source, "integers", None) or self._source.randint
-
-    @staticmethod
-    def new_generator(seed: int) -> np.random.Generator:
-        return np.random.default_rng(seed)
-
-    @staticmethod
-    def save(generator: np.random.Generator) -> np.random.Generator:
-        return copy.deepcopy(generator)
-
-    @staticmethod
-    def load(state: np.random.Generator) -> np.random.Generator:
-        return state
 
     def checkpoint(self) -> Callable[[], object] | None:
         if isinstance(self._source, np.random.Generator):
@@ -58,8 +48,6 @@ def _constant(value: int) -> Array:
 
 
 class NumpyOps(ArrayOps):
-    where = staticmethod(np.where)
-
     def word(self, value: int | Tensor, like: Tensor = None) -> Tensor:
         return _constant(value) if isinstance(value, int) else value.astype(np.uint32)
 
@@ -67,12 +55,6 @@ class NumpyOps(ArrayOps):
     @functools.lru_cache(maxsize=16)
     def words(*values: int) -> tuple[Tensor, ...]:
         return tuple(map(_constant, values))
-
-    def token_ids(self, ids: Array) -> Tensor:
-        return ids if ids.dtype == np.int32 else ids.astype(np.int64, copy=False)
-
-    def cast_like(self, values: int | Tensor, like: Array) -> Tensor:
-        return np.asarray(values).astype(like.dtype, copy=False)
 
 
 class NumpyBackend(Backend):
@@ -82,9 +64,7 @@ class NumpyBackend(Backend):
     stream = NumpyStream
     ops = NumpyOps()
     holds_text = True
-
-    def to_numpy(self, tensor: Tensor) -> Array:
-        return np.asarray(tensor)
+    to_numpy = staticmethod(np.asarray)
 
     def from_numpy(self, array: Array) -> Tensor:
         return array

@@ -11,10 +11,7 @@ class TensorFlowStream(Stream):
     """Answers an array with an array and a tensor with a tensor, so that it also draws inside a graph."""
 
     generator_type = tf.random.Generator
-
-    @staticmethod
-    def new_generator(seed: int) -> tf.random.Generator:
-        return tf.random.Generator.from_seed(seed)
+    new_generator = staticmethod(tf.random.Generator.from_seed)
 
     @staticmethod
     def save(generator: tf.random.Generator) -> tuple[list[int], int]:
@@ -82,14 +79,12 @@ class TensorFlowBackend(Backend):
     stream = TensorFlowStream
     ops = TensorFlowOps()
     holds_text = True
+    from_numpy = staticmethod(tf.constant)
 
     def to_numpy(self, tensor: Tensor) -> Array:
         if tensor.dtype is tf.string:
             return np.asarray(np.char.decode(np.asarray(tensor.numpy(), bytes), "utf-8", "surrogateescape"))
         return super().to_numpy(tensor)
-
-    def from_numpy(self, array: Array) -> Tensor:
-        return tf.constant(array)
 
     def stack(self, rows: Sequence[Tensor]) -> Tensor | None:
         try:

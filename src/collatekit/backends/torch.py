@@ -24,7 +24,11 @@ class IdsForUnpad(Tensor):
 
     @classmethod
     def __torch_function__(
-        cls, function: Callable[..., object], types: object, args: Sequence[object] = (), kwargs: Any = None
+        cls,
+        function: Callable[..., object],
+        types: object,
+        args: Sequence[object] = (),
+        kwargs: Any = None,
     ) -> object:
         if function in (torch.nn.functional.embedding, torch.embedding):
             raise ValueError(cls.refusal)
@@ -128,6 +132,7 @@ class TorchBackend(Backend):
     tensor_types = (Tensor,)
     stream = TorchStream
     ops = TorchOps()
+    on_host = staticmethod(torch.from_numpy)
     only_for_unpad = staticmethod(_marked)
 
     def to_numpy(self, tensor: Tensor) -> Array:
@@ -137,9 +142,6 @@ class TorchBackend(Backend):
     def from_numpy(self, array: Array) -> Tensor:
         # A default device is a mode of torch's functions, and `from_numpy`, which is faster, ignores it.
         return torch.as_tensor(array) if _has_mode(0) or type(array) is not np.ndarray else torch.from_numpy(array)
-
-    def on_host(self, array: Array) -> Array | Tensor:
-        return torch.from_numpy(array)
 
     def default_floats(self, array: Array) -> Array | Tensor:
         dtype = torch.get_default_dtype()

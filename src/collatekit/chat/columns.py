@@ -3,11 +3,10 @@
 import json
 import re
 from collections.abc import Iterator
-from typing import Any
 
 from .keys import MARKS, how_to_ignore, yes_or_no
 from .refusal import Cause, Refusal, quoted
-from .stored import column_key, is_blank, strings_in
+from .stored import as_list, column_key, is_blank, strings_in
 from .tools import SCHEMA_KEYS
 
 SIDES = ("chosen", "rejected")
@@ -97,11 +96,11 @@ def refuse_unread(rest: dict[str, object], texts: list[str], tools: list[object]
         raise Refusal(Cause.UNREAD, f"{problem} {how_to_ignore([name])}", name)
 
 
-def _texts_in(value: Any) -> Iterator[str]:
+def _texts_in(value: object) -> Iterator[str]:
     """Of a column of messages, only the content."""
     if isinstance(value, str) and value.strip() in ("[]", "{}", "null"):
         return
-    for item in value if isinstance(value, list) else [value]:
+    for item in as_list(value):
         is_message = isinstance(item, dict) and ("role" in item or "from" in item)
         yield from strings_in([item.get("content"), item.get("value")] if is_message else item)
 

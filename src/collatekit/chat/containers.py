@@ -32,7 +32,7 @@ _SKIPS_COLUMN = "collatekit_skips"
 _RECORDS_IN_A_BATCH, _RECORDS_WITH_IMAGES = 1000, 50
 
 
-def rows_of(data: Any, options: Options, num_proc: int | None) -> Any:
+def rows_of(data: object, options: Options, num_proc: int | None) -> object:
     num_proc = None if num_proc in (None, 1) else check_count("num_proc", num_proc)
     path = Path(data).expanduser() if isinstance(data, (str, os.PathLike)) else None
     if options.processor is not None:

@@ -7,7 +7,6 @@ import re
 import urllib.parse
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 from ..rows.image_files import IMAGES, StoredImage, file_bytes, holds_files, is_pil_image
 from .keys import how_to_ignore
@@ -22,7 +21,7 @@ _FILE_NAME = re.compile(r"[^\n]{1,1000}\.(png|jpe?g|webp|gif|bmp|tiff?|avif)", r
 _URL = re.compile(r"[a-zA-Z][\w+.-]+://")
 
 
-def take_image_column(record: dict[str, Any]) -> list[Any]:
+def take_image_column(record: dict[str, object]) -> list[object]:
     filled = {name: value for name in _COLUMNS if not is_blank(value := record.pop(name, None))}
     if len(filled) > 1:
         reason = f"The columns {list(filled)} all hold images. Keep one, or name the others in ignore_keys."
@@ -49,7 +48,7 @@ def state_of_files(record: Mapping[str, object], folders: Sequence[str]) -> str:
     return str([(file.st_size, file.st_mtime_ns) for file in files])
 
 
-def place_images(messages: list[Message], column: list[Any], folders: Sequence[str]) -> None:
+def place_images(messages: list[Message], column: list[object], folders: Sequence[str]) -> None:
     """Afterwards each message has a `StoredImage` for each of its image parts."""
     if column and not any(message.images for message in messages):
         _make_parts(messages, len(column))
@@ -84,7 +83,7 @@ def _make_parts(messages: list[Message], count: int) -> None:
         first.content, first.images = IMAGE * count + first.content, [None] * count
 
 
-def _stored(source: Any, folders: Sequence[str]) -> StoredImage:
+def _stored(source: object, folders: Sequence[str]) -> StoredImage:
     if isinstance(source, dict):  # as datasets, OpenAI and Anthropic write it
         if isinstance(source.get("data"), str):
             return _from_base64(source["data"])

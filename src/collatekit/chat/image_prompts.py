@@ -7,32 +7,32 @@ of the work is that for text, and a message that spells a placeholder still stay
 import copy
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 from ..rows.image_files import StoredImage, open_image
-from ..rows.processors import process, processor_facts
+from ..rows.processors import Processor, process, processor_facts
 from .encoder import Encoder, Exchange
 from .refusal import Cause, Refusal
+from .template import ChatTokenizer
 from .text import any_of
 
 
 class _RecordingTokenizer:
-    def __init__(self, tokenizer: Any) -> None:
+    def __init__(self, tokenizer: ChatTokenizer) -> None:
         self._tokenizer, self.last_text = tokenizer, ""
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         return getattr(self._tokenizer, name)
 
-    def __call__(self, text: str | Sequence[str], *args: object, **kwargs: object) -> Any:
+    def __call__(self, text: str | Sequence[str], *args: object, **kwargs: object) -> object:
         self.last_text = text if isinstance(text, str) else text[0]
         return self._tokenizer(text, *args, **kwargs)
 
 
 class ImagePrompts:
-    def __init__(self, processor: Any, template: str, encoder: Encoder) -> None:
+    def __init__(self, processor: Processor, template: str, encoder: Encoder) -> None:
         self._facts, self._tokenizer = processor_facts(processor, template), processor.tokenizer
         self._processor = copy.copy(processor)
-        self._processor.tokenizer = self._recorder = _RecordingTokenizer(processor.tokenizer)
+        vars(self._processor)["tokenizer"] = self._recorder = _RecordingTokenizer(processor.tokenizer)
         self.tokens = {token for token, index in encoder.added_ids.items() if index in self._facts.image_ids}
         self._any_token = any_of(self.tokens)
 

@@ -73,7 +73,7 @@ class Options:
         return self.keep_columns if self.record_column is None else (*self.keep_columns, self.record_column)
 
 
-def warn_of_another_template(tokenizer: object, chosen: str | None) -> None:
+def warn_of_another_template(tokenizer: object, chosen: object) -> None:
     own = getattr(tokenizer, "chat_template", None)
     if chosen is not None and own and chosen not in ([*own, *own.values()] if isinstance(own, dict) else [own]):
         warn_once(

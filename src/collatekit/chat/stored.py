@@ -17,7 +17,7 @@ class WrittenNumber(float):
         self.text = text
 
 
-class FileRecord(dict[str, Any]):
+class FileRecord(dict[str, object]):
     """A record as a file has it, so that no `None` in it comes from Arrow."""
 
     def __init__(self, columns: dict[str, object], line: int, problem: Refusal | None = None) -> None:

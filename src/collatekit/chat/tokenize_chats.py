@@ -12,7 +12,7 @@ from .trl_pairs import as_trl_dataset
 
 
 def tokenize_chats(
-    data: Any,
+    data: object,
     tokenizer: ChatTokenizer | Processor,
     *,
     turns: Literal["all", "last"] = "all",
@@ -24,7 +24,7 @@ def tokenize_chats(
     date: datetime.date | str | None = None,
     num_proc: int | None = None,
     allow_control_tokens: bool = False,
-    **template_kwargs: Any,
+    **template_kwargs: object,
 ) -> Any:
     """Tokenizes conversations with the tokenizer's chat template, so that only the assistant's turns are scored.
 
@@ -74,7 +74,7 @@ def tokenize_chats(
 
 
 def pairs_for_trl(
-    data: Any,
+    data: object,
     tokenizer: ChatTokenizer,
     *,
     on_error: Literal["raise", "skip"] = "raise",
@@ -82,7 +82,7 @@ def pairs_for_trl(
     ignore_keys: str | Iterable[str] = (),
     num_proc: int | None = None,
     allow_control_tokens: bool = False,
-    **template_kwargs: Any,
+    **template_kwargs: object,
 ) -> Any:
     """Turns pairs in any format of `tokenize_chats` into a dataset for trl's `DPOTrainer` and `RewardTrainer`.
 

@@ -110,7 +110,7 @@ def _allows_null(schema: object) -> bool:
     return any(map(_allows_null, as_list(schema.get("anyOf") or schema.get("oneOf"))))
 
 
-def _without_gaps(tools: object) -> Any:
+def _without_gaps(tools: object) -> object:
     """Arrow fills missing keys with `None`. In a schema, only the default of a value that may be null is a real one."""
     if not isinstance(tools, dict):
         return [_without_gaps(item) for item in tools] if isinstance(tools, list) else tools

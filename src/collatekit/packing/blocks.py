@@ -26,11 +26,11 @@ _ADDED_COLUMNS = ("seq_lengths", "position_ids")
 
 @overload
 def pack(
-    columns: Mapping[str, Any], max_length: int, *, overflow: Overflow = "error", plan: PlanKind = "tight"
+    columns: Mapping[str, object], max_length: int, *, overflow: Overflow = "error", plan: PlanKind = "tight"
 ) -> dict[str, list[Any]]: ...
 @overload
 def pack(columns: _Table, max_length: int, *, overflow: Overflow = "error", plan: PlanKind = "tight") -> _Table: ...
-def pack(columns: Any, max_length: int, *, overflow: Overflow = "error", plan: PlanKind = "tight") -> Any:
+def pack(columns: object, max_length: int, *, overflow: Overflow = "error", plan: PlanKind = "tight") -> object:
     """Pack one block of examples into rows, for streamed or distributed data. Otherwise use `PackedDataset`.
 
     A row has the columns of its examples end to end, their lengths in `seq_lengths`, and `position_ids` that restart
@@ -89,7 +89,7 @@ class _Block:
         self.rows = Rows(self.groups.sum(self.pieces.lengths))  # the tokens in each row
 
 
-def _pack_lists(columns: Mapping[str, object], arrange: Callable[[Array], _Block]) -> dict[str, list[Any]]:
+def _pack_lists(columns: Mapping[str, object], arrange: Callable[[Array], _Block]) -> Mapping[str, object]:
     if "input_ids" not in columns:
         raise no_input_ids("The block", list(columns))
     ids = sized(columns["input_ids"])

@@ -15,7 +15,7 @@ from ..pickles import PickledAsData, Values
 from ..randomness.epoch import check_epoch
 from .arguments import check_seed, read_lengths
 from .histogram import Histogram, histogram_of, narrowed
-from .shuffle import epoch_permutations, longest_first, shuffled_range
+from .shuffle import epoch_permutations, longest_first
 
 # A pickle holds these attributes as they are.
 _PLAIN = ("max_tokens", "seed", "world_size", "rank", "widths", "offsets", "settings", "resuming", "epoch_just_set")
@@ -116,7 +116,8 @@ class TokenBudgetSampler(PickledAsData):
         self._resuming = self._epoch_just_set = False
         of_examples, of_batches = epoch_permutations(self._seed, progress.epoch)
         examples = longest_first(self._widths, of_examples)
-        own = shuffled_range(len(self._offsets) - 1, of_batches)[self._rank :: self._world_size]
+        shuffled = of_batches.apply(np.arange(len(self._offsets) - 1, dtype=np.uint32)).argsort()
+        own = shuffled[self._rank :: self._world_size]
         progress.count_used = counter_of_used_batches(progress.batches) or progress.count_used
         for batch in own[progress.batches :].tolist():
             progress.batches += 1

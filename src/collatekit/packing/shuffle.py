@@ -60,9 +60,3 @@ def longest_first(lengths: Array, ties: Permutation) -> Array:
     """The indices of unsigned lengths, longest first. Equal lengths are in the order of their permuted indices."""
     _, permuted = sort_pairs(~lengths, ties.apply(np.arange(len(lengths), dtype=np.uint32)))
     return ties.undo(permuted.copy())
-
-
-def shuffled_range(count: int, permutation: Permutation) -> Array:
-    permuted = permutation.apply(np.arange(count, dtype=np.uint32))
-    permuted.sort()
-    return permutation.undo(permuted)

@@ -12,7 +12,7 @@ import numpy as np
 from ..backends import NUMPY, Array, ArrayOps, Tensor
 from ..rows.ragged import Ragged, Rows
 from .draws import Runs, TokenDraws
-from .murmur import INTEGERS, Pair, derive_key, murmur, scramble
+from .murmur import INTEGERS, derive_key, murmur, scramble
 
 FORMAT_VERSION = 1
 
@@ -20,7 +20,7 @@ Names = Sequence[int | str]  # of the examples, from `id_column`
 
 
 @functools.lru_cache(maxsize=16)
-def _epoch_key(seed: int, epoch: int) -> Pair:
+def _epoch_key(seed: int, epoch: int) -> tuple[int, int]:
     return derive_key(INTEGERS, seed, epoch, FORMAT_VERSION)
 
 
@@ -35,7 +35,7 @@ class ExampleDraws:
     `keys` are its example's, and `places` are its scrambled position in that example.
     """
 
-    def __init__(self, ops: ArrayOps, keys: Pair, places: Tensor, first: Tensor) -> None:
+    def __init__(self, ops: ArrayOps, keys: tuple[Tensor, Tensor], places: Tensor, first: Tensor) -> None:
         self.ops, self._keys, self._places, self.first = ops, keys, places, first
 
     @classmethod

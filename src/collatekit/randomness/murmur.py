@@ -1,13 +1,11 @@
 """Austin Appleby's MurmurHash3 (x86, 32 bits) of a few whole words, on the words of any framework."""
 
-from ..backends import Ops, Tensor
+from ..backends import Ops, Words
 
-Pair = tuple[Tensor, Tensor]
-
-INTEGERS = Ops()
+INTEGERS = Ops[int]()
 
 
-def _rotate(ops: Ops, words: Tensor, bits: int) -> Tensor:
+def _rotate(ops: Ops[Words], words: Words, bits: int) -> Words:
     """It may overwrite `words`."""
     left, right = ops.words(bits, 32 - bits)
     carried = ops.shift_right(words, right)
@@ -16,12 +14,12 @@ def _rotate(ops: Ops, words: Tensor, bits: int) -> Tensor:
     return words
 
 
-def scramble(ops: Ops, word: Tensor) -> Tensor:
+def scramble(ops: Ops[Words], word: Words) -> Words:
     """The part of the hash that depends on one word alone, so that several hashes can share it."""
     return ops.wrap(_rotate(ops, ops.wrap(word * ops.word(0xCC9E2D51)), 15) * ops.word(0x1B873593))
 
 
-def murmur(ops: Ops, seed: Tensor, *scrambled: Tensor) -> Tensor:
+def murmur(ops: Ops[Words], seed: Words, *scrambled: Words) -> Words:
     """The hash of the scrambled words. The seed and the first word together have the shape of the result."""
     state, wrap, shift_right = seed, ops.wrap, ops.shift_right
     five, addend, first_factor, second_factor = ops.words(5, 0xE6546B64, 0x85EBCA6B, 0xC2B2AE35)
@@ -40,7 +38,8 @@ def murmur(ops: Ops, seed: Tensor, *scrambled: Tensor) -> Tensor:
     return state
 
 
-def derive_key(ops: Ops, seed: int, *words: Tensor) -> Pair:
+def derive_key(ops: Ops[Words], seed: int, *words: Words) -> tuple[Words, Words]:
     """64 bits from a 64-bit seed and further words."""
-    message = [scramble(ops, word) for word in (ops.word(seed), ops.word(seed >> 32), *words)]
+    words = (ops.word(seed), ops.word(seed >> 32), *words)
+    message = [scramble(ops, word) for word in words]
     return murmur(ops, ops.word(1), *message), murmur(ops, ops.word(2), *message)

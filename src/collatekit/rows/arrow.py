@@ -3,7 +3,7 @@
 import bisect
 import itertools
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -27,7 +27,7 @@ def list_depth(kind: Any) -> int:
 def read_arrow_column(column: Any) -> ListColumn | list[object]:
     """A column of a batch, in a form that reads as a list of rows."""
     chunks = _chunks_of(column)
-    if not chunks or list_depth(column.type) != 1 or any(map(_has_nulls, chunks)):
+    if not chunks or list_depth(column.type) != 1 or any(one.null_count or one.flatten().null_count for one in chunks):
         return list(column.to_pylist())
     values = [chunk.flatten().to_numpy(zero_copy_only=False) for chunk in chunks]
     return ListColumn(values, np.concatenate([np.diff(_offsets(chunk)) for chunk in chunks]).tolist())
@@ -35,10 +35,6 @@ def read_arrow_column(column: Any) -> ListColumn | list[object]:
 
 def _chunks_of(column: Any) -> list[Any]:
     return list(getattr(column, "chunks", [column]))
-
-
-def _has_nulls(chunk: Any) -> bool:
-    return bool(chunk.null_count or chunk.flatten().null_count)
 
 
 def _offsets(chunk: Any) -> Array:
@@ -75,12 +71,6 @@ def loaded(value: object) -> Any:
     return value[:] if type(value) is LazyList else value
 
 
-class _OpenChunk(NamedTuple):
-    values: Any  # a NumPy view if there can be one, and else Arrow's array
-    offsets: memoryview
-    has_nulls: bool
-
-
 class ArrowColumn:
     """A column of a dataset, read a few rows at a time. Nothing is copied but what is asked for.
 
@@ -91,7 +81,7 @@ class ArrowColumn:
         self.column, self.depth, self._as_lists = column, list_depth(column.type), as_lists
         self.chunks = _chunks_of(column)
         self._firsts = [0, *itertools.accumulate(map(len, self.chunks))]
-        self._opened: dict[int, _OpenChunk] = {}
+        self._opened: dict[int, tuple[Any, memoryview, bool]] = {}
 
     def __reduce__(self) -> tuple[object, ...]:
         return ArrowColumn, (self.column, self._as_lists)
@@ -99,7 +89,7 @@ class ArrowColumn:
     def __len__(self) -> int:
         return self._firsts[-1]
 
-    def __getitem__(self, index: int) -> Any:
+    def __getitem__(self, index: int) -> object:
         return loaded(self.rows([range(len(self))[index]])[0])
 
     def rows(self, indices: list[int]) -> list[object]:
@@ -120,12 +110,13 @@ class ArrowColumn:
             rows.append(row)
         return rows
 
-    def _open(self, number: int) -> _OpenChunk:
+    def _open(self, number: int) -> tuple[Any, memoryview, bool]:
+        """A chunk's values (as a NumPy view if there can be one), its offsets, and whether a row is `None`."""
         chunk = self.chunks[number]
         values = chunk.values
         if not self._as_lists and self.depth == 1 and str(values.type) != "bool" and not values.null_count:
             values = values.to_numpy()
-        return self._opened.setdefault(number, _OpenChunk(values, _offsets(chunk).data, chunk.null_count > 0))
+        return self._opened.setdefault(number, (values, _offsets(chunk).data, chunk.null_count > 0))
 
     def lengths(self) -> Array:
         """The entries in each row of a list column, or `NOT_A_LIST` for a row that is `None`."""

@@ -22,7 +22,7 @@ def columns_of_frame(frame: Any, as_lists: bool = True) -> dict[str, Any]:
     return dict(frame.to_pydict()) if as_lists else dict(zip(frame.column_names, frame.columns, strict=True))
 
 
-def frame_like(frame: Any, columns: dict[str, Any]) -> Any:
+def frame_like(frame: Any, columns: Mapping[str, object]) -> object:
     """These columns in the same kind of container as `frame`. Any mapping gives a dict."""
     if isinstance(frame, Mapping):
         return columns

@@ -6,14 +6,14 @@ from typing import Any
 from .arrow import ArrowColumn
 from .data_frames import is_arrow_table, is_frame
 from .table import Table, all_wrapped, as_dict, is_bare, read_features, unwrap_single_texts
-from .values import ListColumn
+from .values import Column, ListColumn
 
 
 class TableRows:
     """A dict of columns, a data frame or an Arrow table, indexed as a dataset is."""
 
     def __init__(self, columns: Any) -> None:
-        self._table: Mapping[str, Any]
+        self._table: Mapping[str, Column | ArrowColumn]
         if is_arrow_table(columns):
             self._table = {name: ArrowColumn(columns[name], as_lists=True) for name in columns.column_names}
         else:

@@ -4,7 +4,10 @@ import importlib
 import io
 import os
 from collections.abc import Mapping
-from typing import Any, TypedDict
+from typing import TYPE_CHECKING, TypedDict, TypeGuard
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
 
 IMAGES = "images"  # the column
 
@@ -20,18 +23,18 @@ def holds_files(entry: object) -> bool:
     return isinstance(first, Mapping) and first.keys() == StoredImage.__required_keys__
 
 
-def is_pil_image(value: object) -> bool:
+def is_pil_image(value: object) -> TypeGuard["Image"]:
     return isinstance(value, importlib.import_module("PIL.Image").Image)
 
 
-def file_bytes(image: Any) -> bytes:
+def file_bytes(image: "Image") -> bytes:
     """A file with exactly the pixels of a PIL image. It has no EXIF data, which would turn them again."""
     fits_png, file = image.mode in ("1", "L", "LA", "P", "RGB", "RGBA"), io.BytesIO()
     (image if fits_png else image.convert("RGB")).save(file, "PNG", compress_level=1)
     return file.getvalue()
 
 
-def open_image(value: object) -> Any:
+def open_image(value: object) -> "Image":
     """A PIL image. A file is turned upright and read as RGB, as transformers does. It never fetches a URL."""
     if is_pil_image(value):
         return value
@@ -41,7 +44,7 @@ def open_image(value: object) -> Any:
     pil, operations = importlib.import_module("PIL.Image"), importlib.import_module("PIL.ImageOps")
     try:
         with pil.open(io.BytesIO(source) if isinstance(source, bytes) else source) as file:
-            image = operations.exif_transpose(file)
+            image: Image = operations.exif_transpose(file)
     except (OSError, SyntaxError, pil.DecompressionBombError) as error:
         name = "The bytes" if isinstance(source, bytes) else repr(str(source))
         raise ValueError(f"{name} cannot be read as an image ({error})") from None

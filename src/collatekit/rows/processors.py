@@ -3,7 +3,7 @@
 import contextlib
 import importlib
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -20,7 +20,9 @@ class Processor(Protocol):
     @property
     def tokenizer(self) -> Any: ...
     @property
-    def image_processor(self) -> Any: ...
+    def image_processor(self) -> object: ...
+    @property
+    def __call__(self) -> Callable[..., Mapping[str, object]]: ...
 
 
 def is_processor(value: object) -> bool:
@@ -32,13 +34,13 @@ def tokenizer_of(value: Any) -> Any:
     return value.tokenizer if is_processor(value) else value
 
 
-def template_of(processor: Any, chosen: str | None = None) -> str | None:
+def template_of(processor: Processor, chosen: str | None = None) -> str | None:
     """The text of the processor's chat template. Its tokenizer often has another one, which drops images."""
     own = getattr(processor, "chat_template", None)
     return own.get(chosen or "default", chosen) if isinstance(own, dict) else chosen or own
 
 
-def prompt_for_images(processor: Any, count: int, template: str | None = None) -> str:
+def prompt_for_images(processor: Processor, count: int, template: str | None = None) -> str:
     """A short text with places for this many images."""
     template = template or template_of(processor) or processor.tokenizer.chat_template
     if not template:
@@ -47,7 +49,7 @@ def prompt_for_images(processor: Any, count: int, template: str | None = None) -
     return str(processor.tokenizer.apply_chat_template([message], chat_template=template, tokenize=False))
 
 
-def process(processor: Any, texts: list[str], images: Sequence[list[Any]], **options: object) -> dict[str, Array]:
+def process(processor: Processor, texts: list[str], images: Sequence[object], **options: object) -> dict[str, Array]:
     """The processor's batch. `images` has a list for each text."""
     padding = {"padding": True} if len(texts) > 1 else {}
     outputs = processor(text=texts, images=list(images) if any(images) else None, **padding, **options)
@@ -85,7 +87,7 @@ def _looked_up(types: Mapping[int, int], ids: Array) -> Array:
     return found
 
 
-_known: weakref.WeakKeyDictionary[Any, dict[str, ProcessorFacts]] = weakref.WeakKeyDictionary()
+_known: weakref.WeakKeyDictionary[Processor, dict[str, ProcessorFacts]] = weakref.WeakKeyDictionary()
 
 
 def processor_facts(processor: Any, template: str | None = None) -> ProcessorFacts:
@@ -101,7 +103,7 @@ def processor_facts(processor: Any, template: str | None = None) -> ProcessorFac
     return known[key]
 
 
-def _try(processor: Any, template: str | None) -> ProcessorFacts:
+def _try(processor: Processor, template: str | None) -> ProcessorFacts:
     tokenizer, image = processor.tokenizer, importlib.import_module("PIL.Image").new("RGB", _TRIAL_IMAGE, "teal")
     bare, prompt = (prompt_for_images(processor, count, template) for count in (0, 1))
     outputs = process(processor, [prompt], [[image]])

@@ -154,13 +154,16 @@ def read_features(features: Any, main: str = "input_ids", row_depth: int = 1) ->
             return read_columns(columns_of_frame(features, as_lists=False))
         if isinstance(features, Mapping):
             return _read_mapping(features, main, row_depth)
-    if type(features) is not list and backend_of(features) is not None and depth(features) > 1:
+        if not isinstance(features, Iterable) and not hasattr(features, "__getitem__"):
+            raise ValueError(f"The batch is {features!r}. Pass a list of rows or a dict of columns.")
+        if backend_of(features) is None or depth(features) < 2:  # An array of rows stays whole.
+            features = list(features)
+    if type(features) is not list:
         table = read_columns({main: features})
+    elif features and type(features[0]) is not dict and is_bare(features[0], main):
+        table = Table({main: features})
     else:
-        rows = features if type(features) is list else _listed(features)
-        if not rows or type(rows[0]) is dict or not is_bare(rows[0], main):
-            return read_rows(rows)
-        table = Table({main: rows})
+        return read_rows(features)
     table.bare = True
     return table
 
@@ -199,12 +202,6 @@ def sized(value: Any) -> Any:
     if hasattr(value, "to_pylist"):
         return read_arrow_column(value)
     return list(value) if hasattr(value, "ragged_rank") else value
-
-
-def _listed(features: Any) -> list[Any]:
-    if not isinstance(features, Iterable) and not hasattr(features, "__getitem__"):
-        raise ValueError(f"The batch is {features!r}. Pass a list of rows or a dict of columns.")
-    return list(features)
 
 
 def read_rows(rows: Sequence[Any]) -> Table:
