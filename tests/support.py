@@ -80,6 +80,8 @@ def tensor(values, framework, dtype=None):
 
 def lists(value):
     """A batch or a value in plain Python."""
+    if type(value) is list and set(map(type, value)) <= {int, float, bool}:  # Most lists are such, and long.
+        return value.copy()
     if hasattr(value, "keys"):
         return {name: lists(column) for name, column in value.items()}
     if framework_of(value) or hasattr(value, "__torch_function__"):

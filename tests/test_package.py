@@ -1,5 +1,6 @@
 import ast
 import collections
+import functools
 import graphlib
 from pathlib import Path
 
@@ -63,6 +64,7 @@ def test_a_missing_framework_names_its_extra(framework, package):
 
 
 MODULES = {path.relative_to(ROOT).with_suffix("").parts: ast.parse(path.read_text()) for path in ROOT.rglob("*.py")}
+NODES = {parts: list(ast.walk(tree)) for parts, tree in MODULES.items()}
 
 
 def imports(parts, nodes):
@@ -78,12 +80,13 @@ def imports(parts, nodes):
                 yield inner if {inner[1:], (*inner[1:], "__init__")} & MODULES.keys() else path
 
 
+@functools.cache
 def our_imports(parts):
     """All count, also in a function or for annotations. Only an annotation may take a public name from the package."""
     tree = MODULES[parts]
     guards = [node for node in tree.body if isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING"]
     public = {node for guard in guards for node in guard.body if getattr(node, "module", None) == "collatekit"}
-    paths = (path[1:] for path in imports(parts, set(ast.walk(tree)) - public) if path[0] == "collatekit")
+    paths = (path[1:] for path in imports(parts, set(NODES[parts]) - public) if path[0] == "collatekit")
     return {path if path in MODULES else (*path, "__init__") for path in paths}
 
 
@@ -101,8 +104,8 @@ def test_there_is_no_import_circle():
 def test_frameworks_are_imported_only_by_code_that_holds_their_objects():
     """Another test shows that `import collatekit` reaches none of these imports."""
     users = collections.defaultdict(set)
-    for parts, tree in MODULES.items():
-        for path in imports(parts, ast.walk(tree)):
+    for parts, nodes in NODES.items():
+        for path in imports(parts, nodes):
             users[path[0]].add(parts[0])
     assert users["gc"] == {"guesses"} and not users["dis"]
     with_a_model = {"models", "unpadding", "trainer"}
@@ -112,10 +115,10 @@ def test_frameworks_are_imported_only_by_code_that_holds_their_objects():
 
 
 def test_only_one_module_reads_frames():
-    def reads_frames(tree):
-        return any(getattr(node, "attr", None) in ("currentframe", "_getframe", "f_back") for node in ast.walk(tree))
+    def reads_frames(nodes):
+        return any(getattr(node, "attr", None) in ("currentframe", "_getframe", "f_back") for node in nodes)
 
-    assert [parts for parts, tree in MODULES.items() if reads_frames(tree)] == [("guesses",)]
+    assert [parts for parts, nodes in NODES.items() if reads_frames(nodes)] == [("guesses",)]
 
 
 def test_no_two_files_or_classes_of_the_core_share_a_name():

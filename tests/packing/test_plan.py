@@ -33,10 +33,10 @@ def neighbours(arrangement):
 )
 @pytest.mark.parametrize("kind", ["tight", "mixed"])
 def test_every_example_is_in_one_row_that_holds_it(lengths, capacity, kind):
-    plan = Plan(lengths, capacity, kind)
+    plan, backwards = Plan(lengths, capacity, kind), Plan(lengths[::-1], capacity, kind)
     for arrangement in (plan.in_order(), plan.arrange(0, 0), plan.arrange(-1, 2**32 - 1)):
         assert_valid(arrangement, lengths, capacity)
-        assert len(arrangement) == len(plan) == len(Plan(lengths[::-1], capacity, kind))
+        assert len(arrangement) == len(plan) == len(backwards)
 
 
 def test_an_arrangement_is_int64_and_cannot_be_written_to():

@@ -1,5 +1,6 @@
 """The format of `rng="example"`: frozen vectors, a second implementation from the docs, and its statistical quality."""
 
+import functools
 import hashlib
 import json
 import struct
@@ -90,6 +91,11 @@ def masked(ids=IDS, seed=0, epoch=0, tokenizer=TOKENIZER, **shares):
     return batch["input_ids"], batch["labels"] != -100
 
 
+@functools.cache
+def half_masked():
+    return masked(mlm_probability=0.5)[1]
+
+
 def is_likely(hits, probability):
     return stats.binomtest(int(hits.sum()), hits.size, probability).pvalue > 1e-4
 
@@ -119,7 +125,7 @@ def test_replacements_are_uniform(pretrained):
 
 @pytest.mark.parametrize("distance", [1, 2, 3, 4, 8, 16, 32, 64, 128])
 def test_positions_are_uncorrelated(distance):
-    _, targets = masked(mlm_probability=0.5)
+    targets = half_masked()
     assert uncorrelated(targets[:, distance:], targets[:, :-distance])
 
 
@@ -132,4 +138,4 @@ def test_neighbours_are_uncorrelated(change):
     if change == "order":
         other = np.roll(other, 1, axis=1)
     settings = {"seed": {"seed": 1}, "high seed": {"seed": 2**32}, "epoch": {"epoch": 1}}.get(change, {})
-    assert uncorrelated(masked(mlm_probability=0.5)[1], masked(other, mlm_probability=0.5, **settings)[1])
+    assert uncorrelated(half_masked(), masked(other, mlm_probability=0.5, **settings)[1])
