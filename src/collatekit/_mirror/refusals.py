@@ -15,7 +15,7 @@ from ..rows.packed_rows import refuse_planned_rows
 from ..rows.ragged import Ragged
 from ..rows.reading import read_flat, read_integers
 from ..rows.table import Table
-from ..rows.values import is_opaque, row_lengths
+from ..rows.values import Column, is_opaque, row_lengths
 from ..tokenizer_protocol import Tokenizer
 from .subclassing.overrides import has_own_call
 
@@ -44,6 +44,14 @@ def refuse_packed_rows(collator: object, table: Table) -> None:
             f"one, and attend to each other. {FOR_PACKED_ROWS} If your own code keeps them apart, take {column!r} out "
             "of the rows before this call."
         )
+
+
+def take_labels_of_all_rows(table: Table) -> Column | None:
+    """Remove and return the column `labels`, which has to be in all rows or in none."""
+    if not table.mentions("labels"):
+        return None
+    table.refuse_partial(["labels"])
+    return table.take("labels")
 
 
 def refuse_position_axes(table: Table) -> None:

@@ -235,9 +235,8 @@ class PreTrainedTokenizerBase(PickledAsData, ABC):
             side, return_attention_mask = None, side
         tokenizer, strategy = cast(Tokenizer, self), as_strategy(padding_strategy)
         pad_id = None if strategy is PaddingStrategy.DO_NOT_PAD else self.pad_token_id
-        request = PadRequest(
-            tokenizer, strategy, max_length, pad_to_multiple_of, side, return_attention_mask, pad_id, {}
-        )
+        settings = strategy, max_length, pad_to_multiple_of, side, return_attention_mask, pad_id
+        request = PadRequest(tokenizer, self.model_input_names[0], *settings, pad_values={})
         pad_example(request, encoded_inputs)
         return encoded_inputs
 

@@ -13,6 +13,7 @@ from ...rows.reading import read_flat
 from ...rows.table import Table, all_none
 from ...rows.values import Column
 from ..calls import Batched
+from ..refusals import take_labels_of_all_rows
 from .by_settings import Masking
 from .grid import Grid
 from .reading import PackedBatch, PaddedBatch, read_batch
@@ -26,10 +27,7 @@ _ONE_EOS, _TWO_EOS = _TEXT + _EOS, _EOS + _EOS
 
 
 def causal_batch(masking: Masking, table: Table) -> Batched:
-    has_mask, supplied = not all_none(table.get("attention_mask", [None])), None
-    if table.mentions("labels"):
-        table.refuse_partial(["labels"])
-        supplied = table.take("labels")
+    has_mask, supplied = not all_none(table.get("attention_mask", [None])), take_labels_of_all_rows(table)
     batch = read_batch(masking, table, {})
     grid, pad_id = batch.grid, masking.tokenizer.pad_token_id
     unscored = None if supplied is None else _unscored(masking.collator, supplied, table, batch)
@@ -88,7 +86,8 @@ def _score_real_eos(ignored: Array, present: Array, grid: Grid) -> None:
 def _marked_rows(is_eos: Array, present: Array, grid: Grid) -> tuple[bytes, list[tuple[int, int]]]:
     """Which tokens are EOS, and where in that each row with tokens starts and stops."""
     layout = grid.layout
-    if layout is not None and np.count_nonzero(present) == sum(layout.lengths):  # No row has a gap to close.
+    if layout is not None and (present is layout.filled or np.count_nonzero(present) == sum(layout.lengths)):
+        # No row has a gap to close, so the tokens can stay where they lie.
         width, rows = layout.width, enumerate(layout.lengths)
         if layout.left:
             return is_eos.tobytes(), [(row * width + width - size, row * width + width) for row, size in rows if size]

@@ -41,6 +41,7 @@ _LONGEST, _MAX_LENGTH, _DO_NOT_PAD = PaddingStrategy.LONGEST, PaddingStrategy.MA
 
 class PadRequest(NamedTuple):
     tokenizer: Tokenizer
+    main: str  # the column of ids
     strategy: PaddingStrategy
     max_length: int | None
     multiple: int | None
@@ -48,11 +49,6 @@ class PadRequest(NamedTuple):
     with_mask: bool | None  # With `None`, the tokenizer decides.
     pad_id: int | None
     pad_values: PadValues
-
-    @property
-    def main(self) -> str:
-        """The name of the column of ids."""
-        return self.tokenizer.model_input_names[0]
 
     def width(self, longest: int) -> int | None:
         """The length to pad to, if any."""
@@ -70,9 +66,11 @@ class PadRequest(NamedTuple):
 
     def fillers(self) -> dict[str, int | None]:
         """What the columns that always go with the ids are padded with."""
-        mask = {"attention_mask": 0} if self.wants_mask() else {}
-        types = self.tokenizer.pad_token_type_id
-        return {"token_type_ids": types, "special_tokens_mask": 1, **mask, self.main: self.pad_id}
+        fillers: dict[str, int | None] = {"token_type_ids": self.tokenizer.pad_token_type_id, "special_tokens_mask": 1}
+        if self.wants_mask():
+            fillers["attention_mask"] = 0
+        fillers[self.main] = self.pad_id
+        return fillers
 
 
 def padding_strategy(padding: object) -> PaddingStrategy:
@@ -101,4 +99,7 @@ def pad_request(
     elif padding is True and max_length is not None and verbose:
         warn('padding=True pads to the longest row, so max_length has no effect. Pass padding="max_length" to use it.')
     pad_id = None if strategy is _DO_NOT_PAD else required_pad_id(tokenizer)
-    return PadRequest(tokenizer, strategy, max_length, pad_to_multiple_of, side, with_mask, pad_id, pad_values or {})
+    main = tokenizer.model_input_names[0]
+    return PadRequest(
+        tokenizer, main, strategy, max_length, pad_to_multiple_of, side, with_mask, pad_id, pad_values or {}
+    )

@@ -158,12 +158,13 @@ def pad(request: PadRequest, inputs: Features, return_tensors: str | None) -> Ba
         return _pad_table(request, table, backend)
     inputs = cast(Example, inputs)
     ids = sized(inputs[main]) if main in inputs else Table(inputs).require(main)
-    if ids is None or (is_sequence(ids) and not len(ids)):
+    is_listed = is_sequence(ids)
+    if ids is None or (is_listed and not len(ids)):
         # A slow tokenizer passes this for an empty text, and expects the same mapping back.
         if request.with_mask:
             inputs["attention_mask"] = []
         return inputs
-    if is_sequence(ids) and (type(ids[0]) is int or not is_sequence(ids[0])):
+    if is_listed and (type(ids[0]) is int or not is_sequence(ids[0])):
         return _pad_one(request, inputs, backend)
     return _pad_table(request, read_columns(inputs), backend)
 
@@ -193,6 +194,8 @@ def _pad_one(request: PadRequest, example: Example, backend: Backend | None) -> 
         for name in list(example) if stored_in else [main]:
             example[name] = to_python(example[name])
     columns = dict((pad_example if is_stock(request.tokenizer, "_pad") else pad_with_override)(request, example))
+    if backend is None and not request.pad_values:
+        return new_batch(columns)
 
     fillers = dict(request.pad_values)
     if backend is not None and len(columns[main]) > length:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from ..._mirror.dtypes import for_backend
-from ..._mirror.refusals import packed_examples, refuse_packed_rows
+from ..._mirror.refusals import packed_examples, refuse_packed_rows, take_labels_of_all_rows
 from ..._mirror.subclassing.overrides import stock
 from ...backends import Array, collator_framework, convert_arrays, get_backend
 from ...errors import nothing_to_pack, plain_number
@@ -14,8 +14,8 @@ from ...layout.forms import boundaries
 from ...rows.ragged import Rows
 from ...rows.reading import check_aligned, read_integers
 from ...rows.stacking import stack_numbers
-from ...rows.table import Features, read_table
-from ...rows.values import Column, is_sequence
+from ...rows.table import Features, Table, read_table
+from ...rows.values import is_sequence
 from .default import DefaultDataCollator
 
 
@@ -71,9 +71,9 @@ class DataCollatorWithFlattening(DefaultDataCollator):
             raise nothing_to_pack("input_ids")
         if not all(lengths):  # An empty example is dropped. It may have any labels, or none.
             table = read_table(list(itertools.compress(table.rows(), lengths)))
-        table.refuse_partial(["labels"])
-        rows = Rows(list(filter(None, lengths)))
-        labels = _given_labels(table.take("labels"), ids, rows)
+            lengths = list(filter(None, lengths))
+        rows = Rows(lengths)
+        labels = _given_labels(table, ids, rows)
         if (packed := packed_examples(self, table)) is not None:
             if packed.present is not None or labels.ndim == 1:  # No example owns padding, or a class.
                 refuse_packed_rows(self, table)
@@ -91,9 +91,9 @@ class DataCollatorWithFlattening(DefaultDataCollator):
         return convert_arrays(batch, backend)
 
 
-def _given_labels(given: Column | None, ids: Array, rows: Rows) -> Array:
+def _given_labels(table: Table, ids: Array, rows: Rows) -> Array:
     """One row with a label for each token, or else the class of each row."""
-    if given is None:
+    if (given := take_labels_of_all_rows(table)) is None:
         return ids[None].copy()
     if is_sequence(given[0]):
         labels, given_lengths = read_integers("labels", given)
