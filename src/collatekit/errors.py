@@ -20,10 +20,6 @@ FOR_PACKED_ROWS = (
 _Setting = TypeVar("_Setting")
 
 
-class UnreachableLabel(ValueError):
-    """No output of the model can match a label. Only the audit raises and catches it."""
-
-
 class CollatekitWarning(UserWarning):
     """The category of collatekit's warnings. Each names a cost, such as lost speed, or dropping that you asked for.
 

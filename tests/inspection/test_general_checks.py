@@ -442,8 +442,8 @@ FAULTS = {
         "chats as text",
     ),
     "DPO on answers that hold the question": (
-        "scored_prompt",
-        "user is scored.*lists of messages",
+        "malformed_chat",
+        "turn stands twice.*one place",
         lambda: s.dpo(
             changed(s.preferences(True), lambda row, n: {k: row["prompt"] + row[k] for k in ("chosen", "rejected")})
         ),
@@ -546,7 +546,7 @@ FAULTS = {
         "DPO",
     ),
     "a masked model without masks": ("copied_labels", "mlm=True", unmasked, lambda: unmasked(True)),
-    "a class without weight": ("unused_label", "class 0", lambda: weighted(0.0), lambda: weighted(0.1)),
+    "a class without weight": ("wrong_loss", "class 0", lambda: weighted(0.0), lambda: weighted(0.1)),
     "a question without its beginning": ("lost_prompt", "Raise max_length", lambda: kept_end(48), kept_end),
     "ids of another tokenizer": ("wrong_tokenizer", "column 'text'", lambda: other_ids(T5), "RoBERTa's own ids"),
     "labels that copy the source": ("copied_labels", "text_target", lambda: summaries(text), "summaries"),
@@ -594,7 +594,7 @@ FAULTS = {
     ),
     "a stale optimizer": ("frozen_weights", "optimizer", lambda: with_optimizer(False), lambda: with_optimizer(True)),
     "a loss that broadcasts": (
-        "failed_step",
+        "wrong_loss",
         "squeeze",
         lambda: head_loss(lambda logits, labels: logits - labels),
         lambda: head_loss(lambda logits, labels: logits.squeeze(-1) - labels),

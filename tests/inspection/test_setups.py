@@ -15,6 +15,7 @@ from docs.examples.text_infilling import TextInfilling
 from tests.chat.support import PLAIN, REASONED, SMOL, TEMPLATES, TOOLS, WITH_CALL, tokenizer_for
 from tests.inspection import setups as s
 from tests.inspection import test_general_checks as general
+from tests.inspection import test_sampled_checks as sampled
 from tests.inspection.setups import ALL, PLANTED, Causal, Masking, Padding, Seq2Seq, gpt2, load, planted, text
 from tests.support import BERT, ROBERTA, T5
 
@@ -657,7 +658,7 @@ def test_a_planted_fault_is_named_and_its_fix_works(name):
 
 
 def test_each_code_has_a_planted_fault():
-    planted = {fault[0] for fault in (*FAULTS.values(), *general.FAULTS.values())}
+    planted = {fault[0] for fault in (*FAULTS.values(), *general.FAULTS.values(), *sampled.FAULTS.values())}
     assert planted == set(CHECKS) - {"unreadable_batches"}
 
 

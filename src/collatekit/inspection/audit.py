@@ -10,9 +10,10 @@ import numpy as np
 from ..backends import preserving_generators
 from ..errors import check_count
 from ..rehearsal import rehearsal
+from ..rows.datasets import TableRows
 from ..rows.progress import with_progress
 from ..trainer.copied_loader import LoaderCopy
-from ..trainer.copied_state import deep_copy
+from ..trainer.copied_state import deep_copy, preserving_settings
 from .batch_group import BatchGroup
 from .checks import CHECKS, Check
 from .checks.counts import Tally
@@ -22,7 +23,7 @@ from .faults import CannotCheck, Crash, Fault
 from .figures import Figures
 from .model_questions import ModelQuestions
 from .report import NO_ROW_JUDGED, Findings, Report
-from .scoring import Scoring, scoring_by_gradient, scoring_by_labels
+from .scoring import Scoring, scoring_by_gradient, scoring_by_labels, scoring_of_padding
 from .training_setup import TrainingSetup
 
 # A group has enough rows to make the calls cheap, and few enough cells to stay in the cache.
@@ -55,7 +56,8 @@ def audit(
         tokenizer: The tokenizer that made the ids. The default is the collator's or the trainer's.
         model: The torch model that will be trained. Some checks need it, and run it on a few short rows.
         ignore: The codes of findings that you accept. The report still shows them, but they do not count for `ok`.
-        original: The training set as it was before the trainer prepared it, to count what that has cut or dropped.
+        original: The training set as it was before you or the trainer prepared it, to compare each row with its record.
+            It shows cut and dropped rows, lost texts and changed labels.
 
     Example:
         >>> import collatekit
@@ -69,9 +71,12 @@ def audit(
         raise ValueError(f"ignore has the unknown code {unknown[0]!r}. The codes are: {', '.join(sorted(CHECKS))}.")
     limit = None if limit is None else check_count("limit", limit)
     batch_size = None if batch_size is None else check_count("batch_size", batch_size)
-    with rehearsal(), preserving_generators(), warnings.catch_warnings(action="ignore"):
-        held_by = getattr(dataset, "data_collator", None) if collator is None else collator
-        tokenizers = [tokenizer, getattr(held_by, "tokenizer", None), getattr(held_by, "processor", None)]
+    if TableRows.suits(original):
+        original = list(map((table := TableRows(original)).__getitem__, range(len(table))))
+    held_by = getattr(dataset, "data_collator", None) if collator is None else collator
+    tokenizers = [tokenizer, getattr(held_by, "tokenizer", None), getattr(held_by, "processor", None)]
+    settings = preserving_settings([*tokenizers, getattr(dataset, "processing_class", None)])
+    with rehearsal(), preserving_generators(), settings, warnings.catch_warnings(action="ignore"):
         if collator is None and hasattr(dataset, "data_collator"):
             from ..trainer.copied_trainer import TrainerCopy
 
@@ -85,10 +90,11 @@ def audit(
             loaders = [LoaderCopy(dataset, deep_copy(collator, shared), batch_size or 8, shared)]
         else:
             raise ValueError(f"The collator is {collator!r:.60}. Call audit(dataset, collator), or audit(trainer).")
-        training = _DatasetAudit(ModelQuestions(setup, loaders[0], original), limit, ignored, None)
+        training = _DatasetAudit(questions := ModelQuestions(setup, loaders[0], original), limit, ignored, None)
         if not training.figures.row_count:
             raise ValueError("The dataset has no rows, so there is nothing to audit. Check its filters.")
-        evaluations = (_DatasetAudit(ModelQuestions(setup, loader), limit, ignored, training) for loader in loaders[1:])
+        others = (ModelQuestions(setup, loader, training=questions) for loader in loaders[1:])
+        evaluations = (_DatasetAudit(one, limit, ignored, training) for one in others)
         evaluated = {str(one.loader.evaluation_name): one.findings for one in evaluations}
         return Report(training.findings, evaluated, training.figures, ignored)
 
@@ -146,18 +152,24 @@ class _DatasetAudit:
             return self._training._scoring
         guess = scoring_by_labels(setup, self.loader.collator, batches)
         may_score_tokens = setup.generates or (setup.head is None and not setup.is_encoder_decoder)
-        if may_score_tokens and guess.objective not in ("masked", "seq2seq") and "input_ids" in self._keys:
-            with contextlib.suppress(CannotCheck):  # The check of the step reports this.
+        may_score_tokens &= guess.objective not in ("masked", "seq2seq", "tokens") and "input_ids" in self._keys
+        may_skip_padding = guess.objective in ("masked", "seq2seq", "tokens") and (setup.has_own_loss or not setup.head)
+        with contextlib.suppress(CannotCheck):  # The check of the step reports this.
+            if may_score_tokens or may_skip_padding:
                 batch = BatchGroup(batches, guess, questions).usual_step().batch
                 arrays = CollatedBatch([], [], [], batch, questions).arrays
                 with questions.running(batch) as step:
-                    trace = step.trace(arrays["input_ids"].shape)
+                    trace = step.trace(arrays["input_ids"].shape) if may_score_tokens else None
+                    gradient = step.gradient_at_equal_logits(arrays["labels"].shape) if may_skip_padding else None
+                if gradient is not None:
+                    return scoring_of_padding(guess, np.abs(gradient).sum(-1) > 0, arrays, setup.pad_id)
                 return guess if trace is None else scoring_by_gradient(guess, trace, arrays, setup.pad_id)
         return guess
 
     def _check(self, batches: list[CollatedBatch], is_last: bool) -> None:
-        self._scoring = self._scoring or self._find_scoring(batches)
+        is_first, self._scoring = self._scoring is None, self._scoring or self._find_scoring(batches)
         group, findings = BatchGroup(batches, self._scoring, self._questions), self.findings
+        group.is_first = is_first
         self._tally.add(group)
         self.figures.add(group)
         found = {code: self._find(check, group, is_last) for code, check in CHECKS.items()}
@@ -179,6 +191,8 @@ class _DatasetAudit:
         """For the number of each faulty row, its fault and its index in that fault's places."""
         faults, findings, code = dict[int, tuple[Fault, int]](), self.findings, check.code
         if check.find is None or code in findings.stopped or (check.training_only and not self.loader.is_training):
+            return faults
+        if check.sampled and not group.is_first:
             return faults
         try:
             readable = check.reads(group) if not check.objectives or group.objective in check.objectives else None

@@ -3,6 +3,7 @@
 A "place" is a row's index in the group. `BatchGroup.numbers` has its number in the dataset.
 """
 
+import contextlib
 import functools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
@@ -14,10 +15,11 @@ from ..chat.turns import Turn
 from ..layout.unpacking import Unpacked
 from ..rows.conventions import IGNORED_LABEL
 from ..rows.ragged import Ragged, Rows
-from .by_example import any_of, runs_at_ends
+from ..trainer.copied_state import with_own_state
+from .by_example import any_of, runs_at_ends, token_at
 from .collated_batch import TARGET_NAMES, CollatedBatch, IdColumn
 from .dataset_rows import columns_of, example_lengths, length_of, stored_texts
-from .faults import Fault, Text
+from .faults import Crash, Fault, Text, running_users_code
 from .model_questions import Attempt, ModelQuestions
 from .scoring import Scoring
 from .shown_examples import unpack_labels
@@ -43,6 +45,7 @@ class BatchGroup:
     def __init__(self, batches: list[CollatedBatch], scoring: Scoring, questions: ModelQuestions) -> None:
         self.batches, self.scoring, self.objective, self.questions = batches, scoring, scoring.objective, questions
         self.setup, self.loader, self.keys = questions.setup, questions.loader, batches[0].keys
+        self.is_first = False  # among the groups that are checked
         self.numbers = np.array([number for one in batches for number in one.numbers])
         self.passed = [row for one in batches for row in one.rows]  # as the collator got them
         self.rows = list(map(columns_of, self.passed))
@@ -75,7 +78,13 @@ class BatchGroup:
         ]
         # How many pad tokens stand at the start and at the end of each example, where no mask hides them.
         self.pad_runs = runs_at_ends(self.ids, self.original_ids.values == self.setup.pad_id)
+        overlap = questions.once(("overlap", scoring), self._rows_overlap)
+        self.has_prompt &= (token_at(self.labels, 1) != IGNORED_LABEL) | (
+            not overlap
+        )  # A window may begin with context.
         self.is_cut_into_blocks = questions.once(("blocks", scoring), self._looks_like_blocks)
+        has_more_rows = 0 < questions.record_count < (self.loader.count(None) or 0)
+        self.is_in_windows = overlap or (has_more_rows and not self.has_prompt.any())  # Long texts go on in other rows.
         self.range_faults = list(self._out_of_range())
         self.out_of_range = _joined(np.asarray(fault.places) for fault in self.range_faults)
 
@@ -105,7 +114,8 @@ class BatchGroup:
                 values.append(found.tokens(one.labels.ravel()).values)
                 lengths.append(found.examples.lengths)
                 owners.append(self._trace(found, one.labels.ravel(), places)[0])
-        kept = Ragged(_joined(values), _joined(lengths)).keep(_joined(values) != IGNORED_LABEL)
+        is_scored = (_joined(values) != IGNORED_LABEL) & (_joined(values) != self.scoring.skipped_id)
+        kept = Ragged(_joined(values), _joined(lengths)).keep(is_scored)
         return Text(kept, kept.values, _joined(owners))
 
     def tokens(self, columns: Iterable[Array | None], default: int) -> Ragged:
@@ -146,6 +156,9 @@ class BatchGroup:
             wholes = [text.ids.tobytes() for place in places for text in stored_texts(self.stored[place])]
             orders = wholes[::2] + wholes[1::2], wholes
             stacked, in_turn = (sum(a.tobytes() in b for a, b in zip(own, order, strict=False)) for order in orders)
+            if not wholes:  # The collator tokenizes. The two sides of a pair begin alike.
+                sides = (own[: len(places)], own[len(places) : -1]), (own[:-1:2], own[1::2])
+                stacked, in_turn = (sum(map(_shared_start, *both)) for both in sides)
             return places.repeat(2) if in_turn > stacked else np.tile(places, 2), True
         sizes = [len(self.stored_examples.get(at, [1] * (length_of(self.rows[at], "input_ids") != 0))) for at in places]
         if sum(sizes) == count:
@@ -197,11 +210,26 @@ class BatchGroup:
         left = _joined(cells) * ~self.shares_its_row
         return left, (widths - self.ids.lengths - left) * ~self.shares_its_row
 
+    def _rows_overlap(self) -> bool:
+        """Whether the end of the longest rows comes again inside the dataset's next row, as in sliding windows."""
+        lengths, count, repeats = self.ids.lengths, self.loader.count(None) or 0, []
+        if self.stored_examples or len(self.ids) != len(self.rows) or lengths.max(initial=0) < _SHORTEST_BLOCK:
+            return False
+        for index in np.flatnonzero((lengths == lengths.max()) & (self.numbers + 1 < count))[:_TRIES]:
+            end = self.setup.words(self.original_ids.values[: self.ids.rows.ends[index]][-_SHORTEST_BLOCK:])[-6:]
+            with contextlib.suppress(Crash), running_users_code():
+                row = columns_of(with_own_state(self.loader.dataset)[int(self.numbers[index]) + 1])
+                repeats += [end.tobytes() in self.setup.words(one.ids)[:-1].tobytes() for one in stored_texts(row)[:1]]
+        return 2 * sum(repeats) > len(repeats) > 2
+
     def _looks_like_blocks(self) -> bool:
         """Whether the rows are equal cuts of joined documents, as `run_clm` makes them."""
         lengths, trainer = self.ids.lengths, self.setup.trainer
-        if self.objective != "causal" or self.stored_examples or lengths.max(initial=0) < _SHORTEST_BLOCK:
+        if self.stored_examples or lengths.max(initial=0) < _SHORTEST_BLOCK:
             return False
+        if self.objective != "causal":  # Only the first block of an encoder's documents is sure to begin with one.
+            is_cut = ~np.isin(token_at(self.original_ids, 0), self.setup.start_ids) & (lengths == lengths.max())
+            return self.objective == "masked" and bool(is_cut.mean() > 0.5)
         # A block has no text of its own. And where a trainer cuts at this length, only an end token shows a join.
         has_text = any(isinstance(one, str) and len(one) > 2 * lengths.max() for one in self.stored[0].values())
         if has_text or (trainer is not None and trainer.max_length == lengths.max() and not self.is_end.any()):
@@ -218,6 +246,21 @@ class BatchGroup:
             return {}
         return {index: turns for index in range(len(self.ids)) if (turns := reader.turns(self.inputs.example(index)))}
 
+    def prompts_and_answers(self, left_out: str = "") -> Iterator[tuple[int, Array, Array]]:
+        """Each with the place of its row. Of several texts in a row, the second one is the answer."""
+        own = self.by_row(self.owners)
+        for index, place in enumerate(self.outputs.owners.tolist()) if self.parts else ():
+            ids, turns = self.outputs.example(index), self.chats.get(index, [])
+            if self.objective == "seq2seq" or (len(self.batches[0].texts) > 1 and index == own[place][1]):
+                yield place, self.inputs.example(own[place][0]), ids
+            elif any(turn.role == "assistant" for turn in turns):
+                asked = [ids[turn.start + 2 : turn.end] for turn in turns if turn.role not in ("assistant", left_out)]
+                answers = [ids[turn.words : turn.end] for turn in turns if turn.role == "assistant"]
+                yield place, np.concatenate([ids[: turns[0].start * (not asked)], *asked]), np.concatenate(answers)
+            elif self.has_prompt[index] and self.objective in ("causal", "pairs"):
+                is_scored = self.scored[self.ids.rows.starts[index] :][: len(ids)]
+                yield place, ids[~is_scored], ids[is_scored]
+
     def answers(self) -> Iterator[tuple[int, Turn, Array, Array]]:
         """Each assistant's turn with a target, with its example's first token, its ids, and which are scored."""
         for index, turns in self.chats.items():
@@ -225,6 +268,10 @@ class BatchGroup:
             for turn in turns:
                 if turn.role == "assistant" and self.scored[start + turn.words : start + turn.end].any():
                     yield start, turn, ids, self.scored[start : start + len(ids)]
+
+
+def _shared_start(first: Array, second: Array) -> int:
+    return int(np.append(first[: len(second)] != second[: len(first)], True).argmax())
 
 
 def _joined(arrays: Iterable[Array]) -> Array:

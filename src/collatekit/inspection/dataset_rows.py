@@ -83,10 +83,14 @@ def stored_texts(row: Row) -> list[StoredText]:
     return [StoredText(np.append(prompt, one), np.arange(-len(prompt), len(one)) >= 0) for one in answers]
 
 
-def letters(text: str) -> str:
+def words(text: str) -> list[str]:
     """What is left of a text after any tokenizer has encoded and decoded it, without tokens such as `<s>`."""
-    plain = re.sub(r"<[^<>\s]+>|\[/?[A-Z]+\]", "", text)
-    return "".join(filter(str.isalnum, unicodedata.normalize("NFKD", plain))).lower()
+    plain = unicodedata.normalize("NFKD", re.sub(r"<[^<>\s]+>|\[/?[A-Z]+\]", " ", text))
+    return re.findall(r"[^\W_]+", re.sub("[\u0300-\u036f]", "", plain).lower())
+
+
+def letters(text: str) -> str:
+    return "".join(words(text))
 
 
 def messages_of(row: Row, *names: str) -> list[Row]:

@@ -14,6 +14,7 @@ from .batch_group import BatchGroup
 from .checks.chats import scores_whole_chats
 from .model_questions import ModelQuestions
 from .printing import counted
+from .sample import SampledRow, texts_in
 from .scattered_prefixes import ScatteredPrefixes
 
 _WORTH_SAVING = 0.1  # of the cells
@@ -67,7 +68,11 @@ class Figures:
                 self._counts["repeated positives"] += int(counts[counts > 1].sum())
 
     def notes(self) -> list[str]:
-        counts, notes = self._counts, []
+        counts, notes = self._counts, list(self._questions.notes)
+        if self._setup.trainer is not None and self._questions.original is None:
+            sample: list[SampledRow] = self._questions.once("sample", list)
+            if sample and not any(any(texts_in(row.record)) for row in sample):
+                notes.append("The rows have no text to compare their tokens and labels with. Pass original=dataset.")
         if counts["whole chats"]:
             notes.append(
                 f"Every turn is scored in {counted(counts['whole chats'], 'conversation')}, also what the user writes. "

@@ -5,8 +5,8 @@ import copy
 import functools
 import math
 import operator
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, cast
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
+from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeVar, cast
 
 import numpy as np
 
@@ -18,11 +18,12 @@ from ..rows.conventions import IGNORED_LABEL
 from ..trainer.copied_loader import LoaderCopy
 from ..trainer.copied_state import fresh
 from ..unpadding import unpad_module
-from .dataset_rows import columns_of, length_of, shortened
+from .dataset_rows import Row, columns_of, length_of, shortened
 from .faults import CannotCheck, described, running_users_code
 from .training_setup import TrainingSetup
 
 if TYPE_CHECKING:
+    from ..models.loss_watch import Misuse
     from ..models.runner import ModelRunner
     from ..models.training_step import TrainingStep
 
@@ -40,12 +41,27 @@ class Attempt(NamedTuple):
     loss: float | None
     error: str | None  # what the model or the loss raised, or that the loss is not finite
     error_type: type[Exception] = Exception
+    misuse: "Misuse | None" = None  # of one of torch's loss functions
 
 
 class ModelQuestions:
-    def __init__(self, setup: TrainingSetup, loader: LoaderCopy, original: Any = None) -> None:
+    def __init__(
+        self, setup: TrainingSetup, loader: LoaderCopy, original: Any = None, training: Self | None = None
+    ) -> None:
         self.setup, self.loader, self.original = setup, loader, original
+        is_indexed = isinstance(original, Sized) and hasattr(original, "__getitem__")
+        self.record_count = len(original) if is_indexed else 0  # of the original, if its records can be looked up
+        self.training = training or self  # those about the training set
+        self.notes: list[str] = []  # what the checks have seen, but do not take for a fault
         self._answers: dict[object, Any] = {}
+
+    def record(self, number: int) -> Row:
+        with running_users_code():
+            return columns_of(self.original[number]) if number < self.record_count else {}
+
+    @property
+    def has_one_row_a_record(self) -> bool:
+        return self.record_count == self.loader.count(None)
 
     def once(self, question: object, answer: Callable[[], _Answer]) -> _Answer:
         """The first answer serves for the whole dataset. So does an error."""
@@ -148,13 +164,13 @@ class ModelQuestions:
             batch[name] = np.where(old == IGNORED_LABEL, old, new)
         with self.running(batch) as step:
             try:
-                loss = step.loss()
+                loss, misuse = step.loss()
             except Exception as error:  # A model or a loss may raise anything.
                 return Attempt(rows, batch, None, described(error), type(error))
         # Random masking and shortening can leave a batch without targets, and its loss is then NaN.
         has_targets = all(map(operator.is_, given, rows)) and (to_numpy(batch.get("labels", 0)) != IGNORED_LABEL).any()
         is_bad = loss is not None and not math.isfinite(loss) and has_targets
-        return Attempt(rows, batch, loss, f"The loss is {loss}." if is_bad else None)
+        return Attempt(rows, batch, loss, f"The loss is {loss}." if is_bad else None, misuse=misuse)
 
     def first_step_that_works(self, candidates: Iterable[list[Any]]) -> Attempt:
         """A step on one of these lists of rows. It has an error only if all of them fail."""

@@ -88,6 +88,15 @@ def scoring_by_gradient(guess: Scoring, trace: "CellGradients", arrays: _Arrays,
     return best if guess.objective == "pairs" else best._replace(objective="causal")
 
 
+def scoring_of_padding(guess: Scoring, scored: Array, arrays: _Arrays, pad_id: int | None) -> Scoring:
+    """A loss may leave out the padding by the attention mask or by the pad id, and not by -100."""
+    rules = [guess, guess._replace(masks=("attention_mask",)), guess._replace(skipped_id=pad_id)]
+    for rule in rules[:2] if guess.objective == "tokens" else rules[::2]:
+        if (labels := rule.labels(arrays, scored.shape)) is not None and not (labels != IGNORED_LABEL)[~scored].any():
+            return rule
+    return guess
+
+
 def _ahead(values: Array, shift: int, filler: int) -> Array:
     """For each cell, the value that stands `shift` cells behind it."""
     return np.pad(values, ((0, 0), (2, 2)), constant_values=filler)[:, 2 + shift : 2 + shift + values.shape[1]]
@@ -114,6 +123,10 @@ def _objective(setup: TrainingSetup, collator: object, sample: list[CollatedBatc
     if (stated := predicts_next(collator)) is not None or "perm_mask" in first.keys:
         return "causal" if stated else "masked"
     guess = _guess_from_labels(setup, pairs, says_seq2seq=_is_collator(collator, DataCollatorForSeq2Seq))
+    has_masks = any(np.any(ids == setup.token("mask")) for ids, _ in pairs)
+    is_aligned = all(getattr(ids, "shape", 0) == labels.shape for ids, labels in pairs)
+    if setup.head == "masked" and is_aligned and (guess != "causal" or has_masks):
+        return "masked"
     return "causal" if setup.generates and guess != "masked" else guess
 
 

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from ..objectives.spelling import added_tokens
 from ..objectives.vocabulary import vocabulary_size
 from ..rows.processors import is_processor
 from .dataset_rows import letters
+from .faults import running_users_code
 from .printing import decoded
 
 if TYPE_CHECKING:
@@ -39,6 +40,7 @@ class TrainingSetup:
         # A module of the user's may put any head on the model that it holds.
         self.head = head_kind(module) if is_model(module) or is_peft_wrapper(module) else None
         self.classifies: bool = self.head in ("sequence", "token")
+        self.class_names = {at: str(name) for at, name in (getattr(self.config, "id2label", None) or {}).items()}
         self.generates = not self.is_encoder_decoder and self.head in ("causal", "seq2seq")
 
         self.pad_id, self.added_tokens = self.token("pad"), added_tokens(self.tokenizer)
@@ -82,6 +84,10 @@ class TrainingSetup:
         # A config that was never filled in names an ordinary token, such as 2.
         stops = [index for index in self.generation_stops if index in self.control_ids or not self.control_ids]
         return [index for index in dict.fromkeys([self.token("eos"), *ends, *stops]) if index is not None]
+
+    def encoded(self, *texts: str, add_special_tokens: bool = True) -> Mapping[str, list[int]]:
+        with running_users_code():
+            return dict(self.tokenizer(*texts, add_special_tokens=add_special_tokens))
 
     def token(self, role: str) -> int | None:
         index = getattr(self.tokenizer, f"{role}_token_id", None)

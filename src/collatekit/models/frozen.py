@@ -42,7 +42,8 @@ def untrained_tokens(runner: ModelRunner, ids: Collection[int]) -> list[int]:
     table = getattr(runner.embeddings, "weight", None)
     if table is None or table.is_meta or not table.is_floating_point():
         return []
-    kept = [index for index in ids if index < len(table) and index != getattr(runner.embeddings, "padding_idx", None)]
+    padding = [getattr(module, "padding_idx", None) for module in runner.embeddings.modules()]  # also under an adapter
+    kept = [index for index in ids if index < len(table) and index not in padding]
     sample, rows = table.detach()[:: max(len(table) // _SAMPLED_ROWS, 1)].float(), table.detach()[kept].float()
     usual = (sample - sample.mean(0)).norm(dim=1).median()
     is_untrained = torch.minimum((rows - sample.mean(0)).norm(dim=1), rows.norm(dim=1)) < _UNTRAINED * usual

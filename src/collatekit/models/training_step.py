@@ -2,20 +2,18 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, cast
 
 import torch
-from torch.nn import functional
+from torch import Tensor
 
-from ..backends import Array, Tensor
-from ..errors import UnreachableLabel
-from ..rows.conventions import IGNORED_LABEL
+from ..backends import Array
 from .facts import body_of, has_language_head, models_in
+from .loss_watch import LossWatch, Misuse
 from .runner import ModelRunner
 
 Loss = Callable[[Mapping[str, Any]], Tensor | None]  # calls the model on a batch
-_DIFFERENCES = (torch.sub, torch.Tensor.sub, torch.Tensor.__sub__, functional.mse_loss, functional.l1_loss)
 _Call = tuple[tuple[Any, ...], dict[str, Any]]
 
 
@@ -31,34 +29,22 @@ class _ModelWasCalled(Exception):
     pass
 
 
-class _LabelWatch(torch.overrides.TorchFunctionMode):
-    """torch checks neither that a probability or a cosine can reach its target, nor that each row meets its own."""
+class _ActivationIsGone(Exception):
+    pass
 
-    def __init__(self, labels: object) -> None:
-        super().__init__()
-        self._labels = torch.as_tensor(labels).tolist() if len(getattr(labels, "shape", ())) == 1 else []
-        self._cosines: object = None
 
-    def _spreads_labels(self, first: object, second: object) -> bool:
-        if not (torch.is_tensor(first) and torch.is_tensor(second) and len(self._labels) > 1):
-            return False
-        flat, column = sorted((first, second), key=torch.Tensor.dim)
-        has_shapes = (flat.shape, column.shape) == ((len(self._labels),), (len(self._labels), 1))
-        return has_shapes and flat.tolist() == self._labels != column.flatten().tolist()
+def _refuse_backward(activation: object) -> Tensor:
+    raise _ActivationIsGone
 
-    def __torch_function__(self, function: Any, types: object, args: Any = (), kwargs: Any = None) -> object:
-        if function in _DIFFERENCES and len(args) > 1 and self._spreads_labels(*args[:2]):
-            raise ValueError(
-                "The loss compares each output with the labels of all rows. Call squeeze(-1) on the outputs"
-            )
-        is_cosine = function is functional.mse_loss and args[0] is self._cosines
-        if is_cosine or function is functional.binary_cross_entropy_with_logits:
-            lowest, kind = (-1, "cosine") if is_cosine else (0, "probability")
-            if len(wrong := args[1][((args[1] < lowest) & (args[1] != IGNORED_LABEL)) | (args[1] > 1)]):
-                raise UnreachableLabel(f"The loss compares a {kind} with the label {wrong[0].item():g}")
-        result = function(*args, **kwargs or {})
-        self._cosines = result if function is torch.cosine_similarity else self._cosines
-        return result
+
+def _weights_before(loss: Tensor) -> set[int]:
+    """The `id` of each weight that the loss has a gradient for."""
+    nodes, waiting = set(), [loss.grad_fn]
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in nodes:
+            nodes.add(node)
+            waiting += [earlier for earlier, _ in node.next_functions]
+    return {id(node.variable) for node in nodes if hasattr(node, "variable")}
 
 
 class TrainingStep:
@@ -74,10 +60,76 @@ class TrainingStep:
     def _run(self) -> Tensor | None:
         return self._loss(self.runner._moved(self._batch))
 
-    def loss(self) -> float | None:
-        with torch.inference_mode(False), torch.no_grad(), _LabelWatch(self._batch.get("labels")):
+    def loss(self) -> tuple[float | None, Misuse | None]:
+        with torch.inference_mode(False), torch.no_grad(), LossWatch(self._batch.get("labels")) as watch:
             loss = self._run()
-        return None if loss is None else loss.float().mean().item()
+        return None if loss is None else loss.float().mean().item(), watch.misuse
+
+    @contextlib.contextmanager
+    def _without_activations(self) -> Iterator[contextlib.ExitStack]:
+        """Gradients are on, but only for the tensors that a hook asks for."""
+        with contextlib.ExitStack() as stack, torch.inference_mode(False), torch.enable_grad():
+            for weight in self.runner.model.parameters():
+                stack.callback(weight.requires_grad_, weight.requires_grad)
+                weight.requires_grad_(False)
+            # Gradient checkpointing asks for the gradient of the embeddings, which would keep all activations.
+            stack.enter_context(self.runner.embeddings.register_forward_hook(lambda _, ids, output: output.detach()))
+            yield stack
+
+    def _heads(self) -> list[torch.nn.Linear]:
+        """The linear layers that come after a model's body."""
+        inner = {module for model in models_in(self.runner.model) for module in body_of(model).modules()}
+        inner -= {cast(Any, model).get_output_embeddings() for model in models_in(self.runner.model)}
+        return [one for one in self.runner.model.modules() if isinstance(one, torch.nn.Linear) and one not in inner]
+
+    def head_outputs(self) -> Array | None:
+        """What the last linear layer after the body gives, or `None` if none runs. It measures the rounding."""
+        outputs: list[Tensor] = []
+        with contextlib.ExitStack() as stack, torch.no_grad(), self.runner._watch:
+            for head in self._heads():
+                stack.enter_context(head.register_forward_hook(lambda _, inputs, output: outputs.append(output)))
+            self._run()
+        return outputs[-1].float().numpy(force=True) if outputs else None
+
+    def gradient_at_equal_logits(self, cells: Sequence[int]) -> Array | None:
+        """The gradient in a head's outputs for these cells, if all are 0. `None` if the loss reads no such outputs."""
+        logits: dict[torch.Size, Tensor] = {}  # A head may run twice, and another layer may come before it.
+
+        def replace(module: object, inputs: object, output: Tensor) -> Tensor:
+            if output.shape[:-1][: len(cells)] != tuple(cells):
+                return output
+            zeros = logits.pop(output.shape, torch.zeros_like(output, dtype=torch.float32, requires_grad=True))
+            return logits.setdefault(output.shape, zeros).to(output, copy=True)
+
+        with self._without_activations() as stack:
+            for head in self._heads():
+                stack.enter_context(head.register_forward_hook(replace))
+            if (loss := self._run()) is None or not loss.requires_grad or not logits:
+                return None
+            [gradient] = torch.autograd.grad(loss.float().mean(), logits.popitem()[1], allow_unused=True)
+        if gradient is None:
+            return None
+        # A decoder's classifier gives logits for each token, and then picks one token.
+        return gradient.nan_to_num().reshape(*cells, -1, gradient.shape[-1]).sum(-2).numpy(force=True)
+
+    def cut_off_part(self) -> str | None:
+        """The name of the model or of its body, if it runs with weights to train and the loss reaches none of them."""
+        model, loss, has_gradients = self.runner.model, None, list[bool]()
+        with (
+            contextlib.suppress(_ActivationIsGone),  # A loss may run a backward pass of its own.
+            torch.inference_mode(False),
+            torch.enable_grad(),
+            torch.autograd.graph.saved_tensors_hooks(lambda _: None, _refuse_backward),  # The graph is enough.
+            self.runner.embeddings.register_forward_hook(lambda *_: has_gradients.append(torch.is_grad_enabled())),
+        ):
+            loss = self._run()
+        if loss is None or not (has_gradients and all(has_gradients)):  # A body under `no_grad` is meant to stay.
+            return None
+        reached = _weights_before(loss)
+        for name, part in [("model", model), *(("model's body", body_of(one)) for one in models_in(model)[:1])]:
+            if (own := {id(one) for one in part.parameters() if one.requires_grad}) and own.isdisjoint(reached):
+                return name
+        return None
 
     def trace(self, shape: Sequence[int]) -> CellGradients | None:
         """`None` if the loss reads no cell of a language model. It keeps no gradient and no activation."""
@@ -90,12 +142,7 @@ class TrainingStep:
             if torch.is_grad_enabled() and values.ndim == 3 and len(values) == shape[0] and values.shape[1] >= shape[1]:
                 seen.append(values.requires_grad_())
 
-        with contextlib.ExitStack() as stack, torch.inference_mode(False), torch.enable_grad():
-            for weight in self.runner.model.parameters():
-                stack.callback(weight.requires_grad_, weight.requires_grad)
-                weight.requires_grad_(False)
-            # Gradient checkpointing asks for the gradient of the embeddings, which would keep all activations.
-            stack.enter_context(self.runner.embeddings.register_forward_hook(lambda _, ids, output: output.detach()))
+        with self._without_activations() as stack:
             for model in filter(has_language_head, models_in(self.runner.model)):
                 head = cast(Any, model).get_output_embeddings()
                 stack.enter_context(body_of(model).register_forward_hook(functools.partial(watch, states)))
@@ -122,7 +169,8 @@ class TrainingStep:
         """The ids and the mask that reach the model's body, also if the loss itself tokenizes. Nothing runs."""
         call = self._first_call([*map(body_of, models_in(self.runner.model)), self.runner.embeddings])
         inputs = {} if call is None else dict(zip(["input_ids"], call[0], strict=False)) | call[1]
-        return {name: inputs[name] for name in ("input_ids", "attention_mask") if torch.is_tensor(inputs.get(name))}
+        names = ("input_ids", "attention_mask", "token_type_ids")
+        return {name: inputs[name] for name in names if torch.is_tensor(inputs.get(name))}
 
     def _first_call(self, modules: Sequence[torch.nn.Module]) -> _Call | None:
         def stop(module: object, arguments: tuple[object, ...], keywords: dict[str, Any]) -> None:

@@ -32,6 +32,8 @@ class LoaderCopy:
     kept_columns: Container[str] | None = None  # what `Trainer` leaves of a dict
     batch_sampler: Iterable[Sequence[int]] | None = None  # `None` takes the rows in order
     most_rows: int | None = None  # where training stops reading a stream
+    leaves_out_shuffling: bool = False  # whether the audit takes the rows in order, although training may not
+    workers: int = 0
     packing_problem: str | None = None  # why the trainer cannot take this collator's packed batches
 
     def __post_init__(self) -> None:
@@ -78,6 +80,15 @@ class LoaderCopy:
             yield numbers, fetch(numbers)
             if not (remaining := remaining - len(numbers)):
                 return
+
+    def repeats_in_each_worker(self) -> bool:
+        """Whether the workers of a stream all give the same rows. A real loader takes from each of them in turn."""
+        if self.workers < 2 or self.count(None) is not None or is_instance(self.dataset, "datasets", "IterableDataset"):
+            return False
+        from torch.utils.data import DataLoader
+
+        loader = DataLoader(self.dataset, batch_size=4, num_workers=2, collate_fn=repr)
+        return len(first := list(itertools.islice(loader, 2))) == 2 and first[0] == first[1]
 
     def as_passed(self, rows: list[Any]) -> list[Any]:
         """The rows as the collator gets them. It is the same list if `Trainer` removes nothing."""

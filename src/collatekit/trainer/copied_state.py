@@ -1,9 +1,10 @@
 """Copies of a user's objects for the audit to work on, so that the originals stay as they are."""
 
 import collections
+import contextlib
 import copy
 import random
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any, TypeVar
 
 import numpy as np
@@ -52,6 +53,17 @@ def copied_state(value: Any) -> Any:
         return copy.copy(value)
     is_tensor = backend_of(value) is not None and hasattr(value, "clone")
     return value.detach().clone() if is_tensor and value.numel() <= _LARGEST_TENSOR else value
+
+
+@contextlib.contextmanager
+def preserving_settings(tokenizers: Iterable[object]) -> Iterator[None]:
+    """A fast tokenizer keeps the truncation and the padding of its last call, and saves them. A copy would be slow."""
+    with contextlib.ExitStack() as stack:
+        for backend in filter(None, (getattr(one, "backend_tokenizer", None) for one in tokenizers)):
+            for name in ("truncation", "padding"):
+                settings = getattr(backend, name)
+                stack.callback(getattr(backend, f"enable_{name}" if settings else f"no_{name}"), **settings or {})
+        yield
 
 
 def fresh(rows: list[Any]) -> list[Any]:

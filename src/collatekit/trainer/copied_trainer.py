@@ -4,7 +4,7 @@ import contextlib
 import copy
 import importlib
 import inspect
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,7 @@ from packaging.version import Version
 from ..backends import Tensor
 from ..guesses import package_of
 from ..models import runner_for
+from ..models.facts import body_of, models_in
 from ..rows.conventions import IGNORED_LABEL
 from .callback import collator_slot
 from .copied_loader import LoaderCopy, format_of
@@ -72,6 +73,8 @@ class TrainerCopy:
         self.aligns_special_tokens = self.processor is not None and Version(transformers.__version__).release >= (4, 56)
         self.ignores_completion_mask = getattr(self.args, "completion_only_loss", None) is False  # trl's option
         self.reference = runner_for(getattr(trainer, "ref_model", None))  # trl's, which reads the same ids
+        sets = trainer.eval_dataset.values() if isinstance(trainer.eval_dataset, dict) else [trainer.eval_dataset]
+        self.evaluation_rows = sum(len(one) for one in sets if isinstance(one, Sized))
         self.checkpoints = bool(self.args.gradient_checkpointing)
         # trl's trainers tokenize, cut and filter their rows when they are built.
         skips = (getattr(self.args, "dataset_kwargs", None) or {}).get("skip_prepare_dataset")
@@ -117,12 +120,21 @@ class TrainerCopy:
         before, after = np.flatnonzero(is_long), passed[is_long[passed]]
         return whole.select(before, keep_in_memory=True), whole.select(after, keep_in_memory=True)
 
-    def optimizes_another_model(self) -> bool:
-        """Whether the trainer was given an optimizer that has none of the model's weights."""
+    def idle_optimizer(self) -> tuple[str, str] | None:
+        """Why the optimizer will leave weights as they are that are meant to train, and the fix."""
         groups = getattr(self._original.optimizer, "param_groups", None)
-        held = {id(weight) for group in groups or () for weight in group["params"]}
-        # Once training has begun, an engine may have put flat copies in their place.
-        return bool(held) and not self._original.state.global_step and held.isdisjoint(map(id, self.model.parameters()))
+        if self._original.state.global_step:  # An engine may have put flat copies in the place of the weights.
+            return None
+        if not groups:
+            return None if self.args.learning_rate else ("The learning rate is 0", "Set learning_rate.")
+        held = {id(weight) for group in groups for weight in group["params"]}
+        missing = [name for name, one in self.model.named_parameters() if one.requires_grad and id(one) not in held]
+        in_body = {id(weight) for model in models_in(self.model) for weight in body_of(model).parameters()}
+        # An optimizer may leave out a part of the body on purpose, but not the head. Nor does it hold other weights.
+        has_head = all(id(self.model.get_parameter(name)) in in_body for name in missing)
+        if missing and not (has_head and held <= set(map(id, self.model.parameters()))):
+            return f"The optimizer lacks {missing[-1]}", "Make it from model.parameters(), once the model is complete."
+        return None
 
     def _overrides(self, method: str) -> bool:
         return package_of(getattr(getattr(self._original, method), "__func__", None)) not in ("transformers", "trl")
@@ -200,7 +212,11 @@ class TrainerCopy:
         if copied.collator is not collator:
             copied.packing_problem = self._fit_collator(copied)
         only_shuffles = type(getattr(sampler, "sampler", None)) in _PLAIN_SAMPLERS
-        if size is None and copied.count(None) is not None and not (in_order and only_shuffles):
+        copied.leaves_out_shuffling = copied.count(None) is not None and (
+            size is not None or (in_order and only_shuffles)
+        )
+        copied.workers = loader.num_workers
+        if copied.count(None) is not None and not copied.leaves_out_shuffling:
             copied.batch_sampler = deep_copy(sampler, (*shared, dataset, loader.dataset))
             if copied.batch_sampler is not sampler and getattr(sampler, "drop_last", False):
                 vars(copied.batch_sampler)["drop_last"] = False  # Other epochs train on those rows.

@@ -1,11 +1,15 @@
 """Whether each row is a conversation of the tokenizer's chat template, and whether its answers are what is scored."""
 
+import itertools
 import re
 
 import numpy as np
 
 from ...backends import Array
+from ...chat.turns import Turn
+from ...rows.conventions import IGNORED_LABEL
 from ..batch_group import BatchGroup
+from ..by_example import token_at
 from ..dataset_rows import letters, messages_of
 from ..faults import CannotCheck, Fault
 from ..printing import decoded
@@ -42,11 +46,29 @@ def malformed_chat(group: BatchGroup) -> Found:
             if found[1] is None:
                 cause, fix = "A header stands inside another turn", "Keep the template's tokens out of the texts."
             yield group.inputs.at([start + found[0]], cause, fix)
+    for index, turns in group.chats.items():
+        yield from _odd_turns(group, index, turns)
     # What each of the first rows has is a part of their format.
     texts = (decoded(setup.tokenizer, setup.words(group.inputs.example(index)[:512])) for index in range(count))
     for text in sorted(set.intersection(*(set(_CONTROL_TEXT.findall(text)) for text in texts))):
         if (text in setup.added_tokens or text not in str(setup.template)) and not (text[0] == "{" and group.chats):
             yield Fault(group.places, f"The rows have {text} as plain text, from another format")
+
+
+def _odd_turns(group: BatchGroup, index: int, turns: list[Turn]) -> Found:
+    ids, start = group.inputs.example(index), group.ids.rows.starts[index]
+    own = [(turn.role, ids[turn.first : turn.end].tobytes()) for turn in turns]
+    if again := [turns[at] for at in range(1, len(turns)) if own[at] == own[at - 1] and turns[at].role != "tool"]:
+        yield group.inputs.at([start + again[0].start], "A turn stands twice", "Keep each message in one place.")
+    follows = [turn for before, turn in itertools.pairwise(turns) if before.role == turn.role == "assistant"]
+    # A whole message ends with a sign, and a chunk ends anywhere.
+    texts = (
+        decoded(group.setup.tokenizer, group.setup.words(ids[turn.first : turn.end]))
+        for turn in turns
+        if turn.role == "assistant"
+    )
+    if len(follows) > 1 and 2 * sum(text.rstrip()[-1:].isalnum() for text in texts) > len(follows):
+        yield group.inputs.at([start + follows[0].start], "An answer is split into many turns", "Join its chunks.")
 
 
 @check(_chats, "causal", "pairs", unless=f"{_BROKEN} lost_prompt")
@@ -70,10 +92,21 @@ def missing_answer(group: BatchGroup) -> Found:
             yield group.inputs.at([end], "The header at the end is scored", fix)
 
 
-@check(_chats, "causal", "pairs", unless=f"{_BROKEN} dropped_column ignored_loss_mask")
+def _with_prompts(group: BatchGroup) -> Array | None:
+    chats = _chats(group)
+    return group.owners[group.has_prompt] if chats is None and group.has_prompt.any() else chats
+
+
+@check(_with_prompts, "causal", "pairs", unless=f"{_BROKEN} dropped_column ignored_loss_mask")
 def scored_prompt(group: BatchGroup) -> Found:
     """The labels of these rows spare some turns, but they score a turn of the user, the system or a tool.
     Fix: {remake}"""
+    if not group.chats and not group.is_cut_into_blocks:
+        text = group.labels.keep(~group.is_end)
+        is_inverted = (token_at(text, 1) != IGNORED_LABEL) & (token_at(text, -1) == IGNORED_LABEL) & group.has_prompt
+        if (is_inverted & (token_at(text, -2) == IGNORED_LABEL)).sum() > 0.9 * len(text):
+            fix = "Invert the mask: it is 1 on the answer, and 0 on the prompt."
+            yield group.inputs.at_ends(is_inverted, "The beginning of the row is scored, and its end is not", fix)
     is_a_choice = scores_whole_chats(group)
     for index, turns in group.chats.items():
         for turn in turns if group.has_prompt[index] or not is_a_choice else ():

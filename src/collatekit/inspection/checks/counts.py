@@ -1,6 +1,8 @@
 """Faults that show only over the whole dataset."""
 
 import array
+import collections
+import itertools
 from collections.abc import Iterator
 
 import numpy as np
@@ -10,13 +12,15 @@ from ...objectives.vocabulary import vocabulary_size
 from ...rows.conventions import IGNORED_LABEL
 from ..batch_group import BatchGroup
 from ..by_example import any_of
-from ..dataset_rows import stored_texts
+from ..dataset_rows import letters, stored_texts, words
 from ..faults import CannotCheck, Fault, Text
+from ..printing import counted
+from ..sample import FEWEST_ROWS, SampledRow, if_common, sample_of
 from .learning import changes_the_loss
 from .registry import Found, check, rows, targets, tokens
 
-_FEWEST_ROWS = 8  # Fewer rows may be alike by chance, or to try something out.
 _LEAKED_SHARE = 0.05  # of the evaluation set's tokens. Short texts, such as "Thanks!", are in every split.
+_RUN, _FEW_HOLDERS = 5, 5  # words, and rows that have them
 _CUT = "truncated_targets truncated_inputs unknown_tokens"
 
 
@@ -45,7 +49,7 @@ class Tally:
         inputs = np.array([hash((text, others[place])) for text, place in zip(texts, owners, strict=True)], np.int64)
         self._entries.extend(np.stack([group.numbers[owners], inputs, labels, lengths], 1).ravel().tolist())
         if len(self.classes) < 2 or len(self.prompts) < 2:
-            found = [(at, one.tobytes(), other.tobytes()) for at, one, other in _sources_and_answers(group)]
+            found = [(at, one.tobytes(), other.tobytes()) for at, one, other in group.prompts_and_answers()]
             self.prompts.update([(others[at], one) for at, one, _ in found] if len(found) >= len(owners) else inputs)
             tags = np.setdiff1d(group.inputs.labels, IGNORED_LABEL) if group.inputs.has_classes else labels
             self.classes.update(tags if group.class_columns or len(found) < len(owners) else [one[2] for one in found])
@@ -69,9 +73,12 @@ def equal_rows(group: BatchGroup) -> Found:
     Fix: Check that the function which makes the rows reads each row's own text. Or remove the duplicates."""
     numbers, inputs, _, _ = (tally := group.questions.once("tally", Tally)).columns()
     values, counts = np.unique(inputs, return_counts=True)
-    if (is_common := np.isin(inputs, values[counts >= _FEWEST_ROWS])).mean() > 0.3:
+    if (is_common := np.isin(inputs, values[counts >= FEWEST_ROWS])).mean() > 0.3:
         yield Fault(numbers[is_common], f"{len(values):,} of {len(inputs):,} inputs differ")
-    elif len(tally.prompts) == 1 and len(inputs) >= _FEWEST_ROWS and group.objective != "pairs":
+    elif group.loader.repeats_in_each_worker():
+        fix = "Give each worker its own part, by torch.utils.data.get_worker_info(). Or set dataloader_num_workers=0."
+        yield Fault(numbers, "Each of the loader's workers reads the whole stream", fix)
+    elif len(tally.prompts) == 1 and len(inputs) >= FEWEST_ROWS and group.objective != "pairs":
         yield Fault(numbers, "Only the answers differ, and the prompt is always the same")
 
 
@@ -102,12 +109,29 @@ def single_class(group: BatchGroup) -> Found:
     """All training rows have the same label or the same answer, so the model learns to ignore its input.
     Fix: Check how the labels are made, and shuffle the dataset before you take a part of it."""
     numbers, inputs, _, _ = (tally := group.questions.once("tally", Tally)).columns()
-    if len(tally.classes) == 1 and len(np.unique(inputs)) >= _FEWEST_ROWS:
+    if len(tally.classes) == 1 and len(np.unique(inputs)) >= FEWEST_ROWS:
         if tally.is_partial:
             raise CannotCheck("The first rows all have the same label. Audit without limit.")
         # A loss with in-batch negatives does not read the label.
         if all(changes_the_loss(group, name) is not False for name in group.class_columns[:1]):
             yield Fault(numbers, "".join(f"{one!r} is {group.class_column(one)[0]}" for one in group.class_columns[:1]))
+
+
+def _in_order_of_training(group: BatchGroup) -> Array | None:
+    return _labels(group) if group.setup.trainer and not group.loader.leaves_out_shuffling else None
+
+
+@check(_in_order_of_training, unless="single_class equal_rows", training_only=True, is_last=True)
+def sorted_rows(group: BatchGroup) -> Found:
+    """The loader gives the classes one after the other, so the model ends up with the last one.
+    Fix: Shuffle the rows. A stream needs a buffer that holds all classes, or sources that take turns."""
+    numbers, _, labels, _ = group.questions.once("tally", Tally).columns()
+    _, classes, counts = np.unique(labels, return_inverse=True, return_counts=True)
+    if 1 < len(counts) <= len(labels) / FEWEST_ROWS and len(labels) > 2 * group.loader.batch_size:
+        times = np.arange(len(labels)) - (len(labels) - 1) / 2
+        # This is the share of the variance of a row's time that its class explains.
+        if (np.bincount(classes, times) ** 2 / counts).sum() > (0.4 + 2 * len(counts) / len(labels)) * (times**2).sum():
+            yield Fault(numbers, f"The class changes {counted(int(np.count_nonzero(np.diff(classes))), 'time')}")
 
 
 @check(lambda group: None if group.loader.is_training else _inputs(group), unless=f"equal_rows {_CUT}", is_last=True)
@@ -118,6 +142,29 @@ def evaluation_overlap(group: BatchGroup) -> Found:
     is_shared = np.isin(inputs, tally.training.columns()[1])
     if (lengths[is_shared] + 1).sum() > _LEAKED_SHARE * (lengths + 1).sum():
         yield Fault(numbers[is_shared])
+    elif group.is_first and not group.batches[0].has_media:
+        own = sample_of(group)
+        shared = if_common(_near_copies(group.questions.training.once("sample", list), own), own, 0.5)
+        yield Fault(shared, "A training row has the same prompt, or most of the same text")
+
+
+def _near_copies(known: list[SampledRow], tried: list[SampledRow]) -> Iterator[int]:
+    """The numbers of the rows that share about half of their rare runs of words with one known row."""
+
+    def runs(row: SampledRow) -> set[tuple[str, ...]]:
+        own = words(" ".join(row.inputs))
+        return {tuple(own[start : start + _RUN]) for start in range(len(own) - _RUN + 1)}
+
+    holders = collections.defaultdict(list)
+    prompts = collections.Counter(letters(row.prompt or row.text) for row in known)
+    for row, run in ((one, run) for one in known if not one.prompt for run in runs(one)):
+        holders[run].append(row.place)
+    for row in tried:
+        # What many rows have, such as an instruction, is no leak.
+        rare = [places for run in runs(row) if len(places := holders.get(run, [])) < _FEW_HOLDERS]
+        most = max(collections.Counter(itertools.chain(*rare)).values(), default=0)
+        if most >= max(0.45 * len(rare), _RUN) or 0 < prompts[letters(row.prompt or row.text)] < _FEW_HOLDERS:
+            yield row.number
 
 
 @check(tokens, unless="wrong_tokenizer", least_share=0.04)
@@ -152,28 +199,13 @@ def _unrelated_column(group: BatchGroup) -> str:
     """A column is taken for the text of the ids if its lengths follow theirs."""
     lengths, stored, spelled = group.for_rows(group.ids.lengths)[:64], group.stored[:64], {}
     for name in (name for name in stored[0] if all(isinstance(row.get(name), str) for row in stored)):
-        if len(stored) >= _FEWEST_ROWS and np.corrcoef([len(row[name]) for row in stored], lengths)[0, 1] > 0.8:
+        if len(stored) >= FEWEST_ROWS and np.corrcoef([len(row[name]) for row in stored], lengths)[0, 1] > 0.8:
             owners = group.ids.spread(group.owners)
             texts = [group.setup.letters(group.original_ids.values[owners == at][:512]) for at in range(len(stored))]
             words = [(at, word) for at, row in enumerate(stored) for word in row[name].lower().split()[:16]]
             found = [word in texts[at] for at, word in words if word.isascii() and word.isalpha() and word[3:]]
             spelled[name] = 4 * sum(found) >= len(found) or len(found) < len(stored)
     return "" if any(spelled.values()) else next(iter(spelled), "")
-
-
-def _sources_and_answers(group: BatchGroup, left_out: str = "") -> Iterator[tuple[int, Array, Array]]:
-    own = group.by_row(group.owners)
-    for index, place in enumerate(group.outputs.owners.tolist()) if group.parts else ():
-        ids, turns = group.outputs.example(index), group.chats.get(index, [])
-        if group.objective == "seq2seq" or (len(group.batches[0].texts) > 1 and index == own[place][1]):
-            yield place, group.inputs.example(own[place][0]), ids
-        elif any(turn.role == "assistant" for turn in turns):
-            asked = [ids[turn.start + 2 : turn.end] for turn in turns if turn.role not in ("assistant", left_out)]
-            answers = [ids[turn.words : turn.end] for turn in turns if turn.role == "assistant"]
-            yield place, np.concatenate([ids[: turns[0].start * (not asked)], *asked]), np.concatenate(answers)
-        elif group.has_prompt[index] and group.objective in ("causal", "pairs"):
-            is_scored = group.scored[group.ids.rows.starts[index] :][: len(ids)]
-            yield place, ids[~is_scored], ids[is_scored]
 
 
 def _texts_with_targets(group: BatchGroup) -> Array | None:
@@ -185,11 +217,12 @@ def copied_labels(group: BatchGroup) -> Found:
     """The targets of these rows repeat their source or their prompt, so the model learns to copy.
     Fix: Make the targets from the answer alone. For an encoder-decoder, pass it as text_target to the tokenizer."""
     if group.objective in ("masked", "tokens"):
-        has_mask = any_of(group.ids, group.scored & (group.labels.values != group.ids.values))
+        is_mask = group.ids.values == group.setup.token("mask")
+        has_mask = any_of(group.ids, group.scored & ((group.labels.values != group.ids.values) | is_mask))
         is_copy = (group.target_counts > 4) & ~has_mask
         yield group.inputs.at_ends(is_copy, "No target is masked", "Use DataCollatorForLanguageModeling with mlm=True.")
         return
-    for place, *both in _sources_and_answers(group, left_out="system"):
+    for place, *both in group.prompts_and_answers(left_out="system"):
         # The source may have an instruction around it, and the tokens at both ends may merge with their neighbours.
         short, long = sorted(map(group.setup.words, both), key=len)
         is_most = 2 * len(short) + 4 >= len(long) or len(both[1]) > len(both[0])

@@ -6,7 +6,6 @@ import numpy as np
 
 from ...backends import Array, to_numpy
 from ...collators.base import Collator
-from ...errors import UnreachableLabel
 from ...rows.conventions import IGNORED_LABEL, LOSS_MASKS
 from ..batch_group import BatchGroup
 from ..by_example import any_of, token_at
@@ -14,6 +13,8 @@ from ..collated_batch import TARGET_NAMES
 from ..dataset_rows import length_of, targets_of
 from ..faults import CannotCheck, Fault
 from ..model_questions import Attempt
+from ..printing import decoded
+from ..word_statistics import off_the_rule
 from .packing import continues_elsewhere
 from .registry import Found, check, rows, targets
 
@@ -77,9 +78,26 @@ def misaligned_labels(group: BatchGroup) -> Found:
         starts = group.ids.rows.starts[is_padded & np.isin(token_at(group.ids, 0), group.setup.start_ids)]
         fix = 'Store one label a word without padding, and pass word_labels="first" to the collator.'
         yield group.inputs.at(starts, "The start token has a label, and the last words have none", fix)
+        yield from _shifted_tags(group)
     if group.objective == "causal":
         differs = group.scored & (group.labels.values != group.ids.values)
         yield group.inputs.at(differs if group.scoring.shift in (0, 1) else group.scored, *_wrong_shift(group, differs))
+
+
+def _shifted_tags(group: BatchGroup) -> Found:
+    """A token tells its own tag better than it tells the tag of a neighbour."""
+    tokens, labels = np.flatnonzero(group.scored)[: 2**14], group.labels.values
+    errors = [
+        len(off_the_rule(list(zip(np.roll(group.ids.values, shift)[tokens], labels[tokens], strict=True))))
+        for shift in (0, 1, -1)
+    ]
+    if errors[0] > 2 * min(errors) + 16:
+        fix = "Give the special tokens a label of -100, and align the other labels by word_ids."
+        yield Fault(group.places, "Each tag fits the token beside it better than its own", fix)
+    begins = np.isin(labels, [number for number, name in group.setup.class_names.items() if name.startswith("B-")])
+    again = np.flatnonzero(begins & (labels == np.roll(labels, 1)))[:64]
+    inside = [at for at in again if decoded(group.setup.tokenizer, group.ids.values[at - 1 : at + 1]).strip().isalpha()]
+    yield group.inputs.at(inside, "A later piece of a word begins an entity again", "Give it the I- tag, or -100.")
 
 
 def _wrong_shift(group: BatchGroup, differs: Array) -> tuple[str, str]:
@@ -108,6 +126,31 @@ def _decoder_batches(group: BatchGroup) -> Iterator[tuple[Array, Array, Array]]:
                 yield places, labels, decoder
 
 
+def _masked_by_others(group: BatchGroup) -> Array | None:
+    """Our own objectives, such as masked diffusion, mask in other ways on purpose."""
+    return None if isinstance(group.loader.collator, Collator) else targets(group)
+
+
+@check(_masked_by_others, "masked", unless="copied_labels no_targets wrong_objective scored_padding", sampled=True)
+def bad_masking(group: BatchGroup) -> Found:
+    """These rows are not masked as a masked language model needs it.
+    Fix: Use DataCollatorForLanguageModeling, with the model's own tokenizer and an mlm_probability near 0.15."""
+    setup, text, mask = group.setup, group.inputs, group.setup.token("mask")
+    labels, is_word = text.labels[group.scored], ~np.isin(group.original_ids.values, setup.special_ids)
+    shown, counts = np.unique(group.ids.values[group.scored], return_counts=True)
+    share = group.scored[is_word].mean() if is_word.sum() > 500 else 0.15
+    if 3 * (labels == mask).sum() > len(labels):
+        yield text.at(text.labels == mask, "The target is the mask token", "Copy the labels before you mask the ids.")
+    elif np.isin(labels, setup.start_ids).sum() > max(0.05 * len(group.ids), 2):
+        yield text.at(np.isin(text.labels, setup.start_ids), "Special tokens are targets")
+    elif not 0.03 < share < 0.7 and not group.setup.has_own_loss and "perm_mask" not in group.keys:
+        yield Fault(group.places, f"{share:.1%} of the tokens are targets")
+    elif 2 * (is_visible := group.scored & (text.labels == group.ids.values)).sum() > len(labels) > 16:
+        yield text.at(is_visible, "Most targets are not masked", "Score the tokens that you mask, and no others.")
+    elif len(labels) > 16 and 2 * counts.max() > len(labels) and mask not in (None, other := shown[counts.argmax()]):
+        yield text.at(group.scored & (group.ids.values == other), f"The id {other} masks, and not the mask token")
+
+
 @check(targets, "seq2seq")
 def padded_decoder_input(group: BatchGroup) -> Found:
     """These rows have -100 before a target in a decoder's labels, so the decoder sees padding in that place.
@@ -125,14 +168,14 @@ def bad_label(group: BatchGroup) -> Found:
     for name in group.class_columns:
         values = np.concatenate([one.arrays[name].reshape(len(one.rows), -1) for one in group.batches], dtype=float)
         is_nan, is_large = ~np.isfinite(values).all(1), ((values > 1) | (values < 0) & (values != IGNORED_LABEL)).any(1)
+        is_large |= values.sum(1) > 1
         # Some losses take NaN for a label that is missing.
         if is_nan.any() and not (group.setup.has_own_loss and _step(group, int(is_nan.argmax())).error is None):
             yield Fault(group.places[is_nan], "A label is NaN or infinite")
         if is_large.any() and group.setup.runner is not None and not len(group.out_of_range):
-            step = _step(group, int(np.abs(np.nan_to_num(values) * is_large[:, None] - 0.5).max(1).argmax()))
-            if issubclass(step.error_type, UnreachableLabel):
-                cause = str(step.error).partition(": ")[2]
-                yield Fault(group.places[is_large], cause, "Scale the labels to the range from 0 to 1.")
+            step = _step(group, int((np.abs(np.nan_to_num(values) - 0.5).max(1) * is_large).argmax()))
+            if step.misuse is not None and step.misuse.is_of_a_label:
+                yield Fault(group.places[is_large], step.misuse.cause, step.misuse.fix)
     if {"start_positions", "end_positions"} <= set(group.class_columns) and len(group.ids) == len(group.rows):
         start, end, left = group.class_column("start_positions"), group.class_column("end_positions"), group.padding[0]
         is_outside = (start < left) | (end >= left + group.ids.lengths) | (end < start)

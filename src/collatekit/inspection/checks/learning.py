@@ -1,45 +1,31 @@
 """Whether the model can learn what is scored."""
 
 import contextlib
-import functools
 
 import numpy as np
 
-from ...backends import Array
 from ...rows.conventions import IGNORED_LABEL
 from ..batch_group import BatchGroup
 from ..faults import CannotCheck, Fault
 from .registry import Found, check, rows
 
 
-def _label_columns(group: BatchGroup) -> list[str]:
+def label_columns(group: BatchGroup) -> list[str]:
     has_token_labels = group.objective in ("tokens", "seq2seq") and "labels" in group.batches[0].arrays
     return [*group.class_columns[:1], *["labels"] * has_token_labels]
 
 
-@check(lambda group: rows(group) if _label_columns(group) and group.setup.trainer else None, training_only=True)
+@check(lambda group: rows(group) if label_columns(group) and group.setup.trainer else None, training_only=True)
 def unused_label(group: BatchGroup) -> Found:
     """The labels of these rows do not change the loss, or their class has no weight in it.
     Fix: Use a loss that reads the labels. If it takes each pair for a positive, remove the negatives and the column."""
-    for name in _label_columns(group):
+    for name in label_columns(group):
         if (changes := changes_the_loss(group, name)) is None:
             raise CannotCheck("The loss does not run on these rows with other labels. Mend any other finding first.")
         if not changes and len(values := np.setdiff1d(group.class_column(name), IGNORED_LABEL)) > 1:
             is_cast = group.objective == "causal" and values.all()  # KTO takes any number but 0 for True.
             fix = "Make the labels True and False. The loss takes each number but 0 for True." * bool(is_cast)
             yield Fault(group.places, f"The loss is the same if {name!r} is {values[0]} or {values[-1]}", fix)
-        elif changes and group.setup.head == "sequence" and group.setup.has_own_loss:
-            yield from _classes_without_weight(group, name, group.class_column(name))
-
-
-def _classes_without_weight(group: BatchGroup, name: str, labels: Array) -> Found:
-    """A contrastive loss is 0 for any single class, so some other class must have a loss."""
-    ask, given = group.questions, group.usual_step().rows
-    values = np.unique(labels[labels >= 0])[:32] if labels.dtype.kind == "i" and len(labels) == len(group.rows) else ()
-    steps = (ask.once(("class", one), functools.partial(ask.attempt, given, **{name: (one,)})) for one in values)
-    losses = {value: step and step.loss for value, step in zip(values, steps, strict=True)}
-    for value in (value for value in values if losses[value] == 0 and any(losses.values())):
-        yield Fault(group.places[labels == value], f"The class {value} has a loss of 0", "Give it a weight above 0.")
 
 
 def changes_the_loss(group: BatchGroup, name: str) -> bool | None:
@@ -74,8 +60,8 @@ def frozen_weights(group: BatchGroup) -> Found:
     runner, setup, outputs = group.questions.runner, group.setup, group.outputs
     from ...models import frozen
 
-    if setup.trainer is not None and setup.trainer.optimizes_another_model():
-        yield Fault(group.places, "The optimizer has no weight of this model", "Make it from model.parameters() again.")
+    if setup.trainer is not None and (reason := setup.trainer.idle_optimizer()):
+        yield Fault(group.places, *reason)
     elif frozen.is_frozen(runner.model):
         if setup.trainer is not None and not setup.has_own_loss:  # That loss may have weights of its own.
             yield Fault(group.places, "No weight of the model is trained")

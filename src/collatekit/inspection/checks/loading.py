@@ -1,30 +1,32 @@
 """Faults on the way from the dataset to the batch."""
 
 import contextlib
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from ...backends import preserving_generators, to_numpy
+from ...backends import Array, preserving_generators, to_numpy
 from ...rehearsal import rehearsal
 from ...rows.conventions import LOSS_MASKS
 from ...rows.values import is_sequence, to_python
 from ...trainer.copied_loader import LoaderCopy
 from ...trainer.copied_state import fresh
 from ..batch_group import BatchGroup
-from ..collated_batch import TARGET_NAMES
-from ..faults import CannotCheck, described
+from ..collated_batch import TARGET_NAMES, CollatedBatch
+from ..faults import CannotCheck, Fault, described
 from ..model_questions import ModelQuestions
 from .registry import CHECKS, Check, Found, check, rows
 
 UNREADABLE = "unreadable_batches"
-_TRIES = 3  # batches in which a removed column is put back
+_TRIES = 3  # batches that are collated again
+_MOST_CELLS = 2**18  # in such a batch, if its rows are compared
 
 CHECKS["refused"] = Check(
     "refused", "The collator or the loader raises an error on these rows.", "Follow the error, or filter the rows out."
 )
 CHECKS["dropped_column"] = Check(
     "dropped_column",
-    "Trainer removes a column that would have changed the tokens, the labels or the boundaries of these rows.",
+    "Trainer removes a column that would have changed the tokens, labels, weights or boundaries of these rows.",
     "Pass remove_unused_columns=False to TrainingArguments, and remove the columns that you do not need yourself.",
 )
 
@@ -46,6 +48,43 @@ def unreadable_batches(group: BatchGroup) -> Found:
         lacking = "targets" if has_tokens else "tokens"
         raise CannotCheck(f"The audit cannot find the {lacking} in {list(group.keys)}. {CHECKS[UNREADABLE].fix}")
     yield from ()
+
+
+def _small_batches(group: BatchGroup) -> list[CollatedBatch]:
+    return list(itertools.takewhile(lambda batch: batch.size <= _MOST_CELLS, group.batches[:_TRIES]))
+
+
+def _collated_twice(group: BatchGroup) -> Array | None:
+    count = sum(len(batch.rows) for batch in _small_batches(group))
+    return group.places[:count] if group.parts and count > len(_small_batches(group)) else None
+
+
+@check(_collated_twice, sampled=True)
+def mixed_rows(group: BatchGroup) -> Found:
+    """The collator gives these rows other labels or fewer tokens in a batch than it gives them alone.
+    Fix: Keep each row whole. Sort or filter the rows before you read their columns."""
+    batches, collator, alone = _small_batches(group), group.loader.spare_collator(), []
+    for batch, at in ((one, at) for one in batches for at in range(len(one.rows))):
+        with contextlib.suppress(Exception):  # A collator may need several rows.
+            made = collator(fresh(given := [batch.rows[at]]))
+            alone.append(CollatedBatch([batch.numbers[at]], [batch.stored[at]], given, made, group.questions))
+    if len(alone) == sum(len(batch.rows) for batch in batches):
+        apart, together = (BatchGroup(one, group.scoring, group.questions) for one in (alone, batches))
+        if (kept := (together.ids.rows.total + 1) / (apart.ids.rows.total + 1)) < 0.75:
+            yield Fault(group.places, f"The batches have {kept:.0%} of their rows' tokens")
+        before, after = _labelled_examples(apart), _labelled_examples(together)
+        has_same = all(sorted(one[side] for one in before) == sorted(one[side] for one in after) for side in (0, 1))
+        if has_same and sorted(before) != sorted(after):
+            yield Fault(group.places, "The labels are in another order than the inputs")
+
+
+def _labelled_examples(group: BatchGroup) -> list[tuple[bytes, bytes]]:
+    texts = [b"".join(group.inputs.example(at).tobytes() for at in own) for own in group.by_row(group.owners)]
+    labels = [row for one in group.batches for name in group.class_columns[:1] for row in one.arrays[name]]
+    labels = labels or [
+        group.outputs.labels[group.outputs.ids.spread(group.outputs.owners) == at] for at in group.places
+    ]
+    return [(text, own.tobytes()) for text, own in zip(texts, labels, strict=True)]
 
 
 def collate_what_works(loader: LoaderCopy, given: list[Any]) -> tuple[Any, dict[int, str]]:
@@ -86,7 +125,8 @@ def dropped_columns(questions: ModelQuestions, stored: list[Any], passed: list[A
             if indices and not any(tries):
                 tries.append(False)
                 with contextlib.suppress(Exception):  # If the collator refuses the rows, that is another finding.
-                    tries[-1] = batch_with() != batch_with(name)
+                    is_for_the_loss = questions.setup.has_own_loss and name.endswith(("weight", "weights"))
+                    tries[-1] = is_for_the_loss or batch_with() != batch_with(name)
             yield from [(name, indices)] if indices and any(tries) else ()
 
 

@@ -1,6 +1,7 @@
 """What went in, and what came out: the rows and the tokens that never reach the model."""
 
 import contextlib
+import itertools
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -12,35 +13,50 @@ from ..batch_group import BatchGroup
 from ..by_example import token_at
 from ..dataset_rows import StoredText, columns_of, length_of, letters, messages_of, stored_texts, targets_of
 from ..faults import NO_ROW, CannotCheck, Crash, Fault, Text, running_users_code
+from ..sample import FEWEST_ROWS, SampledRow, sample_of, texts_in
+from ..word_statistics import accuracy, overlaps
 from .packing import continues_elsewhere, pieces_of_long_examples
 from .registry import Found, check, rows, targets, tokens
 
+_FILTERED = 0.15  # of the distinct rows, which a filter may remove on purpose
 _COMPARED = 8  # tokens or letters, which are enough to tell where a text begins or ends
 _SHORT_INPUT = 32  # tokens. Longer limits are a usual way to save time.
+_USUAL_INPUT = 512
 
 
-def _size(dataset: Iterable[Any]) -> Array:
-    """The numbers of examples and of targets."""
-    size = np.zeros(2, np.int64)
+class Size(NamedTuple):
+    examples: int
+    targets: int
+    distinct: int  # examples
+    long: int  # rows that reach the trainer's limit
+
+
+def _size(dataset: Iterable[Any], limit: int | None) -> Size:
+    examples, targets, long, hashes = 0, 0, 0, set()
     for row in map(columns_of, dataset):
-        count = (to_numpy(row["labels"]) != IGNORED_LABEL).sum() if length_of(row, "labels") else 0
-        size += length_of(row, "seq_lengths") or 1, count
-    return size
+        examples += length_of(row, "seq_lengths") or 1
+        targets += int((to_numpy(row["labels"]) != IGNORED_LABEL).sum()) if length_of(row, "labels") else 0
+        long += any((length_of(row, name) or 0) >= (limit or np.inf) for name in row if str(name).endswith("_ids"))
+        hashes.add(hash(tuple(text for _, text in texts_in(row) if text.strip()) or examples))
+    return Size(examples, targets, len(hashes), long)
 
 
-def _before_and_after(group: BatchGroup) -> tuple[Array, Array] | None:
+def _before_and_after(group: BatchGroup) -> tuple[Size, Size] | None:
     """The sizes of the training set, or of its long rows, around its preparation. `None` if nothing kept the first."""
     trainer, original, dataset = group.setup.trainer, group.questions.original, group.loader.dataset
     preparer = trainer if trainer is not None and trainer.prepares_rows else None
+    limit = preparer.max_length if preparer else None
 
-    def answer() -> tuple[Array, Array] | None:
+    def answer() -> tuple[Size, Size] | None:
         is_given = original is not None and group.loader.count(None) is not None
         if (both := (original, dataset) if is_given else preparer.long_rows(dataset) if preparer else None) is None:
             return None
         with contextlib.suppress(Crash), running_users_code():  # The rows may lack their text, or a formatting_func.
-            return _size(preparer.uncut(both[0], is_prepared=not is_given) if preparer else both[0]), _size(both[1])
+            uncut = preparer.uncut(both[0], is_prepared=not is_given) if preparer else both[0]
+            return _size(uncut, limit), _size(both[1], limit)
         with running_users_code():
-            return _size(both[0]) * (1, 0), _size(both[1])
+            before = _size(both[0], limit)
+            return before._replace(targets=0, long=before.long if is_given else before.examples), _size(both[1], limit)
 
     return group.questions.once("before and after", answer) if group.loader.is_training else None
 
@@ -59,8 +75,36 @@ def dropped_rows(group: BatchGroup) -> Found:
     Fix: Raise max_length, or set it to None. If you mean to leave the rows out, filter them yourself first."""
     if (sizes := _before_and_after(group)) is None:
         raise CannotCheck("The trainer has not kept the rows that it dropped. Pass original=dataset to audit.")
-    if (lost := sizes[0][0] - sizes[1][0]) > 0 and not group.is_cut_into_blocks:
-        yield Fault([NO_ROW], f"The preparation dropped {lost:,} rows, and left {group.loader.count(None):,}")
+    (before, after), trainer = sizes, group.setup.trainer
+    lost = 0 if group.is_cut_into_blocks else before.examples - after.examples
+    cause = f"The preparation dropped {lost:,} rows, and left {group.loader.count(None):,}"
+    # Nobody misses duplicates, or the rows that went into an evaluation set.
+    missed = before.distinct - after.examples - (trainer.evaluation_rows if trainer else 0)
+    if lost > 0 and before.long:
+        yield Fault([NO_ROW], cause)
+    elif lost > 0 and missed > _FILTERED * before.distinct:
+        yield Fault([NO_ROW], cause, "Check your filters. If they are right, pass their result as original.")
+    elif group.objective in ("causal", "masked") and not group.has_prompt.any() and (share := _kept_text(group)) < 0.7:
+        fix = "Join many texts, and cut all of the result into blocks. Or split long texts with PackedDataset."
+        yield Fault([NO_ROW], f"The rows have about {share:.0%} of the original's text", fix)
+    elif lost > 0:
+        group.questions.notes.append(f"{cause}.")
+
+
+def _kept_text(group: BatchGroup) -> float:
+    """The share of the original's column 'text' that the rows have. It is estimated from some of each."""
+    questions, total, count = group.questions, group.questions.record_count, group.loader.count(None) or 0
+    # With one row for each record, a cleaner has removed the rest, or `truncated_targets` reports it.
+    if (questions.has_one_row_a_record and not group.is_cut_into_blocks) or not sample_of(group):
+        return 1
+    texts = [questions.record(at).get("text") for at in range(0, total, total // 2048 + 1)]
+    before = "".join(letters(one) for one in dict.fromkeys(texts) if isinstance(one, str))
+    after = group.setup.letters(group.original_ids.values)
+    share = len(after) * count / len(group.rows) / (len(before) * total / len(texts)) if before else 1
+    if len(group.rows) == count and before:  # Rows that overlap have less of the text than their lengths say.
+        starts = range(0, len(before), len(before) // 256 + 1)
+        share = min(share, sum(before[at : at + _COMPARED] in after for at in starts) / len(starts))
+    return share
 
 
 class Cut(NamedTuple):
@@ -102,13 +146,13 @@ def truncated_targets(group: BatchGroup) -> Found:
     pieces = pieces_of_long_examples(group, "truncate")
     places = [at for at, data, piece in pieces if targets_of(data._example(piece.example))[piece.stop :].any()]
     yield text.at_ends(np.isin(text.owners, places), 'PackedDataset cuts an example, with overflow="truncate"')
-    (count, before), (count_after, after) = _before_and_after(group) or np.zeros((2, 2))
+    before, after = _before_and_after(group) or (Size(0, 0, 0, 0),) * 2
     may_be_cut = lengths == (limit or lengths.max(initial=0))
-    if before > after and (limit or count == count_after):
-        yield text.at_ends(may_be_cut, f"The preparation cut {before:,} targets to {after:,}")
-    may_be_cut &= ~continues_elsewhere(group)
+    if before.targets > after.targets and ((limit and before.long) or before.examples == after.examples):
+        yield text.at_ends(may_be_cut, f"The preparation cut {before.targets:,} targets to {after.targets:,}")
+    may_be_cut &= ~continues_elsewhere(group) & (text is not group.inputs or not group.is_in_windows)
+    yield from (cut.fault for cut in _cut_texts(group, text, may_be_cut) if cut.is_at_the_end)
     if group.objective != "tokens":
-        yield from (fault for fault, _ in _cut_texts(group, text, may_be_cut))
         is_ended = np.any([np.isin(token_at(text.ids, at), group.setup.end_ids) for at in (-1, -2)], 0)
         if limit and text is group.inputs:  # A row that was cut at its start begins with a target, and others do not.
             is_ended &= group.has_prompt | ~group.has_prompt.any()
@@ -118,36 +162,72 @@ def truncated_targets(group: BatchGroup) -> Found:
             yield text.at_ends(may_be_cut & ~is_ended, cause)
 
 
-def _cut_texts(group: BatchGroup, text: Text, may_be_cut: Array) -> Iterator[tuple[Fault, float]]:
-    """The examples that end in the middle of a text which their row still has, and the share that they keep."""
-    original = group.questions.original
-    has_original = hasattr(original, "__len__") and len(original) == group.loader.count(None)
+class CutText(NamedTuple):
+    place: int
+    whole: str
+    kept: float  # its share
+    is_at_the_end: bool  # Otherwise the text has lost its beginning.
+    fault: Fault
+
+
+def _cut_texts(group: BatchGroup, text: Text, may_be_cut: Array) -> Iterator[CutText]:
+    """The examples that end or begin in the middle of a text which their record still has."""
+    questions, setup = group.questions, group.setup
+    records = {row.place: row.record for row in sample_of(group)} if group.is_first else {}
     for index in np.flatnonzero(may_be_cut).tolist():
-        place, shares = text.owners[index], list[float]()
-        row = {**columns_of(original[int(group.numbers[place])] if has_original else {}), **group.stored[place]}
-        texts = [one for one in row.values() if isinstance(one, str)] + [one["content"] for one in messages_of(row)]
-        seen = group.setup.letters(text.example(index)) if texts else ""
-        for whole in map(letters, texts):
-            at = seen.find(whole[:_COMPARED]) if len(whole) >= _COMPARED else -1
-            while at >= 0 and not whole.startswith(seen[at:]):
-                at = seen.find(whole[:_COMPARED], at + 1)
-            shares += [(len(seen) - at) / len(whole)] if at >= 0 else [1] * (whole == seen)
-        # The labels of a decoder may begin as its source does, and a short answer may begin as a long one.
-        if (kept := max(shares, default=1)) < 1:
-            yield text.at_ends([index], f"The row keeps {kept:.0%} of a text that the dataset has"), kept
+        place, ids, found = text.owners[index], text.example(index), []
+        original = questions.record(int(group.numbers[place])) if questions.has_one_row_a_record else {}
+        texts = {one: letters(one) for _, one in texts_in(records.get(place) or {**original, **group.stored[place]})}
+        parts = map(setup.letters, np.split(ids, np.flatnonzero(ids == setup.token("sep"))) if texts else ())
+        for (whole, spelled), part in itertools.product(texts.items(), filter(None, parts)):
+            sizes = _overlap(part, spelled), _overlap(spelled, part)
+            found += [(max(sizes), max(sizes) / len(spelled), sizes[0] >= sizes[1], whole)] if any(sizes) else []
+        # A short answer may begin as a long one does, so a whole text that fits as well clears the row.
+        if found and (best := max(found))[1] < 1:
+            fault = text.at_ends([index], f"The row keeps {best[1]:.0%} of a text that the dataset has")
+            yield CutText(place, best[3], best[1], best[2], fault)
 
 
-@check(tokens, "rows", "classes", "masked", "seq2seq", least_share=0.5)
+def _overlap(first: str, second: str) -> int:
+    """How many letters at the end of the first text are the beginning of the second."""
+    at = first.find(second[:_COMPARED]) if len(second) >= _COMPARED else -1
+    while at >= 0 and not second.startswith(first[at:]):
+        at = first.find(second[:_COMPARED], at + 1)
+    return len(first) - at if at >= 0 else len(first) * (first == second)
+
+
+@check(tokens, "rows", "classes", "masked", "seq2seq", "pairs", unless="truncated_targets", sampled=True)
 def truncated_inputs(group: BatchGroup) -> Found:
-    """Truncation leaves only a few tokens of these rows, and removes most of their text.
+    """Truncation removes most of the text of these rows, or the part that decides their target.
     Fix: Raise the max_length of the tokenizer, of the collator or of a CrossEncoder, or the model's max_seq_length."""
-    lengths = group.ids.lengths
-    is_cut = (lengths <= _SHORT_INPUT) & (lengths == lengths.max(initial=0))
-    left = [group.inputs.example(index).tobytes() for index in np.flatnonzero(is_cut).tolist()]
-    is_all_lost = 2 * len(set(left)) < len(left)  # Only a beginning that the texts share is left.
-    yield from (fault for fault, kept in _cut_texts(group, group.inputs, is_cut) if kept < 0.5 or is_all_lost)
+    rows, limit = {row.place: row for row in sample_of(group)}, group.ids.lengths.max(initial=0)
+    may_be_cut = (group.ids.lengths == limit) & (not group.is_in_windows)
+    cuts = {cut.place: cut for cut in _cut_texts(group, group.inputs, may_be_cut) if cut.place in rows}
+    is_short = limit <= _SHORT_INPUT or 4 * limit < min(group.setup.limit("max_position_embeddings"), _USUAL_INPUT)
+    is_most_lost = is_short and 2 * sum(cut.kept < 0.5 for cut in cuts.values()) >= len(rows)
+    # Only a beginning that the texts share may be left.
+    is_all_lost = 2 * len(cuts) >= len(rows) and 2 * len({rows[place].seen for place in cuts}) < len(cuts)
+    if cuts and (is_most_lost or is_all_lost or _lost_part_decides([(rows[at], cuts[at].whole) for at in cuts])):
+        yield from (cut.fault for cut in cuts.values())
+    elif may_be_cut.sum() > max(0.25 * len(may_be_cut), FEWEST_ROWS):
+        count = f"{may_be_cut.sum():,} of the first {len(may_be_cut):,} texts"
+        group.questions.notes.append(f"{count} end at {limit:,} tokens, so they may have been cut.")
     if group.batches[0].has_unseen_texts:
         raise CannotCheck("The loss tokenizes a row's texts in several calls. All checks saw only the first call.")
+
+
+def _lost_part_decides(cuts: list[tuple[SampledRow, str]]) -> bool:
+    """Whether the whole texts tell the rows' targets much better than the parts that the model gets."""
+    if len(cuts) < 2 * FEWEST_ROWS:
+        return False
+    rows = [row for row, _ in cuts]
+    kept = [row.prompt or " ".join(row.inputs) for row in rows]
+    whole = [f"{part} {text}" for part, (_, text) in zip(kept, cuts, strict=True)]
+    if rows[0].label is not None:
+        labels = [row.label for row in rows]
+        return accuracy(whole, labels) > max(accuracy(kept, labels) + 0.25, 0.8)
+    before, after = (overlaps(texts, [row.answer for row in rows])[0] for texts in (whole, kept))
+    return bool(before.diagonal().mean() - before.mean() > 3 * max(after.diagonal().mean() - after.mean(), 0.5))
 
 
 @check(tokens, "causal", "pairs", unless="dropped_column different_prompts truncated_targets malformed_chat")

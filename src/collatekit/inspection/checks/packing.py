@@ -36,6 +36,8 @@ def continues_elsewhere(group: BatchGroup) -> Array:
         return np.zeros(len(group.outputs.ids), bool)
     if group.is_cut_into_blocks:
         return ~group.has_prompt
+    if group.is_in_windows:
+        return np.asarray(group.ids.lengths == group.ids.lengths.max())
     strategy = group.setup.trainer and group.setup.trainer.packing_strategy()
     if find_datasets(group.loader.dataset, PackedDataset):
         places = [at for at, _, piece in pieces_of_long_examples(group, "split") if piece.stop < piece.total]

@@ -69,6 +69,18 @@ def hidden_end_token(group: BatchGroup) -> Found:
         yield group.inputs.at((hidden.values > 0) & (hidden.positions() < hidden.spread(hidden.lengths - 1)))
 
 
+@check(tokens, unless="attended_padding")
+def hidden_tokens(group: BatchGroup) -> Found:
+    """The attention mask hides tokens of these rows that are no padding, so the model cannot read them.
+    Fix: Set the attention_mask to 1 on all tokens. To leave a token out of the loss, set its label to -100."""
+    fillers = [*group.setup.end_ids, group.setup.pad_id or 0]
+    for part in group.parts:
+        ids, found = part.text.ids.ravel(), part.text.found
+        is_hidden = np.zeros(len(ids), bool) if found.present is None else ~found.present & ~np.isin(ids, fillers)
+        if len(np.unique(ids[is_hidden])) > 2:  # Padding may have any id, but not many.
+            yield Fault(part.owners[np.isin(found.row_numbers(), np.flatnonzero(is_hidden) // part.text.ids.shape[-1])])
+
+
 @check(tokens, "classes", "pairs", "rows")
 def wrong_pad_token(group: BatchGroup) -> Found:
     """The model looks for the last token of a row by its own pad_token_id, but these rows are padded with another id.

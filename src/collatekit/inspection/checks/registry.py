@@ -42,6 +42,7 @@ class Check(NamedTuple):
     unless: Sequence[str] = ()  # Other findings that explain this one. A row that has one of them is not reported here.
     training_only: bool = False
     least_share: float = 0  # The fault is normal in a smaller share of the dataset.
+    sampled: bool = False  # It runs only on the first group, since its fault is in many rows.
     is_last: bool = False  # It runs once, on the counts of the whole dataset, and gives row numbers as its places.
 
 
