@@ -3,12 +3,14 @@
 Each fault is named for its cause, and is gone once its fix is applied. The correct set-ups look like those faults.
 """
 
+import copy
 import html
 import itertools
 import json
 import pickle
 
 import datasets
+import numpy as np
 import pandas
 import pytest
 import torch
@@ -283,7 +285,21 @@ def masked_blocks():
     return {"dataset": s.masked(rows=rows), "original": records}
 
 
+def with_reference(make):
+    trainer = s.dpo(s.preferences())
+    trainer.ref_model = make(trainer.model)
+    return trainer
+
+
+def two_tables():
+    def encode(record):
+        return r.encoded(record | {"label": r.MOODS.index(record["sentiment"]) ^ (record["text"] < "G")})
+
+    return r.classifier(r.named_reviews(), encode)
+
+
 CORRECT = {
+    "a reference of its own": lambda: with_reference(copy.deepcopy),
     "a collator of its own for trl's pairs": lambda: reward_pairs(False),
     "windows of documents": windows_of_documents,
     "masked blocks": masked_blocks,
@@ -366,6 +382,32 @@ def masks(words, **options):
 
 # For each fault: its code, words of its cause and its fix, the set-up, and the correct one that has the fix.
 FAULTS = {
+    "ids in the wrong dtype": (
+        "unusual_tokens",
+        "second id is 0",
+        lambda: s.causal(
+            each(
+                s.blocks(end=True),
+                lambda row: dict.fromkeys(
+                    ["input_ids", "labels"], np.int32(row["input_ids"][:16]).view(np.uint16).tolist()
+                ),
+            )
+        ),
+        "blocks",
+    ),
+    "a reference that is the model": (
+        "wrong_loss",
+        "deepcopy",
+        lambda: with_reference(copy.copy),
+        "a reference of its own",
+    ),
+    "two tables of classes": ("changed_labels", "same 'sentiment'", two_tables, "named classes"),
+    "an unscored first word": (
+        "changed_labels",
+        "first word",
+        lambda: r.tagger(lambda ids, tags: r.first_pieces([word or None for word in ids], tags)),
+        "tags",
+    ),
     "pairs in turn for trl": (
         "wrong_loss",
         "all chosen rows",

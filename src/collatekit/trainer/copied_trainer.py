@@ -136,6 +136,13 @@ class TrainerCopy:
             return f"The optimizer lacks {missing[-1]}", "Make it from model.parameters(), once the model is complete."
         return None
 
+    def reference_trains(self) -> bool:
+        """Whether trl's reference model shares weights that training will change."""
+        if self.reference is None or getattr(self.args, "precompute_ref_log_probs", False):
+            return False
+        trained = {id(weight) for weight in self.model.parameters() if weight.requires_grad}
+        return not trained.isdisjoint(map(id, self.reference.model.parameters()))
+
     def _overrides(self, method: str) -> bool:
         return package_of(getattr(getattr(self._original, method), "__func__", None)) not in ("transformers", "trl")
 

@@ -11,7 +11,7 @@ from ...rows.conventions import IGNORED_LABEL
 from ..batch_group import BatchGroup
 from ..dataset_rows import letters
 from ..faults import Fault
-from ..sample import SampledRow, if_common, sample_of, text_of, texts_in
+from ..sample import FEWEST_ROWS, SampledRow, if_common, sample_of, text_of, texts_in
 from ..word_statistics import off_the_rule
 from .registry import Found, check
 from .sources import with_records
@@ -57,6 +57,10 @@ def changed_labels(group: BatchGroup) -> Found:
         # A record may have several labels. The run's own has the model's names, or tells its labels.
         known = {name.lower() for name in group.setup.class_names.values()}
         fitting = [name for name, pairs in columns.items() if not _other_labels(pairs) or pairs[0][1] in known]
+        if group.questions.record_count and fitting and group.questions.record(0).keys().isdisjoint(fitting):
+            # Only the preparation's own column fits. It was made from one with as many values, if there is one.
+            used = len({row.label for row in rows})
+            fitting = [name for name in columns if len({value for _, value in columns[name]}) == used] or fitting
         yield from (fault for name in fitting or list(found)[:1] for fault in found[name])
 
 
@@ -103,6 +107,12 @@ def _changed_tags(group: BatchGroup) -> Found:
         if usual in ("O", "0") and all(tag != usual for _, tag in scored):
             off = [token for token, tag in found if tag == usual]
             fault = group.inputs.at(off, f"No word with the tag {usual} is scored", "Use -100 only for other tokens.")
+        firsts = list({group.ids.rows.ends.searchsorted(token, "right"): token for token, _ in found[::-1]}.values())
+        if len(firsts) >= FEWEST_ROWS and scored and (labels[firsts] == IGNORED_LABEL).all():
+            off = firsts
+            fault = group.inputs.at(
+                off, "No row's first word is scored", "Test for `word_id is None`, since 0 is a word."
+            )
         faults.append((len(off) / max(len(found) - count, 1), fault))
     if faults and (best := min(faults, key=lambda one: one[0]))[0] > _NOISE:  # The labels come from one column.
         yield best[1]._replace(fix=best[1].fix or "Give each word's first token its tag, by the encoding's word_ids.")

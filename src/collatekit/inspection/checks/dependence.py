@@ -17,6 +17,8 @@ from .changed_labels import label_names
 from .registry import Found, check
 from .sources import SIDES
 
+_EXPLAINED = "equal_rows single_class swapped_columns"
+
 
 def _with_targets(group: BatchGroup) -> Array | None:
     return sampled(group) if any(row.answer or row.label is not None for row in sample_of(group)) else None
@@ -69,7 +71,7 @@ def _exchanges(group: BatchGroup) -> list[SampledRow]:
     return [row for row in sample_of(group) if row.prompt and row.answer and row.label in (None, 1)]
 
 
-@check(lambda group: sampled(group) if _exchanges(group) else None, unless="equal_rows single_class", sampled=True)
+@check(lambda group: sampled(group) if _exchanges(group) else None, unless=_EXPLAINED, sampled=True)
 def mismatched_answers(group: BatchGroup) -> Found:
     """The answers of these rows fit the prompts of other rows, and not their own.
     Fix: Keep each prompt and its answer in one record. Do not filter, sort or shuffle two lists apart."""

@@ -40,6 +40,8 @@ def wrong_loss(group: BatchGroup) -> Found:
         if 2 * sum(one.loss == 0 for one in steps) > len(group.batches[:_TRIED_BATCHES]):
             fix = "Raise the batch size, or use a sampler that puts rows of one class together."
             yield Fault(group.places, "The loss compares rows, and most batches have none to compare", fix)
+    if group.setup.trainer is not None and group.setup.trainer.reference_trains():
+        yield Fault(group.places, "The reference model has the weights that train", "Make it with copy.deepcopy.")
     with group.questions.running(step.batch) as running:
         part = running.cut_off_part()
     if part is not None:

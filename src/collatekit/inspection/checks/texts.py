@@ -119,6 +119,10 @@ def unusual_tokens(group: BatchGroup) -> Found:
     differs = [_is_tokenized_otherwise(group, index) for index in examples]
     yield Fault(if_common(places[differs], rows, 0.7), "Its text gives other tokens when it is tokenized again")
 
+    own = [group.inputs.example(index) for index in examples]
+    is_striped = [len(ids) > 8 and ids[::2].any() and not ids[1::2].any() for ids in own]
+    yield Fault(if_common(places[is_striped], rows, 0.9), "Every second id is 0", "Read the ids in their own dtype.")
+
     pair = setup.encoded("a", "b")
     start, is_whole = pair["input_ids"][0], not (group.chats or group.is_cut_into_blocks or group.stored_examples)
     is_needed = start == setup.token("bos") or (start == setup.token("cls") and group.objective != "causal")
