@@ -25,12 +25,13 @@ def test_every_imported_package_is_declared():
     declared = {re.match(r"[\w-]+", entry)[0].replace("-", "_") for entry in project["dependencies"]}
     imported = set()
     for path in (ROOT / "src").rglob("*.py"):
-        for node in ast.walk(ast.parse(path.read_text())):
+        tree = ast.parse(path.read_text())
+        at_run_time = [one for one in tree.body if getattr(getattr(one, "test", None), "id", None) != "TYPE_CHECKING"]
+        for node in (node for statement in at_run_time for node in ast.walk(statement)):
             if isinstance(node, ast.Import):
                 imported |= {alias.name.partition(".")[0] for alias in node.names}
             elif isinstance(node, ast.ImportFrom) and not node.level:
                 imported.add(node.module.partition(".")[0])
     ours = {path.stem for path in (ROOT / "src").iterdir()}
-    imported.discard("typing_extensions")  # for type checkers alone, which bring it along
     imported -= {"transformers", "accelerate"}  # only where the user hands us a trainer or a model of theirs
     assert imported - sys.stdlib_module_names - ours - project["optional-dependencies"].keys() == declared

@@ -36,7 +36,7 @@ def continues_elsewhere(group: BatchGroup) -> Array:
         return np.zeros(len(group.outputs.ids), bool)
     if group.is_cut_into_blocks:
         return ~group.has_prompt
-    if group.is_in_windows:
+    if group.is_in_windows and group.is_end.any():  # The last window of a text has its end.
         return np.asarray(group.ids.lengths == group.ids.lengths.max())
     strategy = group.setup.trainer and group.setup.trainer.packing_strategy()
     if find_datasets(group.loader.dataset, PackedDataset):
