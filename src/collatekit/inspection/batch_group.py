@@ -18,7 +18,7 @@ from ..rows.ragged import Ragged, Rows
 from ..trainer.copied_state import with_own_state
 from .by_example import any_of, runs_at_ends, token_at
 from .collated_batch import TARGET_NAMES, CollatedBatch, IdColumn
-from .dataset_rows import columns_of, example_lengths, length_of, stored_texts
+from .dataset_rows import columns_of, example_lengths, length_of, letters, stored_texts, text_of
 from .faults import Crash, Fault, Text, running_users_code
 from .model_questions import Attempt, ModelQuestions
 from .scoring import Scoring
@@ -154,11 +154,17 @@ class BatchGroup:
             # Usually all chosen answers come first, but each rejected answer may also follow its chosen one.
             own = np.split(found.tokens(ids.ravel()).values.astype(np.int64), found.examples.ends)
             wholes = [text.ids.tobytes() for place in places for text in stored_texts(self.stored[place])]
-            orders = wholes[::2] + wholes[1::2], wholes
-            stacked, in_turn = (sum(a.tobytes() in b for a, b in zip(own, order, strict=False)) for order in orders)
-            if not wholes:  # The collator tokenizes. The two sides of a pair begin alike.
-                sides = (own[: len(places)], own[len(places) : -1]), (own[:-1:2], own[1::2])
-                stacked, in_turn = (sum(map(_shared_start, *both)) for both in sides)
+            fits = [[one.tobytes() in whole for whole in wholes] for one in own[:-1]]
+            if not wholes and hasattr(self.setup.tokenizer, "decode"):  # The collator tokenizes, so the texts tell.
+                ends = [
+                    letters(text_of(self.stored[at], side))[-64:] for at in places for side in ("chosen", "rejected")
+                ]
+                fits = [[end in seen for end in ends] for seen in map(self.setup.letters, own[:-1])]
+            order = np.arange(count)
+            stacked, in_turn = (
+                sum(any(fit[at : at + 1]) for fit, at in zip(fits, one, strict=True))
+                for one in (np.append(order[::2], order[1::2]), order)
+            )
             return places.repeat(2) if in_turn > stacked else np.tile(places, 2), True
         sizes = [len(self.stored_examples.get(at, [1] * (length_of(self.rows[at], "input_ids") != 0))) for at in places]
         if sum(sizes) == count:
@@ -268,10 +274,6 @@ class BatchGroup:
             for turn in turns:
                 if turn.role == "assistant" and self.scored[start + turn.words : start + turn.end].any():
                     yield start, turn, ids, self.scored[start : start + len(ids)]
-
-
-def _shared_start(first: Array, second: Array) -> int:
-    return int(np.append(first[: len(second)] != second[: len(first)], True).argmax())
 
 
 def _joined(arrays: Iterable[Array]) -> Array:

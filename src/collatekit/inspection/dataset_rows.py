@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -91,6 +91,26 @@ def words(text: str) -> list[str]:
 
 def letters(text: str) -> str:
     return "".join(words(text))
+
+
+def texts_in(value: object, path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], str]]:
+    """Each text in a record, with the keys that lead to it. A message's role counts as a key."""
+    if isinstance(value, str):
+        yield path, value
+    elif isinstance(value, Mapping):
+        role = [value["role"]] if isinstance(value.get("role"), str) else []
+        for name, part in value.items():
+            yield from texts_in(part, (*path, *role, str(name))) if name != "role" else ()
+    elif isinstance(value, list) and value and isinstance(value[0], str):  # A list of words is one text.
+        is_words = all(isinstance(one, str) and " " not in one for one in value)
+        yield from [(path, " ".join(value))] if is_words and path[-1] != "text" else ((path, str(one)) for one in value)
+    elif isinstance(value, list) and value and isinstance(value[0], Mapping):
+        for part in value:
+            yield from texts_in(part, path)
+
+
+def text_of(record: Row, name: str) -> str:
+    return " ".join(text for _, text in texts_in(record.get(name)))
 
 
 def messages_of(row: Row, *names: str) -> list[Row]:

@@ -12,9 +12,10 @@ from ..rows.packed_rows import is_grouped
 from ..unpadding import handle_of
 from .batch_group import BatchGroup
 from .checks.chats import scores_whole_chats
+from .dataset_rows import texts_in
 from .model_questions import ModelQuestions
 from .printing import counted
-from .sample import SampledRow, texts_in
+from .sample import SampledRow
 from .scattered_prefixes import ScatteredPrefixes
 
 _WORTH_SAVING = 0.1  # of the cells

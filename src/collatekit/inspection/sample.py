@@ -6,7 +6,7 @@ A mistake in the code that makes the rows shows in most of them, so the checks t
 import bisect
 import collections
 import itertools
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence, Sized
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence, Sized
 from typing import NamedTuple
 
 import numpy as np
@@ -14,7 +14,7 @@ import numpy as np
 from ..backends import Array
 from ..rows.conventions import IGNORED_LABEL
 from .batch_group import BatchGroup
-from .dataset_rows import Row, letters, words
+from .dataset_rows import Row, letters, texts_in, words
 from .printing import decoded
 
 FEWEST_ROWS = 8  # Fewer rows may be alike by chance, or to try something out.
@@ -114,26 +114,6 @@ def _originals(group: BatchGroup, rows: Sequence[SampledRow]) -> Iterator[Row]:
 
 def _pairs(texts: Iterable[str]) -> set[tuple[str, str]]:
     return {pair for text in texts for pair in itertools.pairwise(words(text[:_SEARCHED_CHARACTERS]))}
-
-
-def texts_in(value: object, path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], str]]:
-    """Each text in a record, with the keys that lead to it. A message's role counts as a key."""
-    if isinstance(value, str):
-        yield path, value
-    elif isinstance(value, Mapping):
-        role = [value["role"]] if isinstance(value.get("role"), str) else []
-        for name, part in value.items():
-            yield from texts_in(part, (*path, *role, str(name))) if name != "role" else ()
-    elif isinstance(value, list) and value and isinstance(value[0], str):  # A list of words is one text.
-        is_words = all(isinstance(one, str) and " " not in one for one in value)
-        yield from [(path, " ".join(value))] if is_words and path[-1] != "text" else ((path, str(one)) for one in value)
-    elif isinstance(value, list) and value and isinstance(value[0], Mapping):
-        for part in value:
-            yield from texts_in(part, path)
-
-
-def text_of(record: Row, name: str) -> str:
-    return " ".join(text for _, text in texts_in(record.get(name)))
 
 
 def sampled(group: BatchGroup) -> Array | None:

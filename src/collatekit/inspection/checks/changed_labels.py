@@ -9,9 +9,9 @@ from collections.abc import Hashable, Iterator
 from ...backends import Array
 from ...rows.conventions import IGNORED_LABEL
 from ..batch_group import BatchGroup
-from ..dataset_rows import letters
+from ..dataset_rows import letters, text_of, texts_in
 from ..faults import Fault
-from ..sample import FEWEST_ROWS, SampledRow, if_common, sample_of, text_of, texts_in
+from ..sample import FEWEST_ROWS, SampledRow, if_common, sample_of
 from ..word_statistics import off_the_rule
 from .registry import Found, check
 from .sources import with_records

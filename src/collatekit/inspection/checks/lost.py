@@ -11,9 +11,9 @@ from ...backends import Array, to_numpy
 from ...rows.conventions import IGNORED_LABEL
 from ..batch_group import BatchGroup
 from ..by_example import token_at
-from ..dataset_rows import StoredText, columns_of, length_of, letters, messages_of, stored_texts, targets_of
+from ..dataset_rows import StoredText, columns_of, length_of, letters, messages_of, stored_texts, targets_of, texts_in
 from ..faults import NO_ROW, CannotCheck, Crash, Fault, Text, running_users_code
-from ..sample import FEWEST_ROWS, SampledRow, sample_of, texts_in
+from ..sample import FEWEST_ROWS, SampledRow, sample_of
 from ..word_statistics import accuracy, overlaps
 from .packing import continues_elsewhere, pieces_of_long_examples
 from .registry import Found, check, rows, targets, tokens

@@ -9,9 +9,9 @@ import numpy as np
 
 from ...backends import Array
 from ..batch_group import BatchGroup
-from ..dataset_rows import letters, words
+from ..dataset_rows import letters, text_of, texts_in, words
 from ..faults import Fault
-from ..sample import FEWEST_ROWS, SampledRow, by_cause, if_common, sample_of, sampled, text_of, texts_in
+from ..sample import FEWEST_ROWS, SampledRow, by_cause, if_common, sample_of, sampled
 from ..word_statistics import accuracy
 from .registry import Found, check
 

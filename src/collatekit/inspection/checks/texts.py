@@ -10,10 +10,10 @@ import numpy as np
 from ...backends import Array
 from ..batch_group import BatchGroup
 from ..by_example import token_at
-from ..dataset_rows import letters, words
+from ..dataset_rows import letters, texts_in, words
 from ..faults import Fault
 from ..printing import decoded
-from ..sample import SampledRow, if_common, sample_of, sampled, texts_in
+from ..sample import SampledRow, if_common, sample_of, sampled
 from .registry import Found, check
 
 
