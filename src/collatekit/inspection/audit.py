@@ -106,7 +106,7 @@ class _DatasetAudit:
         self._questions, self._setup, self.loader = questions, questions.setup, questions.loader
         self.findings, self.figures, self._training = Findings(), Figures(questions), training
         self._scoring: Scoring | None = None
-        self._tally: Tally = questions.once("tally", lambda: Tally(training._tally if training else None))
+        self._tally: Tally = questions.once("tally", Tally)
         self._keys: set[object] = set()
         loader, waiting, rows, cells = self.loader, list[CollatedBatch](), 0, 0
         for numbers, stored in with_progress(loader.batches(limit), "Auditing", loader.count_batches(limit)):

@@ -5,8 +5,8 @@ A "place" is a row's index in the group. `BatchGroup.numbers` has its number in 
 
 import contextlib
 import functools
-from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import AnyStr, NamedTuple
 
 import numpy as np
 
@@ -79,9 +79,8 @@ class BatchGroup:
         # How many pad tokens stand at the start and at the end of each example, where no mask hides them.
         self.pad_runs = runs_at_ends(self.ids, self.original_ids.values == self.setup.pad_id)
         overlap = questions.once(("overlap", scoring), self._rows_overlap)
-        self.has_prompt &= (token_at(self.labels, 1) != IGNORED_LABEL) | (
-            not overlap
-        )  # A window may begin with context.
+        if overlap:  # A window may begin with context.
+            self.has_prompt &= token_at(self.labels, 1) != IGNORED_LABEL
         self.is_cut_into_blocks = questions.once(("blocks", scoring), self._looks_like_blocks)
         has_more_rows = 0 < questions.record_count < (self.loader.count(None) or 0)
         self.is_in_windows = overlap or (has_more_rows and not self.has_prompt.any())  # Long texts go on in other rows.
@@ -114,8 +113,8 @@ class BatchGroup:
                 values.append(found.tokens(one.labels.ravel()).values)
                 lengths.append(found.examples.lengths)
                 owners.append(self._trace(found, one.labels.ravel(), places)[0])
-        is_scored = (_joined(values) != IGNORED_LABEL) & (_joined(values) != self.scoring.skipped_id)
-        kept = Ragged(_joined(values), _joined(lengths)).keep(is_scored)
+        labels = _joined(values)
+        kept = Ragged(labels, _joined(lengths)).keep((labels != IGNORED_LABEL) & (labels != self.scoring.skipped_id))
         return Text(kept, kept.values, _joined(owners))
 
     def tokens(self, columns: Iterable[Array | None], default: int) -> Ragged:
@@ -152,19 +151,14 @@ class BatchGroup:
             return places.repeat(batch_rows // len(places))[found.row_numbers()], True
         if self.objective == "pairs" and count == 2 * len(places):
             # Usually all chosen answers come first, but each rejected answer may also follow its chosen one.
-            own = np.split(found.tokens(ids.ravel()).values.astype(np.int64), found.examples.ends)
+            own = np.split(found.tokens(ids.ravel()).values.astype(np.int64), found.examples.ends)[:-1]
             wholes = [text.ids.tobytes() for place in places for text in stored_texts(self.stored[place])]
-            fits = [[one.tobytes() in whole for whole in wholes] for one in own[:-1]]
-            if not wholes and hasattr(self.setup.tokenizer, "decode"):  # The collator tokenizes, so the texts tell.
-                ends = [
-                    letters(text_of(self.stored[at], side))[-64:] for at in places for side in ("chosen", "rejected")
-                ]
-                fits = [[end in seen for end in ends] for seen in map(self.setup.letters, own[:-1])]
-            order = np.arange(count)
-            stacked, in_turn = (
-                sum(any(fit[at : at + 1]) for fit, at in zip(fits, one, strict=True))
-                for one in (np.append(order[::2], order[1::2]), order)
-            )
+            if wholes or not hasattr(self.setup.tokenizer, "decode"):
+                stacked, in_turn = _fitting_in_each_order(wholes, lambda at, whole: own[at].tobytes() in whole, count)
+            else:  # The collator tokenizes, so the texts tell.
+                sides = [text_of(self.stored[at], side) for at in places for side in ("chosen", "rejected")]
+                seen, ends = list(map(self.setup.letters, own)), [letters(side)[-64:] for side in sides]
+                stacked, in_turn = _fitting_in_each_order(ends, lambda at, end: end in seen[at], count)
             return places.repeat(2) if in_turn > stacked else np.tile(places, 2), True
         sizes = [len(self.stored_examples.get(at, [1] * (length_of(self.rows[at], "input_ids") != 0))) for at in places]
         if sum(sizes) == count:
@@ -274,6 +268,12 @@ class BatchGroup:
             for turn in turns:
                 if turn.role == "assistant" and self.scored[start + turn.words : start + turn.end].any():
                     yield start, turn, ids, self.scored[start : start + len(ids)]
+
+
+def _fitting_in_each_order(sides: list[AnyStr], fits: Callable[[int, AnyStr], bool], count: int) -> list[int]:
+    """How many of a batch's examples fit their side if the chosen sides come first, and if the sides take turns."""
+    orders = [*range(0, count, 2), *range(1, count, 2)], range(count)
+    return [sum(fits(at, sides[side]) for at, side in enumerate(order) if side < len(sides)) for order in orders]
 
 
 def _joined(arrays: Iterable[Array]) -> Array:

@@ -34,9 +34,14 @@ def accuracy(texts: Sequence[str], labels: Sequence[Hashable]) -> float:
     return sum(votes.guess(text, label) == label for text, label in known) / len(known)
 
 
+def usual_values(pairs: Sequence[tuple[Hashable, Hashable]]) -> dict[Hashable, Hashable]:
+    """For each first value, the second value that it has most often."""
+    return dict(pair for pair, _ in reversed(collections.Counter(pairs).most_common()))
+
+
 def off_the_rule(pairs: Sequence[tuple[Hashable, Hashable]]) -> list[int]:
     """The indices of the pairs whose second value is not the usual one for their first."""
-    usual = {first: second for (first, second), _ in reversed(collections.Counter(pairs).most_common())}
+    usual = usual_values(pairs)
     return [index for index, (first, second) in enumerate(pairs) if usual[first] != second]
 
 

@@ -27,8 +27,8 @@ _CUT = "truncated_targets truncated_inputs unknown_tokens"
 class Tally:
     """For each example: the number of its row, a hash of its input, a hash of its targets, and its length."""
 
-    def __init__(self, training: "Tally | None" = None) -> None:
-        self.training, self.is_partial, self._entries = training or self, False, array.array("q")
+    def __init__(self) -> None:
+        self.is_partial, self._entries = False, array.array("q")
         self.classes, self.prompts = set[object](), set[object]()  # no more than shows that there are several
 
     def add(self, group: BatchGroup) -> None:
@@ -138,8 +138,8 @@ def sorted_rows(group: BatchGroup) -> Found:
 def evaluation_overlap(group: BatchGroup) -> Found:
     """These rows of an evaluation set are also training rows, so the evaluation looks better than the model is.
     Fix: Remove duplicates before you split the dataset, and leave the evaluation rows out of the training set."""
-    numbers, inputs, _, lengths = (tally := group.questions.once("tally", Tally)).columns()
-    is_shared = np.isin(inputs, tally.training.columns()[1])
+    numbers, inputs, _, lengths = group.questions.once("tally", Tally).columns()
+    is_shared = np.isin(inputs, group.questions.training.once("tally", Tally).columns()[1])
     if (lengths[is_shared] + 1).sum() > _LEAKED_SHARE * (lengths + 1).sum():
         yield Fault(numbers[is_shared])
     elif group.is_first and not group.batches[0].has_media:

@@ -12,7 +12,7 @@ from ..batch_group import BatchGroup
 from ..dataset_rows import letters, texts_in, words
 from ..faults import Fault
 from ..sample import FEWEST_ROWS, SampledRow, by_cause, if_common, sample_of, sampled
-from ..word_statistics import WordVotes, off_the_rule, overlaps
+from ..word_statistics import WordVotes, off_the_rule, overlaps, usual_values
 from .changed_labels import label_names
 from .registry import Found, check
 from .sources import SIDES
@@ -156,7 +156,7 @@ def renumbered_classes(group: BatchGroup) -> Found:
     votes = WordVotes(one[1:] for one in known)
     guesses = [votes.guess(text) for _, text, _ in own]
     pairs = [(guess, label) for guess, (*_, label) in zip(guesses, own, strict=True) if guess is not None]
-    table = dict(pair for pair, _ in reversed(collections.Counter(pairs).most_common()))
+    table = usual_values(pairs)
     moved = [pair for pair in pairs if table[pair[0]] != pair[0]]
     is_clear = len(moved) >= 2 * FEWEST_ROWS - 4 and len(off_the_rule(moved)) < 0.15 * len(moved)
     if is_clear and len(set(table.values())) == len(table) > 1:

@@ -176,8 +176,10 @@ def _cut_texts(group: BatchGroup, text: Text, may_be_cut: Array) -> Iterator[Cut
     records = {row.place: row.record for row in sample_of(group)} if group.is_first else {}
     for index in np.flatnonzero(may_be_cut).tolist():
         place, ids, found = text.owners[index], text.example(index), []
-        original = questions.record(int(group.numbers[place])) if questions.has_one_row_a_record else {}
-        texts = {one: letters(one) for _, one in texts_in(records.get(place) or {**original, **group.stored[place]})}
+        if not (record := records.get(place)):
+            original = questions.record(int(group.numbers[place])) if questions.has_one_row_a_record else {}
+            record = {**original, **group.stored[place]}
+        texts = {one: letters(one) for _, one in texts_in(record)}
         parts = map(setup.letters, np.split(ids, np.flatnonzero(ids == setup.token("sep"))) if texts else ())
         for (whole, spelled), part in itertools.product(texts.items(), filter(None, parts)):
             sizes = _overlap(part, spelled), _overlap(spelled, part)

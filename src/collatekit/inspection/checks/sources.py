@@ -102,15 +102,18 @@ def _swaps(row: SampledRow) -> Iterator[str]:
     def place(name: str, texts: list[str]) -> int | None:
         """The index of the only one of the texts that has this column's text."""
         end = letters(text_of(row.record, name))[-256:]
-        found = [at for at, text in enumerate(texts) if end and end in letters(text)]
+        found = [at for at, text in enumerate(texts) if end and end in text]
         return found[0] if len(found) == 1 else None
 
+    inputs, halves = list(map(letters, row.inputs)), [letters(row.prompt), letters(row.answer)]
     for better, worse in SIDES:
-        first, second = place(better, row.inputs), place(worse, row.inputs)
+        first, second = place(better, inputs), place(worse, inputs)
         if first is not None and second is not None and first > second:
             yield f"The loss gets {worse!r} in the place of {better!r}"
-    for asked, answered in itertools.product(_ASKED, _ANSWERED) if len(row.inputs) == 1 else ():
-        if (place(answered, [row.prompt, row.answer]), place(asked, [row.prompt, row.answer])) == (0, 1):
+    if len(inputs) == 1:
+        written = [name for name in _ASKED if place(name, halves) == 1]
+        unscored = [name for name in _ANSWERED if place(name, halves) == 0]
+        for asked, answered in itertools.product(written, unscored):
             yield f"The model learns to write {asked!r}, and {answered!r} is not scored"
 
 

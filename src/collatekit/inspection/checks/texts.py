@@ -56,8 +56,9 @@ _TRACES_IN_TARGETS = [
 def garbled_text(group: BatchGroup) -> Found:
     """The text of these rows was damaged on its way from the records. Fix: Mend the code that makes the text."""
     rows, generates = sample_of(group), group.objective in ("causal", "seq2seq", "pairs")
+    searched = [(row, _texts_to_search(row)) for row in rows]
     for trace in _TRACES + _TRACES_IN_TARGETS * generates:
-        places = [row.place for row in rows if _has_trace(group, row, trace)]
+        places = [row.place for row, texts in searched if _has_trace(group, row, texts, trace)]
         yield Fault(if_common(places, rows, trace.least_share), trace.cause, trace.fix)
     is_prose = np.median([len(words(row.answer)) for row in rows]) > 4
     places = [
@@ -78,11 +79,16 @@ def _lost_its_indents(row: SampledRow) -> bool:
     return not re.search(indent, target) and any(letters(code) in letters(target) for code in codes)
 
 
-def _has_trace(group: BatchGroup, row: SampledRow, trace: Trace) -> bool:
+def _texts_to_search(row: SampledRow) -> list[str]:
     """A prompt may be damaged on purpose, if the model is to mend it. A tokenizer may drop the signs of damage."""
-    stored = [text for _, text in texts_in(row.record) if text[16:] and letters(text)[:16] in row.seen]
-    texts = [*row.answers, *[row.prompt] * (trace is _MISSING)] if row.answer else [*row.inputs, *stored]
-    found = filter(None, (re.search(trace.pattern, text) for text in texts))
+    if row.answer:
+        return row.answers
+    return [*row.inputs, *(text for _, text in texts_in(row.record) if text[16:] and letters(text)[:16] in row.seen)]
+
+
+def _has_trace(group: BatchGroup, row: SampledRow, texts: list[str], trace: Trace) -> bool:
+    prompt = [row.prompt] if row.answer and trace is _MISSING else []
+    found = filter(None, (re.search(trace.pattern, text) for text in [*texts, *prompt]))
     return any(one[0].strip() not in group.setup.added_tokens for one in found)
 
 
