@@ -13,7 +13,6 @@ import transformers
 from accelerate.data_loader import SeedableRandomSampler
 from packaging.version import Version
 
-from ..backends import Tensor
 from ..guesses import package_of
 from ..models import runner_for
 from ..models.facts import body_of, models_in
@@ -158,7 +157,7 @@ class TrainerCopy:
         )
         return getattr(self.args, "packing_strategy", None) if packs else None
 
-    def loss(self, batch: Mapping[str, Any], is_training: bool) -> Tensor:
+    def loss(self, batch: Mapping[str, Any], is_training: bool) -> torch.Tensor:
         """The loss of a training step. The caller has borrowed the model, and this borrows any other, as a teacher."""
         twin, was_training = self._twin, self.model.training
         with contextlib.ExitStack() as stack:
@@ -174,7 +173,8 @@ class TrainerCopy:
                 twin.compute_loss_context_manager(),
                 _GradientWatch() if self.has_own_loss else contextlib.nullcontext(),
             ):
-                return twin.compute_loss(self.model, inputs, **counted)
+                loss: torch.Tensor = twin.compute_loss(self.model, inputs, **counted)
+                return loss
 
     def _count_targets(self, inputs: Mapping[str, Any]) -> object:
         count = getattr(self._twin, "_get_num_items_in_batch", None)
