@@ -5,7 +5,10 @@ import sys
 import warnings
 from importlib.machinery import ModuleSpec
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from importlib.abc import Loader
 
 WATCHED = (
     "transformers",
@@ -30,7 +33,7 @@ def setting() -> str:
 class _Loader:
     """Runs a module with its own loader, then hands it to the overlay before anybody else sees it."""
 
-    def __init__(self, loader: Any) -> None:
+    def __init__(self, loader: "Loader") -> None:
         self._loader = loader
 
     def __getattr__(self, name: str) -> object:
@@ -57,7 +60,7 @@ class _Loader:
                     print(raised, file=sys.stderr)
 
 
-def find_spec(name: str, path: Any, target: Any) -> ModuleSpec | None:
+def find_spec(name: str, path: list[str] | None, target: Any) -> ModuleSpec | None:
     global _off
     if name not in WATCHED or name in _asking:
         return None
@@ -71,6 +74,6 @@ def find_spec(name: str, path: Any, target: Any) -> ModuleSpec | None:
         spec = next(filter(None, (finder.find_spec(name, path, target) for finder in finders)), None)
     finally:
         _asking.discard(name)
-    if spec is not None and hasattr(spec.loader, "exec_module"):
+    if spec is not None and spec.loader is not None and hasattr(spec.loader, "exec_module"):
         spec.loader = _Loader(spec.loader)  # type: ignore[assignment]
     return spec

@@ -6,7 +6,7 @@ started_late = False
 
 
 class Finder:
-    def find_spec(self, name: str, path: object = None, target: object = None) -> object:
+    def find_spec(self, name: str, path: list[str] | None = None, target: object = None) -> object:
         if name.partition(".")[0] != "transformers":
             return None
         from _collatekit_loader import find_spec

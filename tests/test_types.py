@@ -9,6 +9,7 @@ from tests.support import run_python
 PROGRAM = """
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import transformers
@@ -38,7 +39,18 @@ collatekit.DataCollatorWithPadding(transformers.Wav2Vec2FeatureExtractor())  # t
 batch: BatchEncoding = DataCollatorForCausalLM(theirs, padding="max_length", max_length=8)(rows)
 transformers.Trainer(data_collator=DataCollatorForCausalLM(base))
 print(np.sum(DropWords(ours)(rows, "np")["input_ids"]))
+masking = collatekit.DataCollatorForLanguageModeling(ours, seed=0, rng="example")
+masking.mask(np.zeros((1, 2), int))[0].astype(int)
 
+
+class OwnMasks(collatekit.DataCollatorForPermutationLanguageModeling):
+    def numpy_mask_tokens(self, inputs: Any) -> tuple[Any, Any, Any, Any]:
+        return super().numpy_mask_tokens(inputs)
+
+
+masking.mask("text")  # wrong
+masking.mask(np.zeros((1, 2), int))[0].cuda()  # wrong
+masking.numpy_mask_tokens(np.zeros((1, 2), int))[1].cuda()  # wrong
 DataCollatorForCausalLM("gpt2")  # wrong
 collatekit.DataCollatorWithPadding("gpt2")  # wrong
 DropWords(ours, rng="exmaple")  # wrong

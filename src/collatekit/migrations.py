@@ -146,7 +146,7 @@ class _Dispatcher(_Record):
     _model: Any
     _patches: "list[_Patch]"
 
-    def __setstate__(self, state: Any) -> None:
+    def __setstate__(self, state: Values | tuple[None, Values]) -> None:
         super().__setstate__(state)
         self.convert_once_loaded()
 
@@ -168,11 +168,12 @@ class _Dispatcher(_Record):
 
 
 class _Patch(_Record):
+    _handler: Callable[[], object]
     _replicate = staticmethod(operator.methodcaller("replicate"))
 
-    def __setstate__(self, state: Any) -> None:
+    def __setstate__(self, state: Values | tuple[None, Values]) -> None:
         super().__setstate__(state)
-        state["_handler"]()
+        self._handler()
 
 
 def _handle(handle: UnpadHandle, attributes: Values) -> None:

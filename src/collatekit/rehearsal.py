@@ -3,10 +3,9 @@
 import contextlib
 from collections.abc import Iterator
 from contextvars import ContextVar
-from typing import Any
 
 # In a rehearsal, the copy of each state that was used, by that state. Otherwise `None`.
-copies: ContextVar[dict[Any, Any] | None] = ContextVar("copies", default=None)
+copies: ContextVar[dict[object, object] | None] = ContextVar("copies", default=None)
 
 
 @contextlib.contextmanager

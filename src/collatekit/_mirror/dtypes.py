@@ -22,7 +22,7 @@ def is_literal(rows: object) -> bool:
     return type(first_leaf(rows)) in PYTHON_NUMBERS
 
 
-def for_backend(name: str, array: Array, backend: Backend, literal: bool = False) -> Array | Tensor:
+def for_backend(name: str, array: Array, backend: Backend, literal: bool = False) -> Tensor:
     """As `fitted`. With `literal`, the numbers get the dtype that the framework gives to Python's."""
     if array.dtype == np.int64 and backend.name in ("pt", "np"):  # The usual case, in which nothing changes.
         return array
@@ -30,7 +30,10 @@ def for_backend(name: str, array: Array, backend: Backend, literal: bool = False
     if literal and kind == "f" and array.size:
         return backend.default_floats(array)
     if literal and kind in "iuf":
-        array = to_integers(name, array) if kind != "i" else array
-        narrow = literal_integer(backend) is np.int32 and fits(array, -(2**31), 2**31 - 1)
-        array = array.astype(np.int32 if narrow else np.int64, copy=False)
+        array = as_literal_integers(to_integers(name, array) if kind != "i" else array, backend)
     return fitted(name, array, backend)
+
+
+def as_literal_integers(array: Array, backend: Backend) -> Array:
+    narrow = literal_integer(backend) is np.int32 and fits(array, -(2**31), 2**31 - 1)
+    return array.astype(np.int32 if narrow else np.int64, copy=False)

@@ -5,20 +5,21 @@ import functools
 import importlib
 import random
 import sys
-from collections.abc import Collection, Iterator, MutableMapping
-from typing import TYPE_CHECKING, Any, Literal, TypeVar, cast, get_args
+from collections.abc import Collection, Iterator, Mapping, MutableMapping
+from typing import TYPE_CHECKING, Any, Literal, TypeVar, cast, get_args, overload
 
 import numpy as np
 
-from .interface import Array, ArrayOps, Backend, Container, Ops, Stream, Tensor, Words
-from .numpy import BACKEND as NUMPY
+from .interface import Array, ArrayOps, Backend, Container, Native, Ops, Stream, Tensor, Words
+from .numpy import NUMPY_OPS
 
 if TYPE_CHECKING:
     from collatekit import BatchEncoding
 
+    from .tensorflow import TensorFlowBackend
     from .torch import TorchBackend
 
-__all__ = ["NUMPY", "Array", "ArrayOps", "Backend", "Ops", "Stream", "Tensor", "Words"]
+__all__ = ["NUMPY_OPS", "Array", "ArrayOps", "Backend", "Native", "Ops", "Stream", "Tensor", "Words"]
 
 Framework = Literal["pt", "tf", "np", "jax"]  # those that collators serve
 
@@ -26,7 +27,7 @@ Framework = Literal["pt", "tf", "np", "jax"]  # those that collators serve
 _FRAMEWORKS = {"pt": "torch", "tf": "tensorflow", "np": "numpy", "jax": "jax", "mlx": "mlx"}
 _NAMES_BY_PACKAGE = {package: name for name, package in _FRAMEWORKS.items()} | {"jaxlib": "jax"}
 METHOD_PREFIXES = {"pt": "torch", "tf": "tf", "np": "numpy", "jax": "jax"}  # as in `torch_call`
-_loaded: dict[str, Backend] = {"np": NUMPY}
+_loaded: dict[str, Backend] = {}
 _containers: list[Container] = []
 _Batch = TypeVar("_Batch", bound=MutableMapping[str, Any])
 
@@ -39,6 +40,10 @@ def collator_framework(return_tensors: object, among: Collection[str] = get_args
     return name
 
 
+@overload
+def get_backend(return_tensors: Literal["tf"]) -> "TensorFlowBackend": ...
+@overload
+def get_backend(return_tensors: object) -> Backend: ...
 def get_backend(return_tensors: object) -> Backend:
     if type(return_tensors) is str and return_tensors in _loaded:
         return _loaded[return_tensors]
@@ -60,6 +65,9 @@ def get_backend(return_tensors: object) -> Backend:
     return _loaded[name]
 
 
+NUMPY = get_backend("np")
+
+
 def imported_torch() -> "TorchBackend | None":
     """torch's backend, if the program has imported torch already."""
     return cast("TorchBackend", get_backend("pt")) if sys.modules.get("torch") is not None else None
@@ -73,7 +81,7 @@ def use_container(container: Container) -> None:
     _containers.append(container)
 
 
-def new_batch(columns: dict[str, Tensor]) -> "BatchEncoding":
+def new_batch(columns: Mapping[str, object]) -> "BatchEncoding":
     return cast("BatchEncoding", _containers[-1](columns))
 
 
@@ -87,26 +95,25 @@ def convert_arrays(batch: _Batch, backend: Backend) -> _Batch:
 
 
 @functools.lru_cache(maxsize=256)
-def _framework_of(kind: type) -> str | None:
+def _backend_of_class(kind: type) -> Backend | None:
     packages = (base.__module__.partition(".")[0] for base in kind.__mro__)
-    return next((_NAMES_BY_PACKAGE[package] for package in packages if package in _NAMES_BY_PACKAGE), None)
+    return next((get_backend(_NAMES_BY_PACKAGE[name]) for name in packages if name in _NAMES_BY_PACKAGE), None)
 
 
 def backend_of(value: object) -> Backend | None:
     """The backend whose array or tensor this is."""
-    name = _framework_of(type(value))  # type: ignore[arg-type]
-    if name is None:
-        return None
-    backend = _loaded.get(name) or get_backend(name)
-    return backend if backend.owns(value) else None
+    kind: type = type(value)
+    backend = _backend_of_class(kind)
+    return backend if backend is not None and backend.owns(value) else None
 
 
 def to_numpy(x: object) -> Array:
     """Any framework's tensor, or nested sequences, as an array that may share its memory."""
     if type(x) is np.ndarray:
         return x
-    backend = backend_of(x)
-    return np.asarray(x) if backend is None else backend.to_numpy(x)
+    kind: type = type(x)
+    backend = _backend_of_class(kind)
+    return backend.to_numpy(x) if backend is not None and backend.owns(x) else np.asarray(x)
 
 
 def refuse_unregistered(container: object) -> None:

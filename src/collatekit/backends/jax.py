@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .interface import WORD_MASK, ArrayOps, Backend, Container, Tensor
-from .numpy import NumpyStream
+from .interface import WORD_MASK, Backend, Container
+from .numpy import NumpyLikeOps, NumpyStream
 
 
 class _Registry:
@@ -31,21 +31,18 @@ def _allow_registering_again(container: object) -> None:
         module._all_registries = tuple(_Registry(registry, container) for registry in module._all_registries)
 
 
-class JaxOps(ArrayOps):
-    where, as_array = staticmethod(jnp.where), staticmethod(jnp.asarray)
-    wide_integer = int  # It has 32 bits outside 64-bit mode.
-
-    def word(self, value: int | Tensor, like: Tensor = None) -> Tensor:
+class JaxOps(NumpyLikeOps):
+    def word(self, value: int | jax.Array, like: jax.Array | None = None) -> jax.Array:
         return jnp.uint32(value & WORD_MASK) if isinstance(value, int) else jnp.asarray(value).astype(jnp.uint32)
 
 
-class JaxBackend(Backend):
+class JaxBackend(Backend[jax.Array]):
     name = "jax"
     narrows_integers = True
     tensor_types = (jax.Array,)
     default_float = np.float64  # `from_numpy` narrows outside 64-bit mode
     stream = NumpyStream
-    ops = JaxOps()
+    ops = JaxOps(jnp.where, jnp.asarray, int)  # `int` has 32 bits outside 64-bit mode.
     from_numpy = staticmethod(jax.device_put)
 
     def integer_limits(self) -> tuple[int, int] | None:

@@ -1,13 +1,15 @@
 import functools
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from .interface import NEEDS_SHARING, WORD_MASK, Array, ArrayOps, Backend, Ops, Stream
+from .interface import NEEDS_SHARING, WORD_MASK, Array, ArrayOps, Backend, Stream
+
+TorchTensor: TypeAlias = Tensor  # for annotations in code that must not import torch
 
 _CPU, _META = torch.device("cpu"), torch.device("meta")
 _has_mode = torch.overrides.has_torch_function_unary
@@ -28,7 +30,7 @@ class IdsForUnpad(Tensor):
         function: Callable[..., object],
         types: object,
         args: Sequence[object] = (),
-        kwargs: Any = None,
+        kwargs: dict[str, object] | None = None,
     ) -> object:
         if function in (torch.nn.functional.embedding, torch.embedding):
             raise ValueError(cls.refusal)
@@ -62,6 +64,7 @@ def _marked(ids: Tensor, with_sharing: bool = False) -> Tensor:
 
 
 class TorchStream(Stream):
+    generator: torch.Generator | None
     generator_type = torch.Generator
 
     def __init__(self, generator: torch.Generator | None) -> None:
@@ -104,14 +107,14 @@ class TorchStream(Stream):
         return np.asarray(torch.randperm(size, generator=self.generator, device=self._device).numpy(force=True))
 
 
-class TorchOps(ArrayOps):
+class TorchOps(ArrayOps[Tensor]):
     """torch has next to no uint32 arithmetic, so words live in int64."""
 
-    where, wrap = staticmethod(torch.where), Ops.wrap
+    where: Callable[..., Tensor] = torch.where  # A built-in function does not become a method.
 
-    def word(self, value: int | Tensor, like: Tensor | None = None) -> int | Tensor:
-        if isinstance(value, int):
-            return value & WORD_MASK
+    def word(self, value: int | Tensor, like: Tensor | None = None) -> Tensor:
+        if isinstance(value, int):  # Python's integer stands in for a tensor, since it combines with one on any device.
+            return value & WORD_MASK  # type: ignore[return-value]
         return torch.as_tensor(value, device=None if like is None else like.device).long() & WORD_MASK
 
     def token_ids(self, ids: Tensor) -> Tensor:
@@ -127,7 +130,7 @@ class TorchOps(ArrayOps):
         return words.sum(-1, keepdim=True) & WORD_MASK
 
 
-class TorchBackend(Backend):
+class TorchBackend(Backend[Tensor]):
     name = "pt"
     tensor_types = (Tensor,)
     stream = TorchStream

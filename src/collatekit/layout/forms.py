@@ -14,7 +14,7 @@ from .padded import PackedLayout
 from .unpacking import unpack
 
 Attention = Literal["positions", "flash", "mask", "layer_masks", "square_mask", "segments"]
-Inputs = dict[str, Any]
+Inputs = dict[str, Any]  # arrays, tensors, numbers, flags, and dicts of masks
 
 FULL, SLIDING = "full_attention", "sliding_attention"
 # A mask adds the lowest number of its dtype to the scores of hidden tokens. bfloat16's serves float32 too.

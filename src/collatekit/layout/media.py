@@ -22,7 +22,7 @@ def joined_media(media: Mapping[str, Sequence[object]], backend: Backend) -> dic
     return convert_arrays({name: values for name, values in columns.items() if values is not None}, backend)
 
 
-def _joined(name: str, rows: Sequence[object], backend: Backend) -> Array | Tensor | None:
+def _joined(name: str, rows: Sequence[object], backend: Backend) -> Tensor | None:
     arrays = {index: to_numbers(name, index, row) for index, row in enumerate(rows) if has_media(row)}
     first = next(iter(arrays.values()), None)
     if first is None:

@@ -2,14 +2,14 @@
 
 import numpy as np
 
-from ..backends import Array, Backend, Tensor
+from ..backends import Backend, Tensor
 from ..errors import bad_value
 from ..rows.stacking import fitted
 from ..rows.values import first_leaf, to_numbers
 from .padded import Layout, PackedLayout, check_size
 
 
-def padded_squares(masks: list[object], layout: Layout, backend: Backend) -> Array | Tensor:
+def padded_squares(masks: list[object], layout: Layout, backend: Backend) -> Tensor:
     """Each as wide as its row or as the batch. Padding sees only itself, since a token that sees nothing gives NaN."""
     fix = "Give a row of n ids a mask of the shape (n, n). Such rows cannot be truncated or packed."
     arrays = [to_numbers("attention_mask", index, mask) for index, mask in enumerate(masks)]

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..backends import Array, ArrayOps, Tensor
+from ..backends import Array, ArrayOps, Native
 from ..errors import check_probability
 from ..randomness.draws import Draws, TokenDraws
 from ..rows.conventions import IGNORED_LABEL
@@ -35,8 +35,13 @@ class Rates(NamedTuple):
 
 
 def replace_tokens(
-    ops: ArrayOps, draws: TokenDraws, ids: Tensor, selected: Tensor, rates: Rates, vocabulary: Vocabulary
-) -> Tensor:
+    ops: ArrayOps[Native],
+    draws: TokenDraws[Native],
+    ids: Native,
+    selected: Native,
+    rates: Rates,
+    vocabulary: Vocabulary,
+) -> Native:
     hidden, swapped = draws.actions(ids, rates.hide, rates.swap)
     inputs = ops.where(hidden & selected, ops.cast_like(vocabulary.mask_id, ids), ids)
     if swapped is None:
@@ -46,8 +51,13 @@ def replace_tokens(
 
 
 def corrupt(
-    ops: ArrayOps, draws: TokenDraws, ids: Tensor, selected: Tensor, rates: Rates, vocabulary: Vocabulary
-) -> tuple[Tensor, Tensor]:
+    ops: ArrayOps[Native],
+    draws: TokenDraws[Native],
+    ids: Native,
+    selected: Native,
+    rates: Rates,
+    vocabulary: Vocabulary,
+) -> tuple[Native, Native]:
     """The inputs and labels, in any framework and of any shape."""
     labels = ops.where(selected, ids, ops.cast_like(IGNORED_LABEL, ids))
     return replace_tokens(ops, draws, ids, selected, rates, vocabulary), labels
@@ -58,7 +68,7 @@ def select_words(
 ) -> Array:
     """Select among the `ordinary` tokens: words if `starts` marks their first tokens, and otherwise single tokens."""
     candidates = ordinary if starts is None else starts
-    selected: Array = draws.select(candidates, probability)
+    selected = draws.select(candidates, probability)
     if at_least:
         missing = at_least - rows.sum(selected)
         if (missing > 0).any():

@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Sized
 from typing import NamedTuple
 
-from ..backends import Tensor
+from ..backends import Native
 from ..randomness.draws import Runs
 from ..tokenizer_protocol import Tokenizer
 
@@ -70,7 +70,7 @@ def _runs(ids: tuple[int | None, ...]) -> Runs:
     return tuple(zip(starts, ends, strict=True))
 
 
-def is_special(ids: Tensor, special: Runs) -> Tensor:
+def is_special(ids: Native, special: Runs) -> Native:
     """Special ids come in a few runs, so comparing is as fast as a table and works in any framework."""
-    in_runs = [ids == start if end == start + 1 else (ids >= start) & (ids < end) for start, end in special]
+    in_runs = [operator.eq(ids, start) if end == start + 1 else (ids >= start) & (ids < end) for start, end in special]
     return functools.reduce(operator.or_, in_runs) if in_runs else ids != ids

@@ -3,27 +3,27 @@
 from collections.abc import Callable
 from typing import Protocol
 
-from ..backends import Array, Tensor
+from ..backends import Array, Native
 
 # Half-open ranges of ids, in rising order.
 Runs = tuple[tuple[int, int], ...]
 
 
-class TokenDraws(Protocol):
+class TokenDraws(Protocol[Native]):
     """Enough for token masking, on arrays of any shape."""
 
-    def select(self, candidates: Tensor, probability: float) -> Tensor:
+    def select(self, candidates: Native, probability: float) -> Native:
         """Each candidate with the given probability."""
 
-    def actions(self, like: Tensor, hide: float, swap: float) -> tuple[Tensor, Tensor | None]:
+    def actions(self, like: Native, hide: float, swap: float) -> tuple[Native, Native | None]:
         """Two disjoint sets of tokens with these probabilities. The second is `None` if it has to be empty."""
 
-    def random_ids(self, ids: Tensor, chosen: Tensor, size: int, special: Runs) -> Tensor:
+    def random_ids(self, ids: Native, chosen: Native, size: int, special: Runs) -> Native:
         """Ids below `size`, valid where `chosen`. It follows `actions`."""
 
 
-class Draws(TokenDraws, Protocol):
-    def narrowed(self, like: Array, indices: Array) -> TokenDraws:
+class Draws(TokenDraws[Array], Protocol):
+    def narrowed(self, like: Array, indices: Array) -> TokenDraws[Array]:
         """The draws for these tokens of `like` alone, given in rising order."""
 
     def priorities(self, like: Array) -> Array:

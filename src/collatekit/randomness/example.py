@@ -6,10 +6,11 @@ This is a stored format, specified in docs/reference/mask-format.md. A change to
 import functools
 import hashlib
 from collections.abc import Callable, Sequence
+from typing import Generic
 
 import numpy as np
 
-from ..backends import NUMPY, Array, ArrayOps, Tensor
+from ..backends import NUMPY_OPS, Array, ArrayOps, Native
 from ..rows.ragged import Ragged, Rows
 from .draws import Runs, TokenDraws
 from .murmur import INTEGERS, derive_key, murmur, scramble
@@ -29,17 +30,19 @@ def _digest(name: int | str) -> bytes:
     return hashlib.blake2s(text.encode("utf-8", "surrogateescape"), digest_size=8).digest()
 
 
-class ExampleDraws:
+class ExampleDraws(Generic[Native]):
     """Every token has two words of its own: the first selects it, and the second says what happens to it.
 
     `keys` are its example's, and `places` are its scrambled position in that example.
     """
 
-    def __init__(self, ops: ArrayOps, keys: tuple[Tensor, Tensor], places: Tensor, first: Tensor) -> None:
+    def __init__(self, ops: ArrayOps[Native], keys: tuple[Native, Native], places: Native, first: Native) -> None:
         self.ops, self._keys, self._places, self.first = ops, keys, places, first
 
     @classmethod
-    def for_padded(cls, ops: ArrayOps, seed: int, epoch: Tensor, ids: Tensor, real: Tensor) -> "ExampleDraws":
+    def for_padded(
+        cls, ops: ArrayOps[Native], seed: int, epoch: int | Native, ids: Native, real: Native
+    ) -> "ExampleDraws[Native]":
         """For padded arrays of any framework. `real` marks the examples' tokens; `epoch` may be a traced scalar."""
         if isinstance(epoch, int):
             lanes = tuple(map(ops.word, _epoch_key(seed, epoch)))
@@ -50,19 +53,19 @@ class ExampleDraws:
         low, high = (ops.row_sum(murmur(ops, lane, places, tokens) * ones) for lane in lanes)
         return cls(ops, (low, high), places, murmur(ops, low, places, scramble(ops, high)))
 
-    def _below(self, words: Tensor, probability: float) -> Tensor:
+    def _below(self, words: Native, probability: float) -> Native:
         bound = int(probability * 2**32)
         return words < self.ops.word(bound) if bound < 2**32 else words >= self.ops.word(0)
 
-    def select(self, candidates: Tensor, probability: float) -> Tensor:
+    def select(self, candidates: Native, probability: float) -> Native:
         return self._below(self.first, probability) & candidates
 
-    def actions(self, like: Tensor, hide: float, swap: float) -> tuple[Tensor, Tensor | None]:
+    def actions(self, like: Native, hide: float, swap: float) -> tuple[Native, Native | None]:
         self.second = murmur(self.ops, self._keys[1], self._places, scramble(self.ops, self._keys[0]))
         hidden = self._below(self.second, hide)
         return hidden, None if hide == 1 or swap == 0 else self._below(self.second, hide + swap) & ~hidden
 
-    def random_ids(self, ids: Tensor, chosen: Tensor, size: int, special: Runs) -> Tensor:
+    def random_ids(self, ids: Native, chosen: Native, size: int, special: Runs) -> Native:
         ops = self.ops
         ordinary = size - sum(min(end, size) - start for start, end in special if start < size)
         if ordinary < 1:
@@ -75,7 +78,7 @@ class ExampleDraws:
 
 @functools.lru_cache(maxsize=4)
 def _scrambled_positions(size: int) -> Array:
-    return np.asarray(scramble(NUMPY.ops, np.arange(size, dtype=np.uint32)))
+    return np.asarray(scramble(NUMPY_OPS, np.arange(size, dtype=np.uint32)))
 
 
 def scrambled_places(rows: Rows) -> Array:
@@ -87,12 +90,12 @@ def scrambled_places(rows: Rows) -> Array:
 
 def scrambled_names(names: Names) -> Array:
     """Two words for each."""
-    return np.asarray(scramble(NUMPY.ops, np.frombuffer(b"".join(map(_digest, names)), "<u4")))
+    return np.asarray(scramble(NUMPY_OPS, np.frombuffer(b"".join(map(_digest, names)), "<u4")))
 
 
 def example_keys(seed: int, epoch: int, ids: Ragged, names: Names | None, places: Array | None = None) -> Array:
     """The two halves of each example's key, as two rows."""
-    ops = NUMPY.ops
+    ops = NUMPY_OPS
     lanes = np.array(_epoch_key(seed, epoch), np.uint32)[:, None]  # One pass hashes with both halves of the key.
     if names is not None:
         words = scrambled_names(names)
@@ -101,18 +104,18 @@ def example_keys(seed: int, epoch: int, ids: Ragged, names: Names | None, places
     return ids.rows.sum(murmur(ops, lanes, places, scramble(ops, ops.word(ids.values))), np.uint32)
 
 
-class RowDraws(ExampleDraws):
+class RowDraws(ExampleDraws[Array]):
     """For NumPy arrays that hold the examples' tokens end to end."""
 
     def __init__(self, seed: int, epoch: int, ids: Ragged, names: Names | None) -> None:
-        ops, rows = NUMPY.ops, ids.rows
+        ops, rows = NUMPY_OPS, ids.rows
         places = scrambled_places(rows)
         self._rows, self.keys = rows, example_keys(seed, epoch, ids, names, places)
         low, high = self.keys
         first = murmur(ops, rows.spread(low), places, rows.spread(scramble(ops, high)))
         super().__init__(ops, (low, high), places, first)
 
-    def narrowed(self, like: Array, indices: Array) -> TokenDraws:
+    def narrowed(self, like: Array, indices: Array) -> TokenDraws[Array]:
         counts = indices.searchsorted(self._rows.ends) - indices.searchsorted(self._rows.starts)
         keys = self._keys[0].repeat(counts), self._keys[1].repeat(counts)
         return ExampleDraws(self.ops, keys, self._places[indices], self.first[indices])

@@ -3,8 +3,15 @@
 import itertools
 
 from ..backends import Ops, Words
+from ..backends.interface import WORD_MASK
 
-INTEGERS = Ops[int]()
+
+class _IntegerOps(Ops[int]):
+    def word(self, value: int, like: int | None = None) -> int:
+        return value & WORD_MASK
+
+
+INTEGERS = _IntegerOps()
 
 
 def _rotate(ops: Ops[Words], words: Words, bits: int) -> Words:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ..backends import NUMPY, Array, Backend
+from ..backends import NUMPY_OPS, Array, Backend
 from ..rows.ragged import Ragged
 from .example import Names, example_keys, scrambled_names, scrambled_places
 from .murmur import murmur, scramble
@@ -15,8 +15,7 @@ from .source import check_seeding
 if TYPE_CHECKING:
     from collatekit import Collator
 
-_OPS = NUMPY.ops
-_ROW_PLACE = scramble(_OPS, np.full(1, 2**32 - 1, np.uint32))  # no token's position
+_ROW_PLACE = scramble(NUMPY_OPS, np.full(1, 2**32 - 1, np.uint32))  # no token's position
 
 
 class Random:
@@ -43,19 +42,21 @@ class Random:
     def per_row(self, name: str) -> Array:
         """One number for each example."""
         low, high = self._named_keys(name)
-        return _uniform(murmur(_OPS, high, _ROW_PLACE, scramble(_OPS, low)))
+        return _uniform(murmur(NUMPY_OPS, high, _ROW_PLACE, scramble(NUMPY_OPS, low)))
 
     def per_token(self, name: str, like: Ragged | None = None) -> Array:
         """One number for each token of the ids or, given `like`, of those rows."""
         rows, (low, high) = (self._ids if like is None else like).rows, self._named_keys(name)
         if len(rows) != len(low):
             raise ValueError(f"`like` has {len(rows)} rows, but there are {len(low)} examples. Give it one for each.")
-        return _uniform(murmur(_OPS, rows.spread(low), scrambled_places(rows), rows.spread(scramble(_OPS, high))))
+        return _uniform(
+            murmur(NUMPY_OPS, rows.spread(low), scrambled_places(rows), rows.spread(scramble(NUMPY_OPS, high)))
+        )
 
     def _named_keys(self, name: str) -> Array:
         if self._keys is None:  # not before, so that an objective that draws nothing leaves the stream alone
             self._keys = self._draw(self._ids, for_each_token=False)
-        return np.asarray(murmur(_OPS, self._keys, *_name_words(name)))
+        return np.asarray(murmur(NUMPY_OPS, self._keys, *_name_words(name)))
 
     def _draw(self, ids: Ragged, for_each_token: bool) -> Array:
         """Two words for each example, or one for each token. They come from the examples, or from the stream."""

@@ -8,6 +8,7 @@ from ..backends import backend_of, get_backend, refuse_unregistered, use_contain
 from ..errors import warn
 from ..layout.forms import mend_boundaries
 from ..models.facts import is_instance
+from ..pickles import Values
 from .alignment import Alignment
 from .enums import TensorType
 
@@ -49,7 +50,7 @@ class BatchEncoding(Alignment, _Columns[_Value], Generic[_Value]):
     def __init__(
         self,
         data: Mapping[str, Any] | None = None,
-        encoding: Any = None,
+        encoding: "Encoding | Sequence[Encoding] | None" = None,
         tensor_type: str | TensorType | None = None,
         prepend_batch_axis: bool = False,
         n_sequences: int | None = None,
@@ -88,7 +89,7 @@ class BatchEncoding(Alignment, _Columns[_Value], Generic[_Value]):
     def __getitem__(self, item: int) -> "Encoding": ...
     @overload
     def __getitem__(self, item: slice) -> "list[Encoding] | dict[str, _Value]": ...
-    def __getitem__(self, item: str | int | slice) -> Any:
+    def __getitem__(self, item: str | int | slice) -> object:
         """A column by name. An index or slice gives `Encoding`s; without those, a slice cuts every column."""
         if isinstance(item, str):
             return self.data[item]
@@ -106,13 +107,13 @@ class BatchEncoding(Alignment, _Columns[_Value], Generic[_Value]):
             raise AttributeError(f"{type(self).__name__} has no attribute or column {item!r}")
         return columns[item]
 
-    def __getstate__(self) -> dict[str, Any]:
-        state: dict[str, Any] = {"data": self.data, "encodings": self._encodings}
+    def __getstate__(self) -> dict[str, object]:
+        state: dict[str, object] = {"data": self.data, "encodings": self._encodings}
         if self._n_sequences != self._encoded_sequences():
             state["n_sequences"] = self._n_sequences  # Upstream ignores this key.
         return state
 
-    def __setstate__(self, state: Mapping[str, Any]) -> None:
+    def __setstate__(self, state: Values) -> None:
         self.data = state.get("data", {})
         self._encodings = state.get("encodings")
         self._n_sequences = state.get("n_sequences", self._encoded_sequences())
@@ -154,7 +155,7 @@ class BatchEncoding(Alignment, _Columns[_Value], Generic[_Value]):
             )
             return self
 
-        def moved(value: Any, within: tuple[int, ...]) -> Any:
+        def moved(value: Any, within: tuple[int, ...]) -> object:
             """`within` are the containers on the way here, since one may hold itself."""
             if (backend := backend_of(value)) is not None:
                 return backend.move(value, device, non_blocking, dtype)
@@ -174,7 +175,7 @@ class BatchEncoding(Alignment, _Columns[_Value], Generic[_Value]):
         return self
 
 
-def _rebuilt(value: Any, change: Callable[[object], object]) -> Any:
+def _rebuilt(value: object, change: Callable[[object], object]) -> object:
     """A container of the same type with its items changed, or the value itself if none of them changes."""
     if isinstance(value, (dict, UserDict)):
         changed = {key: new for key, item in value.items() if (new := change(item)) is not item}
@@ -182,7 +183,7 @@ def _rebuilt(value: Any, change: Callable[[object], object]) -> Any:
             value = copy.copy(value)
             for key, item in changed.items():
                 value[key] = item
-    elif type(value) in (list, tuple) or (isinstance(value, tuple) and hasattr(value, "_make")):
+    elif type(value) is list or type(value) is tuple or (isinstance(value, tuple) and hasattr(value, "_make")):
         if set(map(type, value)) <= {int, float, str}:
             return value
         items = [change(item) for item in value]

@@ -230,8 +230,8 @@ class PreTrainedTokenizerBase(PickledAsData, ABC):
         return_attention_mask: bool | None = None,
     ) -> dict[str, Any]:
         """Pad one example in place. If a tokenizer overrides this, `pad` calls the override for every row."""
-        side: Any = padding_side
-        if type(side) is bool:  # see `pad`
+        side: str | bool | None = padding_side
+        if isinstance(side, bool):  # see `pad`
             side, return_attention_mask = None, side
         tokenizer, strategy = cast(Tokenizer, self), as_strategy(padding_strategy)
         pad_id = None if strategy is PaddingStrategy.DO_NOT_PAD else self.pad_token_id

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ...backends import NUMPY, Array, Backend, Tensor, backend_of, to_numpy
+from ...backends import NUMPY, Array, Backend, Native, Tensor, backend_of, to_numpy
 from ...errors import check_count
 from ...objectives.masking import Rates, corrupt, select_words
 from ...objectives.spelling import spelling_of
@@ -94,14 +94,16 @@ class Masking(Drawing["DataCollatorForLanguageModeling"]):
         return np.asarray(self.collator._whole_word_mask(words, self.backend.on_host(chosen)), bool).reshape(-1)
 
     def mask_tensor(
-        self, inputs: Tensor, special: Tensor | None, offsets: Tensor = None, vocabulary: Vocabulary | None = None
-    ) -> tuple[Tensor, Tensor]:
+        self, inputs: Native, special: Tensor | None, offsets: Tensor | None, vocabulary: Vocabulary | None = None
+    ) -> tuple[Native, Native]:
         grid = Grid.of(inputs)
         if offsets is not None and self.collator.whole_word_mask:
             grid = grid._replace(guides={**grid.guides, OFFSETS: to_numpy(offsets).reshape(*grid.ids.shape, 2)})
-        return write_back(self.backend, inputs, *self.mask(grid, special, vocabulary))
+        return write_back(self.backend_for(inputs), inputs, *self.mask(grid, special, vocabulary))
 
-    def mask_padded(self, input_ids: Tensor, attention_mask: Tensor, epoch: int | Tensor) -> tuple[Tensor, Tensor]:
+    def mask_padded(
+        self, input_ids: Tensor, attention_mask: Tensor | None, epoch: int | Tensor
+    ) -> tuple[Tensor, Tensor]:
         """The work of `collator.mask`. It stays in the arrays' framework, so that a graph can trace it."""
         backend = backend_of(input_ids)
         if backend is None:

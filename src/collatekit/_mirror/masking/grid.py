@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...backends import NUMPY, Array, Backend, Tensor, to_numpy
+from ...backends import NUMPY_OPS, Array, Backend, Native, Tensor, to_numpy
 from ...layout.padded import Layout
 from ...objectives.masking import Rates, replace_tokens
 from ...objectives.vocabulary import Vocabulary, is_special, special_runs
@@ -20,6 +20,8 @@ from ..subclassing.overrides import is_stock
 
 # Upstream's `*_mask_tokens` methods take only the ids. When an override calls ours, this holds the rest.
 in_progress: contextvars.ContextVar["Grid | None"] = contextvars.ContextVar("grid", default=None)
+
+_ALL_SELECTED = np.array(True)
 
 
 class Grid(NamedTuple):
@@ -88,7 +90,7 @@ class Examples:
         """Replace the selected tokens in the grid's ids, in place. Return the ids and their labels."""
         cells = selected.nonzero()[0]
         replacements = replace_tokens(
-            NUMPY.ops, draws.narrowed(self.ids, cells), self.ids[cells], np.True_, rates, vocabulary
+            NUMPY_OPS, draws.narrowed(self.ids, cells), self.ids[cells], _ALL_SELECTED, rates, vocabulary
         )
         cells = cells if self._real is None else self._real.take(cells)
         inputs = self.grid.ids
@@ -101,7 +103,7 @@ class Examples:
         """Mark the tokens that are never masked. With `tokens_only`, the ids decide and `given` is ignored."""
         tokenizer = self._tokenizer
         if given is not None and not self.tokens_only:
-            return to_numpy(given).reshape(-1) != 0  # type: ignore[no-any-return]
+            return np.asarray(to_numpy(given).reshape(-1) != 0)
         if self.tokens_only or is_stock(tokenizer, "get_special_tokens_mask"):
             return np.asarray(is_special(self.ids, special_runs(tokenizer) if runs is None else runs))
         rows = self.grid.ids.tolist()
@@ -113,7 +115,7 @@ class Examples:
         return self.special() if pad_id is None else self.special() | (self.ids == pad_id)
 
 
-def write_back(backend: Backend, inputs: Tensor, masked: Array, labels: Array) -> tuple[Tensor, Tensor]:
+def write_back(backend: Backend[Native], inputs: Native, masked: Array, labels: Array) -> tuple[Native, Native]:
     """The results of a `*_mask_tokens` method. As upstream's, it changes `inputs` in place where that can be done."""
     if not backend.owns(inputs):
         return backend.from_numpy(masked), backend.from_numpy(labels)

@@ -3,7 +3,7 @@
 import contextlib
 import os
 from collections.abc import Callable, Iterator
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, TypeVar, cast
 
 import numpy as np
 
@@ -12,6 +12,7 @@ from ...backends import (
     NUMPY,
     Array,
     Backend,
+    Native,
     Stream,
     Tensor,
     collator_framework,
@@ -87,19 +88,19 @@ class StreamDraws:
         self.stream = stream
         self._narrowed_to = narrowed_to
 
-    def narrowed(self, like: Array, indices: Array) -> TokenDraws:
+    def narrowed(self, like: Array, indices: Array) -> TokenDraws[Array]:
         return type(self)(self.stream, (like, indices))
 
-    def _for_every_token(self, draw: Callable[[Tensor, _Number], Tensor], like: Tensor, parameter: _Number) -> Tensor:
+    def _for_every_token(self, draw: Callable[[Array, _Number], Array], like: Array, parameter: _Number) -> Array:
         """The stream has to move as upstream's does, also past the tokens that are not asked for."""
         if self._narrowed_to is None:
             return draw(like, parameter)
         return draw(self._narrowed_to[0], parameter)[self._narrowed_to[1]]
 
-    def select(self, candidates: Tensor, probability: float) -> Tensor:
+    def select(self, candidates: Array, probability: float) -> Array:
         return self.stream.bernoulli_among(candidates, probability)
 
-    def actions(self, like: Tensor, hide: float, swap: float) -> tuple[Tensor, Tensor | None]:
+    def actions(self, like: Array, hide: float, swap: float) -> tuple[Array, Array | None]:
         hidden = self._for_every_token(self.stream.bernoulli, like, hide)
         if hide == 1 or swap == 0:
             return hidden, None
@@ -107,7 +108,7 @@ class StreamDraws:
         of_the_rest = min(swap / (1 - hide), 1.0)
         return hidden, self._for_every_token(self.stream.bernoulli, like, of_the_rest) & ~hidden
 
-    def random_ids(self, ids: Tensor, chosen: Tensor, size: int, special: Runs) -> Tensor:
+    def random_ids(self, ids: Array, chosen: Array, size: int, special: Runs) -> Array:
         if not isinstance(self.stream, NUMPY.stream):  # With NumPy, upstream draws only for replaced cells.
             return self._for_every_token(self.stream.integers, ids, size)
         drawn = ids.copy()
@@ -167,6 +168,10 @@ class Drawing(Generic[_Collator]):
             with self.generator() as generator:
                 yield self.stream_draws(self.backend.stream(generator))
 
+    def backend_for(self, inputs: Native) -> Backend[Native]:
+        """The backend, for a `*_mask_tokens` method. Its name says the framework, which mypy cannot read there."""
+        return cast("Backend[Native]", self.backend)
+
     def examples(self, grid: Grid) -> Examples:
         return Examples(grid, self.tokenizer, tokens_only=self.by_example)
 
@@ -175,7 +180,7 @@ class Drawing(Generic[_Collator]):
         name = METHOD_PREFIXES["np" if self.backend.name == "jax" else self.backend.name] + "_mask_tokens"
         return None if is_stock(self.collator, name) else getattr(self.collator, name)
 
-    def call_own(self, method: MaskTokens, grid: Grid, *arrays: Array, **optional: Tensor) -> tuple[Tensor, ...]:
+    def call_own(self, method: MaskTokens, grid: Grid, *arrays: Array, **optional: object) -> tuple[Tensor, ...]:
         """Call it as upstream does: with tensors of the ids and the `arrays`, and with the keywords that it takes."""
         backend = NUMPY if self.backend.name == "jax" else self.backend
         keywords = convert_arrays(accepted(method, **optional), backend)

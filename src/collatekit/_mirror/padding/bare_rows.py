@@ -4,10 +4,11 @@ from ...backends import NUMPY, Array, Backend, Tensor, get_backend, to_numpy
 from ...layout.padded import ExtraSize, Layout, round_up
 from ...rows.conventions import required_pad_id
 from ...rows.reading import read_flat
+from ...rows.stacking import fitted
 from ...rows.table import Features, read_table
 from ...rows.values import Column, to_integers
 from ...tokenizer_protocol import Tokenizer
-from ..dtypes import for_backend, narrows_listed_integers
+from ..dtypes import as_literal_integers, narrows_listed_integers
 from ..subclassing.overrides import replacement
 from .routes import pads_on_left
 
@@ -28,10 +29,11 @@ def pad_bare_rows(
     layout = Layout("input_ids", lengths, width, pads_on_left(tokenizer), ExtraSize(columns - 1))
     if filler is None and not layout.is_full:  # Rows that need no padding need no pad token.
         filler = required_pad_id(tokenizer)
+    padded = layout.place(values, filler)
     # Upstream stacks rows that need no padding as they are, and TensorFlow then narrows NumPy's.
-    narrowed = narrows_listed_integers(backend) and keeps_dtype and layout.is_full and NUMPY.owns(rows[0])
-    narrowed = narrowed and values.dtype.kind == "i"
-    return for_backend("input_ids", layout.place(values, filler), backend, literal=narrowed), layout
+    if narrows_listed_integers(backend) and keeps_dtype and layout.is_full and NUMPY.owns(rows[0]):
+        padded = as_literal_integers(padded, backend) if padded.dtype.kind == "i" else padded
+    return fitted("input_ids", padded, backend), layout
 
 
 def _collate_batch(examples: Features, tokenizer: Tokenizer, multiple: int | None, backend: Backend) -> Tensor:

@@ -30,7 +30,7 @@ from ..refusals import refuse_position_axes
 from ..subclassing.overrides import is_stock
 from .lists import pad_rows
 from .request import PadRequest
-from .unpadded_columns import are_numbers, stack_column, stack_loosely
+from .unpadded_columns import Stacked, are_numbers, stack_column, stack_loosely
 
 _TEXT_LABELS = (
     "Column {name!r} holds text, so it stays a list, and a model cannot compute a loss from it. Turn the labels into "
@@ -55,13 +55,14 @@ class Padder(NamedTuple):
     via_lists: bool = False  # See `stack_column`.
     owner: object = None  # The collator, which gives each warning once.
 
-    def token_column(self, name: str, rows: Column, filler: object, values: Array | None) -> Array:
+    def token_column(self, name: str, rows: Column, filler: object, values: Array | None) -> Tensor:
         """Pad a column that always goes with the ids. `values` are its own, if they were read already."""
         layout, filler = self.layout, self.pad_values.get(name, filler)
         bit = constant_bit(rows) if filler == 0 and name in TOKENIZER_MASKS else None
         if bit is not None and list(map(len, rows)) == layout.lengths:
             dtype = literal_integer(self.backend)
-            return layout.filled.astype(dtype) if bit else np.zeros(layout.shape, dtype)
+            mask: Array = layout.filled.astype(dtype) if bit else np.zeros(layout.shape, dtype)
+            return mask
         values, lengths = read_flat(name, rows) if values is None else (values, layout.lengths)
         if lengths != layout.lengths:
             # A mask may cover a prefix too, as in prompt tuning. It is then longer by the same amount in every row.
@@ -77,7 +78,7 @@ class Padder(NamedTuple):
                 values = values.astype(np.int64)  # Upstream appends the integer 0.
         return for_backend(name, layout.place(values, filler), self.backend, literal=True)
 
-    def other_column(self, name: str, rows: Column, names: Collection[str] = ()) -> Tensor | None:
+    def other_column(self, name: str, rows: Column, names: Collection[str] = ()) -> Stacked | None:
         """Pad or stack a column as its name suggests, or return `None` to leave it out. `names` are all columns."""
         requested = name in self.pad_values
         # With NumPy, upstream makes an object array of a column that is ragged or holds no numbers.
@@ -124,7 +125,7 @@ class Padder(NamedTuple):
     def _filler(self, name: str) -> object:
         return self.pad_values.get(name, usual_filler(name, self.pad_id))
 
-    def padded(self, name: str, rows: Column, on_right: bool = False) -> Array:
+    def padded(self, name: str, rows: Column, on_right: bool = False) -> Tensor:
         """Pad to the width of the ids if the column has one entry for each token, and otherwise to its longest row."""
         (values, lengths), layout, filler = read_flat(name, rows), self.layout, self._filler(name)
         if filler is None and len(set(lengths)) > 1:
@@ -199,7 +200,7 @@ def pad_to_arrays(
             size += column_bytes(rows, (width or 0) * (row_lengths(rows) == lengths))
     layout = Layout(main, lengths, width, left, ExtraSize(columns, size))
     padder = Padder(layout, backend, request.pad_id, pad_values, via_lists, owner)
-    batch = {}
+    batch: dict[str, Stacked] = {}
     for name, rows in table.items():
         if name not in fillers:
             if (column := padder.other_column(name, rows, table)) is not None:

@@ -6,11 +6,14 @@ from typing import Any
 import numpy as np
 
 from ...backends import NUMPY, Array, Backend, Tensor, backend_of, to_numpy
+from ...backends.numpy import BACKEND as NUMPY_BACKEND
 from ...errors import plain_number
 from ...rows.conventions import holds_ids
 from ...rows.stacking import PAD_THEM, fitted, stack_numbers
 from ...rows.values import PYTHON_NUMBERS, Column, first_leaf, is_opaque, row_lengths, to_numbers, to_python
 from ..dtypes import for_backend, narrows_listed_integers
+
+Stacked = Tensor | list[object]  # A list holds the text that a framework cannot.
 
 _NUMBERS = (int, float, np.bool_, np.signedinteger, np.floating)
 
@@ -20,7 +23,7 @@ def stack_natively(name: str, rows: Column, backend: Backend) -> Tensor | None:
     if type(rows) is not list or not rows:
         return None
     if type(rows[0]) is np.ndarray and not narrows_listed_integers(backend):
-        array = NUMPY.stack(rows)
+        array = NUMPY_BACKEND.stack(rows)
         return None if array is None else backend.on_host(fitted(name, array, backend))
     stacked = backend.stack(rows) if backend.owns(rows[0]) else None
     return None if stacked is None or (holds_ids(name) and backend.is_unsigned(stacked)) else stacked
@@ -33,7 +36,7 @@ def are_numbers(rows: Column) -> bool:
 
 def stack_column(
     name: str, rows: Column, backend: Backend, *, via_lists: bool = False, as_numbers: bool = False, fix: str = PAD_THEM
-) -> Tensor:
+) -> Stacked:
     """An array for `backend.from_numpy`, a finished tensor, or a list of the text that the backend cannot hold.
 
     With `via_lists`, arrays get the dtypes that they would after a trip through lists, as in upstream's `pad`.
@@ -52,9 +55,9 @@ def stack_column(
     array = stack_numbers(name, rows, fix)
     if narrows_listed_integers(backend) and not backend.owns(leaf):
         literal = literal or array.dtype.kind == "i" or (array.dtype.kind == "u" and holds_ids(name))
-    array = for_backend(name, array, backend, literal)
-    from_arrays = not via_lists and not literal and len(rows) > 0 and isinstance(rows[0], np.ndarray)
-    return backend.on_host(array) if from_arrays else array
+    if not via_lists and not literal and len(rows) > 0 and isinstance(rows[0], np.ndarray):
+        return backend.on_host(fitted(name, array, backend))
+    return for_backend(name, array, backend, literal)
 
 
 def single_values_as_numbers(labels: Column, backend: Backend) -> Column:
@@ -105,7 +108,7 @@ def stack_loosely(name: str, rows: Column, *, via_lists: bool = False) -> Array:
             raise error from None
 
 
-def to_tensor(name: str, value: Any, backend: Backend) -> Tensor:
+def to_tensor(name: str, value: Any, backend: Backend) -> Any:
     """Any one value of a `BatchEncoding` in the given framework. `None` and text that it cannot hold are kept."""
     if value is None or backend.owns(value):
         return value

@@ -6,10 +6,16 @@ from typing import Any
 import numpy as np
 
 from ..._mirror.calls import DataCollatorMixin
-from ..._mirror.padding.unpadded_columns import single_values_as_numbers, stack_column, stack_loosely, stack_natively
+from ..._mirror.padding.unpadded_columns import (
+    Stacked,
+    single_values_as_numbers,
+    stack_column,
+    stack_loosely,
+    stack_natively,
+)
 from ..._mirror.refusals import refuse_packed_rows, refuse_position_axes
 from ..._mirror.subclassing.overrides import replacement, stock
-from ...backends import NUMPY, Backend, Tensor, backend_of, collator_framework, get_backend, to_numpy
+from ...backends import NUMPY, Backend, backend_of, collator_framework, get_backend, to_numpy
 from ...pickles import PickledAsData
 from ...rows.conventions import LABEL_COLUMNS
 from ...rows.packed_rows import refuse_planned_rows
@@ -168,7 +174,7 @@ def _stack_rows(features: Features, return_tensors: str, owner: object) -> dict[
     return deliver(batch, backend, table)
 
 
-def _labels(name: str, rows: Column, backend: Backend) -> Tensor:
+def _labels(name: str, rows: Column, backend: Backend) -> Stacked:
     """Whole numbers as int64 and others as float32, with the exceptions that upstream makes."""
     first = rows[0]
     native = (NUMPY if backend.name == "jax" else backend).owns(first)

@@ -85,10 +85,9 @@ class DataCollatorWithFlattening(DefaultDataCollator):
             batch["position_ids"] = (rows.positions() + plain_number(self.position_ids_start))[None]
         if self.return_seq_idx:
             batch["seq_idx"] = rows.spread(np.arange(len(rows), dtype=np.int32))[None]
-        batch = {name: for_backend(name, values, backend) for name, values in batch.items()}
-        if self.return_flash_attn_kwargs:
-            batch |= boundaries(rows)
-        return convert_arrays(batch, backend)
+        edges = boundaries(rows) if self.return_flash_attn_kwargs else {}
+        arrays = {name: for_backend(name, values, backend) for name, values in batch.items()}
+        return convert_arrays(arrays | edges, backend)
 
 
 def _given_labels(table: Table, ids: Array, rows: Rows) -> Array:

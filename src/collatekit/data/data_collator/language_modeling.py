@@ -1,7 +1,7 @@
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, cast
 
 import numpy as np
 
@@ -12,7 +12,7 @@ from ..._mirror.masking.reading import read_batch, take_word_guides
 from ..._mirror.masking.seeded import SeededCollator, StreamDraws
 from ..._mirror.subclassing.options import added, mirrored, set_option, settings_of
 from ..._mirror.subclassing.overrides import is_stock_class
-from ...backends import Backend, Tensor, get_backend
+from ...backends import Array, Backend, Native, Tensor, get_backend
 from ...collators.model_option import PackingCollator, as_packing, takes_model
 from ...errors import warn
 from ...layout.forms import Attention, Form, checked_form
@@ -23,6 +23,10 @@ from ...rows.conventions import PadValues
 from ...rows.table import Features, read_table
 from ...tokenization_utils_base.batch_encoding import BatchEncoding
 from ...tokenizer_protocol import Tokenizer
+
+if TYPE_CHECKING:
+    from ...backends.tensorflow import TfTensor
+    from ...backends.torch import TorchTensor
 
 _DEFAULT_PROBABILITY = 0.15
 
@@ -159,8 +163,11 @@ class DataCollatorForLanguageModeling(SeededCollator):
         return batch.finished(*masking.mask_batch(batch.grid, batch.special, own))
 
     def torch_mask_tokens(
-        self, inputs: Tensor, special_tokens_mask: Tensor | None = None, offset_mapping: Tensor | None = None
-    ) -> tuple[Tensor, Tensor]:
+        self,
+        inputs: "TorchTensor",
+        special_tokens_mask: "TorchTensor | None" = None,
+        offset_mapping: "TorchTensor | None" = None,
+    ) -> "tuple[TorchTensor, TorchTensor]":
         """Mask a torch tensor in place, and return it with its labels. A subclass may override this.
 
         Args:
@@ -171,8 +178,8 @@ class DataCollatorForLanguageModeling(SeededCollator):
         return Masking(self, get_backend("pt")).mask_tensor(inputs, special_tokens_mask, offset_mapping)
 
     def numpy_mask_tokens(
-        self, inputs: Tensor, special_tokens_mask: Tensor | None = None, offset_mapping: Tensor | None = None
-    ) -> tuple[Tensor, Tensor]:
+        self, inputs: Array, special_tokens_mask: Array | None = None, offset_mapping: Array | None = None
+    ) -> tuple[Array, Array]:
         """Mask a NumPy array in place, and return it with its labels. A subclass may override this.
 
         Args:
@@ -183,8 +190,12 @@ class DataCollatorForLanguageModeling(SeededCollator):
         return Masking(self).mask_tensor(inputs, special_tokens_mask, offset_mapping)
 
     def tf_mask_tokens(
-        self, inputs: Tensor, vocab_size: int, mask_token_id: int, special_tokens_mask: Tensor | None = None
-    ) -> tuple[Tensor, Tensor]:
+        self,
+        inputs: "TfTensor",
+        vocab_size: int,
+        mask_token_id: int,
+        special_tokens_mask: "TfTensor | None" = None,
+    ) -> "tuple[TfTensor, TfTensor]":
         """Return the masked ids and their labels. With the default options, this also runs inside a graph.
 
         Args:
@@ -197,7 +208,7 @@ class DataCollatorForLanguageModeling(SeededCollator):
         vocabulary = Vocabulary(vocab_size, mask_token_id, special_runs(self.tokenizer))
         masking = Masking(self, backend)
         if masking.by_example or self.whole_word_mask or masking.min_masked or not backend.owns(inputs):
-            return masking.mask_tensor(inputs, special_tokens_mask, vocabulary=vocabulary)
+            return masking.mask_tensor(inputs, special_tokens_mask, None, vocabulary)
         special = is_special(inputs, vocabulary.special) if special_tokens_mask is None else special_tokens_mask
         ordinary, rates = backend.ops.cast_like(special, inputs) == 0, masking.rates()
         with masking.generator() as generator:
@@ -205,17 +216,17 @@ class DataCollatorForLanguageModeling(SeededCollator):
             return corrupt(backend.ops, draws, inputs, draws.select(ordinary, rates.select), rates, vocabulary)
 
     @staticmethod
-    def tf_bernoulli(shape: Tensor, probability: float, generator: object = None) -> Tensor:
+    def tf_bernoulli(shape: "Sequence[int] | TfTensor", probability: float, generator: object = None) -> "TfTensor":
         """Draw a boolean tensor of `shape` that is true with `probability`, from `generator` or the global one."""
-        return get_backend("tf").stream(generator).coins(shape, probability)  # type: ignore[attr-defined]
+        return get_backend("tf").stream(generator).coins(shape, probability)
 
     # Private in 5.27.1, but subclasses that rewrite `*_mask_tokens` call them.
     _calc_word_ids_and_prob_mask = staticmethod(words_from_offsets)
     _whole_word_mask: ClassVar[Any] = staticmethod(widen_to_words)
 
     def mask(
-        self, input_ids: Tensor, attention_mask: Tensor = None, epoch: int | Tensor | None = None
-    ) -> tuple[Tensor, Tensor]:
+        self, input_ids: Native, attention_mask: Tensor | None = None, epoch: int | Tensor | None = None
+    ) -> tuple[Native, Native]:
         """Mask padded arrays in their own framework and on their own device. Return the masked ids and their labels.
 
         It needs rng="example", and gives the same masks as calling the collator. It also runs inside `tf.function`,
@@ -243,7 +254,7 @@ class DataCollatorForLanguageModeling(SeededCollator):
         if not masking.by_example:
             raise ValueError('mask() works only with masks that depend on the example. Pass rng="example" and a seed.')
         epoch = self._collatekit_source.epoch.value if epoch is None else epoch
-        return masking.mask_padded(input_ids, attention_mask, epoch)
+        return cast("tuple[Native, Native]", masking.mask_padded(input_ids, attention_mask, epoch))
 
 
 DataCollatorForLanguageModeling.__init__ = accept_old_order(DataCollatorForLanguageModeling.__init__)  # type: ignore[method-assign]

@@ -10,7 +10,7 @@ from ..._mirror.masking.grid import Grid, write_back
 from ..._mirror.masking.reading import ids_grid
 from ..._mirror.masking.seeded import Drawing, SeededCollator, StreamDraws
 from ..._mirror.subclassing.options import added, mirrored
-from ...backends import NUMPY, Array, Backend, Tensor, get_backend
+from ...backends import NUMPY, Array, Backend, Native, get_backend
 from ...errors import check_count, check_probability
 from ...layout.padded import check_size
 from ...objectives.permutation import UNORDERED, draw_ranks, draw_spans, identity_mapping, permutation_mask
@@ -19,6 +19,10 @@ from ...randomness.source import Rng
 from ...rows.conventions import IGNORED_LABEL
 from ...rows.table import Features, deliver, read_table
 from ...tokenizer_protocol import Tokenizer
+
+if TYPE_CHECKING:
+    from ...backends.tensorflow import TfTensor
+    from ...backends.torch import TorchTensor
 
 _OUTPUTS = ("input_ids", "perm_mask", "target_mapping", "labels")
 
@@ -72,15 +76,15 @@ class DataCollatorForPermutationLanguageModeling(SeededCollator):
         outputs = permuting.call_own(own, grid) if (own := permuting.own_mask_tokens()) else permuting.permute(grid)
         return deliver(on_device_of_rows(dict(zip(_OUTPUTS, outputs, strict=True)), table, backend), backend, table)
 
-    def torch_mask_tokens(self, inputs: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    def torch_mask_tokens(self, inputs: "TorchTensor") -> "tuple[TorchTensor, TorchTensor, TorchTensor, TorchTensor]":
         """Mask `inputs`, of even width, in place. Return them with `perm_mask`, `target_mapping` and the labels."""
         return _Permuting(self, get_backend("pt")).permute_tensor(inputs)
 
-    def tf_mask_tokens(self, inputs: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    def tf_mask_tokens(self, inputs: "TfTensor") -> "tuple[TfTensor, TfTensor, TfTensor, TfTensor]":
         """Mask `inputs`, of even width. Return the new ids with `perm_mask`, `target_mapping` and the labels."""
         return _Permuting(self, get_backend("tf")).permute_tensor(inputs)
 
-    def numpy_mask_tokens(self, inputs: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    def numpy_mask_tokens(self, inputs: Array) -> tuple[Array, Array, Array, Array]:
         """Mask `inputs`, of even width, in place. Return them with `perm_mask`, `target_mapping` and the labels."""
         return _Permuting(self).permute_tensor(inputs)
 
@@ -120,10 +124,10 @@ class _Permuting(Drawing[DataCollatorForPermutationLanguageModeling]):
         inputs, labels = np.where(targets, mask_id, ids), np.where(targets, ids, IGNORED_LABEL)
         return inputs, permutation_mask(ranks, targets), identity_mapping(count, width), labels
 
-    def permute_tensor(self, inputs: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        backend, (masked, mask, mapping, labels) = self.backend, self.permute(Grid.of(inputs))
-        written, _ = write_back(backend, inputs, masked, labels)
+    def permute_tensor(self, inputs: Native) -> tuple[Native, Native, Native, Native]:
+        backend, arrays = self.backend_for(inputs), self.permute(Grid.of(inputs))
+        written, _ = write_back(backend, inputs, arrays[0], arrays[-1])
         # The results are int64 whatever the input is.
         same = backend.to_numpy(written).dtype == np.int64
-        ids, mask, mapping, labels = (backend.beside(array, written) for array in (masked, mask, mapping, labels))
+        ids, mask, mapping, labels = (backend.beside(array, written) for array in arrays)
         return written if same else ids, mask, mapping, labels

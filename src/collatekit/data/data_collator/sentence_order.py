@@ -7,7 +7,7 @@ from ..._mirror.masking.grid import Examples, Grid, write_back
 from ..._mirror.masking.reading import ids_grid
 from ..._mirror.subclassing.options import settings_of
 from ..._mirror.subclassing.overrides import is_stock, stock
-from ...backends import NUMPY, Array, Backend, Tensor, backend_of
+from ...backends import NUMPY, Array, Backend, Native, Tensor, backend_of
 from ...errors import warn
 from ...rows.reading import check_aligned, read_integers
 from ...rows.stacking import stack_numbers
@@ -15,6 +15,8 @@ from ...rows.table import Features, deliver, read_table
 from ...rows.values import to_integers
 from ...tokenization_utils_base.batch_encoding import BatchEncoding
 from .language_modeling import DataCollatorForLanguageModeling
+
+_MASKED = ("input_ids", "labels", "attention_mask")
 
 
 @stock
@@ -68,17 +70,19 @@ class DataCollatorForSOP(DataCollatorForLanguageModeling):
             "token_type_ids": layout.place(types, self.tokenizer.pad_token_id),  # Upstream pads them with the pad id.
             name: to_integers(name, stack_numbers(name, table.require(name))),
         }
-        others = {key: for_backend(key, array, backend) for key, array in others.items()}
+        converted = {key: for_backend(key, array, backend) for key, array in others.items()}
+        masked: tuple[Tensor, ...]
         if is_stock(self, "mask_tokens"):
-            inputs, labels, attention = _mask_and_attention(masking, grid)
+            masked = _mask_and_attention(masking, grid)
         else:  # This one method serves all frameworks, so for JAX too it gets that framework's arrays.
-            inputs, labels, attention = masking.call_own(lambda _: self.mask_tokens(backend.from_numpy(grid.ids)), grid)
-        return deliver({"input_ids": inputs, "labels": labels, "attention_mask": attention, **others}, backend, table)
+            masked = masking.call_own(lambda _: self.mask_tokens(backend.from_numpy(grid.ids)), grid)
+        return deliver(dict(zip(_MASKED, masked, strict=True)) | converted, backend, table)
 
-    def mask_tokens(self, inputs: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def mask_tokens(self, inputs: Native) -> tuple[Native, Native, Native]:
         """Mask the padded ids in `inputs` in place, and return them with their labels and attention mask."""
-        backend = backend_of(inputs) or NUMPY
-        masked, labels, attention = _mask_and_attention(Masking(self, backend), Grid.of(inputs))
+        masking = Masking(self, backend_of(inputs) or NUMPY)
+        masked, labels, attention = _mask_and_attention(masking, Grid.of(inputs))
+        backend = masking.backend_for(inputs)
         return *write_back(backend, inputs, masked, labels), backend.beside(attention, inputs)
 
 

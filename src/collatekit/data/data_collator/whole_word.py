@@ -1,4 +1,5 @@
 import random
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -9,7 +10,7 @@ from ..._mirror.masking.reading import WORD_GUIDES, ids_grid
 from ..._mirror.masking.seeded import StreamDraws
 from ..._mirror.subclassing.options import settings_of
 from ..._mirror.subclassing.overrides import is_stock, stock
-from ...backends import Array, Backend, Tensor, get_backend, to_numpy
+from ...backends import Array, Backend, Native, Tensor, get_backend, to_numpy
 from ...errors import warn
 from ...layout.padded import Layout
 from ...objectives.masking import fill_budget, spread_over_words
@@ -20,6 +21,10 @@ from ...randomness.draws import Draws, Runs
 from ...rows.ragged import Ragged, Rows
 from ...rows.table import Features, deliver, read_table
 from .language_modeling import DataCollatorForLanguageModeling
+
+if TYPE_CHECKING:
+    from ...backends.tensorflow import TfTensor
+    from ...backends.torch import TorchTensor
 
 MAX_TARGETS = 512
 FRAME = ("[CLS]", "[SEP]")
@@ -94,15 +99,15 @@ class DataCollatorForWholeWordMask(DataCollatorForLanguageModeling):
             chosen = words.choose_pieces(draws, Rows([len(tokens)]), pieces, frame, max_predictions)
         return list(map(int, chosen))
 
-    def torch_mask_tokens(self, inputs: Tensor, mask_labels: Tensor) -> tuple[Tensor, Tensor]:  # type: ignore[override]
+    def torch_mask_tokens(self, inputs: "TorchTensor", mask_labels: "TorchTensor") -> "tuple[TorchTensor, TorchTensor]":  # type: ignore[override]
         """Mask `inputs` in place where `mask_labels` is 1, and return them with their labels."""
         return _WordBudget(self, get_backend("pt")).corrupt_tensor(inputs, mask_labels)
 
-    def tf_mask_tokens(self, inputs: Tensor, mask_labels: Tensor) -> tuple[Tensor, Tensor]:  # type: ignore[override]
+    def tf_mask_tokens(self, inputs: "TfTensor", mask_labels: "TfTensor") -> "tuple[TfTensor, TfTensor]":  # type: ignore[override]
         """Mask `inputs` where `mask_labels` is 1, and return the new ids with their labels."""
         return _WordBudget(self, get_backend("tf")).corrupt_tensor(inputs, mask_labels)
 
-    def numpy_mask_tokens(self, inputs: Tensor, mask_labels: Tensor) -> tuple[Tensor, Tensor]:  # type: ignore[override]
+    def numpy_mask_tokens(self, inputs: Array, mask_labels: Array) -> tuple[Array, Array]:  # type: ignore[override]
         """Mask `inputs` in place where `mask_labels` is 1, and return them with their labels."""
         return _WordBudget(self).corrupt_tensor(inputs, mask_labels)
 
@@ -110,7 +115,7 @@ class DataCollatorForWholeWordMask(DataCollatorForLanguageModeling):
 class _WholeWordDraws(StreamDraws):
     """`DataCollatorForWholeWordMask` draws ids for every cell, and without a seed shuffles with Python's `random`."""
 
-    def random_ids(self, ids: Tensor, chosen: Tensor, size: int, special: Runs) -> Tensor:
+    def random_ids(self, ids: Array, chosen: Array, size: int, special: Runs) -> Array:
         return self._for_every_token(self.stream.integers, ids, size)
 
     def permutation(self, row: int, size: int) -> Array:
@@ -161,10 +166,10 @@ class _WordBudget(Masking):
         pieces = spelling.hashed.take(ids, mode="clip") | referenced
         return self.choose_pieces(draws, rows, pieces, np.isin(ids, frame_ids) & ~referenced, MAX_TARGETS)
 
-    def corrupt_tensor(self, inputs: Tensor, mask_labels: Tensor) -> tuple[Tensor, Tensor]:
+    def corrupt_tensor(self, inputs: Native, mask_labels: Tensor) -> tuple[Native, Native]:
         rates, vocabulary, grid = self.rates(), Vocabulary.of(self.tokenizer), Grid.of(inputs)
         examples = self.examples(grid)
         marked = examples.gather(to_numpy(mask_labels).reshape(grid.ids.shape)) != 0
         selected = marked & ~examples.special_or_padding()
         with self.draws(examples, watch=False) as draws:
-            return write_back(self.backend, inputs, *examples.masked(draws, selected, rates, vocabulary))
+            return write_back(self.backend_for(inputs), inputs, *examples.masked(draws, selected, rates, vocabulary))
