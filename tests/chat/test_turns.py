@@ -78,7 +78,8 @@ def test_an_empty_think_block_lies_between_first_and_words():
     ids = whole_chat(tokenizer, PLAIN[:2])
     last = turn_reader(tokenizer).turns(ids)[-1]
     assert tokenizer.decode(ids[last.first : last.words]) == "<think>\n\n</think>\n\n"
-    assert turn_reader(tokenizer, enable_thinking=False).turns(ids)[-1].first == last.words
+    prompt = tokenizer.apply_chat_template(PLAIN[:1], add_generation_prompt=True, enable_thinking=False, tokenize=False)
+    assert tokenizer.decode(ids[: last.words]) == prompt
 
 
 @pytest.mark.parametrize(

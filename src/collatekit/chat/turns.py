@@ -1,15 +1,14 @@
 """Finds the turns in a row of token ids that somebody else made. It is internal, and the audit uses it."""
 
+import contextlib
 import functools
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from ..backends import Array
-from ..rows.processors import tokenizer_of
 from .encoder import Encoder
 from .exchanges import ExchangeWriter
 from .messages import Message, Role
@@ -56,32 +55,29 @@ class Turn:
     stopped: bool
 
 
-def stop_token_ids(tokenizer: Any, **template_kwargs: Any) -> frozenset[int] | None:
+def stop_token_ids(tokenizer: object) -> frozenset[int] | None:
     """The tokens that end an answer or a turn with tool calls. `None` if there is no template, or it shows none."""
-    probe = _probe(tokenizer, template_kwargs, has_tools=False)
-    return None if probe is None else _stop_ids(probe, _probe(tokenizer, template_kwargs, has_tools=True))
+    return _stop_ids(probes) if (probes := _probes(tokenizer)) else None
 
 
-def turn_reader(tokenizer: Any, **template_kwargs: Any) -> "TurnReader | None":
+def turn_reader(tokenizer: object) -> "TurnReader | None":
     """Makes a reader for the tokenizer's template. That renders a few dozen short chats, so keep the reader.
 
     It returns `None` if the tokenizer has no template or no stop token, if the headers of the roles do not start with
     added tokens (as with a plain "User:"), or if the reader misreads a trial conversation. `stop_token_ids` may still
-    work then. `template_kwargs` are those of `tokenize_chats`.
+    work then.
     """
-    probe = _probe(tokenizer, template_kwargs, has_tools=False)
-    if probe is None:
-        return None
-    reader = TurnReader(probe, _probe(tokenizer, template_kwargs, has_tools=True))
-    return reader if reader.reads_plain_chat else None
+    probes = _probes(tokenizer)
+    return reader if probes and (reader := TurnReader(probes)).reads_plain_chat else None
 
 
 class TurnReader:
     """Finds turns by the headers that the template prints before each role's text."""
 
-    def __init__(self, probe: Probe, tool_probe: Probe | None) -> None:
+    def __init__(self, probes: list[Probe]) -> None:
+        probe = probes[0]
         self._encoder, self._source = probe.encoder, probe.template.source
-        self.stop_ids = _stop_ids(probe, tool_probe)
+        self.stop_ids, self._all_added = _stop_ids(probes), frozenset(probe.encoder.added_ids.values())
         self._headers: dict[str, Role] = {}
         self._generation_prompts: list[str] = []
         self._before_words: list[str] = []
@@ -92,7 +88,7 @@ class TurnReader:
         chat = [ASKS, probe.answers, ASKS_AGAIN, probe.answers]
         self.reads_plain_chat = self._reads(probe, chat, [QUESTION, ANSWER, FOLLOW_UP, ANSWER])
         if self.reads_plain_chat:
-            self._learn_tool_headers(tool_probe or probe)
+            self._learn_tool_headers(probes[-1])
 
     def turns(self, ids: Sequence[int] | Array) -> list[Turn] | None:
         """The turns of one example without its padding, in order.
@@ -151,10 +147,6 @@ class TurnReader:
             if is_open and (spells_roles or not self._encoder.decode(turn).strip()):
                 return end, None
         return None
-
-    @functools.cached_property
-    def _all_added(self) -> frozenset[int]:
-        return frozenset(self._encoder.added_ids.values())
 
     @functools.cached_property
     def _role_names(self) -> set[str]:
@@ -270,31 +262,25 @@ class TurnReader:
         return ids[: len(prompt)] != prompt or turns[-1].first == len(prompt)
 
 
-def _probe(tokenizer: Any, template_kwargs: dict[str, Any], has_tools: bool) -> Probe | None:
-    if not hasattr(tokenizer_of(tokenizer), "get_chat_template"):
-        return None
+def _probes(tokenizer: object) -> list[Probe]:
+    """The template without tools, and then with them, as far as it works and shows a stop token."""
     try:
-        options = Options(tokenizer, template_kwargs)
-    except ValueError:  # as for several named templates without a default
-        if template_kwargs:
-            raise
-        return None
+        options = Options(tokenizer, {})
+    except ValueError:  # It renders no templates, or it has several named ones without a default.
+        return []
     if options.sources is None:
-        return None
-    source = options.sources.with_tools if has_tools else options.sources.plain
-    try:
-        probe = Probe(
-            Template(options.tokenizer, source, options.template_kwargs), Encoder(options.tokenizer), has_tools
-        )
-        return ExchangeWriter(probe).probe  # which refuses a template without a stop token
-    except Refusal:
-        return None
+        return []
+    encoder, probes = Encoder(options.tokenizer), []
+    with contextlib.suppress(Refusal):
+        for source, has_tools in (options.sources.plain, False), (options.sources.with_tools, True):
+            template = Template(options.tokenizer, source, {})
+            probes.append(ExchangeWriter(Probe(template, encoder, has_tools)).probe)
+    return probes
 
 
-def _stop_ids(*probes: Probe | None) -> frozenset[int]:
-    known = [probe for probe in probes if probe is not None]
-    endings = [ending for probe in known for ending in (probe.answer_ending, probe.call_ending)]
-    return frozenset(known[0].encoder.added_ids[ending.stop] for ending in endings if ending.stop)
+def _stop_ids(probes: list[Probe]) -> frozenset[int]:
+    endings = [ending for probe in probes for ending in (probe.answer_ending, probe.call_ending)]
+    return frozenset(probes[0].encoder.added_ids[ending.stop] for ending in endings if ending.stop)
 
 
 def _between(text: str, first: str, second: str | None = None) -> str:
