@@ -172,7 +172,8 @@ def _pack_buffers(examples: ArrowExamples, arrange: Callable[[Array], _Block]) -
 def _needs_lists(columns: Mapping[str, ArrowColumn]) -> bool:
     """Whether the table has a rare form that only `_pack_lists` reads, or explains in its error."""
     ids, labels, mask = columns["input_ids"], columns.get("labels"), columns.get("attention_mask")
-    has_batch_axis = any(one and one.depth > 1 and all_wrapped([one[0]], 2) for one in (ids, labels))
+    nested = (one.column for one in (ids, labels) if one is not None and one.depth > 1 and len(one.column))
+    has_batch_axis = any(all_wrapped(column[:1].to_pylist(), 2) for column in nested)
     return not ids.depth or has_batch_axis or (mask is not None and (mask.depth != 1 or mask.column.null_count > 0))
 
 

@@ -83,15 +83,6 @@ class ArrowColumn:
         self._firsts = [0, *itertools.accumulate(map(len, self.chunks))]
         self._opened: dict[int, tuple[Any, memoryview, bool]] = {}
 
-    def __reduce__(self) -> tuple[object, ...]:
-        return ArrowColumn, (self.column, self._as_lists)
-
-    def __len__(self) -> int:
-        return self._firsts[-1]
-
-    def __getitem__(self, index: int) -> object:
-        return loaded(self.rows([range(len(self))[index]])[0])
-
     def rows(self, indices: list[int]) -> list[object]:
         """A list of numbers is a view or a `LazyList`, and any other value is Python's own."""
         rows, firsts, opened, is_numbers = [], self._firsts, self._opened, self.depth > 0

@@ -3,21 +3,17 @@
 from collections.abc import Mapping
 from typing import Any
 
-from .arrow import ArrowColumn
 from .data_frames import is_arrow_table, is_frame
 from .table import Table, all_wrapped, as_dict, is_bare, read_features, unwrap_single_texts
-from .values import Column, ListColumn
+from .values import ListColumn
 
 
 class TableRows:
     """A dict of columns, a data frame or an Arrow table, indexed as a dataset is."""
 
     def __init__(self, columns: Any) -> None:
-        self._table: Mapping[str, Column | ArrowColumn]
-        if is_arrow_table(columns):
-            self._table = {name: ArrowColumn(columns[name], as_lists=True) for name in columns.column_names}
-        else:
-            self._table = read_features(columns)
+        # An Arrow table may be large, so it stays in its buffers.
+        self._table = columns if is_arrow_table(columns) else read_features(columns)
 
     @staticmethod
     def suits(data: object) -> bool:
@@ -26,15 +22,16 @@ class TableRows:
         return isinstance(data, Mapping) or is_frame(data)
 
     def columns(self) -> dict[str, object]:
-        """The table without any class of ours in it."""
-        ours = {name: rows for name, rows in self._table.items() if isinstance(rows, (ArrowColumn, ListColumn))}
-        return {**self._table, **{name: [rows[at] for at in range(len(rows))] for name, rows in ours.items()}}
+        """The columns without any class of ours in them."""
+        return {name: rows.tolist() if type(rows) is ListColumn else rows for name, rows in self._table.items()}
 
     def __len__(self) -> int:
-        return len(next(iter(self._table.values()), ()))
+        return len(next(iter(self._table.values()), ()) if isinstance(self._table, dict) else self._table)
 
     def __getitem__(self, index: int) -> dict[str, object]:
-        return {name: rows[index] for name, rows in self._table.items()}
+        if isinstance(self._table, dict):
+            return {name: rows[index] for name, rows in self._table.items()}
+        return dict(self._table.slice(range(len(self))[index], 1).to_pylist()[0])
 
 
 def read_example(index: int, row: object) -> Mapping[str, Any]:
