@@ -292,7 +292,6 @@ def test_one_warning_says_what_overflow_did(overflow, verb, effect, examples):
     assert repr(packed).startswith(f"PackedDataset({examples} examples")
     found = packed._too_long()
     assert (found.overflow, found.examples.tolist()) == (overflow, [0, 2])
-    assert packed._splits_examples == (overflow == "split")
     with warnings.catch_warnings(action="error"):
         assert PackedDataset([[5] * 4], 4, overflow=overflow)._too_long() is None
 

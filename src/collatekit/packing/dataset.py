@@ -160,7 +160,7 @@ class PackedDataset(FollowsEpochs):
     def __repr__(self) -> str:
         tokens = int((self._pieces.lengths if self._parts is None else self._parts.sizes).sum())
         padding = 1 - tokens / (len(self) * self.max_length) if len(self) else 0
-        examples = len(self._lengths if self._splits_examples else self._pieces.lengths)
+        examples = len(self._pieces.lengths if self._pieces.starts is None else self._lengths)
         rows = f"{len(self):,} rows of {self.max_length:,} {'tokens' if self._parts is None else 'distinct tokens'}"
         return f"PackedDataset({examples:,} examples in {rows}, {padding:.2%} padding)"
 
@@ -260,10 +260,6 @@ class PackedDataset(FollowsEpochs):
         return {name: [loaded(example.get(name)) for example in examples] for name in names}
 
     # The audit uses the rest.
-
-    @property
-    def _splits_examples(self) -> bool:
-        return self._pieces.starts is not None
 
     def _too_long(self) -> TooLong | None:
         """The examples that were dropped, truncated or split. `None` if there are none."""

@@ -1,6 +1,5 @@
 """Batches of examples of similar length, for models that cannot be packed."""
 
-import heapq
 import reprlib
 import zlib
 from collections.abc import Callable, Iterator, Mapping
@@ -232,23 +231,11 @@ def _batch_offsets(widths: Histogram, max_tokens: int, world_size: int) -> Array
     missing = -len(starts) % world_size
     if len(starts) + missing > examples:
         raise _too_few_examples(examples, len(starts), max_tokens, world_size)
-    if missing:
-        starts += _halving_cuts(np.array([*starts, examples]), missing)
-    return np.sort(np.array([*starts, examples], np.int64))
-
-
-def _halving_cuts(offsets: Array, count: int) -> list[int]:
-    """Cut the batch with the most examples in two, `count` times. Return where the new batches start."""
-    batches = list(zip((-np.diff(offsets)).tolist(), offsets[:-1].tolist(), strict=True))
-    heapq.heapify(batches)
-    cuts = []
-    for _ in range(count):
-        negated_size, start = heapq.heappop(batches)
-        half = -negated_size // 2
-        heapq.heappush(batches, (-half, start))
-        heapq.heappush(batches, (negated_size + half, start + half))
-        cuts.append(start + half)
-    return cuts
+    offsets = np.array([*starts, examples], np.int64)
+    for _ in range(missing):  # The batch with the most examples is cut in two.
+        largest = np.diff(offsets).argmax()
+        offsets = np.insert(offsets, largest + 1, (offsets[largest] + offsets[largest + 1]) // 2)
+    return offsets
 
 
 def _too_few_examples(examples: int, batches: int, max_tokens: int, world_size: int) -> ValueError:

@@ -1,7 +1,5 @@
 """The shuffles of docs/reference/plan-format.md. The sorted keys are distinct, so every sort gives one result."""
 
-import sys
-
 import numpy as np
 
 from ..backends import Array
@@ -11,7 +9,6 @@ VERSION = 1
 
 _EXAMPLES, _GROUPS = 1, 2
 _FACTORS = (0xCC9E2D51, 0x85EBCA6B, 0xC2B2AE35, 0x1B873593)
-_LOW, _HIGH = (0, 1) if sys.byteorder == "little" else (1, 0)
 _BLOCK = 2**15  # This many words stay in the processor's cache through all rounds.
 
 
@@ -50,10 +47,10 @@ def epoch_permutations(seed: int, epoch: int) -> tuple[Permutation, Permutation]
 
 def sort_pairs(major: Array, minor: Array) -> tuple[Array, Array]:
     """Sort two arrays of 32-bit words together. One sort of 64-bit keys is several times as fast as `argsort`."""
-    pairs = np.empty((len(major), 2), np.uint32)
-    pairs[:, _HIGH], pairs[:, _LOW] = major, minor
-    pairs.view(np.uint64).reshape(-1).sort()
-    return pairs[:, _HIGH], pairs[:, _LOW]
+    pairs = np.empty((len(major), 2), "<u4")  # In this byte order, the second word of a key is its high one.
+    pairs[:, 1], pairs[:, 0] = major, minor
+    pairs.view("<u8").reshape(-1).sort()
+    return pairs[:, 1], pairs[:, 0]
 
 
 def longest_first(lengths: Array, ties: Permutation) -> Array:
