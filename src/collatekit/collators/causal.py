@@ -49,13 +49,17 @@ class CausalSteps(Steps):
                 self.width = widest
         return batch
 
-    def passed_back(self, returned: Mapping[str, Value]) -> Mapping[str, Column]:
-        return {
+    def transform(self, batch: Batch) -> Columns:
+        """The stored columns that the objective left out join the batch as they are."""
+        columns = super().transform(batch)
+        passed_back = {
             name: rows
-            for name, rows in self.batch.table.items()
-            if name not in returned and name not in _MADE_ANEW
+            for name, rows in batch.table.items()
+            if name not in _MADE_ANEW and name not in columns.aligned
+            if name not in columns.per_example and name not in columns.own_width
             if not (all_none(rows) and usual_filler(name, None) is not None)
         }
+        return columns._replace(passed_back=passed_back) if passed_back else columns
 
     def converted(self, arrays: Arrays, columns: Columns, layout: Layout) -> Arrays:
         stored: Arrays = {}

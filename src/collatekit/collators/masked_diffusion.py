@@ -47,13 +47,12 @@ class DataCollatorForMaskedDiffusion(Collator):
 
     def transform(self, batch: Batch, random: Random) -> dict[str, Value]:
         ids = batch["input_ids"]
-        spared = [batch.aligned(name).values == 0 for name in APPLIED_MASKS if name in batch]
-        if "labels" in batch and isinstance(batch["labels"], Ragged) and batch.is_aligned("labels"):
-            spared.append(batch["labels"].values == IGNORED_LABEL)
         chance = ids.spread(_LEAST_SHARE + (1 - _LEAST_SHARE) * random.per_row("t"))
         masked = random.per_token("mask") < chance
-        for tokens in spared:
-            masked &= ~tokens
+        for name in filter(batch.__contains__, APPLIED_MASKS):
+            masked &= batch.aligned(name).values != 0
+        if "labels" in batch and isinstance(batch["labels"], Ragged) and batch.is_aligned("labels"):
+            masked &= batch["labels"].values != IGNORED_LABEL
         cells = masked.nonzero()[0]
         inputs, labels = ids.values.copy(), np.full(len(masked), IGNORED_LABEL)
         inputs[cells], labels[cells] = required_mask_id(self.tokenizer), ids.values[cells]

@@ -1,6 +1,6 @@
 """The first three steps from rows to a batch: read, transform and truncate. `Collator._collate` calls all five."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -14,9 +14,8 @@ from ..rows.image_files import IMAGES, holds_files
 from ..rows.processors import tokenizer_of
 from ..rows.ragged import Ragged, Rows
 from ..rows.table import Features, Table, read_table
-from ..rows.values import Column
 from ..tokenizer_protocol import Tokenizer
-from .batch import Batch, Value
+from .batch import Batch
 from .placing import PlacingSteps
 from .returned import Columns, refuse_left_behind, sort_columns
 from .targets import check_cut_leaves_targets, check_masks_leave_targets
@@ -82,15 +81,10 @@ class Steps(PlacingSteps):
 
     def transform(self, batch: Batch) -> Columns:
         self.random = Random(batch.main_ids, (self.options, batch.names, self.backend))
-        returned = self.options.transform(batch, self.random)
-        columns = sort_columns(self.options, batch, returned)
+        columns = sort_columns(self.options, batch, self.options.transform(batch, self.random))
         if "labels" in columns.aligned:
             check_masks_leave_targets(self.options, batch, columns.aligned["labels"])
-        return columns._replace(passed_back=passed) if (passed := self.passed_back(returned)) else columns
-
-    def passed_back(self, returned: Mapping[str, Value]) -> Mapping[str, Column]:
-        """The stored columns that `transform` left out, but that join the batch. Only the causal collator has any."""
-        return {}
+        return columns
 
     def undo_draws(self) -> None:
         if self.random is not None and self.random._rewind is not None:
