@@ -37,11 +37,6 @@ def check_key_is_read(probe: Probe, messages: list[Message], key: str, tools: li
         raise unread("message", key, written[key], messages[-1].place)
 
 
-def shape_of(messages: list[Message]) -> tuple[object, ...]:
-    """What decides whether a template prints these messages."""
-    return tuple((one.role, bool(one.content), bool(one.reasoning), len(one.calls)) for one in messages)
-
-
 def check_with_markers(probe: Probe, messages: list[Message], start: int, tools: list[object]) -> None:
     """Puts a marker into each message from `start` on, since a short text such as "4" may be found by chance."""
     *context, answer = messages

@@ -46,14 +46,13 @@ class Encoder:
         added = tokenizer.added_tokens_decoder.items()
         self.added_ids = {token.content: index for index, token in added if token.content.strip()}
         self.added = any_of(self.added_ids)
-        in_template = {token for token in self.added_ids if token in source or token == tokenizer.eos_token}
+        self.in_template = {token for token in self.added_ids if token in source or token == tokenizer.eos_token}
         # Other added tokens are ordinary words.
-        self.in_template = in_template
-        self.control_tokens = in_template | {token.content for _, token in added if token.special}
+        self.control_tokens = self.in_template | {token.content for _, token in added if token.special}
         self._sanitizes = bool(getattr(tokenizer, "sanitize_control_tokens", False))
 
         all_added = "\0".join(self.added_ids)
-        separators = [token for token in in_template if all_added.count(token) == 1]  # no part of a longer token
+        separators = [token for token in self.in_template if all_added.count(token) == 1]  # no part of a longer token
         self._separator = re.compile(f"({any_of(separators).pattern})")
         self._separator_ids = {self.added_ids[token] for token in separators}
         self._pieces: dict[str, list[str]] = {}

@@ -7,7 +7,7 @@ prints after that for message i, through the first stop token.
 from collections.abc import Sequence
 
 from .alignment import OPEN_THINK_BLOCK, aligned_answer, answer_with_think_block, needs_reasoning, opening_prompt
-from .dropped import check_answer, check_context, check_key_is_read, check_with_markers, shape_of
+from .dropped import check_answer, check_context, check_key_is_read, check_with_markers
 from .encoder import Exchange
 from .keys import unknown_keys
 from .messages import THINK_END, THINK_START, Message
@@ -76,7 +76,9 @@ class ExchangeWriter:
         return list(zip(prompts, chats, strict=True))
 
     def _check_shape(self, messages: list[Message], start: int, index: int, tools: list[object]) -> None:
-        shape = start == 0, shape_of(messages[max(start - 1, 0) : index + 1])
+        """The shape of a turn decides whether a template prints it, so each shape is checked once."""
+        turn = messages[max(start - 1, 0) : index + 1]
+        shape = start == 0, *((one.role, bool(one.content), bool(one.reasoning), len(one.calls)) for one in turn)
         if shape not in self._checked_shapes:
             check_with_markers(self.probe, messages[: index + 1], start, tools)
             self._checked_shapes.add(shape)

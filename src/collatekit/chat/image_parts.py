@@ -1,7 +1,6 @@
 """Finds the images of a record, and the place of each in its messages."""
 
 import base64
-import binascii
 import os
 import re
 import urllib.parse
@@ -126,5 +125,5 @@ def _files_named(text: str, folders: Sequence[str]) -> list[str]:
 def _from_base64(text: str) -> StoredImage:
     try:
         return {"bytes": base64.b64decode(text), "path": None}
-    except (binascii.Error, ValueError):
+    except ValueError:
         raise Refusal(Cause.BAD_IMAGE, f"The image {quoted(text)} is not valid base64.") from None

@@ -116,10 +116,8 @@ class Inventory:
 
     def noisy_embeddings(self) -> nn.Module | None:
         """The embeddings, if NEFTune adds noise to them now."""
-        holders = (
-            held for held in zip(self.modules, self._attributes, strict=True) if "neftune_noise_alpha" in held[1]
-        )
-        return next((module for module, _ in holders if module.training), None)
+        pairs = zip(self.modules, self._attributes, strict=True)
+        return next((module for module, held in pairs if "neftune_noise_alpha" in held and module.training), None)
 
     def is_sharded(self) -> bool:
         """Whether a call makes the ranks talk to each other, so that all must make the same calls."""
