@@ -44,7 +44,13 @@ def accept_block_mask(name: str) -> None:
 
 def _around_sdpa(plain: Attend) -> Attend:
     def attend(
-        module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, *args: Any, **kwargs: Any
+        module: nn.Module,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        attention_mask: object,
+        *args: object,
+        **kwargs: object,
     ) -> tuple[Tensor, Tensor | None]:
         is_ours = isinstance(attention_mask, BlockMask) or compiled_attention.is_ticket(attention_mask)
         if not is_ours or args or any(kwargs.get(name) is not None for name in _BEYOND_SDPA):
@@ -70,13 +76,19 @@ def _attend_in_blocks(
 def _around_flash_attention(plain: Attend) -> Attend:
     @never_compiled
     def attend_in_blocks(
-        module: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: BlockMask, *args: Any, **kwargs: Any
+        module: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: BlockMask, *args: object, **kwargs: object
     ) -> tuple[Tensor, Tensor | None]:
         key, value, edges = mask.use(query, key, value).for_flash_attention(key, value)
         return plain(module, query, key, value, None, *args, **kwargs | edges)
 
     def attend(
-        module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, *args: Any, **kwargs: Any
+        module: nn.Module,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        attention_mask: object,
+        *args: object,
+        **kwargs: object,
     ) -> tuple[Tensor, Tensor | None]:
         route: Attend = attend_in_blocks if isinstance(attention_mask, BlockMask) else plain
         return route(module, query, key, value, attention_mask, *args, **kwargs)

@@ -4,7 +4,7 @@ Queries, keys and values have the shape (1, heads, width, size), as in `scaled_d
 """
 
 import inspect
-from typing import Any
+from typing import Any, TypedDict
 
 import numpy as np
 import torch
@@ -22,6 +22,14 @@ _QUERIES_IN_A_CALL = 256
 # On a CPU, a call for each example costs more than padding if there are this many, of this mean length or less.
 _MANY_EXAMPLES, _SHORT_EXAMPLE = 12, 48
 _VARLEN_TAKES_GROUPS = "enable_gqa" in inspect.signature(varlen.varlen_attn).parameters
+
+
+class _Options(TypedDict):
+    """The keywords of `scaled_dot_product_attention` that all routes pass on."""
+
+    dropout_p: float
+    scale: float | None
+    enable_gqa: bool
 
 
 class BlockAttention:
@@ -47,7 +55,10 @@ class BlockAttention:
         self._edges = upload.add(np.pad(np.stack([queries, keys]).cumsum(1), ((0, 0), (1, 0))))
         self._key_places = upload.add(layout.places[layout.examples.spread(has_queries)]) if layout.shares else None
         self.groups: Spread | None = None
-        self._kept: dict[object, Any] = {}
+        self._squares: dict[tuple[torch.dtype, torch.device], list[Tensor]] = {}
+        self._bands: dict[torch.dtype, Tensor] = {}
+        self._group_masks: dict[torch.device, list[Tensor | None]] = {}
+        self._sent_edges: dict[torch.device, tuple[Tensor, Tensor]] = {}
         # How often a layer has used this, and how often it came through transformers' table of attention functions.
         self.uses = self.uses_by_table = 0
 
@@ -55,7 +66,7 @@ class BlockAttention:
         kind = query.device.type
         if not query.is_meta and torch.is_autocast_enabled(kind) and query.dtype != torch.float64:
             query, key, value = (part.to(torch.get_autocast_dtype(kind)) for part in (query, key, value))
-        options = {"dropout_p": dropout, "scale": scale, "enable_gqa": query.shape[1] != key.shape[1]}
+        options = _Options(dropout_p=dropout, scale=scale, enable_gqa=query.shape[1] != key.shape[1])
         if not device.is_accelerator(query.device):
             examples = self.layout.examples
             are_short = len(examples) >= _MANY_EXAMPLES and examples.total <= _SHORT_EXAMPLE * len(examples)
@@ -74,38 +85,38 @@ class BlockAttention:
 
     def squares(self, groups: Spread, dtype: torch.dtype, on: torch.device) -> list[Tensor]:
         """For each group, the mask that transformers would make: a boolean one, or one that is added to the scores."""
-        if (key := ("squares", dtype, on)) not in self._kept:
-            self._kept[key] = []
+        if (key := (dtype, on)) not in self._squares:
+            self._squares[key] = []
             for number, (examples, width) in enumerate(groups.shapes):
                 mask = self._square(self._real_keys(groups, number, on), width, on)
                 if dtype != torch.bool:
                     mask = torch.zeros_like(mask, dtype=dtype).masked_fill_(~mask, torch.finfo(dtype).min)
-                self._kept[key].append(mask.expand(examples, 1, width, width))
-        return list(self._kept[key])
+                self._squares[key].append(mask.expand(examples, 1, width, width))
+        return list(self._squares[key])
 
-    def _one_by_one(self, query: Tensor, key: Tensor, value: Tensor, options: dict[str, Any]) -> Tensor:
+    def _one_by_one(self, query: Tensor, key: Tensor, value: Tensor, options: _Options) -> Tensor:
         """One call for each example, which computes no padding."""
         keys, values = (self._by_example(part).split(self._key_sizes) for part in (key, value))
         examples = zip(query.split(self._query_sizes), keys, values, strict=True)
         return torch.cat([self._one_example(*example, options) for example in examples])
 
-    def _one_example(self, query: Tensor, key: Tensor, value: Tensor, options: dict[str, Any]) -> Tensor:
+    def _one_example(self, query: Tensor, key: Tensor, value: Tensor, options: _Options) -> Tensor:
         """The queries are those of the example's last tokens. Another example computes its shared prefix."""
         length, shared = len(key), len(key) - len(query)
         if length <= self._before + 1 and shared <= len(query):
             # The causal kernel skips half of the scores. That saves more than blank queries for a short prefix cost.
             query = functional.pad(query, (0, 0, 0, 0, shared, 0)) if shared else query
-            output = _attention(query, key, value, is_causal=self._causal, **options)
+            output = _attention(query, key, value, options, is_causal=self._causal)
             return output[shared:] if shared else output
 
-        if query.dtype not in self._kept:
-            self._kept[query.dtype] = self._band(query)
-        band, outputs = self._kept[query.dtype], []
+        if query.dtype not in self._bands:
+            self._bands[query.dtype] = self._band(query)
+        band, outputs = self._bands[query.dtype], []
         starts = range(shared, length, _QUERIES_IN_A_CALL)
         for start, queries in zip(starts, query.split(_QUERIES_IN_A_CALL), strict=True):
             first, end = max(start - self._before, 0), min(start + len(queries) + self._after, length)
             mask = band[: len(queries), first - start + self._before : end - start + self._before]
-            outputs.append(_attention(queries, key[first:end], value[first:end], attn_mask=mask, **options))
+            outputs.append(_attention(queries, key[first:end], value[first:end], options, mask))
         return torch.cat(outputs)
 
     def _band(self, like: Tensor) -> Tensor:
@@ -115,16 +126,16 @@ class BlockAttention:
         visible = self._sees(torch.arange(queries, device=like.device), keys)
         return like.new_zeros(visible.shape).masked_fill_(~visible, -torch.inf)
 
-    def _in_groups(self, query: Tensor, key: Tensor, value: Tensor, options: dict[str, Any]) -> Tensor:
+    def _in_groups(self, query: Tensor, key: Tensor, value: Tensor, options: _Options) -> Tensor:
         """One padded call for each group of examples of similar length."""
-        groups = self.groups_on(query.device)
-        if (kept := ("masks", query.device)) not in self._kept:
-            self._kept[kept] = [self._group_mask(groups, number, query.device) for number in range(len(groups.shapes))]
+        groups = self.groups_on(on := query.device)
+        if on not in self._group_masks:
+            self._group_masks[on] = [self._group_mask(groups, number, on) for number in range(len(groups.shapes))]
         if query.is_cuda and options["enable_gqa"]:  # CUDA's kernel for masks and float32 takes no grouped keys.
             key, value = (part.repeat_interleave(query.shape[1] // key.shape[1], 1) for part in (key, value))
             options = options | {"enable_gqa": False}
         outputs = []
-        for mask, *group in zip(self._kept[kept], *map(groups.of, (query, key, value)), strict=True):
+        for mask, *group in zip(self._group_masks[on], *map(groups.of, (query, key, value)), strict=True):
             queries, keys, values = (part.transpose(1, 2) for part in group)
             is_causal = self._causal and mask is None
             output = functional.scaled_dot_product_attention(
@@ -154,7 +165,7 @@ class BlockAttention:
         # Padding may see padding, since a query that sees nothing can give NaN.
         return near if real is None else near & (real | ~real.mT)
 
-    def _in_one_kernel(self, query: Tensor, key: Tensor, value: Tensor, options: dict[str, Any]) -> Tensor:
+    def _in_one_kernel(self, query: Tensor, key: Tensor, value: Tensor, options: _Options) -> Tensor:
         """torch's FlashAttention for variable lengths. It aligns an example's last query with its last key."""
         rows = query, self._by_example(key), self._by_example(value), *self._edges_on(query.device)
         sizes = max(self._query_sizes), self._longest
@@ -171,10 +182,10 @@ class BlockAttention:
 
     def _edges_on(self, on: torch.device) -> tuple[Tensor, Tensor]:
         """Where each example's queries begin and end, and where its keys do."""
-        if ("edges", on) not in self._kept:
-            self._kept["edges", on] = tuple(edges.to(torch.int32) for edges in self._edges.on(on))
-        edges: tuple[Tensor, Tensor] = self._kept["edges", on]
-        return edges
+        if on not in self._sent_edges:
+            of_queries, of_keys = (edges.to(torch.int32) for edges in self._edges.on(on))
+            self._sent_edges[on] = of_queries, of_keys
+        return self._sent_edges[on]
 
     def _by_example(self, part: Tensor) -> Tensor:
         """The keys or the values of whole examples, one after another. A shared prefix is copied for each."""
@@ -184,7 +195,7 @@ class BlockAttention:
         return (keys >= queries[:, None] - self._before) & (keys <= queries[:, None] + self._after)
 
 
-def _has_flash_kernel(query: Tensor, key: Tensor, value: Tensor, options: dict[str, Any]) -> bool:
+def _has_flash_kernel(query: Tensor, key: Tensor, value: Tensor, options: _Options) -> bool:
     if not query.is_cuda or query.shape[-1] % 8:
         return False
     cuda = torch.backends.cuda
@@ -192,9 +203,12 @@ def _has_flash_kernel(query: Tensor, key: Tensor, value: Tensor, options: dict[s
     return bool(cuda.can_use_flash_attention(call))
 
 
-def _attention(query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
+def _attention(
+    query: Tensor, key: Tensor, value: Tensor, options: _Options, mask: Tensor | None = None, is_causal: bool = False
+) -> Tensor:
     query, key, value = map(_heads_first, (query, key, value))
-    return _tokens_first(functional.scaled_dot_product_attention(query, key, value, **options))
+    output = functional.scaled_dot_product_attention(query, key, value, mask, is_causal=is_causal, **options)
+    return _tokens_first(output)
 
 
 def _tokens_first(part: Tensor) -> Tensor:

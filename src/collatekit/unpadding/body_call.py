@@ -2,7 +2,7 @@
 
 import dataclasses
 import itertools
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -15,7 +15,7 @@ from . import compiling
 from .attention_table import attention_function
 from .callers import Caller
 from .inventory import splits_sequences
-from .model_call import LABELS, ModelCall, RunPlain
+from .model_call import LABELS, ModelCall, ModelForward, RunPlain
 from .patch import Patch
 
 
@@ -38,7 +38,7 @@ class BodyCall(ModelCall):
         self,
         patch: Patch,
         history: History,
-        arguments: dict[str, Any],
+        arguments: dict[str, object],
         callers: Sequence[Caller],
         media: Mapping[str, Any] | None = None,
     ) -> None:
@@ -86,7 +86,7 @@ class BodyCall(ModelCall):
         takes_cache = "use_cache" in parameters or (takes_any and hasattr(text_config(self.config), "use_cache"))
         return {"return_dict": True} | ({"use_cache": False} if takes_cache else {})
 
-    def for_trial(self, forward: Callable[..., Any], embeddings: nn.Module) -> Callable[..., Any]:
+    def for_trial(self, forward: ModelForward, embeddings: nn.Module) -> ModelForward:
         """The `forward` of a twin, as a function that takes the batches of a trial."""
         return forward
 

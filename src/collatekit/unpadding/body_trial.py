@@ -25,8 +25,8 @@ from ..rows.ragged import Rows
 from .block_mask import BlockMask
 from .body_call import BodyCall
 from .inventory import is_spread
-from .model_call import ModelCall
-from .outputs import Output, Restorer
+from .model_call import ModelCall, Output
+from .outputs import Restorer
 from .plans import RowPlan, RunPlan, in_groups, shared_layout
 from .verdict import Verdict
 

@@ -1,7 +1,7 @@
 """What takes the place of the cache that the plain call returns only because the config says so."""
 
 import functools
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from torch import Tensor
 
@@ -50,13 +50,13 @@ def default_cache(call: BodyCall, verdict: Verdict) -> object:
 def _lazy_class(kind: CacheKind) -> type:
     """The cache's class without its attributes. When one is asked for, the object turns into the real cache."""
 
-    def fill(self: Any) -> Any:
+    def fill(self: object) -> object:
         real, assigned = vars(self)["_collatekit_compute"](), vars(self)
         del assigned["_collatekit_compute"]
         self.__dict__, self.__class__ = vars(real) | assigned, type(real)
         return self
 
-    def get_missing(self: Any, name: str) -> object:
+    def get_missing(self: object, name: str) -> object:
         if name not in kind.attributes:  # accelerate asks each output whether it is a tensor.
             raise AttributeError(f"{kind.type.__name__!r} object has no attribute {name!r}")
         return getattr(fill(self), name)

@@ -7,7 +7,7 @@ import contextlib
 import contextvars
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from torch import Tensor
 
@@ -15,7 +15,7 @@ from ..errors import warn_once
 from ..models.facts import body_of, is_model, is_peft_wrapper
 from . import compiling
 from .handle import UnpadHandle
-from .model_call import ModelCall, RunPlain
+from .model_call import ModelCall, Output, RunPlain
 from .patch import Patch
 from .switch import assigned
 
@@ -34,7 +34,7 @@ class Caller:
     reached_body: bool = False
     packing_was_seen: bool = False
     packed_examples: int = 0
-    finish: Callable[[Any], object] | None = None  # completes the output of a head that ran only on scored tokens
+    finish: Callable[[Output], Output] | None = None  # completes the output of a head that ran only on scored tokens
 
     def note(self, call: ModelCall) -> None:
         """The body has got this call."""

@@ -97,7 +97,7 @@ def _like(part: Tensor, size: int) -> Tensor:
     return part.new_empty(1, part.shape[2], part.shape[1], size).transpose(1, 2)
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+def _save(ctx: Any, inputs: tuple[object, ...], output: Tensor) -> None:
     ctx.save_for_backward(*inputs[:5])
     ctx.options = inputs[5:]
 

@@ -3,17 +3,21 @@
 import contextlib
 from collections.abc import Callable
 from contextvars import ContextVar
-from typing import Any, TypeVar, cast
+from typing import TYPE_CHECKING, TypeVar, cast
 
 import torch
 from torch._C._dynamo import eval_frame
 
 from .switch import assigned
 
+if TYPE_CHECKING:
+    from torch._dynamo.types import DynamoCallback
+
 _Function = TypeVar("_Function", bound=Callable[..., object])
+_Result = TypeVar("_Result")
 
 # What compiles the frames of the call in progress, and what waits for the next patch further in. Each may be `None`.
-_compilers = ContextVar[tuple[Any, Any]]("compilers", default=(None, None))
+_compilers = ContextVar[tuple["DynamoCallback", "DynamoCallback"]]("compilers", default=(None, None))
 
 
 def never_compiled(function: _Function) -> _Function:
@@ -45,7 +49,7 @@ def needs_one_graph() -> bool:
 
 
 @torch.compiler.disable(recursive=False)  # type: ignore[untyped-decorator]
-def outside_the_graph(function: Callable[..., Any], *args: object) -> Any:
+def outside_the_graph(function: Callable[..., _Result], *args: object) -> _Result:
     """Nothing that the function calls is compiled, apart from what it gives to `as_compiled`."""
     compiler = eval_frame.set_eval_frame(None)
     try:
@@ -64,7 +68,7 @@ def is_compiled() -> bool:
     return _compilers.get()[0] is not None
 
 
-def as_compiled(function: Callable[..., Any], /, *args: object, **kwargs: object) -> Any:
+def as_compiled(function: Callable[..., _Result], /, *args: object, **kwargs: object) -> _Result:
     """Call the user's model, compiled if the call in progress was."""
     before = eval_frame.set_eval_frame(_compilers.get()[0])
     try:

@@ -1,7 +1,7 @@
 """Whether the head of a call may run only on scored tokens, and the trial that shows that this is exact."""
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -21,8 +21,8 @@ from .callers import Caller
 from .head_function import HeadFunction
 from .inventory import Inventory, has_unknown_hook
 from .lazy import Snapshot
-from .model_call import ModelCall
-from .outputs import Output, Shape
+from .model_call import ModelCall, ModelForward, Output
+from .outputs import Shape
 from .patch import has_foreign_forward
 from .scored_head import ReplacedCrossEntropy, ScoredHead, is_ordinary, tokens_in_a_chunk
 from .stand_in import StandInBody, small_batch
@@ -117,7 +117,7 @@ def _shards(modules: Sequence[Any], weights: Sequence[Tensor]) -> list[Tensor]:
 
 
 class _HeadTrial:
-    def __init__(self, model: nn.Module, forward: Callable[..., Output], body: StandInBody, like: ModelCall) -> None:
+    def __init__(self, model: nn.Module, forward: ModelForward, body: StandInBody, like: ModelCall) -> None:
         self._call, self._forward, self._body = ModelCall(model, small_batch(like)), forward, body
 
     def shifts(self) -> bool | None:

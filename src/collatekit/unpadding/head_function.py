@@ -11,7 +11,7 @@ from torch.nn import functional
 from ..models.facts import has_router_loss
 from ..models.twin import Twin
 from .lazy import LazyTensor, Snapshot
-from .model_call import ModelCall
+from .model_call import ModelCall, ModelForward
 
 # Beyond this many chunks, adding their gradients in bfloat16 would lose too much.
 _MOST_ROUNDED_SUMS = 16
@@ -30,12 +30,12 @@ class HeadFunction:
         output_type: What the body returns.
     """
 
-    def __init__(self, call: ModelCall, forward: Callable[..., Any], body: nn.Module, output_type: type) -> None:
+    def __init__(self, call: ModelCall, forward: ModelForward, body: nn.Module, output_type: type) -> None:
         twin = Twin(call.module, hollow=body, is_for_trial=False)
         self._forward, self._body, self._output_type = twin.of(forward), twin.of(body), output_type
         tables = [module._parameters for module in twin.modules]
         self._slots = [(table, name) for table in tables for name, weight in table.items() if weight is not None]
-        self.weights: list[Any] = [table[name] for table, name in self._slots]
+        self.weights = [weight for table in tables for weight in table.values() if weight is not None]
         self._fill([None] * len(self._slots), None)
         self._arguments = {call.token_input: call.arguments[call.token_input], "return_dict": True, **call.options}
         if has_router_loss(call.config) or "output_router_logits" in call.options:
@@ -85,7 +85,8 @@ class SummedLoss(torch.autograd.Function):
         needed = ctx.needs_input_grad[4:]
         leaves = [weight.detach().requires_grad_(need) for weight, need in zip(weights, needed[1:], strict=True)]
         is_long = len(targets) > _MOST_ROUNDED_SUMS * chunk
-        total, of_states, of_weights = torch.zeros((), device=targets.device), [], list[Any]([None] * len(leaves))
+        total, of_states = torch.zeros((), device=targets.device), []
+        of_weights: list[Tensor | None] = [None] * len(leaves)
         # Checkpointing and offloading must not take over the tensors of this short-lived graph.
         with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor):
             for rows, wanted in zip(states.detach().split(chunk), targets.split(chunk), strict=True):

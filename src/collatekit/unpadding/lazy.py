@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
+from ..backends import Array
 from ..models.hooks import is_harmless
 from .compiling import never_compiled
 
@@ -91,7 +92,7 @@ class LazyTensor(Tensor):
         self._on_watch()
         super().retain_grad()
 
-    def register_hook(self, hook: Callable[[Tensor], Tensor | None]) -> Any:
+    def register_hook(self, hook: Callable[[Tensor], Tensor | None]) -> object:
         if not is_harmless(hook):
             self._on_watch()
         return super().register_hook(hook)
@@ -124,19 +125,19 @@ class LazyTensor(Tensor):
     def _plain(self) -> Tensor:
         return self._computed().detach().requires_grad_(self.requires_grad)
 
-    def numpy(self, *, force: bool = False) -> Any:
+    def numpy(self, *, force: bool = False) -> Array:
         return self._plain().numpy(force=force)
 
-    def tolist(self) -> Any:
+    def tolist(self) -> list[object]:
         return self._computed().tolist()
 
     def data_ptr(self) -> int:
         return self._computed().data_ptr()
 
-    def untyped_storage(self) -> Any:
+    def untyped_storage(self) -> torch.UntypedStorage:
         return self._computed().untyped_storage()
 
-    def __dlpack__(self, **options: Any) -> Any:
+    def __dlpack__(self, **options: Any) -> object:
         return self._plain().__dlpack__(**options)
 
     def __repr__(self) -> str:  # type: ignore[override]

@@ -1,8 +1,8 @@
 """Reading the arguments of one call of the body, and finding the examples in its batch."""
 
 import functools
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 import torch
@@ -14,6 +14,12 @@ from ..models.facts import pad_id_of
 from ..rows.conventions import IGNORED_LABEL
 from ..rows.ragged import Ragged, Rows
 from . import device
+
+if TYPE_CHECKING:
+    from transformers.utils import ModelOutput
+
+Output: TypeAlias = "ModelOutput"
+ModelForward = Callable[..., Output]  # that of a model of transformers, called so that it returns no tuple
 
 PAD_RIGHT = 'Pad on the right, with tokenizer.padding_side = "right".'
 CACHES = ("cache", "past_key_values", "cache_params", "mems", "state", "past_buckets_states")
@@ -157,7 +163,7 @@ class ModelCall:
         """The inputs that move with the tokens."""
         return {name: self.arguments[name] for name in _TOKEN_COLUMNS if name in self.arguments}
 
-    def inputs_at(self, cells: Tensor) -> dict[str, Any]:
+    def inputs_at(self, cells: Tensor) -> dict[str, object]:
         """Those inputs for a batch that holds these cells."""
         whole = {
             name: one.as_subclass(Tensor).expand(*self.shape, *one.shape[2:]) for name, one in self.columns().items()

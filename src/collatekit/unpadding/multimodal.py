@@ -11,7 +11,7 @@ of the body and that of the text model both take the path of `dispatch.py`, each
 
 import functools
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -27,9 +27,9 @@ from .body_call import BodyCall
 from .callers import callers_of, count_plain_call
 from .dispatch import BodyPatch, dispatch, run_on_new_layout
 from .handle import ATTRIBUTE
-from .model_call import LABELS, ModelCall, RunPlain
+from .model_call import LABELS, ModelCall, ModelForward, RunPlain
 from .neftune import NoiseOfBatch
-from .outputs import Output, output_of
+from .outputs import output_of
 from .patch import patches_of
 from .planning import RESCALES, one_group
 from .plans import PaddedPlan
@@ -130,12 +130,12 @@ class _PlanOfBody(PaddedPlan):
             )
         super().__init__(call, [cells], [present.reshape(cells.shape)], places, None)
 
-    def inputs(self, part: int) -> dict[str, Any]:
+    def inputs(self, part: int) -> dict[str, object]:
         inputs = {**self.call.media, **super().inputs(part)}
         self.mask: Tensor = inputs["attention_mask"]
         return {name: value for name, value in inputs.items() if name != "position_ids" or self._has_own_positions}
 
-    def run(self, forward: Callable[..., Output], noise: NoiseOfBatch | None = None) -> None:
+    def run(self, forward: ModelForward, noise: NoiseOfBatch | None = None) -> None:
         self._text.waiting[threading.get_ident()] = self
         try:
             super().run(forward, noise)

@@ -3,20 +3,16 @@
 import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from .model_call import CACHES
+from .model_call import CACHES, Output
 from .plans import RunPlan
 from .spread import joined
 
-if TYPE_CHECKING:
-    from transformers.utils import ModelOutput
-
-Output: TypeAlias = "ModelOutput"
 Shape = tuple[int, ...]
 Make = Callable[[str, Sequence[Tensor]], Tensor]
 
@@ -119,7 +115,7 @@ def _field(name: str, values: Sequence[Any], shapes: Sequence[Shape], shape: Sha
     raise TypeError(f"its output {name!r} does not have one entry for each token")
 
 
-def _pooled(body: Any, hidden_states: Tensor) -> Any:
+def _pooled(body: Any, hidden_states: Tensor) -> object:
     if hasattr(body, "pooler_activation"):  # ALBERT's pooler is a bare linear layer.
         return body.pooler_activation(body.pooler(hidden_states[:, 0]))
     return body.pooler(hidden_states)

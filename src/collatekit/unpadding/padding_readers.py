@@ -17,7 +17,7 @@ from ..models.facts import has_language_head, pad_id_of
 from ..models.twin import quiet_twin
 from .body_call import BodyCall
 from .callers import Caller
-from .outputs import Output
+from .model_call import Output
 from .patch import Patch, has_foreign_forward
 from .stand_in import StandInBody, small_batch
 

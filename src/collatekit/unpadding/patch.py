@@ -45,7 +45,7 @@ class Patch(StandsInForMethod, PickledAsData):
         self.handle: UnpadHandle = values["handle"]
         self.method: str = values["method"]
         self._key: str = values["key"]
-        self.replaced: Callable[..., Any] | None = values["replaced"]  # accelerate and trl replace `forward` too.
+        self.replaced: Callable[..., object] | None = values["replaced"]  # accelerate and trl replace `forward` too.
         self._is_active: bool = values.get("is_active", True)
         self.is_replica, self.lock = False, threading.RLock()
         self._inventory: Inventory | None = None
@@ -59,7 +59,7 @@ class Patch(StandsInForMethod, PickledAsData):
         # The values are the state and no arguments, because what this patch replaced may refer back to it.
         return load, (type(self).__name__, FORMAT, {}), self._values()
 
-    def for_twin(self, twin: Twin) -> Callable[..., Any]:
+    def for_twin(self, twin: Twin) -> Callable[..., object]:
         if twin.is_bare:
             return twin.of(self.plain)
         patch, handle = object.__new__(type(self)), twin.copy_of(self.handle)
@@ -107,11 +107,11 @@ class Patch(StandsInForMethod, PickledAsData):
         return type(self.module).forward.__code__
 
     @property
-    def __func__(self) -> Callable[..., Any]:
+    def __func__(self) -> Callable[..., object]:
         """accelerate wraps this for mixed precision and binds it again, so that a later copy runs its own module."""
         key, signature = self._key, self.__signature__
 
-        def forward(module: nn.Module, /, *args: object, **kwargs: object) -> Any:
+        def forward(module: nn.Module, /, *args: object, **kwargs: object) -> object:
             return getattr(module, key)(*args, **kwargs)
 
         first = inspect.Parameter("self", inspect.Parameter.POSITIONAL_ONLY)
@@ -130,7 +130,7 @@ class Patch(StandsInForMethod, PickledAsData):
                 self._inventory = Inventory(self.module, without)
             return self._inventory
 
-    def by_name(self, args: Sequence[object], kwargs: Mapping[str, object]) -> dict[str, Any]:
+    def by_name(self, args: Sequence[object], kwargs: Mapping[str, object]) -> dict[str, object]:
         """The arguments of a call that are not `None`."""
         arguments = {**dict(zip(self.parameters, args, strict=False)), **kwargs}
         arguments = {name: value for name, value in arguments.items() if value is not None}

@@ -2,7 +2,6 @@
 
 import contextlib
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 import torch
@@ -17,7 +16,7 @@ from . import attention_table, compiled_attention
 from .block_attention import BlockAttention
 from .block_mask import BlockMask
 from .mixers import MixersOfRow
-from .model_call import ModelCall, RunPlain
+from .model_call import ModelCall, ModelForward, Output, RunPlain
 from .neftune import NoiseOfBatch
 from .positions import positions_of
 from .verdict import Verdict
@@ -39,7 +38,7 @@ class RunPlan:
     def __init__(self, call: ModelCall, parts: Sequence[Array], places: Array, positions: Array | None) -> None:
         self.call, self.parts, self.places = call, parts, places
         self.size = self.computed = sum(part.size for part in parts)
-        self.outputs: list[Any] = []  # those of the parts, once they have run
+        self.outputs: list[Output] = []  # those of the parts, once they have run
         self.other_outputs: dict[str, object] = {}  # They have no entry for each token, and stay as they are.
         self._cells = list(map(call.upload.add, parts))
         self._positions = None if positions is None or "position_ids" in call.arguments else call.upload.add(positions)
@@ -47,12 +46,12 @@ class RunPlan:
     def cells(self, part: int) -> Tensor:
         return self._cells[part].on(self.call.device)
 
-    def inputs(self, part: int) -> dict[str, Any]:
+    def inputs(self, part: int) -> dict[str, object]:
         cells = self.cells(part)
         positions = {} if self._positions is None else {"position_ids": self._positions.on(cells.device)[cells]}
         return positions | self.call.inputs_at(cells)
 
-    def run(self, forward: Callable[..., Any], noise: NoiseOfBatch | None = None) -> None:
+    def run(self, forward: ModelForward, noise: NoiseOfBatch | None = None) -> None:
         for part in range(len(self.parts)):
             inputs = self.inputs(part)
             with contextlib.nullcontext() if noise is None else noise.picking(self.cells(part)):
@@ -70,10 +69,10 @@ class PaddedPlan(RunPlan):
         super().__init__(call, parts, places, positions)
         self._filled = list(map(call.upload.add, filled))
 
-    def inputs(self, part: int) -> dict[str, Any]:
+    def inputs(self, part: int) -> dict[str, object]:
         inputs, filled = super().inputs(part), self._filled[part].on(self.call.device)
-        if "input_ids" in inputs and (pad_id := pad_id_of(self.call.config)) is not None:
-            inputs["input_ids"] = inputs["input_ids"].masked_fill(filled == 0, pad_id)
+        if isinstance(ids := inputs.get("input_ids"), Tensor) and (pad_id := pad_id_of(self.call.config)) is not None:
+            inputs["input_ids"] = ids.masked_fill(filled == 0, pad_id)
         return inputs | {"attention_mask": self.call.mask_at(self.cells(part), filled)}
 
 
@@ -116,7 +115,7 @@ class RowPlan(RunPlan):
         self.work_of_mixers = round(sum(mixers.further_tokens for mixers in self._mixers))
         super().__init__(call, parts, places, positions_of(call, verdict.positions))
 
-    def inputs(self, part: int) -> dict[str, Any]:
+    def inputs(self, part: int) -> dict[str, object]:
         inputs = super().inputs(part)
         if "token_type_ids" not in inputs and hasattr(getattr(self.call.module, "embeddings", None), "token_type_ids"):
             # BERT would cut its default token types from a buffer that is shorter than this row.

@@ -7,8 +7,7 @@ it always does. Where the logits would be too large, all tokens but one go throu
 
 import contextlib
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 import torch
@@ -19,8 +18,8 @@ from ..models.facts import text_config
 from ..rows.conventions import IGNORED_LABEL
 from .head_function import AllLogits, HeadFunction, SummedLoss
 from .lazy import Snapshot
-from .model_call import ModelCall
-from .outputs import Output, output_of
+from .model_call import ModelCall, Output
+from .outputs import output_of
 
 # Each logit takes up to 20 bytes in a step: its own, a copy in float32, the softmax and their gradients.
 _MOST_LOGITS = 2**26
@@ -38,7 +37,11 @@ class ReplacedCrossEntropy(torch.overrides.TorchFunctionMode):
         self._replacement = replacement
 
     def __torch_function__(
-        self, function: Callable[..., object], types: object, args: Sequence[object] = (), kwargs: Any = None
+        self,
+        function: Callable[..., object],
+        types: object,
+        args: Sequence[object] = (),
+        kwargs: Mapping[str, object] | None = None,
     ) -> object:
         return (self._replacement if function is functional.cross_entropy else function)(*args, **(kwargs or {}))
 

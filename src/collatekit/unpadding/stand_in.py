@@ -1,7 +1,6 @@
 """A stand-in for the body of a twin. Its hidden states are noise, so a head can be tried without running any layer."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
 
 import numpy as np
 import torch
@@ -10,8 +9,8 @@ from torch import Tensor, nn
 from ..backends import Array
 from ..models.facts import text_config
 from ..rows.conventions import IGNORED_LABEL
-from .model_call import LABELS, ModelCall
-from .outputs import Output, Shape, map_cells
+from .model_call import LABELS, ModelCall, Output
+from .outputs import Shape, map_cells
 from .patch import Patch
 
 
@@ -61,7 +60,7 @@ class StandInBody:
         return output if call.arguments.get("return_dict", True) else output.to_tuple()
 
 
-def small_batch(like: ModelCall) -> Mapping[str, Any]:
+def small_batch(like: ModelCall) -> Mapping[str, object]:
     """A few short rows for the head of a language model, with the switches and the kinds of labels of a real call."""
     columns = np.arange(7)
     present = columns < np.array([[7], [3], [5]])

@@ -13,7 +13,7 @@ from ..backends import Array
 from ..layout.forms import SLIDING
 from ..models.facts import read_config
 from .body_call import BodyCall, History
-from .model_call import LABELS, RunPlain
+from .model_call import LABELS, ModelForward, Output, RunPlain
 from .patch import Patch
 from .planning import choose_plan
 from .plans import RunPlan
@@ -86,7 +86,7 @@ class TextCall(BodyCall):
     def largest_position(self) -> int:
         return max(super().largest_position(), 0 if self._positions is None else int(self._positions.max()))
 
-    def inputs_at(self, cells: Tensor) -> dict[str, Any]:
+    def inputs_at(self, cells: Tensor) -> dict[str, object]:
         columns = {name: column for name, column in super().inputs_at(cells).items() if name != "input_ids"}
         return columns | self._moved_to(cells)
 
@@ -98,14 +98,14 @@ class TextCall(BodyCall):
             return isinstance(value, Tensor)
         return self._marks is not None and value.shape[:1] == (int(self._marks.sum()),)
 
-    def _moved_to(self, cells: Tensor) -> dict[str, Any]:
+    def _moved_to(self, cells: Tensor) -> dict[str, object]:
         def move(value: Tensor) -> Tensor:
             if (marks := self._marks) is None or value.shape[:2] == self.shape:
                 return value.flatten(0, 1)[cells.to(value.device)]
             on = cells.to(marks.device)
             return value[(marks.cumsum(0) - 1)[on][marks[on]].to(value.device)]
 
-        moved: dict[str, Any] = tree_map(move, self._moving)
+        moved: dict[str, object] = tree_map(move, self._moving)
         return moved if self._axes is None else moved | {"position_ids": self._axes[:, cells.to(self._axes.device)]}
 
     def _has_equal_inputs_in_each_place(self, plan: RunPlan) -> bool:
@@ -125,7 +125,7 @@ class TextCall(BodyCall):
                     return False
         return True
 
-    def for_trial(self, forward: Callable[..., Any], embeddings: nn.Module) -> Callable[..., Any]:
+    def for_trial(self, forward: ModelForward, embeddings: nn.Module) -> ModelForward:
         """The text model as one that takes ids. Each id stands for an embedding and the other inputs of a real cell."""
         present = self._mask.flatten() != 0
         marks = present if self._marks is None else self._marks.to(present.device)
@@ -135,7 +135,7 @@ class TextCall(BodyCall):
             for kind in (marks, ~marks)
         ]
 
-        def with_inputs(input_ids: Tensor, position_ids: Tensor | None = None, **arguments: object) -> Any:
+        def with_inputs(input_ids: Tensor, position_ids: Tensor | None = None, **arguments: object) -> Output:
             ids = input_ids.to(present.device)
             of_image, of_text = (pool[ids // 2 * 7 % len(pool)] for pool in pools)
             with torch.no_grad():

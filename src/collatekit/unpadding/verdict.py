@@ -1,12 +1,13 @@
 """What the trial has found out about a body."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import nn
 
 from .handle import Mode
 from .mixers import Mixer
+from .model_call import Output
 from .positions import DefaultPositions
 
 
@@ -25,7 +26,7 @@ class Verdict(NamedTuple):
     positions: DefaultPositions | None = None
     moves_left_padding: bool = False
     cache: CacheKind | None = None  # `None` if it cannot be computed later.
-    sample: Any = None  # The body's output for one token.
+    sample: Output = None  # The body's output for one token.
 
     # How one row tells the model where its examples are.
     kinds: tuple[str | None, ...] = ()  # There is a block mask for each of these kinds of layer. `None` stands for all.
