@@ -101,8 +101,9 @@ def _texts_in(value: object) -> Iterator[str]:
     if isinstance(value, str) and value.strip() in ("[]", "{}", "null"):
         return
     for item in as_list(value):
-        is_message = isinstance(item, dict) and ("role" in item or "from" in item)
-        yield from strings_in([item.get("content"), item.get("value")] if is_message else item)
+        if isinstance(item, dict) and ("role" in item or "from" in item):
+            item = [item.get("content"), item.get("value")]
+        yield from strings_in(item)
 
 
 def _squeezed(text: str) -> str:

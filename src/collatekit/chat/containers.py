@@ -88,7 +88,7 @@ def _from_table(table: object, options: Options) -> object:
     return rows if options.is_for_trl else frame_like(table, _as_columns(rows, options))
 
 
-def _records_in(columns: Mapping[str, object]) -> list[Row]:
+def _records_in(columns: Mapping[str, object]) -> list[dict[str, Any]]:
     is_empty = all(isinstance(column, Sized) and len(column) == 0 for column in columns.values())
     return [] if is_empty else read_columns(columns).rows()
 
@@ -121,7 +121,7 @@ def _from_dataset(dataset: Any, options: Options, num_proc: int | None) -> objec
     return _mapped(dataset, options, kept, num_proc)
 
 
-def _keep_media_encoded(feature: Any) -> None:
+def _keep_media_encoded(feature: object) -> None:
     """To decode an image, `datasets` would fetch its URL. And rows store the file, which is smaller than its pixels."""
     datasets = importlib.import_module("datasets")
     if isinstance(feature, (datasets.Image, datasets.Audio, datasets.Video)):

@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 from ..rows.conventions import IGNORED_LABEL
 from ..rows.image_files import IMAGES
@@ -13,7 +13,7 @@ from .options import PAIR_COLUMNS, Options
 from .refusal import Cause, Refusal, Skip
 from .stored import FileRecord, Record
 
-Row: TypeAlias = dict[str, Any]
+Row: TypeAlias = dict[str, object]
 
 _CHARACTERS_IN_A_GROUP = 500_000
 
@@ -85,6 +85,7 @@ class RowMaker:
         """A turn joins the last row if its prompt starts with that row. If not, the template has rewritten history."""
         rows: list[Row] = []
         ids: list[int] = []
+        labels: list[int] = []
         texts: list[str] = []  # Together they are the whole prompt.
         for exchange in draft.exchanges:
             texts = texts if exchange.repeats else []
@@ -95,9 +96,9 @@ class RowMaker:
                 # The tokens differ where the text does not, so the whole prompt has to decide.
                 (prompt, answer), known = self._encode(replace(exchange, prompt="".join(texts), repeats=0), draft), ids
             if not rows or prompt[: len(known)] != known:
-                ids, known = [], []
-                rows.append({"input_ids": ids, "labels": []})
-            rows[-1]["labels"] += [IGNORED_LABEL] * (len(prompt) - len(known)) + answer
+                ids, labels, known = [], [], []
+                rows.append({"input_ids": ids, "labels": labels})
+            labels += [IGNORED_LABEL] * (len(prompt) - len(known)) + answer
             ids += prompt[len(known) :] + answer
             rows[-1] |= self._images(exchange)
             texts.append(exchange.answer)

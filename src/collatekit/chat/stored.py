@@ -25,7 +25,7 @@ class FileRecord(dict[str, object]):
         self.line, self.problem = line, problem
 
 
-def plain(value: object) -> Any:
+def plain(value: object) -> object:
     """A copy that is made of dicts, lists and Python's scalars, with `None` for each kind of gap."""
     if value is None or type(value) in (str, int, bool):
         return value
@@ -51,7 +51,7 @@ def is_blank(value: object) -> bool:
     return not value.strip() if isinstance(value, str) else value in (None, [], {})
 
 
-def as_list(value: object) -> list[Any]:
+def as_list(value: object) -> list[object]:
     """Where a list is expected, a single item may stand by itself."""
     return value if isinstance(value, list) else [] if value is None else [value]
 

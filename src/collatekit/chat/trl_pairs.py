@@ -3,7 +3,6 @@
 import importlib
 import json
 from dataclasses import replace
-from typing import Any
 
 from .dropped import check_answer
 from .options import TRL_COLUMNS
@@ -35,7 +34,7 @@ def written_for_trl(chat: Chat, probe: Probe) -> dict[str, object]:
     raise Refusal(Cause.BAD_VALUE, reason)
 
 
-def as_trl_dataset(rows: Any) -> Any:
+def as_trl_dataset(rows: object) -> object:
     """Messages are read back from their JSON text. A pair of plain texts has no `tools`, and stays as it is."""
     datasets = importlib.import_module("datasets")
     dataset = rows if isinstance(rows, datasets.Dataset) else datasets.Dataset.from_list(rows)

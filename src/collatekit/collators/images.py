@@ -51,7 +51,7 @@ class ImageSteps(Steps):
         arrays = super()._token_arrays(columns, layout)
         return arrays | self._facts.types_of(arrays["input_ids"]) | arrays
 
-    def _with_outputs_joined(self, media: dict[str, list[Any]], placeholders: Array) -> dict[str, list[Any]]:
+    def _with_outputs_joined(self, media: dict[str, list[object]], placeholders: Array) -> dict[str, list[object]]:
         images = media.pop(IMAGES, [])
         stored = {name: media[name] for name in self._facts.axes if any(map(has_media, media.get(name, ())))}
         if stored:
@@ -66,7 +66,7 @@ class ImageSteps(Steps):
         self._check_placeholders(outputs, placeholders)
         return media | {name: [outputs[name]] for name in self._facts.axes if name in outputs}
 
-    def _opened(self, example: int, entry: Any) -> list[Any]:
+    def _opened(self, example: int, entry: Any) -> list[object]:
         is_list = is_sequence(entry) and not isinstance(entry, (Mapping, str, bytes))
         try:
             return [open_image(one) for one in (entry if is_list else [entry]) if one is not None]
@@ -92,7 +92,7 @@ class ImageSteps(Steps):
                 "or split such rows. With PackedDataset, pass overflow='drop' or a larger max_length."
             )
 
-    def _joined(self, name: str, rows: list[Any]) -> Array:
+    def _joined(self, name: str, rows: list[object]) -> Array:
         """Processors pad the other axes with zeros, such as the one that counts the tiles of an image."""
         axes, arrays = self._facts.axes[name], {}
         for index, row in enumerate(rows):

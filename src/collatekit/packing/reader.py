@@ -2,13 +2,14 @@
 
 import itertools
 from collections.abc import Collection
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from ..backends import Array
 from ..rows.arrow import LazyList, loaded
 from ..rows.ragged import Rows
+from ..rows.values import Column
 from .examples import Example, count_tokens, measure_example, present_tokens, read_tokens
 
 
@@ -60,9 +61,9 @@ class PieceReader:
 
     def _stored_pieces(
         self, examples: list[Example], pieces: PiecesToRead, names: list[str]
-    ) -> dict[str, list[Any]] | None:
+    ) -> dict[str, Column] | None:
         """Each column's rows, cut to the pieces but still with padding. `None` if an example is faulty."""
-        columns: dict[str, list[Any]] = {name: [example.get(name) for example in examples] for name in names}
+        columns: dict[str, Column] = {name: [example.get(name) for example in examples] for name in names}
         if (sizes := _sizes(columns["input_ids"])) is None:
             return None
         masks = [example.get("attention_mask") for example in examples]
@@ -95,7 +96,7 @@ class PieceReader:
         return slice(runs.stored_index(start), runs.stored_index(start + length - 1) + 1)
 
 
-def _sizes(rows: list[Any]) -> list[int] | None:
+def _sizes(rows: Column) -> list[int] | None:
     try:
         return list(map(len, rows))
     except TypeError:  # A row is `None`, or a single value.

@@ -56,7 +56,7 @@ class LazyList:
     def __iter__(self) -> Iterator[object]:
         return map(self.__getitem__, range(len(self)))
 
-    def __getitem__(self, index: int | slice) -> Any:
+    def __getitem__(self, index: int | slice) -> object:
         part, is_nested = self._entries[index], hasattr(self._entries.type, "value_type")
         if not isinstance(index, slice):
             return LazyList(part.values, self._as_list) if is_nested and part.is_valid else part.as_py()
@@ -66,7 +66,7 @@ class LazyList:
         return values.tolist() if self._as_list else values
 
 
-def loaded(value: object) -> Any:
+def loaded(value: object) -> object:
     """The value itself or, for a `LazyList`, all of its entries."""
     return value[:] if type(value) is LazyList else value
 

@@ -13,7 +13,7 @@ def is_frame(data: object) -> bool:
     return is_arrow_table(data) or (hasattr(data, "columns") and hasattr(data, "to_dict"))
 
 
-def columns_of_frame(frame: Any, as_lists: bool = True) -> dict[str, Any]:
+def columns_of_frame(frame: Any, as_lists: bool = True) -> dict[str, object]:
     """The columns of a frame or of a mapping. Without `as_lists`, Arrow's columns stay in their buffers."""
     if isinstance(frame, Mapping):
         return dict(frame)

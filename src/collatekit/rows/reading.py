@@ -150,7 +150,7 @@ _PAIR = np.dtype([("kind", "u1"), ("size", "<i4"), ("tag0", "u1"), ("start", "<i
 _LIST_HEADER = 5
 
 
-def _pack_pairs(rows: list[list[Any]], kind: type) -> Array | None:
+def _pack_pairs(rows: list[list[tuple[int, int]]], kind: type) -> Array | None:
     """Offsets. `marshal` walks nested values in C. Every tag is checked, so a change of its format does no harm."""
     written = b"".join([marshal.dumps(row, 2)[_LIST_HEADER:] for row in rows])
     if len(written) != sum(map(len, rows)) * _PAIR.itemsize:

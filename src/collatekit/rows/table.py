@@ -123,7 +123,7 @@ class Table(dict[str, Column]):
         name = "label" if "label" in self or "label" in self.gaps else "labels"
         return name, self.take(name)
 
-    def rows(self) -> list[dict[str, Any]]:
+    def rows(self) -> list[dict[str, object]]:
         """With the keys that only some rows have."""
         rows = [dict(zip(self, values, strict=True)) for values in zip(*self.values(), strict=True)]
         for name in (*self.gaps, *self.late):
@@ -183,7 +183,7 @@ def is_bare(row: object, main: str) -> bool:
     return _attributes(row) is None and is_sequence(row) and main not in getattr(row, "keys", tuple)()
 
 
-def _attributes(row: Any) -> dict[str, object] | None:
+def _attributes(row: object) -> dict[str, object] | None:
     """The fields of a row that is an object, whatever else it can do. `None` for a container."""
     if isinstance(row, tuple) and hasattr(row, "_asdict"):
         return dict(row._asdict())
@@ -245,9 +245,9 @@ def warn_dropped(owner: object, names: Iterable[str]) -> None:
     warn_once(owner, f"The batch leaves out {listed}, which row 0 lacks. Give every row the same keys.")
 
 
-def as_dict(index: int, row: Any) -> dict[str, Any]:
+def as_dict(index: int, row: Any) -> dict[str, object]:
     if getattr(type(row), "__getitem__", None) is collections.UserDict.__getitem__:
-        return cast(dict[str, Any], row.data)
+        return cast(dict[str, object], row.data)
     if (fields := _attributes(row)) is not None:
         return fields
     if hasattr(row, "items"):  # a mapping, or a row of a data frame

@@ -61,7 +61,7 @@ def is_sequence(value: object) -> bool:
     return hasattr(value, "__len__") and not isinstance(value, (str, bytes)) and not hasattr(value, "keys")
 
 
-def first_leaf(value: object) -> Any:
+def first_leaf(value: object) -> object:
     """The first thing inside nested lists and tuples, or the integer 0 if they are empty."""
     while isinstance(value, (list, tuple)):
         if value and (not isinstance(value[0], (list, tuple)) or value[0]):
