@@ -22,7 +22,7 @@ def is_literal(rows: object) -> bool:
     return type(first_leaf(rows)) in PYTHON_NUMBERS
 
 
-def for_backend(name: str, array: Array, backend: Backend, literal: bool = False) -> Tensor:
+def for_backend(name: str, array: Array, backend: Backend, literal: bool) -> Tensor:
     """As `fitted`. With `literal`, the numbers get the dtype that the framework gives to Python's."""
     if array.dtype == np.int64 and backend.name in ("pt", "np"):  # The usual case, in which nothing changes.
         return array

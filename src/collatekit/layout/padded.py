@@ -51,7 +51,6 @@ class ExtraSize(NamedTuple):
     bytes: int = 0
 
 
-_IDS_ALONE = ExtraSize()
 _LONG_ROW = 768  # from here on, copying row by row is quicker than a masked assignment
 
 
@@ -62,7 +61,7 @@ class Layout:
     """
 
     def __init__(
-        self, name: str, lengths: list[int], width: int | None, left: bool, beside: ExtraSize = _IDS_ALONE
+        self, name: str, lengths: list[int], width: int | None, left: bool, beside: ExtraSize = ExtraSize()
     ) -> None:
         longest, shortest = max(lengths), min(lengths)
         if shortest != longest and (width is None or longest > width):
@@ -131,7 +130,7 @@ class PackedLayout(Layout):
         counts: list[int],
         width: int | None = None,
         multiple: int | None = None,
-        beside: ExtraSize = _IDS_ALONE,
+        beside: ExtraSize = ExtraSize(),
     ) -> None:
         if not examples.total:
             raise nothing_to_pack(name)

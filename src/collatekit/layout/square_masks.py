@@ -26,8 +26,5 @@ def padded_squares(masks: list[object], layout: Layout, backend: Backend) -> Ten
             raise bad_value("attention_mask", index, array.shape, "is its shape, which does not fit the ids", fix)
         own = slice(width - array.shape[-1], None) if layout.left else slice(array.shape[-1])
         padded[index, ..., own, own] = array
-    return (
-        backend.default_floats(padded)
-        if type(first_leaf(masks)) is float
-        else fitted("attention_mask", padded, backend)
-    )
+    from_python = type(first_leaf(masks)) is float
+    return backend.default_floats(padded) if from_python else fitted("attention_mask", padded, backend)

@@ -172,14 +172,13 @@ def take_packing(table: Table, rows: Rows, present: Array | None, expected: bool
     packed rows are `expected`, positions that count from 0 are enough, so that a row means the same in any batch.
     """
     stated = table.take_optional("seq_lengths", None)
+    found = None
     if stated is not None:
-        found: Unpacked | None = _unpack_by_lengths(stated, rows, present)
+        found = _unpack_by_lengths(stated, rows, present)
     elif "position_ids" in table and rows.total and row_lengths(table["position_ids"]) == rows.sizes:
         positions, _ = read_flat("position_ids", table["position_ids"])
-        is_packed = positions.ndim == 1 and _mark_examples(unpack(rows, present).tokens(positions), expected)
-        found = unpack(rows, present, positions) if is_packed else None
-    else:
-        return None
+        if positions.ndim == 1 and _mark_examples(unpack(rows, present).tokens(positions), expected):
+            found = unpack(rows, present, positions)
     if found is not None:
         table.discard("position_ids")
     return found

@@ -1,7 +1,5 @@
 """Austin Appleby's MurmurHash3 (x86, 32 bits) of a few whole words, on the words of any framework."""
 
-import itertools
-
 from ..backends import Ops, Words
 from ..backends.interface import WORD_MASK
 
@@ -49,5 +47,5 @@ def murmur(ops: Ops[Words], seed: Words, *scrambled: Words) -> Words:
 
 def derive_key(ops: Ops[Words], seed: int, *words: Words) -> tuple[Words, Words]:
     """64 bits from a 64-bit seed and further words."""
-    message = [scramble(ops, word) for word in itertools.chain(ops.words(seed, seed >> 32), words)]
+    message = [scramble(ops, word) for word in ops.words(seed, seed >> 32) + words]
     return murmur(ops, ops.word(1), *message), murmur(ops, ops.word(2), *message)

@@ -2,7 +2,7 @@
 
 from .._mirror.padding.request import PaddingStrategy, StringEnum
 
-__all__ = ["PaddingStrategy", "TensorType", "TruncationStrategy"]
+__all__ = ["PaddingStrategy", "TensorType", "TruncationStrategy"]  # Stored pickles name all three at this path.
 
 
 class TruncationStrategy(StringEnum):

@@ -25,7 +25,6 @@ from .unpadded_columns import to_tensor
 
 PADDING_OPTIONS = ("padding", "max_length", "pad_to_multiple_of")
 _FAST_TOKENIZER_WARNING = "Asking-to-pad-a-fast-tokenizer"
-_NO_EXTRA = ExtraSize()
 
 
 class PaddingCollator(Protocol):
@@ -85,7 +84,7 @@ def pad_with(
     collator: PaddingCollator,
     table: Table,
     backend: Backend | None,
-    extra: ExtraSize = _NO_EXTRA,
+    extra: ExtraSize = ExtraSize(),
     options: tuple[str, ...] = PADDING_OPTIONS,
 ) -> Padded:
     """Pad into lists if there is no `backend`. `options` are the attributes that upstream's collator gives `pad`."""
@@ -175,7 +174,7 @@ def _pad_table(request: PadRequest, table: Table, backend: Backend | None) -> Ba
         unwrap_single_texts(table, request.main)
         if request.wants_mask():  # Lists, and tensors without a mask, are for the caller's code to go on with.
             refuse_packed_rows(None, table)
-        return convert_arrays(pad_to_arrays(request, table, backend, _NO_EXTRA).batch, backend)
+        return convert_arrays(pad_to_arrays(request, table, backend, ExtraSize()).batch, backend)
 
     square_masks = take_masks_to_stack(table)
     table, _ = pad_rows(request, table)

@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 
-from ..._mirror.dtypes import for_backend
 from ..._mirror.refusals import packed_examples, refuse_packed_rows, take_labels_of_all_rows
 from ..._mirror.subclassing.overrides import stock
 from ...backends import Array, collator_framework, convert_arrays, get_backend
@@ -13,7 +12,7 @@ from ...errors import nothing_to_pack, plain_number
 from ...layout.forms import boundaries
 from ...rows.ragged import Rows
 from ...rows.reading import check_aligned, read_integers
-from ...rows.stacking import stack_numbers
+from ...rows.stacking import fitted, stack_numbers
 from ...rows.table import Features, Table, read_table
 from ...rows.values import is_sequence
 from .default import DefaultDataCollator
@@ -85,9 +84,10 @@ class DataCollatorWithFlattening(DefaultDataCollator):
             batch["position_ids"] = (rows.positions() + plain_number(self.position_ids_start))[None]
         if self.return_seq_idx:
             batch["seq_idx"] = rows.spread(np.arange(len(rows), dtype=np.int32))[None]
-        edges = boundaries(rows) if self.return_flash_attn_kwargs else {}
-        arrays = {name: for_backend(name, values, backend) for name, values in batch.items()}
-        return convert_arrays(arrays | edges, backend)
+        batch = {name: fitted(name, values, backend) for name, values in batch.items()}
+        if self.return_flash_attn_kwargs:
+            batch |= boundaries(rows)
+        return convert_arrays(batch, backend)
 
 
 def _given_labels(table: Table, ids: Array, rows: Rows) -> Array:

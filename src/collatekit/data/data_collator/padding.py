@@ -97,10 +97,8 @@ def _are_transcripts(collator: DataCollatorWithPadding, labels: Column | None) -
 def _pad(collator: DataCollatorWithPadding, features: Features) -> Batched:
     settings = settings_of(collator)
     table = read_table(features, main_input(collator.tokenizer), settings.concat_columns, settings.pad_values)
-    backend, start = (
-        get_backend("np" if collator.return_tensors is None else collator.return_tensors),
-        settings.decoder_start_token_id,
-    )
+    backend = get_backend("np" if collator.return_tensors is None else collator.return_tensors)
+    start = settings.decoder_start_token_id
     rows = table.take("labels") if start is not None or _are_transcripts(collator, table.get("labels")) else None
     batch = pad_with(collator, table, None if collator.return_tensors is None else backend).batch
     if rows is not None:

@@ -1,7 +1,6 @@
 import numpy as np
 
 from ..._mirror.calls import Batched
-from ..._mirror.dtypes import for_backend
 from ..._mirror.masking.by_settings import Masking
 from ..._mirror.masking.grid import Examples, Grid, write_back
 from ..._mirror.masking.reading import ids_grid
@@ -10,7 +9,7 @@ from ..._mirror.subclassing.overrides import is_stock, stock
 from ...backends import NUMPY, Array, Backend, Native, Tensor, backend_of
 from ...errors import warn
 from ...rows.reading import check_aligned, read_integers
-from ...rows.stacking import stack_numbers
+from ...rows.stacking import fitted, stack_numbers
 from ...rows.table import Features, deliver, read_table
 from ...rows.values import to_integers
 from ...tokenization_utils_base.batch_encoding import BatchEncoding
@@ -70,13 +69,13 @@ class DataCollatorForSOP(DataCollatorForLanguageModeling):
             "token_type_ids": layout.place(types, self.tokenizer.pad_token_id),  # Upstream pads them with the pad id.
             name: to_integers(name, stack_numbers(name, table.require(name))),
         }
-        converted = {key: for_backend(key, array, backend) for key, array in others.items()}
+        others = {key: fitted(key, array, backend) for key, array in others.items()}
         masked: tuple[Tensor, ...]
         if is_stock(self, "mask_tokens"):
             masked = _mask_and_attention(masking, grid)
         else:  # This one method serves all frameworks, so for JAX too it gets that framework's arrays.
             masked = masking.call_own(lambda _: self.mask_tokens(backend.from_numpy(grid.ids)), grid)
-        return deliver(dict(zip(_MASKED, masked, strict=True)) | converted, backend, table)
+        return deliver(dict(zip(_MASKED, masked, strict=True)) | others, backend, table)
 
     def mask_tokens(self, inputs: Native) -> tuple[Native, Native, Native]:
         """Mask the padded ids in `inputs` in place, and return them with their labels and attention mask."""

@@ -3,7 +3,6 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any, cast
 
 from ..._mirror.calls import main_input
-from ..._mirror.dtypes import for_backend
 from ..._mirror.padding.columns import Padder
 from ..._mirror.padding.request import padding_strategy
 from ..._mirror.padding.routes import label_filler, pad_with, pads_on_left
@@ -14,7 +13,7 @@ from ...layout.padded import ExtraSize, Layout, round_up
 from ...models.facts import is_instance
 from ...rows.conventions import PadValues
 from ...rows.reading import read_flat
-from ...rows.stacking import stack_numbers
+from ...rows.stacking import fitted, stack_numbers
 from ...rows.table import Features, Table, deliver, read_table
 from ...rows.values import Column, row_lengths, to_integers
 from ...tokenization_utils_base import PaddingStrategy
@@ -75,7 +74,7 @@ class DataCollatorForSeq2Seq(HasAddedOptions):
             batch = pad_with(self, table, of_inputs).batch
             if unpadded is not None:
                 labels = to_integers("labels", stack_numbers("labels", unpadded))
-                batch["labels"] = for_backend("labels", labels, backend)
+                batch["labels"] = fitted("labels", labels, backend)
             return cast(BatchEncoding, deliver(batch, backend, table))
         values, lengths = read_flat(name, rows)
         layout = Layout(name, lengths, _label_width(self, max(lengths)), pads_on_left(self.tokenizer))
@@ -85,7 +84,7 @@ class DataCollatorForSeq2Seq(HasAddedOptions):
         batch = pad_with(self, table, of_inputs, extra).batch
 
         labels = layout.place(to_integers(name, values, lengths), label_filler(self, name, self.label_pad_token_id))
-        batch["labels"] = for_backend(name, labels, backend)
+        batch["labels"] = fitted(name, labels, backend)
         for other, column in following.items():
             padder = Padder(layout, backend, getattr(self.tokenizer, "pad_token_id", None), pad_values)
             batch[other] = padder.padded(other, column)
