@@ -9,6 +9,7 @@ import inspect
 import re
 import site
 import sysconfig
+import traceback
 from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
@@ -17,22 +18,13 @@ _OUR_MODULES = re.compile(r"collatekit(\.|$)|_collatekit_")
 _LIBRARIES = ("accelerate", "collatekit", "torch", "transformers", "transformers_modules", "trl")
 
 
-def _callers() -> Iterator[FrameType]:
-    """The frames from the caller of a function in this module outwards."""
-    frame = inspect.currentframe()
-    while frame is not None:
-        if frame.f_globals is not globals():
-            yield frame
-        frame = frame.f_back
-
-
 def users_frame() -> FrameType:
     """The user's nearest line. Where there is none, as in a spawned worker, the nearest line that is not ours.
 
     A warning has to point there, and a collator is called through any number of frames of ours and of other libraries.
     """
     libraries = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages())
-    frames = list(_callers())
+    frames = [frame for frame, _ in traceback.walk_stack(inspect.currentframe())][1:]  # This one would hold itself.
     others = [frame for frame in frames if not _OUR_MODULES.match(frame.f_globals.get("__name__", ""))]
     users = [frame for frame in others if not (frame.f_globals.get("__file__") or "").startswith(libraries)]
     return (users or others or frames)[0]
@@ -43,7 +35,7 @@ def _calling_object(module: str, method: str, having: str = "__class__") -> Any:
 
     Loaders tell a collator, a dataset and a sampler nothing about themselves, so the next five functions need this.
     """
-    for frame in _callers():
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
         is_method = frame.f_code.co_name.startswith(method) and frame.f_globals.get("__name__") == module
         if is_method and hasattr(found := frame.f_locals.get("self"), having):
             return found

@@ -14,14 +14,8 @@ FORMAT = 1
 Values = dict[str, Any]
 
 _classes: dict[str, type] = {}  # ours, by name
-# The modules of our classes that need torch, and so are imported only when a pickle names one.
-_ON_DEMAND = {
-    "BodyPatch": "collatekit.unpadding.dispatch",
-    "CallerPatch": "collatekit.unpadding.callers",
-    "MixerPatch": "collatekit.unpadding.mixers",
-    "MultimodalPatch": "collatekit.unpadding.multimodal",
-    "TextModelPatch": "collatekit.unpadding.multimodal",
-}
+# The patches of `unpad` need torch, so they are imported only when a pickle names one. This module imports them all.
+_PATCHES = "collatekit.unpadding.multimodal"
 
 # For a class and its subclasses: takes what an earlier release stored out of the attributes, and loads it.
 migrations: dict[type, Callable[[Any, Values], None]] = {}
@@ -80,8 +74,8 @@ def load(kind: Any, version: int, values: Values, arguments: tuple[object, ...] 
     """`kind` is the name of a class of ours, or a subclass. With `arguments`, it is what the subclass asked to call."""
     if version > FORMAT:
         raise ValueError(f"This pickle has format {version}, but this collatekit reads up to {FORMAT}. Upgrade it.")
-    if kind in _ON_DEMAND:
-        importlib.import_module(_ON_DEMAND[kind])
+    if isinstance(kind, str) and kind not in _classes:
+        importlib.import_module(_PATCHES)
     kind = _classes[kind] if isinstance(kind, str) else kind
     loaded: object = kind.__new__(kind) if arguments is None else kind(*arguments)
     if isinstance(loaded, PickledAsData):

@@ -29,16 +29,14 @@ class TokenizerSource:
         if self._cache_is_current and self._known_to_lack(file):
             return None  # A commit never gains a file, and asking a busy hub costs long retries.
         try:
-            path = Path(
-                huggingface_hub.hf_hub_download(
-                    self.name,
-                    file,
-                    revision=self.revision,
-                    token=self.token,
-                    cache_dir=self.cache_dir,
-                    local_files_only=self.local_files_only,
-                    force_download=self.force_download,
-                )
+            downloaded = huggingface_hub.hf_hub_download(
+                self.name,
+                file,
+                revision=self.revision,
+                token=self.token,
+                cache_dir=self.cache_dir,
+                local_files_only=self.local_files_only,
+                force_download=self.force_download,
             )
         except hub.LocalEntryNotFoundError as error:  # The hub raises this for any failure if the cache lacks the file.
             cause = error.__cause__
@@ -53,7 +51,7 @@ class TokenizerSource:
         except hub.HFValidationError as error:
             raise OSError(f"{self.name!r} is neither a folder nor the name of a model on the hub.") from error
         self._cache_is_current = not self.force_download  # that call also looked up the revision's commit
-        return path
+        return Path(downloaded)
 
     def find_all(self, folder: str, suffix: str, beside: Path) -> list[Path]:
         """The files of a folder that lies beside one that was found."""
