@@ -21,6 +21,13 @@ def test_multiple_choice_works_everywhere_and_without_labels(tokenizer, framewor
     assert batch["input_ids"] == [[[5, 6], [7, 0]], [[8, 0], [9, 0]]] and batch.get("labels") == labels.get("label")
 
 
+def test_multiple_choice_takes_a_column_with_a_tensor_for_each_choice(tokenizer, framework):
+    scores = [collatekit.BatchEncoding({"row": row}, tensor_type=framework)["row"] for row in ([1, 2, 3], [4, 5, 6])]
+    rows = [{"input_ids": [[5, 6], [7]], "scores": scores}]
+    batch = collatekit.DataCollatorForMultipleChoice(tokenizer, return_tensors=framework)(rows)
+    assert framework_of(batch["scores"]) == framework and lists(batch)["scores"] == [[[1, 2, 3], [4, 5, 6]]]
+
+
 def test_sentence_order_works_everywhere_from_its_constructor(tokenizer, framework):
     tokenizer.padding_side = "left"
     rows = rows_of(

@@ -6,7 +6,7 @@ from ..._mirror.calls import AnyFrameworkCollator, Batched
 from ..._mirror.padding.routes import pad_with, required_layout
 from ..._mirror.padding.unpadded_columns import single_values_as_numbers, stack_column
 from ..._mirror.subclassing.options import added, mirrored
-from ...backends import Array, Backend, to_numpy
+from ...backends import Backend, Tensor, to_numpy
 from ...errors import bad_value
 from ...rows.conventions import PadValues
 from ...rows.stacking import fitted, stack_numbers
@@ -92,5 +92,6 @@ def _one_row_for_each_choice(name: str, rows: Column, choices: int) -> list[obje
     return flat
 
 
-def _regrouped(flat: Array, count: int, choices: int) -> Array:
-    return flat.reshape(count, choices, math.prod(flat.shape) // (count * choices))
+def _regrouped(flat: Tensor, count: int, choices: int) -> object:
+    shape = count, choices, math.prod(flat.shape) // (count * choices)
+    return flat.reshape(shape) if hasattr(flat, "reshape") else to_numpy(flat).reshape(shape)  # TensorFlow's have none.
