@@ -2,7 +2,7 @@
 
 from hypothesis import strategies as st
 
-from tests.support import CLS, FIRST_PIECE, MASK, PAD, SEP, VOCABULARY_SIZE
+from tests.support import CLS, FIRST_PIECE, MASK, PAD, SEP, UNK, VOCABULARY_SIZE
 
 LONGEST = 14
 sides = st.sampled_from(["left", "right"])
@@ -54,7 +54,8 @@ def padding_options(draw):
 def are_labels_of_words(ids, labels, filler):
     """Whether there are fewer labels than ids, and one for each word of the tiny tokenizer."""
     special = [token in (PAD, CLS, SEP, MASK) for token in ids]
-    starts = [not special[at] and (ids[at] < FIRST_PIECE or at == 0 or special[at - 1]) for at in range(len(ids))]
+    ends_word = [True] + [is_special or token == UNK for is_special, token in zip(special, ids, strict=True)]
+    starts = [not special[at] and (ids[at] < FIRST_PIECE or ends_word[at]) for at in range(len(ids))]
     return 0 < len(labels) < len(ids) and labels[0] != filler and len(labels) == sum(starts)
 
 
