@@ -8,6 +8,7 @@ import tempfile
 
 import datasets
 import numpy as np
+import pytest
 import torch
 import transformers
 
@@ -338,3 +339,13 @@ def shifted_documents():
 
 def run(setup, **options):
     return kit.audit(**setup, **options) if isinstance(setup, dict) else kit.audit(setup, **options)
+
+
+def cases(table, quick):
+    return [pytest.param(name, marks=[pytest.mark.slow] * (name not in quick)) for name in table]
+
+
+def unchecked(report):
+    """The checks that could not run, apart from those that lack records or enough rows, as most small set-ups do."""
+    assert ("no findings" in str(report).splitlines()[0]) <= (not report.unchecked)
+    return {code for code, reason in report.unchecked.items() if not re.search("has no record|Too few rows", reason)}

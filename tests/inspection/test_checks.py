@@ -9,7 +9,7 @@ import transformers
 
 import collatekit as kit
 from collatekit import audit
-from tests.inspection.setups import build, without
+from tests.inspection.setups import build, unchecked, without
 from tests.support import CLS, MASK, PAD, SEP, pack_by_hand, tiny_tokenizer
 from tests.training import tiny_model
 
@@ -443,7 +443,7 @@ def test_a_reward_model_needs_no_end_token_and_generates_nothing(chat):
     rows = [pair(*(chat_row(piece)["input_ids"] for piece in ("U:Why?$\nA:", "So.$", "No.")))]
     model = build("LlamaForSequenceClassification", tokenizer, pad_token_id=tokenizer.eos_token_id)
     report = audit(rows, Preference(tokenizer), model=model)
-    assert report.ok and not report.unchecked
+    assert report.ok and not unchecked(report)
     assert found(rows, Preference(tokenizer)) == {"eos_not_learned": [0]}
     assert "wrong_pad_token" in audit(rows, without("completion_mask", Preference(tokenizer))).unchecked
     assert "wrong_pad_token" not in audit(rows, Preference(tokenizer)).unchecked

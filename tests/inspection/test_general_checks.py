@@ -637,22 +637,18 @@ UNCHECKED = {
 QUICK = {"classes", "one class", "unknown names", "unknown names without EOS", "summaries", "a frozen model"}
 
 
-def cases(table):
-    return [pytest.param(name, marks=[pytest.mark.slow] * (name not in QUICK)) for name in table]
-
-
 def assert_clean(report):
-    assert report.rows == {} and not report.unchecked and "no findings" in str(report), str(report)
+    assert report.rows == {} and not s.unchecked(report), str(report)
 
 
-@pytest.mark.parametrize("name", cases(CORRECT))
+@pytest.mark.parametrize("name", s.cases(CORRECT, QUICK))
 def test_a_correct_setup_is_checked_and_has_no_finding(name):
     report = s.run(CORRECT[name]())
-    assert report.rows == {} and set(report.unchecked) == UNCHECKED.get(name, set()), str(report)
-    assert ("no findings" in str(report)) == (name not in UNCHECKED) and report.raise_for_findings().ok
+    assert report.rows == {} and s.unchecked(report) == UNCHECKED.get(name, set()), str(report)
+    assert ("no findings" in str(report)) == (not report.unchecked) and report.raise_for_findings().ok
 
 
-@pytest.mark.parametrize("name", cases(FAULTS))
+@pytest.mark.parametrize("name", s.cases(FAULTS, QUICK))
 def test_a_fault_is_named_for_its_cause_and_its_fix_works(name):
     code, words, faulty, fixed = FAULTS[name]
     report = s.run(faulty())

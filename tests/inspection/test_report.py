@@ -39,7 +39,7 @@ def test_the_gate_raises_the_reports_text_unless_the_finding_is_accepted():
 def test_a_check_that_crashes_closes_the_gate_and_is_no_finding():
     model = tiny_model("causal").to("meta")
     report = audit(PACKED[:3], Causal(T, **POSITIONS), model=model)
-    assert report.ok and set(report.unchecked) == {"leak", "wrong_objective", "failed_step"}
+    assert report.ok and s.unchecked(report) == {"leak", "wrong_objective", "failed_step"}
     assert "meta" in report.unchecked["leak"] and "3 checks crashed" in report._repr_html_()
     with pytest.raises(ValueError, match=r"Not checked: leak.*crashed"):
         report.raise_for_findings()
@@ -50,7 +50,7 @@ def test_a_check_that_lacks_a_model_says_so_and_leaves_the_gate_open():
     model = tiny_model("causal")
     report = audit(PACKED[:3], Causal(T, model=model)).raise_for_findings()
     assert "There is no model" in report.unchecked["leak"] and re.search("Not checked: .*leak", str(report))
-    assert audit(PACKED[:3], Causal(T, model=model), model=model).unchecked == {}
+    assert not s.unchecked(audit(PACKED[:3], Causal(T, model=model), model=model))
     assert audit(ROWS[:3], Causal(T)).unchecked["failed_step"].startswith("There is no model. Pass model=")
     assert "only run torch" in audit(ROWS[:3], Causal(T), model=object()).unchecked["failed_step"]
     next(model.parameters()).ds_id = 0  # as DeepSpeed marks a sharded weight
@@ -154,7 +154,7 @@ def test_the_model_runs_on_short_batches_only():
     rows = kit.PackedDataset(CHAT * 2, 4096)
     for options in ({}, {"max_length": 4096, "padding": "max_length"}):
         report = audit(rows, Causal(T, **POSITIONS, **options), model=model, limit=4)
-        assert report.ok and not report.unchecked
+        assert report.ok and not s.unchecked(report)
     assert audit(rows, Causal(T, attention="flash"), model=model, limit=4).rows == {"leak": [0, 1, 2, 3]}
     assert max(sizes) <= 128
 

@@ -3,6 +3,7 @@
 Each fault is named for its cause, and is gone once its fix is applied. The correct set-ups look like those faults.
 """
 
+import codecs
 import copy
 import html
 import itertools
@@ -56,8 +57,8 @@ def with_context(template):
     return sft([{"prompt": template.format(**one), "completion": one["completion"]} for one in records], records)
 
 
-def documents(encode):
-    records = [{"text": s.text(number, 20)} for number in range(24)]
+def documents(encode, words=20):
+    records = [{"text": s.text(number, words)} for number in range(24)]
     return r.language_model([{"input_ids": [*encode(one["text"]), gpt2().eos_token_id]} for one in records], records)
 
 
@@ -158,6 +159,23 @@ def scored_pairs(better, worse):
 def shifted_answers():
     rows = r.exchanges()
     return sft([row | {"completion": rows[number - 1]["completion"]} for number, row in enumerate(rows)])
+
+
+def ciphers(shift):
+    records = [{"en": row["prompt"], "xx": codecs.encode(row["prompt"], "rot13")} for row in r.exchanges()]
+    targets = iter(np.roll([row["xx"] for row in records], shift).tolist())
+    return r.translator(lambda row: (row["en"], next(targets)), records)
+
+
+def few_shots():
+    rows = r.exchanges()
+    shown = ["".join(row.values()) for row in rows]
+    return sft([row | {"prompt": f"{shown[at - 1]}\n{row['prompt']}"} for at, row in enumerate(rows)], rows)
+
+
+def growing_chats():
+    chats = r.chats()[:16]
+    return sft([{"messages": one} for one in itertools.accumulate(row["messages"] for row in chats)], chats)
 
 
 def mend(damage):
@@ -359,6 +377,8 @@ CORRECT = {
         truncation="only_second", max_length=36, stride=8, return_overflowing_tokens=True
     ),
     "translations": lambda: r.translator(lambda row: (row["source"], row["target"])),
+    "translations without a common word": lambda: ciphers(0),
+    "examples from other records in the prompt": few_shots,
     "masks": r.masking,
     "half of the tokens masked": lambda: r.masking(share=0.5),
     "in-batch negatives": lambda: batch_of(8),
@@ -647,6 +667,19 @@ FAULTS = {
     ),
     "distances as labels": ("inverted_labels", "lower is their label", lambda: rated_pairs(0), "similar pairs"),
     "answers of the row before": ("mismatched_answers", "prompt of row 47", shifted_answers, "exchanges"),
+    "translations that are one line out of step": (
+        "mismatched_answers",
+        "two records",
+        lambda: ciphers(1),
+        "translations without a common word",
+    ),
+    "a history that is never reset": ("equal_rows", "empty list", growing_chats, "chats"),
+    "ids that do not spell the original": (
+        "wrong_tokenizer",
+        "'text'",
+        lambda: documents(lambda text: load(SMOL)(text)["input_ids"], words=None),
+        "whole documents",
+    ),
     "a class's name in the text": (
         "label_in_input",
         "which is its target",
@@ -836,17 +869,15 @@ FAULTS = {
 QUICK = {"reviews", "labels of other rows", "softmax twice", "tags", "an ignored O", "whole documents"}
 
 
-def cases(table):
-    return [pytest.param(name, marks=[pytest.mark.slow] * (name not in QUICK)) for name in table]
-
-
-@pytest.mark.parametrize("name", cases(CORRECT))
+@pytest.mark.parametrize("name", s.cases(CORRECT, QUICK))
 def test_a_correct_setup_is_checked_and_has_no_finding(name):
-    report = s.run(CORRECT[name]())
-    assert report.rows == {} and not report.unchecked and "no findings" in str(report), str(report)
+    report = s.run(setup := CORRECT[name]())
+    assert report.rows == {} and not s.unchecked(report), str(report)
+    if isinstance(setup, dict) and setup["original"]:
+        assert not report.unchecked and "no findings" in str(report), str(report)
 
 
-@pytest.mark.parametrize("name", cases(FAULTS))
+@pytest.mark.parametrize("name", s.cases(FAULTS, QUICK))
 def test_a_fault_is_named_for_its_cause(name):
     code, words, faulty, fixed = FAULTS[name]
     report = s.run(faulty())
@@ -884,8 +915,31 @@ def test_the_original_may_be_any_table(form):
     assert s.run(setup | {"original": form(setup["original"])}).rows == s.run(setup).rows != {}
 
 
-def test_a_report_says_that_it_had_no_records():
-    setup = FAULTS["labels of other rows"][2]()
-    report = kit.audit(setup["dataset"])
-    assert "changed_labels" not in report.judged and "Pass original=dataset" in report.notes[0]
-    assert not any("Pass original" in note for note in s.run(setup).notes)
+def refusing_single_rows(rows):
+    return Padding(load(BERT))([rows[0], rows[1], *rows[2:]])
+
+
+@pytest.mark.parametrize(
+    ("make", "code", "reason"),
+    [
+        (lambda: FAULTS["labels of other rows"][2]()["dataset"], "changed_labels", "Pass original=dataset"),
+        (lambda: r.classifier() | {"original": r.exchanges()[:1] * 48}, "lost_text", "no record"),
+        (lambda: r.classifier(r.reviews(7)), "garbled_text", "Too few rows"),
+        (lambda: s.sft(r.exchanges()[:12]), "mismatched_answers", "Too few rows"),
+        (lambda: r.classifier(collator=refusing_single_rows), "mixed_rows", "refuses a single row"),
+        (lambda: sft(r.exchanges(), packing=True, max_length=64), "lost_text", "packed row"),
+        (
+            lambda: r.tagger() | {"original": [{"text": " ".join(one["tokens"])} for one in r.tagger()["original"]]},
+            "changed_labels",
+            "No row has",
+        ),
+    ],
+)
+def test_a_check_that_compared_nothing_is_unchecked(make, code, reason):
+    report = s.run(make())
+    assert reason in report.unchecked[code] and report.judged[code] == 0 and "no findings" not in str(report)
+
+
+def test_scores_are_judged_only_where_the_records_have_them():
+    assert "inverted_labels" not in s.run(s.reward(s.preferences())).judged
+    assert s.run(scored_pairs(8, 3)).judged["inverted_labels"] == s.COUNT

@@ -630,23 +630,19 @@ QUICK = {
 }
 
 
-def cases(table):
-    return [pytest.param(name, marks=[pytest.mark.slow] * (name not in QUICK)) for name in table]
-
-
 def assert_clean(report):
     assert report.rows == {} and "crashed" not in str(report) and report.tokens, str(report)
 
 
-@pytest.mark.parametrize("name", cases(CORRECT))
+@pytest.mark.parametrize("name", s.cases(CORRECT, QUICK))
 def test_a_correct_setup_has_no_finding(name):
     setup = CORRECT[name]()
     report = s.run(setup)
     assert_clean(report)
-    assert isinstance(setup, dict) or not report.unchecked, str(report)
+    assert isinstance(setup, dict) or not s.unchecked(report), str(report)
 
 
-@pytest.mark.parametrize("name", cases(FAULTS))
+@pytest.mark.parametrize("name", s.cases(FAULTS, QUICK))
 def test_a_planted_fault_is_named_and_its_fix_works(name):
     code, rows, faulty, fixed = FAULTS[name]
     report = s.run(faulty())

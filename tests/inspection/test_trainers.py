@@ -151,7 +151,7 @@ def test_a_loader_that_makes_batches_in_its_own_way(wrap):
             return wrap([dict(Causal(T)(rows)) for rows in (ROWS[:4], [*ROWS[:3], ENDLESS], ROWS[4:8])])
 
     report = audit(trainer_of(None, kind=Own))
-    assert report.rows == {"eos_not_learned": [1]} and not report.unchecked
+    assert report.rows == {"eos_not_learned": [1]} and not s.unchecked(report)
     with pytest.raises(ValueError, match="no train_dataset"):
         audit(trainer_of(None))
 
@@ -258,7 +258,7 @@ def test_sentence_transformers_and_a_repeated_positive(tmp_path):
     data = datasets.Dataset.from_dict({"anchor": ["a", "b", "c"], "positive": ["one", "two words", "one"]})
     settings = s.arguments(tmp_path, library.SentenceTransformerTrainingArguments)
     report = audit(library.SentenceTransformerTrainer(model, settings, data, loss=MultipleNegativesRankingLoss(model)))
-    assert report.ok and not report.unchecked and report.notes[0].startswith("2 rows have the same positive")
+    assert report.ok and not s.unchecked(report) and report.notes[0].startswith("2 rows have the same positive")
 
 
 @pytest.mark.parametrize("has_tokenizer", [False, True])

@@ -200,12 +200,17 @@ class _DatasetAudit:
                 return faults
             if readable is None or not len(readable):
                 raise CannotCheck(findings.unchecked.get(UNREADABLE, NO_ROW_JUDGED))
+            judged = set() if check.compares else set(readable.tolist())
             for fault in check.find(group) if is_last or not check.is_last else ():
                 numbers = np.asarray(fault.places, np.int64)
                 for index, number in enumerate((numbers if check.is_last else group.numbers[numbers]).tolist()):
                     faults.setdefault(number, (fault, index))
                 findings.shares[code] += fault.share
-            findings.judged[code] += len(np.unique(readable))
+                judged.update(fault.compared)
+            if judged:
+                findings.judged[code] += len(judged)
+            elif not check.is_optional:
+                raise CannotCheck(NO_ROW_JUDGED)
         except CannotCheck as reason:  # The other checks go on.
             findings.cannot_check(code, reason)
         return faults

@@ -131,6 +131,10 @@ class BatchGroup:
     def class_column(self, name: str) -> Array:
         return _joined(one.arrays[name].ravel() for one in self.batches)
 
+    def row_labels(self) -> list[Array]:
+        """Each row's class or rating. The list is empty if the rows have none."""
+        return [row for one in self.batches for name in self.class_columns[:1] for row in one.arrays[name]]
+
     def for_examples(self, per_part: Sequence[object]) -> Array:
         return np.array(per_part, bool).repeat([len(part.owners) for part in self.parts])
 

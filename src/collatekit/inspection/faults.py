@@ -1,7 +1,7 @@
 """What a check can answer: its faulty rows with an excerpt, or why it cannot tell."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -14,6 +14,7 @@ from ..tokenizer_protocol import Tokenizer
 from .show import marked_text
 
 NO_ROW = -1  # stands for rows that are no longer in the dataset
+FEWEST_ROWS = 8  # Fewer rows may be alike by chance, or to try something out.
 _AROUND = 16  # tokens on each side of the one at fault
 
 
@@ -85,3 +86,10 @@ class Fault(NamedTuple):
     text: Text | None = None
     tokens: Array | None = None  # for each place, the token at fault in the `text`
     share: tuple[int, int] = (0, 0)  # for a check with a `least_share`, if it counts tokens and not rows
+    compared: Collection[int] = ()  # for a check of the sample, the places of the rows in which it looked for this
+
+    def among(self, compared: Collection[int], least_share: float = 0) -> "Fault":
+        """The fault, as found among these rows. It has no places if they are so few that sound data may have them."""
+        if len(compared) < FEWEST_ROWS:
+            return Fault([])
+        return (self if len(self.places) >= least_share * len(compared) else Fault([]))._replace(compared=compared)

@@ -12,10 +12,9 @@ from ..rows.packed_rows import is_grouped
 from ..unpadding import handle_of
 from .batch_group import BatchGroup
 from .checks.chats import scores_whole_chats
-from .dataset_rows import texts_in
+from .checks.columns import repeated_in_their_batch
 from .model_questions import ModelQuestions
 from .printing import counted
-from .sample import SampledRow
 from .scattered_prefixes import ScatteredPrefixes
 
 _WORTH_SAVING = 0.1  # of the cells
@@ -61,19 +60,10 @@ class Figures:
             self._counts["masked pairs"] += sum(part.text.ids.size * part.text.ids.shape[-1] for part in group.parts)
             self._counts["needed pairs"] += int(group.ids.lengths @ group.ids.lengths)
             self._counts["has boundaries"] += "cu_seq_lens_q" in group.keys
-        # The positive is the column that is named so, or else the second text of a row.
-        for one in group.batches if group.objective == "rows" else ():
-            positives = next((text for text in one.texts if "pos" in text.name), None)
-            if len(one.texts) > 1 and (text := positives or one.texts[1]).ids.ndim == 2:
-                _, counts = np.unique(text.ids, axis=0, return_counts=True)
-                self._counts["repeated positives"] += int(counts[counts > 1].sum())
+        self._counts["repeated positives"] += len(repeated_in_their_batch(group, positives_only=True))
 
     def notes(self) -> list[str]:
         counts, notes = self._counts, list(self._questions.notes)
-        if self._setup.trainer is not None and self._questions.original is None:
-            sample: list[SampledRow] = self._questions.once("sample", list)
-            if sample and not any(any(texts_in(row.record)) for row in sample):
-                notes.append("The rows have no text to compare their tokens and labels with. Pass original=dataset.")
         if counts["whole chats"]:
             notes.append(
                 f"Every turn is scored in {counted(counts['whole chats'], 'conversation')}, also what the user writes. "

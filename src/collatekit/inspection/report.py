@@ -110,6 +110,9 @@ class Report(PickledAsData):
         self.unchecked = {code: why for found in everything[::-1] for code, why in found.unchecked.items()} | stops
         applying = (code for code in CHECKS if code in self.unchecked or any(code in one.judged for one in everything))
         self.judged = {code: sum(one.judged[code] for one in everything) for code in applying}
+        # An evaluation set often lacks what the training set has, such as its records.
+        for code in [code for code, why in self.unchecked.items() if why == NO_ROW_JUDGED and training.judged[code]]:
+            del self.unchecked[code]
         self._crashed, self._ignored = [code for code in stops if code not in ignored], ignored
         self._examples, self._notes = training.examples, figures.notes()
         self._eval_examples = {name: found.examples for name, found in evaluation.items()}

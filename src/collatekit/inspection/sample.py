@@ -5,8 +5,9 @@ A mistake in the code that makes the rows shows in most of them, so the checks t
 
 import bisect
 import collections
+import heapq
 import itertools
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence, Sized
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -15,12 +16,22 @@ from ..backends import Array
 from ..rows.conventions import IGNORED_LABEL
 from .batch_group import BatchGroup
 from .dataset_rows import Row, letters, texts_in, words
+from .faults import FEWEST_ROWS, Fault
 from .printing import decoded
 
-FEWEST_ROWS = 8  # Fewer rows may be alike by chance, or to try something out.
 _SAMPLED_ROWS, _SAMPLED_TOKENS, _OF_A_PACKED_ROW = 256, 2**17, 2**10
 _SEARCHED_RECORDS, _SEARCHED_CHARACTERS, _MOST_HOLDERS = 2048, 2048, 256
 _COMPARED = 12  # letters, which are enough to tell a text from another one
+
+
+class RecordText(NamedTuple):
+    """One text of a record, and how much of it the model gets."""
+
+    path: tuple[str, ...]  # the keys that lead to it
+    text: str
+    letters: str
+    kept: float  # the share of its letters that the row has, as a beginning and an end
+    is_replaced: bool = False  # The row has another record's text with the same path in its place.
 
 
 class SampledRow(NamedTuple):
@@ -31,8 +42,9 @@ class SampledRow(NamedTuple):
     prompt: str  # It is empty if the row has no answer, or several examples that are no pair.
     answers: list[str]  # A pair has two.
     seen: str  # the letters of all that the model gets
-    record: Row  # the row as it is stored, and the columns of its original
     label: Hashable  # its class or its rating, or `None`
+    record: Row  # the row as it is stored, and the columns of its original
+    texts: Sequence[RecordText] = ()
 
     @property
     def answer(self) -> str:
@@ -42,35 +54,37 @@ class SampledRow(NamedTuple):
     def text(self) -> str:
         return "\n".join([*self.inputs, self.answer])
 
-    def kept(self, text: str) -> float:
-        """The share of a text that the model gets, as a beginning and an end."""
-        whole = letters(text)
-        sizes = range(1, len(whole) + 1)
-        first = bisect.bisect_left(sizes, True, key=lambda size: whole[:size] not in self.seen)
-        last = bisect.bisect_left(sizes, True, key=lambda size: whole[-size:] not in self.seen)
-        found = sum(size for size in (first, last) if size >= min(_COMPARED, len(whole)))
-        return min(found / len(whole), 1) if whole else 1
+    def column(self, name: str) -> str:
+        """The letters of the record's column."""
+        return "".join(one.letters for one in self.texts if one.path[0] == name)
 
 
 def sample_of(group: BatchGroup) -> list[SampledRow]:
     """The first rows that the loader gives."""
-    return group.questions.once("sample", lambda: list(_sample(group)))
+    return group.questions.once("sample", lambda: list(_with_records(group, list(_decoded_rows(group)))))
 
 
-def _sample(group: BatchGroup) -> Iterator[SampledRow]:
-    setup, outputs = group.setup, group.outputs
+def record_of(group: BatchGroup, place: int) -> Row:
+    """The record of any row. Outside the sample, or where no words fit, it is the one with the row's number."""
+    questions, sample = group.questions, sample_of(group) if group.is_first else ()
+    for row in (row for row in sample if row.place == place and row.texts):
+        return row.record
+    original = questions.record(int(group.numbers[place])) if questions.has_one_row_a_record else {}
+    return {**original, **group.stored[place]}
+
+
+def _decoded_rows(group: BatchGroup) -> Iterator[SampledRow]:
+    setup, outputs, tokens = group.setup, group.outputs, 0
     if not hasattr(setup.tokenizer, "decode"):
         return
 
     def text(ids: Array) -> str:
         return decoded(setup.tokenizer, ids[~np.isin(ids, [*setup.special_ids, IGNORED_LABEL])])
 
-    exchanges = collections.defaultdict(list)
+    exchanges, labels = collections.defaultdict(list), group.row_labels()
     for place, *both in group.prompts_and_answers():
         exchanges[place].append(both)
     originals = group.inputs._replace(ids=group.original_ids)
-    labels = [row for one in group.batches for name in group.class_columns[:1] for row in one.arrays[name]]
-    rows, tokens = [], 0
     for place, examples in enumerate(group.by_row(group.owners)[:_SAMPLED_ROWS]):
         if (tokens := tokens + group.ids.lengths[examples].sum()) > _SAMPLED_TOKENS and place >= FEWEST_ROWS:
             break
@@ -83,55 +97,88 @@ def _sample(group: BatchGroup) -> Iterator[SampledRow]:
             answers = [text(outputs.example(index)) for index in np.flatnonzero(outputs.owners == place)[:1]]
         label = None if not labels else tuple(labels[place].flat) if labels[place].size > 1 else labels[place].item()
         seen, number = letters(" ".join([*inputs, *answers[:1]])), int(group.numbers[place])
-        if group.is_traced[place] and seen and inputs:
-            rows.append(SampledRow(place, number, examples, inputs, prompt, answers, seen, group.stored[place], label))
-    for row, original in zip(rows, _originals(group, rows), strict=True):
-        is_packed = group.is_cut_into_blocks or len(group.stored_examples.get(row.place, ())) > 1
-        yield row._replace(record={} if is_packed else {**row.record, **original})
+        if group.is_traced[place] and inputs:
+            yield SampledRow(place, number, examples, inputs, prompt, answers, seen, label, group.stored[place])
 
 
-def _originals(group: BatchGroup, rows: Sequence[SampledRow]) -> Iterator[Row]:
-    """For each row, the record that shares most of its rare pairs of words. Rows may have been filtered or shuffled."""
-    questions, holders = group.questions, collections.defaultdict(list)
-    first = () if group.batches[0].has_media else range(_SEARCHED_RECORDS)  # Reading a record decodes its images.
-    numbers = sorted(at for at in {*first, *(row.number for row in rows)} if at < questions.record_count)
-    for index, number in enumerate(numbers):
-        for pair in _pairs(text for _, text in texts_in(questions.record(number))):
-            holders[pair].append(index)
+def _with_records(group: BatchGroup, rows: list[SampledRow]) -> Iterator[SampledRow]:
+    index = _RecordIndex(group, rows)
     for row in rows:
-        found, votes = _pairs([*row.inputs, row.answer] if numbers else []), np.zeros(len(numbers))
-        for indices in (holders[pair] for pair in found & holders.keys()):
-            if len(indices) <= _MOST_HOLDERS:
-                votes[indices] += 1 / len(indices)
-        best = [numbers[index] for index in np.flatnonzero((votes > 0) & np.isclose(votes, votes.max(initial=0)))]
-        number = best[0] if len(best) == 1 else row.number if row.number in best or not best else None
-        record = {} if number is None else questions.record(number)
+        if group.is_cut_into_blocks or len(group.stored_examples.get(row.place, ())) > 1:
+            yield row._replace(record={})
+            continue
+        original, others = index.look_up(row)
+        texts = list(_located(record := {**row.record, **original}, row.seen))
+        replaced = {path for path, whole in others if whole in row.seen}
+        replaced -= {one.path for one in texts if letters(one.text[:_SEARCHED_CHARACTERS]) in row.seen}
+        yield row._replace(record=record, texts=[one._replace(is_replaced=one.path in replaced) for one in texts])
+
+
+class _RecordIndex:
+    """Finds a row's original by the rare pairs of words that they share. Rows may have been filtered or shuffled."""
+
+    def __init__(self, group: BatchGroup, rows: list[SampledRow]) -> None:
+        self._questions = questions = group.questions
+        self._holders, self._texts = collections.defaultdict(list), collections.defaultdict(list)
+        first = () if group.batches[0].has_media else range(_SEARCHED_RECORDS)  # Reading a record decodes its images.
+        for number in sorted(at for at in {*first, *(row.number for row in rows)} if at < questions.record_count):
+            texts = [(path, text[:_SEARCHED_CHARACTERS]) for path, text in texts_in(questions.record(number))]
+            self._texts[number] = [(path, own) for path, text in texts if len(own := letters(text)) > _COMPARED]
+            for pair in word_pairs(text for _, text in texts):
+                self._holders[pair].append(number)
+
+    def look_up(self, row: SampledRow) -> tuple[Row, list[tuple[tuple[str, ...], str]]]:
+        """The row's original if that is certain, and the paths and letters of the texts in the next best records."""
+        found = word_pairs(text[:_SEARCHED_CHARACTERS] for text in [*row.inputs, row.answer])
+        votes = collections.defaultdict[int, float](float, {row.number: 1e-6})  # The row's number decides a tie.
+        for numbers in (self._holders[pair] for pair in found & self._holders.keys()):
+            for number in numbers if len(numbers) <= _MOST_HOLDERS else ():
+                votes[number] += 1 / len(numbers)
+        best, *others = heapq.nlargest(4, votes, key=votes.__getitem__)
+        record = {} if others and votes[best] - votes[others[0]] < 1e-9 else self._questions.record(best)
         # Only a part of the original was searched, so the best record may still be another one.
-        texts = [(text, own) for _, text in texts_in(record) if (own := _pairs([text]))]
-        is_close = any(2 * len(found & own) > min(len(found), len(own)) or row.kept(text) > 0.9 for text, own in texts)
-        yield record if is_close else {}
+        seen, texts = set(words(row.text)), [one for one in _located(record, row.seen) if words(one.text)[1:]]
+        pairs = [word_pairs([one.text]) for one in texts]
+        is_close = any(2 * len(found & own) > min(len(found), len(own)) for own in pairs)
+        is_close |= any(one.kept > 0.9 or (best == row.number and seen <= {*words(one.text)}) for one in texts)
+        if is_close:
+            return record, [text for number in others for text in self._texts[number]]
+        return {}, []
 
 
-def _pairs(texts: Iterable[str]) -> set[tuple[str, str]]:
-    return {pair for text in texts for pair in itertools.pairwise(words(text[:_SEARCHED_CHARACTERS]))}
+def _located(record: Row, seen: str) -> Iterator[RecordText]:
+    for path, text in texts_in(record):
+        if whole := letters(text):
+            yield RecordText(path, text, whole, _kept_share(whole, seen))
 
 
-def sampled(group: BatchGroup) -> Array | None:
-    return np.array([row.place for row in sample_of(group)]) if len(sample_of(group)) >= FEWEST_ROWS else None
+def _kept_share(whole: str, seen: str) -> float:
+    sizes = range(1, len(whole) + 1)
+    first = bisect.bisect_left(sizes, True, key=lambda size: whole[:size] not in seen)
+    last = bisect.bisect_left(sizes, True, key=lambda size: whole[-size:] not in seen)
+    return min(sum(size for size in (first, last) if size >= min(_COMPARED, len(whole))) / len(whole), 1)
 
 
-def if_common(places: Iterable[int], among: Sized, least_share: float) -> list[int]:
-    """The places, or none of them if they are so few that sound data may have them too."""
-    found = list(places)
-    return found if len(among) >= FEWEST_ROWS and len(found) >= least_share * len(among) else []
+def word_pairs(texts: Iterable[str]) -> set[tuple[str, str]]:
+    return {pair for text in texts for pair in itertools.pairwise(words(text))}
+
+
+def if_common(
+    rows: Sequence[SampledRow], is_faulty: Callable[[SampledRow], object], least_share: float, cause: str, fix: str = ""
+) -> Fault:
+    return Fault([row.place for row in rows if is_faulty(row)], cause, fix).among(places_of(rows), least_share)
 
 
 def by_cause(
-    rows: Sequence[SampledRow], causes_of: Callable[[SampledRow], Iterable[str]], least_share: float
-) -> list[tuple[str, list[int]]]:
-    """Each cause, and its rows' places if they are common."""
-    found = collections.defaultdict(list)
-    for row in rows:
-        for cause in set(causes_of(row)):
-            found[cause].append(row.place)
-    return [(cause, if_common(found[cause], rows, least_share)) for cause in sorted(found)]
+    rows: Sequence[SampledRow], causes_of: Callable[[SampledRow], Iterable[str]], least_share: float, fix: str = ""
+) -> Iterator[Fault]:
+    """`causes_of` makes comparisons, and gives `""` for each one that finds nothing."""
+    causes = {row.place: set(causes_of(row)) for row in rows}
+    compared = [place for place, own in causes.items() if own]
+    for cause in sorted(set().union(*causes.values())):
+        places = [place for place in compared if cause and cause in causes[place]]
+        yield Fault(places, cause, fix).among(compared, least_share * len(rows) / len(compared))
+
+
+def places_of(rows: Iterable[SampledRow]) -> list[int]:
+    return [row.place for row in rows]

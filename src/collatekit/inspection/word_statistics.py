@@ -7,6 +7,8 @@ import numpy as np
 
 from ..backends import Array
 from .dataset_rows import words
+from .faults import FEWEST_ROWS
+from .sample import SampledRow
 
 
 class WordVotes:
@@ -28,10 +30,23 @@ class WordVotes:
         return best[1]
 
 
-def accuracy(texts: Sequence[str], labels: Sequence[Hashable]) -> float:
+def _accuracy(texts: Sequence[str], labels: Sequence[Hashable]) -> float:
     """The share of the labels that can be guessed from the words of the other texts."""
     votes = WordVotes(known := list(zip(texts, labels, strict=True)))
     return sum(votes.guess(text, label) == label for text, label in known) / len(known)
+
+
+def tells_far_more(wholes: Sequence[str], rows: Sequence[SampledRow]) -> bool:
+    """Whether these texts tell the rows' targets much better than the parts of them that the model gets."""
+    if len(rows) < 2 * FEWEST_ROWS:
+        return False
+    kept = [row.prompt or " ".join(row.inputs) for row in rows]
+    wholes = [f"{part} {whole}" for part, whole in zip(kept, wholes, strict=True)]
+    if rows[0].label is not None:
+        labels = [row.label for row in rows]
+        return _accuracy(wholes, labels) > max(_accuracy(kept, labels) + 0.25, 0.8)
+    before, after = (overlaps(texts, [row.answer for row in rows])[0] for texts in (wholes, kept))
+    return bool(before.diagonal().mean() - before.mean() > 3 * max(after.diagonal().mean() - after.mean(), 0.5))
 
 
 def usual_values(pairs: Sequence[tuple[Hashable, Hashable]]) -> dict[Hashable, Hashable]:

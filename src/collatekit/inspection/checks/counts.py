@@ -13,9 +13,9 @@ from ...rows.conventions import IGNORED_LABEL
 from ..batch_group import BatchGroup
 from ..by_example import any_of
 from ..dataset_rows import letters, stored_texts, words
-from ..faults import CannotCheck, Fault, Text
+from ..faults import FEWEST_ROWS, CannotCheck, Fault, Text
 from ..printing import counted
-from ..sample import FEWEST_ROWS, SampledRow, if_common, sample_of
+from ..sample import SampledRow, places_of, record_of, sample_of
 from .learning import changes_the_loss
 from .registry import Found, check, rows, targets, tokens
 
@@ -40,10 +40,8 @@ class Tally:
         else:
             owners, lengths = group.places, group.for_rows(group.ids.lengths)
             texts = [tuple(inputs[own].tolist()) for own in group.by_row(group.owners)]
-            values = [labels[own] for own in group.by_row(group.outputs.owners)]
-            if group.class_columns:
-                values = [row for one in group.batches for row in one.arrays[group.class_columns[0]]]
-            elif group.objective == "pairs":  # The order of the two answers is their label.
+            values = group.row_labels() or [labels[own] for own in group.by_row(group.outputs.owners)]
+            if group.objective == "pairs" and not group.class_columns:  # The order of the two answers is their label.
                 texts, values = [tuple(sorted(one)) for one in texts], list(map(np.array, texts))
             labels = np.array([hash(one.tobytes()) for one in values])
         inputs = np.array([hash((text, others[place])) for text, place in zip(texts, owners, strict=True)], np.int64)
@@ -80,6 +78,11 @@ def equal_rows(group: BatchGroup) -> Found:
         yield Fault(numbers, "Each of the loader's workers reads the whole stream", fix)
     elif len(tally.prompts) == 1 and len(inputs) >= FEWEST_ROWS and group.objective != "pairs":
         yield Fault(numbers, "Only the answers differ, and the prompt is always the same")
+    elif len(sample := sample_of(group)) >= FEWEST_ROWS:
+        shortest = min(texts := [letters(row.inputs[0]) for row in sample], key=len)
+        if len(shortest) > 32 and sum(shortest in text[:-1] for text in texts) > 0.8 * len(texts):
+            fix = "Begin each row with an empty list or text, so that it does not keep the rows before it."
+            yield Fault(numbers, "Most rows have all of the shortest row's text", fix)
 
 
 def _classes(group: BatchGroup) -> Array | None:
@@ -144,8 +147,8 @@ def evaluation_overlap(group: BatchGroup) -> Found:
         yield Fault(numbers[is_shared])
     elif group.is_first and not group.batches[0].has_media:
         own = sample_of(group)
-        shared = if_common(_near_copies(group.questions.training.once("sample", list), own), own, 0.5)
-        yield Fault(shared, "A training row has the same prompt, or most of the same text")
+        shared = list(_near_copies(group.questions.training.once("sample", list), own))
+        yield Fault(shared, "A training row has the same prompt, or most of the same text").among(places_of(own), 0.5)
 
 
 def _near_copies(known: list[SampledRow], tried: list[SampledRow]) -> Iterator[int]:
@@ -197,7 +200,8 @@ def wrong_tokenizer(group: BatchGroup) -> Found:
 
 def _unrelated_column(group: BatchGroup) -> str:
     """A column is taken for the text of the ids if its lengths follow theirs."""
-    lengths, stored, spelled = group.for_rows(group.ids.lengths)[:64], group.stored[:64], {}
+    lengths, spelled = group.for_rows(group.ids.lengths)[:64], {}
+    stored = [record_of(group, place) for place in group.places[:64]]
     for name in (name for name in stored[0] if all(isinstance(row.get(name), str) for row in stored)):
         if len(stored) >= FEWEST_ROWS and np.corrcoef([len(row[name]) for row in stored], lengths)[0, 1] > 0.8:
             owners = group.ids.spread(group.owners)

@@ -65,25 +65,24 @@ def mixed_rows(group: BatchGroup) -> Found:
     Fix: Keep each row whole. Sort or filter the rows before you read their columns."""
     batches, collator, alone = _small_batches(group), group.loader.spare_collator(), []
     for batch, at in ((one, at) for one in batches for at in range(len(one.rows))):
-        with contextlib.suppress(Exception):  # A collator may need several rows.
+        try:
             made = collator(fresh(given := [batch.rows[at]]))
-            alone.append(CollatedBatch([batch.numbers[at]], [batch.stored[at]], given, made, group.questions))
-    if len(alone) == sum(len(batch.rows) for batch in batches):
-        apart, together = (BatchGroup(one, group.scoring, group.questions) for one in (alone, batches))
-        if (kept := (together.ids.rows.total + 1) / (apart.ids.rows.total + 1)) < 0.75:
-            yield Fault(group.places, f"The batches have {kept:.0%} of their rows' tokens")
-        before, after = _labelled_examples(apart), _labelled_examples(together)
-        has_same = all(sorted(one[side] for one in before) == sorted(one[side] for one in after) for side in (0, 1))
-        if has_same and sorted(before) != sorted(after):
-            yield Fault(group.places, "The labels are in another order than the inputs")
+        except Exception as error:
+            raise CannotCheck(f"The collator refuses a single row ({described(error)}). Look at a batch.") from None
+        alone.append(CollatedBatch([batch.numbers[at]], [batch.stored[at]], given, made, group.questions))
+    apart, together = (BatchGroup(one, group.scoring, group.questions) for one in (alone, batches))
+    if (kept := (together.ids.rows.total + 1) / (apart.ids.rows.total + 1)) < 0.75:
+        yield Fault(group.places, f"The batches have {kept:.0%} of their rows' tokens")
+    before, after = _labelled_examples(apart), _labelled_examples(together)
+    has_same = all(sorted(one[side] for one in before) == sorted(one[side] for one in after) for side in (0, 1))
+    if has_same and sorted(before) != sorted(after):
+        yield Fault(group.places, "The labels are in another order than the inputs")
 
 
 def _labelled_examples(group: BatchGroup) -> list[tuple[bytes, bytes]]:
     texts = [b"".join(group.inputs.example(at).tobytes() for at in own) for own in group.by_row(group.owners)]
-    labels = [row for one in group.batches for name in group.class_columns[:1] for row in one.arrays[name]]
-    labels = labels or [
-        group.outputs.labels[group.outputs.ids.spread(group.outputs.owners) == at] for at in group.places
-    ]
+    owners = group.outputs.ids.spread(group.outputs.owners)
+    labels = group.row_labels() or [group.outputs.labels[owners == place] for place in group.places]
     return [(text, own.tobytes()) for text, own in zip(texts, labels, strict=True)]
 
 

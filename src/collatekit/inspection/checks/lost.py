@@ -12,11 +12,11 @@ from ...rows.conventions import IGNORED_LABEL
 from ..batch_group import BatchGroup
 from ..by_example import token_at
 from ..dataset_rows import StoredText, columns_of, length_of, letters, messages_of, stored_texts, targets_of, texts_in
-from ..faults import NO_ROW, CannotCheck, Crash, Fault, Text, running_users_code
-from ..sample import FEWEST_ROWS, SampledRow, sample_of
-from ..word_statistics import accuracy, overlaps
+from ..faults import FEWEST_ROWS, NO_ROW, CannotCheck, Crash, Fault, Text, running_users_code
+from ..sample import record_of, sample_of
+from ..word_statistics import tells_far_more
 from .packing import continues_elsewhere, pieces_of_long_examples
-from .registry import Found, check, rows, targets, tokens
+from .registry import UNSEEN_TEXTS, Found, check, rows, targets, tokens
 
 _FILTERED = 0.15  # of the distinct rows, which a filter may remove on purpose
 _COMPARED = 8  # tokens or letters, which are enough to tell where a text begins or ends
@@ -172,14 +172,10 @@ class CutText(NamedTuple):
 
 def _cut_texts(group: BatchGroup, text: Text, may_be_cut: Array) -> Iterator[CutText]:
     """The examples that end or begin in the middle of a text which their record still has."""
-    questions, setup = group.questions, group.setup
-    records = {row.place: row.record for row in sample_of(group)} if group.is_first else {}
+    setup = group.setup
     for index in np.flatnonzero(may_be_cut).tolist():
         place, ids, found = text.owners[index], text.example(index), []
-        if not (record := records.get(place)):
-            original = questions.record(int(group.numbers[place])) if questions.has_one_row_a_record else {}
-            record = {**original, **group.stored[place]}
-        texts = {one: letters(one) for _, one in texts_in(record)}
+        texts = {one: letters(one) for _, one in texts_in(record_of(group, place))}
         parts = map(setup.letters, np.split(ids, np.flatnonzero(ids == setup.token("sep"))) if texts else ())
         for (whole, spelled), part in itertools.product(texts.items(), filter(None, parts)):
             sizes = _overlap(part, spelled), _overlap(spelled, part)
@@ -209,27 +205,13 @@ def truncated_inputs(group: BatchGroup) -> Found:
     is_most_lost = is_short and 2 * sum(cut.kept < 0.5 for cut in cuts.values()) >= len(rows)
     # Only a beginning that the texts share may be left.
     is_all_lost = 2 * len(cuts) >= len(rows) and 2 * len({rows[place].seen for place in cuts}) < len(cuts)
-    if cuts and (is_most_lost or is_all_lost or _lost_part_decides([(rows[at], cuts[at].whole) for at in cuts])):
+    if is_most_lost or is_all_lost or tells_far_more([cut.whole for cut in cuts.values()], [rows[at] for at in cuts]):
         yield from (cut.fault for cut in cuts.values())
     elif may_be_cut.sum() > max(0.25 * len(may_be_cut), FEWEST_ROWS):
         count = f"{may_be_cut.sum():,} of the first {len(may_be_cut):,} texts"
         group.questions.notes.append(f"{count} end at {limit:,} tokens, so they may have been cut.")
     if group.batches[0].has_unseen_texts:
-        raise CannotCheck("The loss tokenizes a row's texts in several calls. All checks saw only the first call.")
-
-
-def _lost_part_decides(cuts: list[tuple[SampledRow, str]]) -> bool:
-    """Whether the whole texts tell the rows' targets much better than the parts that the model gets."""
-    if len(cuts) < 2 * FEWEST_ROWS:
-        return False
-    rows = [row for row, _ in cuts]
-    kept = [row.prompt or " ".join(row.inputs) for row in rows]
-    whole = [f"{part} {text}" for part, (_, text) in zip(kept, cuts, strict=True)]
-    if rows[0].label is not None:
-        labels = [row.label for row in rows]
-        return accuracy(whole, labels) > max(accuracy(kept, labels) + 0.25, 0.8)
-    before, after = (overlaps(texts, [row.answer for row in rows])[0] for texts in (whole, kept))
-    return bool(before.diagonal().mean() - before.mean() > 3 * max(after.diagonal().mean() - after.mean(), 0.5))
+        raise CannotCheck(UNSEEN_TEXTS)
 
 
 @check(tokens, "causal", "pairs", unless="dropped_column different_prompts truncated_targets malformed_chat")

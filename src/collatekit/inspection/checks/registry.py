@@ -1,5 +1,6 @@
 """What a check is, and the table of all checks."""
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -7,9 +8,12 @@ import numpy as np
 
 from ...backends import Array
 from ..batch_group import BatchGroup
-from ..faults import Fault
+from ..faults import FEWEST_ROWS, CannotCheck, Fault
+from ..sample import SampledRow, sample_of
 from ..scoring import Objective
 
+TOO_FEW_ROWS = "Too few rows have text to tell a fault from chance. Audit more rows."
+UNSEEN_TEXTS = "The loss tokenizes a row's texts in several calls. All checks saw only the first call."
 Found = Iterator[Fault]
 Find = Callable[[BatchGroup], Found]  # It raises `CannotCheck` if it lacks something.
 # The places of the rows that have what a check reads. `None` means that a run of this kind cannot have the fault.
@@ -32,6 +36,24 @@ def targets(group: BatchGroup) -> Array | None:
     return None if scores_whole_rows else group.owners[group.has_labels]
 
 
+def sampled(group: BatchGroup) -> list[SampledRow] | None:
+    if len(found := sample_of(group)) < FEWEST_ROWS and group.loader.is_training and group.parts:
+        raise CannotCheck(TOO_FEW_ROWS)
+    return found if len(found) >= FEWEST_ROWS else None
+
+
+def with_records(group: BatchGroup) -> list[SampledRow] | None:
+    """Without a trainer or an original, nothing has prepared the rows. `dropped_rows` compares the text of blocks."""
+    if len(found := [row for row in sampled(group) or () if row.texts]) >= FEWEST_ROWS:
+        return found
+    is_prepared = group.setup.trainer is not None or group.questions.original is not None
+    if not (is_prepared and group.loader.is_training and group.parts) or group.is_cut_into_blocks:
+        return None
+    if group.stored_examples:
+        raise CannotCheck("A packed row has no record to be compared with. Audit the rows without packing too.")
+    raise CannotCheck("The audit has no record with the text of these rows. Pass original=dataset to audit.")
+
+
 class Check(NamedTuple):
     code: str
     meaning: str
@@ -43,6 +65,8 @@ class Check(NamedTuple):
     training_only: bool = False
     least_share: float = 0  # The fault is normal in a smaller share of the dataset.
     sampled: bool = False  # It runs only on the first group, since its fault is in many rows.
+    compares: bool = False  # It has judged only the rows that its faults name as `compared`.
+    is_optional: bool = False  # Only some datasets have what it compares, and it does not apply to the others.
     is_last: bool = False  # It runs once, on the counts of the whole dataset, and gives row numbers as its places.
 
 
@@ -56,5 +80,18 @@ def check(reads: Reads, *objectives: Objective, unless: str = "", **options: Any
         code, (meaning, _, fix) = find.__name__, " ".join((find.__doc__ or "").split()).partition(" Fix: ")
         CHECKS[code] = Check(code, meaning, fix, find, reads, objectives, unless.split(), **options)
         return find
+
+    return enter
+
+
+def check_of_sample(
+    select: Callable[[BatchGroup], list[SampledRow] | None], *objectives: Objective, **options: Any
+) -> Callable[[Callable[[BatchGroup, list[SampledRow]], Found]], Find]:
+    """Enter a check that gets the selected rows of the sample. It yields a fault for each comparison, even if empty."""
+
+    def enter(find: Callable[[BatchGroup, list[SampledRow]], Found]) -> Find:
+        in_sample = functools.wraps(find)(lambda group: find(group, select(group) or []))
+        reads: Reads = lambda group: rows(group) if select(group) else None  # noqa: E731
+        return check(reads, *objectives, sampled=True, compares=True, **options)(in_sample)
 
     return enter

@@ -1,20 +1,20 @@
 """Whether the rows read as text, and have the tokens that their tokenizer would give that text."""
 
 import collections
+import functools
 import re
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
 from ...backends import Array
 from ..batch_group import BatchGroup
-from ..by_example import token_at
-from ..dataset_rows import letters, texts_in, words
+from ..by_example import any_of, token_at
+from ..dataset_rows import letters, words
 from ..faults import Fault
 from ..printing import decoded
-from ..sample import SampledRow, if_common, sample_of, sampled
-from .registry import Found, check
+from ..sample import SampledRow, if_common
+from .registry import Found, check_of_sample, sampled
 
 
 class Trace(NamedTuple):
@@ -52,95 +52,83 @@ _TRACES_IN_TARGETS = [
 ]
 
 
-@check(sampled, unless="malformed_chat wrong_tokenizer single_class equal_rows", sampled=True)
-def garbled_text(group: BatchGroup) -> Found:
+@check_of_sample(sampled, unless="malformed_chat wrong_tokenizer single_class equal_rows")
+def garbled_text(group: BatchGroup, rows: list[SampledRow]) -> Found:
     """The text of these rows was damaged on its way from the records. Fix: Mend the code that makes the text."""
-    rows, generates = sample_of(group), group.objective in ("causal", "seq2seq", "pairs")
-    searched = [(row, _texts_to_search(row)) for row in rows]
+    generates = group.objective in ("causal", "seq2seq", "pairs")
     for trace in _TRACES + _TRACES_IN_TARGETS * generates:
-        places = [row.place for row, texts in searched if _has_trace(group, row, texts, trace)]
-        yield Fault(if_common(places, rows, trace.least_share), trace.cause, trace.fix)
+        yield if_common(rows, functools.partial(_has_trace, group, trace), *trace[1:])
     is_prose = np.median([len(words(row.answer)) for row in rows]) > 4
-    places = [
-        row.place
-        for row in rows
-        if (is_prose and {"None", "null"} & {*map(str.strip, row.answers)}) or _prints_a_gap(row)
-    ]
-    yield Fault(if_common(places, rows, _MISSING.least_share), _MISSING.cause, _MISSING.fix)
-    places = if_common([row.place for row in rows if _has_other_spaces(row)], rows, 0.5)
-    yield Fault(places, "The words have lost their spaces, or got more", "Tokenize whole texts, and not their words.")
-    places = if_common([row.place for row in rows if generates and _lost_its_indents(row)], rows, 0.5)
-    yield Fault(places, "The code has lost its lines", "Keep its white space, and use a tokenizer that does.")
+    yield if_common(rows, lambda row: is_prose and {"None", "null"} & {*map(str.strip, row.answers)}, *_MISSING[1:])
+    yield if_common(rows, _prints_a_gap, *_MISSING[1:])
+    fix = "Tokenize whole texts, and not their words."
+    yield if_common(rows, _has_other_spaces, 0.5, "The words have lost their spaces, or got more", fix)
+    fix = "Keep its white space, and use a tokenizer that does."
+    yield if_common(rows if generates else [], _lost_its_indents, 0.5, "The code has lost its lines", fix)
 
 
-def _lost_its_indents(row: SampledRow) -> bool:
-    target, indent = row.answer or row.inputs[0], r"[:{]\n[ \t]+\S"
-    codes = (text for _, text in texts_in(row.record) if re.search(indent, text))
-    return not re.search(indent, target) and any(letters(code) in letters(target) for code in codes)
-
-
-def _texts_to_search(row: SampledRow) -> list[str]:
+def _has_trace(group: BatchGroup, trace: Trace, row: SampledRow) -> bool:
     """A prompt may be damaged on purpose, if the model is to mend it. A tokenizer may drop the signs of damage."""
-    if row.answer:
-        return row.answers
-    return [*row.inputs, *(text for _, text in texts_in(row.record) if text[16:] and letters(text)[:16] in row.seen)]
-
-
-def _has_trace(group: BatchGroup, row: SampledRow, texts: list[str], trace: Trace) -> bool:
-    prompt = [row.prompt] if row.answer and trace is _MISSING else []
-    found = filter(None, (re.search(trace.pattern, text) for text in [*texts, *prompt]))
+    texts = [*row.inputs, *(one.text for one in row.texts if one.text[16:] and one.letters[:16] in row.seen)]
+    texts = [*row.answers, *[row.prompt] * (trace is _MISSING)] if row.answer else texts
+    found = filter(None, (re.search(trace.pattern, text) for text in texts))
     return any(one[0].strip() not in group.setup.added_tokens for one in found)
 
 
 def _prints_a_gap(row: SampledRow) -> bool:
     """Whether a column is empty, and the row has the word for that where no text of the record has it."""
-    has_gap = any(value is None or (isinstance(value, float) and np.isnan(value)) for value in row.record.values())
-    own = {word for _, text in texts_in(row.record) for word in words(text)}
-    return has_gap and bool({"none", "nan"}.intersection(words(row.text)) - own) and bool(own)
+    if not any(value is None or (isinstance(value, float) and np.isnan(value)) for value in row.record.values()):
+        return False
+    own = {word for one in row.texts for word in words(one.text)}
+    return bool(own and {"none", "nan"}.intersection(words(row.text)) - own)
 
 
 def _has_other_spaces(row: SampledRow) -> bool:
-    seen = set(words(row.text))
-    for _, text in texts_in(row.record):
-        own = {word for word in words(text) if word.isascii() and word.isalpha()}
-        if len(own) > 3 and 3 * len(own & seen) < len(own) and row.kept(text) > 0.9:
-            return True
-    return False
+    seen, wholes = set(words(row.text)), (words(one.text) for one in row.texts if one.kept > 0.9)
+    spelled = ({word for word in whole if word.isascii() and word.isalpha()} for whole in wholes)
+    return any(len(own) > 3 and 3 * len(own & seen) < len(own) for own in spelled)
 
 
-def _tokenizable(group: BatchGroup) -> Array | None:
+def _lost_its_indents(row: SampledRow) -> bool:
+    target, indent = row.answer or row.inputs[0], r"[:{]\n[ \t]+\S"
+    codes = (one.letters for one in row.texts if re.search(indent, one.text))
+    return not re.search(indent, target) and any(code in letters(target) for code in codes)
+
+
+def _tokenizable(group: BatchGroup) -> list[SampledRow] | None:
     return sampled(group) if callable(group.setup.tokenizer) and not group.batches[0].has_media else None
 
 
 _EXPLAINED = "wrong_tokenizer bad_id malformed_chat attended_padding garbled_text truncated_targets hidden_tokens leak"
 
 
-@check(_tokenizable, unless=f"{_EXPLAINED} doubled_start", sampled=True)
-def unusual_tokens(group: BatchGroup) -> Found:
+@check_of_sample(_tokenizable, unless=f"{_EXPLAINED} doubled_start")
+def unusual_tokens(group: BatchGroup, rows: list[SampledRow]) -> Found:
     """These rows do not have the tokens that the tokenizer gives their text, so the model meets other input later.
     Fix: Tokenize each whole text in one call, with the model's own tokenizer and its default options."""
-    rows, setup = sample_of(group), group.setup
-    examples = np.array([row.examples[0] for row in rows])
-    places = group.owners[examples]
-    differs = [_is_tokenized_otherwise(group, index) for index in examples]
-    yield Fault(if_common(places[differs], rows, 0.7), "Its text gives other tokens when it is tokenized again")
 
-    own = [group.inputs.example(index) for index in examples]
-    is_striped = [len(ids) > 8 and ids[::2].any() and not ids[1::2].any() for ids in own]
-    yield Fault(if_common(places[is_striped], rows, 0.9), "Every second id is 0", "Read the ids in their own dtype.")
+    def in_most_rows(is_faulty: Array, cause: str, fix: str) -> Fault:
+        return if_common(rows, lambda row: is_faulty[row.examples[0]], 0.9, cause, fix)
+
+    setup, ids, cause = group.setup, group.original_ids, "Its text gives other tokens when it is tokenized again"
+    yield if_common(rows, lambda row: _is_tokenized_otherwise(group, row.examples[0]), 0.7, cause)
+    is_striped = (
+        (ids.lengths > 8) & any_of(ids, ids.values != 0) & ~any_of(ids, ids.values * (ids.positions() % 2) != 0)
+    )
+    yield in_most_rows(is_striped, "Every second id is 0", "Read the ids in their own dtype.")
 
     pair = setup.encoded("a", "b")
     start, is_whole = pair["input_ids"][0], not (group.chats or group.is_cut_into_blocks or group.stored_examples)
     is_needed = start == setup.token("bos") or (start == setup.token("cls") and group.objective != "causal")
     if is_needed and is_whole and setup.model is not None:
-        bare = if_common(places[token_at(group.original_ids, 0)[examples] != start], rows, 0.9)
-        yield Fault(bare, "It lacks the tokenizer's start token", "Pass add_special_tokens=True.")
+        cause = "It lacks the tokenizer's start token"
+        yield in_most_rows(token_at(ids, 0) != start, cause, "Pass add_special_tokens=True.")
     if any(pair.get("token_type_ids", ())) and 1 < setup.limit("type_vocab_size") < np.inf:
-        types = group.column("token_type_ids", 0)
-        is_pair = group.ids.rows.sum(group.ids.values == setup.token("sep")) == 2
-        untyped = if_common(places[(is_pair & (types.rows.sum(types.values) == 0))[examples]], rows, 0.9)
+        is_pair, types = ids.rows.sum(ids.values == setup.token("sep")) == 2, group.column("token_type_ids", 0).values
         fix = "Call tokenizer(first, second), and keep its token_type_ids."
-        yield Fault(untyped, "No token_type_ids mark the second text of the pair", fix)
+        yield in_most_rows(
+            is_pair & ~any_of(ids, types != 0), "No token_type_ids mark the second text of the pair", fix
+        )
 
 
 def _is_tokenized_otherwise(group: BatchGroup, example: int) -> bool:
@@ -148,36 +136,3 @@ def _is_tokenized_otherwise(group: BatchGroup, example: int) -> bool:
     again = setup.encoded(decoded(setup.tokenizer, np.array(ids)), add_special_tokens=False)["input_ids"]
     spelled_out = setup.control_ids.intersection(again).difference(ids, [setup.token("unk")])
     return bool(spelled_out) or (collections.Counter(ids) - collections.Counter(again)).total() > 0.3 * len(ids) + 3
-
-
-_SWAPPED_PREFIXES = re.compile(r"(search_)?(passage|document) ?:[^\0]*\0(search_)?query ?:")
-
-
-def _with_columns_of_texts(group: BatchGroup) -> Array | None:
-    return sampled(group) if group.objective in ("rows", "classes") and len(group.batches[0].texts) > 1 else None
-
-
-@check(_with_columns_of_texts, unless="single_class equal_rows", training_only=True, sampled=True)
-def unsuitable_column(group: BatchGroup) -> Found:
-    """The loss takes each column of these rows for a text to embed, and one of them does not suit that.
-    Fix: Keep only the texts and a column named 'label' or 'score', with dataset.select_columns."""
-    names = [text.name.removesuffix("_input_ids") for text in group.batches[0].texts]
-    rows = [row for row in sample_of(group) if len(row.inputs) == len(names)]
-    for name, values in zip(names, zip(*(row.inputs for row in rows), strict=True), strict=False):
-        are_ids = re.search(r"(^|_|^[qp]|doc)(id|idx|index|uuid|url)$", name) and re.search(r"\d", values[0])
-        are_tags = len(names) > 2 and len(set(values)) <= len(rows) / 8 and max(map(len, map(words, values))) < 3
-        if are_ids or are_tags:
-            yield Fault([row.place for row in rows], f"The column {name!r} has values such as {values[0][:40]!r}")
-    if rows and _SWAPPED_PREFIXES.match("\0".join(rows[0].inputs)):
-        yield Fault([row.place for row in rows], "The first text has the prefix of a passage", "Swap the prefixes.")
-    if len(names) == 2 and not group.class_columns:  # The loss can only take the batch's other rows for negatives.
-        fix = 'Set batch_sampler="no_duplicates", so that such rows get into different batches.'
-        repeated = if_common(list(_repeated_in_their_batch(group, rows)), rows, 0.5)
-        yield Fault(repeated, "A batch repeats a text, so a right pair counts as a wrong one", fix)
-
-
-def _repeated_in_their_batch(group: BatchGroup, rows: list[SampledRow]) -> Iterator[int]:
-    for places in group.batch_places:
-        own = [row for row in rows if places[0] <= row.place <= places[-1]]
-        counts = collections.Counter(text for row in own for text in enumerate(row.inputs))
-        yield from (row.place for row in own if any(counts[text] > 1 for text in enumerate(row.inputs)))

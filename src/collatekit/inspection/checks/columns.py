@@ -1,0 +1,109 @@
+"""Whether each column of a row has a text that suits its place in the loss."""
+
+import itertools
+import re
+from collections.abc import Iterator
+
+import numpy as np
+
+from ..batch_group import BatchGroup
+from ..dataset_rows import letters, words
+from ..faults import FEWEST_ROWS, Fault
+from ..sample import SampledRow, by_cause, places_of
+from ..word_statistics import overlaps
+from .registry import Found, check_of_sample, sampled, with_records
+
+ASKED = ("prompt", "instruction", "input", "source", "src", "article", "document", "dialogue")
+ANSWERED = ("completion", "response", "output", "target", "tgt", "summary", "highlights")
+_SIDES = [("chosen", "rejected"), ("positive", "negative"), ("pos", "neg"), ("preferred", "dispreferred")]
+
+
+@check_of_sample(with_records, "causal", "seq2seq", "pairs", "rows", unless="equal_answers", is_optional=True)
+def swapped_columns(group: BatchGroup, rows: list[SampledRow]) -> Found:
+    """Two texts of these rows have changed places, so the model learns the opposite of what the records say.
+    Fix: Swap them back. sentence-transformers goes by the order of the columns, and not by their names."""
+    yield from by_cause(rows, _swaps, 0.25)
+
+
+def _swaps(row: SampledRow) -> Iterator[str]:
+    is_exchange = len(row.inputs) == 1
+    parts = list(map(letters, [row.prompt, row.answer] if is_exchange else row.inputs))
+    # For each column, the only part of the row that has its text.
+    ends = {one.path[0]: row.column(one.path[0])[-256:] for one in row.texts}
+    holders = {name: [at for at, part in enumerate(parts) if end in part] for name, end in ends.items()}
+    place = {name: own[0] for name, own in holders.items() if len(own) == 1}
+    for first, second in itertools.product(ASKED, ANSWERED) if is_exchange else _SIDES:
+        if first in place and second in place:
+            cause = f"The loss gets {second!r} in the place of {first!r}"
+            cause = f"The model learns to write {first!r}, and {second!r} is not scored" if is_exchange else cause
+            yield cause * (place[first] > place[second])
+
+
+def _with_columns_of_texts(group: BatchGroup) -> list[SampledRow] | None:
+    return sampled(group) if len(group.batches[0].texts) > 1 else None
+
+
+@check_of_sample(_with_columns_of_texts, "rows", "classes", unless="single_class equal_rows", training_only=True)
+def unsuitable_column(group: BatchGroup, rows: list[SampledRow]) -> Found:
+    """The loss takes each column of these rows for a text to embed, and one of them does not suit that.
+    Fix: Keep only the texts and a column named 'label' or 'score', with dataset.select_columns."""
+    names = [text.name.removesuffix("_input_ids") for text in group.batches[0].texts]
+    places = places_of(rows := [row for row in rows if len(row.inputs) == len(names)])
+    for name, values in zip(names, zip(*(row.inputs for row in rows), strict=True), strict=False):
+        are_ids = re.search(r"(^|_|^[qp]|doc)(id|idx|index|uuid|url)$", name) and re.search(r"\d", values[0])
+        are_tags = len(names) > 2 and len(set(values)) <= len(rows) / 8 and max(map(len, map(words, values))) < 3
+        cause = f"The column {name!r} has values such as {values[0][:40]!r}"
+        yield Fault(places if are_ids or are_tags else [], cause).among(places)
+    if rows and re.match(r"(search_)?(passage|document) ?:[^\0]*\0(search_)?query ?:", "\0".join(rows[0].inputs)):
+        yield Fault(places, "The first text has the prefix of a passage", "Swap the prefixes.")
+    if len(names) == 2 and not group.class_columns:  # The loss can only take the batch's other rows for negatives.
+        cause = "A batch repeats a text, so a right pair counts as a wrong one"
+        fix = 'Set batch_sampler="no_duplicates", so that such rows get into different batches.'
+        yield Fault(sorted(repeated_in_their_batch(group) & {*places}), cause, fix).among(places, 0.5)
+
+
+def repeated_in_their_batch(group: BatchGroup, positives_only: bool = False) -> set[int]:
+    """The places of the rows that share a column's text with another row. The positive is named so, or comes second."""
+    found = set[int]()
+    for batch, text, _, places, *_ in group.parts if group.objective == "rows" else ():
+        if len(batch.texts) > 1 and text.ids.shape[:-1] == places.shape:
+            positives = next((one for one in batch.texts if "pos" in one.name), batch.texts[1])
+            _, kinds, counts = np.unique(text.ids, axis=0, return_inverse=True, return_counts=True)
+            found.update(places[counts[kinds] > 1].tolist() if text is positives or not positives_only else ())
+    return found
+
+
+def _rated(group: BatchGroup) -> list[SampledRow] | None:
+    has_two_answers = group.objective == "pairs" or len(group.batches[0].texts) > 2
+    return with_records(group) if has_two_answers or _has_ratings(group) else None
+
+
+def _has_ratings(group: BatchGroup) -> bool:
+    """Whether a label may say how alike two texts are."""
+    has_classes = group.setup.classifies and group.setup.limit("num_labels") > 1
+    return bool(group.class_columns) and group.setup.trainer is not None and not (has_classes or group.setup.generates)
+
+
+@check_of_sample(_rated, unless="unused_label swapped_columns", is_optional=True)
+def inverted_labels(group: BatchGroup, rows: list[SampledRow]) -> Found:
+    """The scores or the words of these rows speak against their label or their preference.
+    Fix: Give the better answer, or the pair that belongs together, the higher score. Filter out ties."""
+    yield from by_cause(rows, _contrary_scores, 0.25)
+    texts = {row.place: [one.text for one in row.texts if one.kept > 0.9 and " " in one.text] for row in rows}
+    rows = [row for row in rows if isinstance(row.label, int | float) and len(texts[row.place]) == 2]
+    labels, places = np.array([row.label for row in rows]), places_of(rows)
+    may_be_classes = labels.dtype.kind == "i" and {0, 1, 2} <= {*labels}
+    if _has_ratings(group) and not may_be_classes and len(rows) >= 2 * FEWEST_ROWS:
+        shared = overlaps(*zip(*map(texts.__getitem__, places), strict=True))[0].diagonal()
+        is_inverted = bool(np.corrcoef(shared, labels)[0, 1] < -0.6)
+        yield Fault(places * is_inverted, "The more words two texts share, the lower is their label").among(places)
+
+
+def _contrary_scores(row: SampledRow) -> Iterator[str]:
+    numbers = {str(name): value for name, value in row.record.items() if isinstance(value, int | float)}
+    for (better, worse), name in itertools.product(_SIDES, numbers):
+        other = numbers.get(name.replace(better, worse)) if better in name else None
+        if other is not None and re.search("score|rating|reward", name):
+            yield f"{name!r} is not above the score of the {worse} text" * (numbers[name] <= other)
+        if name in ("margin", "label") and better in row.record and worse in row.record:
+            yield f"The {name} is negative, so {worse!r} counts as the better text" * (numbers[name] < 0)
