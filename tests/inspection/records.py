@@ -139,6 +139,22 @@ def answer_spans(move=(0, 0), **options):
     return {"dataset": made, "original": records}
 
 
+def choices(question_of=lambda number, choice: number):
+    records = [
+        {"question": f"{name} has left the {thing} in {city}. Where is it?", "options": CITIES[:2], "label": at % 2}
+        for at, (name, city, thing) in enumerate(facts())
+    ]
+    asked = [[records[question_of(number, at)]["question"] for at in (0, 1)] for number in range(len(records))]
+    rows = [{**load(BERT)(own, one["options"]), "label": one["label"]} for own, one in zip(asked, records, strict=True)]
+    made = s.trainer(s.build("BertForMultipleChoice", load(BERT)), kit.DataCollatorForMultipleChoice(load(BERT)), rows)
+    return {"dataset": made, "original": records}
+
+
+class ShortDataset(list):
+    def __len__(self):
+        return 3
+
+
 def translator(encode, records=None):
     records = records or [{"source": one["prompt"], "target": one["completion"].strip()} for one in exchanges()]
     rows = [dict(load(T5)(source, text_target=target)) for source, target in map(encode, records)]

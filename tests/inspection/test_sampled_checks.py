@@ -178,6 +178,33 @@ def growing_chats():
     return sft([{"messages": one} for one in itertools.accumulate(row["messages"] for row in chats)], chats)
 
 
+def renamed_roles(roles):
+    texts = [("Hello there, I have a question.", *row.values(), "Thank you, that was all.") for row in r.exchanges()]
+    records = [[{"from": ("gpt", "human")[at % 2], "value": text} for at, text in enumerate(own)] for own in texts]
+    records = [{"conversations": own[: 3 + (roles["gpt"] == "user")]} for own in records]
+    rows = [[{"role": roles[one["from"]], "content": one["value"]} for one in row["conversations"]] for row in records]
+    return sft([{"messages": row} for row in rows], records)
+
+
+def unknown_words():
+    texts = [f"{s.text(number, 60)} \N{SNOWMAN}" for number in range(24)]
+    return s.masked(rows=[dict(load(BERT)(text, return_special_tokens_mask=True)) for text in texts])
+
+
+def short_dataset():
+    setup = r.classifier()
+    setup["dataset"].train_dataset = r.ShortDataset(setup["dataset"].train_dataset)
+    return setup
+
+
+def two_halves():
+    def padded(text):
+        return gpt2()(text, padding="max_length", max_length=24)
+
+    rows = [{**padded(row["prompt"]), "labels": padded(row["completion"])["input_ids"]} for row in r.exchanges()]
+    return s.causal(rows, lambda *_: kit.default_data_collator, extras={"processing_class": gpt2()})
+
+
 def mend(damage):
     return sft(
         [{"prompt": damage(row["completion"]) + "\nMended:", "completion": row["completion"]} for row in r.exchanges()]
@@ -379,6 +406,10 @@ CORRECT = {
     "translations": lambda: r.translator(lambda row: (row["source"], row["target"])),
     "translations without a common word": lambda: ciphers(0),
     "examples from other records in the prompt": few_shots,
+    "choices": r.choices,
+    "roles by their names": lambda: renamed_roles({"human": "user", "gpt": "assistant"}),
+    "a filter that drops a quarter": lambda: sft(r.exchanges()[12:], r.exchanges()),
+    "a mask of special tokens that Trainer removes": unknown_words,
     "masks": r.masking,
     "half of the tokens masked": lambda: r.masking(share=0.5),
     "in-batch negatives": lambda: batch_of(8),
@@ -680,6 +711,20 @@ FAULTS = {
         lambda: documents(lambda text: load(SMOL)(text)["input_ids"], words=None),
         "whole documents",
     ),
+    "choices with other rows' questions": (
+        "mismatched_answers",
+        "different questions",
+        lambda: r.choices(lambda number, choice: number - choice),
+        "choices",
+    ),
+    "roles that changed places": (
+        "swapped_columns",
+        "what the user says",
+        lambda: renamed_roles({"human": "assistant", "gpt": "user"}),
+        "roles by their names",
+    ),
+    "a dataset with the wrong length": ("dropped_rows", "left 3", short_dataset, "reviews"),
+    "an answer as the labels of its question": ("misaligned_labels", "Join the prompt", two_halves, "exchanges"),
     "a class's name in the text": (
         "label_in_input",
         "which is its target",
@@ -943,3 +988,34 @@ def test_a_check_that_compared_nothing_is_unchecked(make, code, reason):
 def test_scores_are_judged_only_where_the_records_have_them():
     assert "inverted_labels" not in s.run(s.reward(s.preferences())).judged
     assert s.run(scored_pairs(8, 3)).judged["inverted_labels"] == s.COUNT
+
+
+ODD_VALUES = [
+    None,
+    "",
+    [],
+    {},
+    [[]],
+    [None, "a b"],
+    ["one", "word"],
+    ["two words", None, 3],
+    [["a", "b"], ["c"]],
+    [{"role": None, "content": None}, "text"],
+    {"text": [], "from": "a", 3: [1.5]},
+    float("nan"),
+    b"bytes",
+    np.array([1, 2]),
+    np.array(["a b", "c"]),
+    True,
+]
+ODD_NAMES = ["label", "score", "tokens", "tags", "answers", "messages", "prompt", "chosen", "output", "text", "id", 7]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["reviews", "tags", "spans", "translations", "a mask at the answer", "choices"])
+def test_a_record_may_hold_any_values(name):
+    setup = CORRECT[name]()
+    for shift in range(len(ODD_VALUES)):
+        odd = dict(zip(ODD_NAMES, ODD_VALUES[shift:] + ODD_VALUES, strict=False))
+        report = s.run(setup | {"original": [odd | record for record in setup["original"]]}, limit=16)
+        assert report.judged["lost_text"] == 16 and "crashed" not in str(report)

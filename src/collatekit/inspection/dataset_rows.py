@@ -98,19 +98,21 @@ def texts_in(value: object, path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[
     if isinstance(value, str):
         yield path, value
     elif isinstance(value, Mapping):
-        role = [value["role"]] if isinstance(value.get("role"), str) else []
+        roles = {name: value[name] for name in ("role", "from") if path and isinstance(value.get(name), str)}
         for name, part in value.items():
-            yield from texts_in(part, (*path, *role, str(name))) if name != "role" else ()
+            yield from texts_in(part, (*path, *roles.values(), str(name))) if name not in roles else ()
     elif isinstance(value, list) and value and isinstance(value[0], str):  # A list of words is one text.
         is_words = all(isinstance(one, str) and " " not in one for one in value)
-        yield from [(path, " ".join(value))] if is_words and path[-1] != "text" else ((path, str(one)) for one in value)
+        yield from (
+            [(path, " ".join(value))] if is_words and path[-1:] != ("text",) else ((path, str(one)) for one in value)
+        )
     elif isinstance(value, list) and value and isinstance(value[0], Mapping):
         for part in value:
             yield from texts_in(part, path)
 
 
 def text_of(record: Row, name: str) -> str:
-    return " ".join(text for _, text in texts_in(record.get(name)))
+    return " ".join(text for _, text in texts_in(record.get(name), (name,)))
 
 
 def messages_of(row: Row, *names: str) -> list[Row]:

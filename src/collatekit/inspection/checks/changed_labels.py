@@ -35,10 +35,10 @@ def label_names(group: BatchGroup, row: SampledRow) -> dict[str, Hashable]:
 
 
 def _labelled(group: BatchGroup) -> list[SampledRow] | None:
-    return with_records(group) if group.class_columns or group.objective == "tokens" else None
+    return with_records(group) if {*group.class_columns} - {"margin"} or group.objective == "tokens" else None
 
 
-@check_of_sample(_labelled, unless="mixed_rows misaligned_labels bad_label bad_id single_class")
+@check_of_sample(_labelled, unless="mixed_rows mismatched_answers misaligned_labels bad_label bad_id single_class")
 def changed_labels(group: BatchGroup, rows: list[SampledRow]) -> Found:
     """The labels that the model gets for these rows are not those of their records.
     Fix: Make each label from its own record with one fixed table, which is the model's label2id."""

@@ -37,6 +37,9 @@ def _swaps(row: SampledRow) -> Iterator[str]:
             cause = f"The loss gets {second!r} in the place of {first!r}"
             cause = f"The model learns to write {first!r}, and {second!r} is not scored" if is_exchange else cause
             yield cause * (place[first] > place[second])
+    for one in (one for one in row.texts if is_exchange and row.answer and one.path[1:2] in (("user",), ("human",))):
+        is_answer = len(one.letters) > 16 and one.letters in parts[1] and one.letters not in parts[0]
+        yield "The assistant says what the user says in the record" * is_answer
 
 
 def _with_columns_of_texts(group: BatchGroup) -> list[SampledRow] | None:

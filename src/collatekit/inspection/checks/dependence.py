@@ -8,7 +8,7 @@ import numpy as np
 from ..batch_group import BatchGroup
 from ..dataset_rows import letters, words
 from ..faults import FEWEST_ROWS, CannotCheck, Fault
-from ..sample import SampledRow, by_cause, places_of, sample_of
+from ..sample import SampledRow, by_cause, if_common, places_of, sample_of
 from ..word_statistics import WordVotes, off_the_rule, overlaps, usual_values
 from .changed_labels import label_names
 from .registry import TOO_FEW_ROWS, Found, check_of_sample, sampled
@@ -67,7 +67,7 @@ def _names_its_class(texts: list[str], targets: list[str], may_be_extracted: boo
 
 def _belonging_together(group: BatchGroup) -> list[SampledRow] | None:
     """A row with the label 0 may join the texts of two records on purpose."""
-    rows = [row for row in sample_of(group) if row.label in (None, 1)]
+    rows = [row for row in sample_of(group) if row.label in (None, 1) or group.setup.head == "choice"]
     rows = [row for row in rows if (row.prompt and row.answer) or (row.inputs[1:] and group.questions.record_count)]
     return rows if rows and sampled(group) else None
 
@@ -81,6 +81,8 @@ def mismatched_answers(group: BatchGroup, rows: list[SampledRow]) -> Found:
     if group.questions.record_count:
         cause = "The row joins the texts of two records"
         yield from by_cause(rows, lambda row: (cause * one.is_replaced for one in row.texts), 0.25)
+    if group.setup.head == "choice":
+        yield if_common(rows, _shares_no_question, 0.5, "The choices of a row have different questions")
     rows = [row for row in rows if row.answer]
     for side in range(min(len(row.answers) for row in rows)) if len(rows) >= 2 * FEWEST_ROWS else ():
         shared, by_chance = overlaps([row.prompt for row in rows], [row.answers[side] for row in rows])
@@ -93,6 +95,12 @@ def mismatched_answers(group: BatchGroup, rows: list[SampledRow]) -> Found:
         for row, other, lost in zip(rows, others, is_lost.tolist(), strict=True):
             cause = f"An answer shares its rare words with the prompt of row {other.number}"
             yield Fault([row.place] * lost, cause, compared=[row.place])
+
+
+def _shares_no_question(row: SampledRow) -> bool:
+    """The question may stand before each choice, or after it."""
+    texts = list(map(letters, row.inputs))
+    return len({text[:16] for text in texts}) > 1 and len({text[-16:] for text in texts}) > 1
 
 
 def _classes_by_words(group: BatchGroup) -> list[tuple[int, str, Hashable]]:

@@ -60,7 +60,7 @@ def no_targets(group: BatchGroup) -> Found:
     yield Fault(group.owners[is_empty], "The row has no tokens", "Filter the rows out.")
 
 
-@check(targets, "tokens", "causal", "seq2seq", unless="scored_padding no_targets wrong_objective")
+@check(targets, "tokens", "causal", "seq2seq", unless="no_targets wrong_objective")
 def misaligned_labels(group: BatchGroup) -> Found:
     """The labels of these rows do not line up with their ids.
     Fix: Give one label for each token, and -100 for those that are not scored."""
@@ -80,7 +80,7 @@ def misaligned_labels(group: BatchGroup) -> Found:
         yield group.inputs.at(starts, "The start token has a label, and the last words have none", fix)
         yield from _shifted_tags(group)
     if group.objective == "causal":
-        differs = group.scored & (group.labels.values != group.ids.values)
+        differs = group.scored & (group.labels.values != group.ids.values) & (group.ids.values != group.setup.pad_id)
         yield group.inputs.at(differs if group.scoring.shift in (0, 1) else group.scored, *_wrong_shift(group, differs))
 
 

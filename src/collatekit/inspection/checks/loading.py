@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from ...backends import Array, preserving_generators, to_numpy
@@ -13,8 +13,10 @@ from ...trainer.copied_loader import LoaderCopy
 from ...trainer.copied_state import fresh
 from ..batch_group import BatchGroup
 from ..collated_batch import TARGET_NAMES, CollatedBatch
+from ..dataset_rows import length_of
 from ..faults import CannotCheck, Fault, described
 from ..model_questions import ModelQuestions
+from ..training_setup import TrainingSetup
 from .registry import CHECKS, Check, Found, check, rows
 
 UNREADABLE = "unreadable_batches"
@@ -120,7 +122,7 @@ def dropped_columns(questions: ModelQuestions, stored: list[Any], passed: list[A
     for name in sorted({name for row in dicts.values() for name in row if name not in (loader.kept_columns or ())}):
         tries: list[bool] = questions.once(("removed", name), list)
         if any(tries) or len(tries) < _TRIES:
-            indices = [index for index, row in dicts.items() if _says_something(name, row.get(name))]
+            indices = [index for index, row in dicts.items() if _says_something(name, row, questions.setup)]
             if indices and not any(tries):
                 tries.append(False)
                 with contextlib.suppress(Exception):  # If the collator refuses the rows, that is another finding.
@@ -129,7 +131,10 @@ def dropped_columns(questions: ModelQuestions, stored: list[Any], passed: list[A
             yield from [(name, indices)] if indices and any(tries) else ()
 
 
-def _says_something(name: str, value: Any) -> bool:
+def _says_something(name: str, row: Mapping[str, Any], setup: TrainingSetup) -> bool:
+    value: Any = row.get(name)
     if not is_sequence(value):
         return value is not None
+    if name == "special_tokens_mask" and len(value) == length_of(row, "input_ids"):  # A collator finds those itself.
+        return len(setup.words(to_numpy(row["input_ids"])[to_numpy(value) != 0])) > 0
     return not to_numpy(value).all() if name in LOSS_MASKS else len(value) > 1 or name != "seq_lengths"

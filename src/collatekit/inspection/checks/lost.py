@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sized
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,7 +18,7 @@ from ..word_statistics import tells_far_more
 from .packing import continues_elsewhere, pieces_of_long_examples
 from .registry import UNSEEN_TEXTS, Found, check, rows, targets, tokens
 
-_FILTERED = 0.15  # of the distinct rows, which a filter may remove on purpose
+_FILTERED = 0.4  # of the distinct rows, which a filter may remove on purpose
 _COMPARED = 8  # tokens or letters, which are enough to tell where a text begins or ends
 _SHORT_INPUT = 32  # tokens. Longer limits are a usual way to save time.
 _USUAL_INPUT = 512
@@ -33,7 +33,8 @@ class Size(NamedTuple):
 
 def _size(dataset: Iterable[Any], limit: int | None) -> Size:
     examples, targets, long, hashes = 0, 0, 0, set()
-    for row in map(columns_of, dataset):
+    count = len(dataset) if isinstance(dataset, Sized) else None  # A loader stops there, even if more rows follow.
+    for row in map(columns_of, itertools.islice(dataset, count)):
         examples += length_of(row, "seq_lengths") or 1
         targets += int((to_numpy(row["labels"]) != IGNORED_LABEL).sum()) if length_of(row, "labels") else 0
         long += any((length_of(row, name) or 0) >= (limit or np.inf) for name in row if str(name).endswith("_ids"))

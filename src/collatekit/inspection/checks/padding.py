@@ -23,7 +23,9 @@ def _is_padding(group: BatchGroup, runs: Array) -> Array:
     return runs > 1 if runs.max(initial=0) >= _SHORTEST_RUN else runs < 0
 
 
-@check(targets, "tokens", "masked", "causal", "seq2seq", "pairs", unless="wrong_tokenizer")
+@check(
+    targets, "tokens", "masked", "causal", "seq2seq", "pairs", unless="wrong_tokenizer misaligned_labels changed_labels"
+)
 def scored_padding(group: BatchGroup) -> Found:
     """Padding is scored in these rows.
     Fix: Tokenize without padding and let DataCollatorForCausalLM or DataCollatorForSeq2Seq pad, or set the labels to
