@@ -632,7 +632,7 @@ TURNS = {"malformed_chat", "missing_answer", "scored_prompt", "unknown_stop_toke
 UNCHECKED = {
     "images for smolvlm": TURNS,
     "images in trl": TURNS,
-    "a cross-encoder on lists": {"truncated_inputs", "unused_label"},
+    "a cross-encoder on lists": {"truncated_inputs", "lost_text", "unused_label"},
 }
 QUICK = {"classes", "one class", "unknown names", "unknown names without EOS", "summaries", "a frozen model"}
 

@@ -82,7 +82,7 @@ def test_the_original_shows_what_your_own_preparation_lost():
     rows = [dict(s.gpt2()(one["text"])) for one in original]
     ended = [{"input_ids": [*row["input_ids"][:15], s.gpt2().eos_token_id]} for row in rows]
     collator = Causal(s.gpt2())
-    assert "dropped 4 rows, and left 20" in str(audit(s.documents()[:20], collator, original=original))
+    assert "dropped 14 rows, and left 10" in str(audit(s.documents()[:10], collator, original=original))
     answers = [row | {"completion_mask": [0] * 4 + [1] * 12} for row in ended]
     assert audit(answers, collator).ok
     assert audit(answers, collator, original=original).rows == {"truncated_targets": s.ALL}

@@ -10,7 +10,7 @@ import numpy as np
 from ..backends import Array
 from ..chat.turns import TurnReader, stop_token_ids, turn_reader
 from ..models import runner_for
-from ..models.facts import head_kind, is_model, is_peft_wrapper, text_config
+from ..models.facts import head_kind, is_model, is_peft_wrapper, placeholder_ids, text_config
 from ..objectives.spelling import added_tokens
 from ..objectives.vocabulary import vocabulary_size
 from ..rows.processors import is_processor
@@ -22,7 +22,6 @@ if TYPE_CHECKING:
     from ..trainer.copied_trainer import TrainerCopy
 
 _END_OF_TURN = re.compile(r"end|eot|eom|return|\|call\|", re.IGNORECASE)
-_PLACEHOLDERS = [f"{kind}_token_{suffix}" for kind in ("image", "video", "audio") for suffix in ("id", "index")]
 
 
 class TrainingSetup:
@@ -47,8 +46,7 @@ class TrainingSetup:
         self.special_ids = list(getattr(self.tokenizer, "all_special_ids", ()))
         self.control_ids = {*self.special_ids, *self.added_tokens.values()}
         self.start_ids = [index for index in map(self.token, ("bos", "cls")) if index is not None]
-        named = {getattr(one, name, None) for one in (self.config, processor, self.tokenizer) for name in _PLACEHOLDERS}
-        self.placeholder_ids = [index for index in named if isinstance(index, int)]
+        self.placeholder_ids = [at for one in (self.config, processor, self.tokenizer) for at in placeholder_ids(one)]
         # In `train`, the model gets the pad id and the EOS of the trainer's tokenizer.
         aligns = trainer is not None and trainer.aligns_special_tokens
         own_pad_id = getattr(text_config(self.config), "pad_token_id", None)

@@ -114,7 +114,8 @@ def _classes_by_words(group: BatchGroup) -> list[tuple[int, str, Hashable]]:
 
 def _evaluated_classes(group: BatchGroup) -> list[SampledRow] | None:
     own = group.questions.once("classes by words", lambda: _classes_by_words(group))
-    return sampled(group) if own and not group.loader.is_training else None
+    known: list[object] = group.questions.training.once("classes by words", list)
+    return sampled(group) if own and known and not group.loader.is_training else None
 
 
 @check_of_sample(_evaluated_classes, "classes", "tokens", "rows", unless="changed_labels bad_id")

@@ -81,11 +81,12 @@ def dropped_rows(group: BatchGroup) -> Found:
     cause = f"The preparation dropped {lost:,} rows, and left {group.loader.count(None):,}"
     # Nobody misses duplicates, or the rows that went into an evaluation set.
     missed = before.distinct - after.examples - (trainer.evaluation_rows if trainer else 0)
+    is_plain_text = group.objective in ("causal", "masked") and not group.has_prompt.any()
     if lost > 0 and before.long:
         yield Fault([NO_ROW], cause)
     elif lost > 0 and missed > _FILTERED * before.distinct:
         yield Fault([NO_ROW], cause, "Check your filters. If they are right, pass their result as original.")
-    elif group.objective in ("causal", "masked") and not group.has_prompt.any() and (share := _kept_text(group)) < 0.7:
+    elif is_plain_text and (share := _kept_text(group)) < (0.5 if lost > 0 else 0.7):
         fix = "Join many texts, and cut all of the result into blocks. Or split long texts with PackedDataset."
         yield Fault([NO_ROW], f"The rows have about {share:.0%} of the original's text", fix)
     elif lost > 0:
