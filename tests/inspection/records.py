@@ -92,6 +92,37 @@ def with_loss(loss, make=classifier):
     return setup
 
 
+class HeadInAList(torch.nn.Module):
+    def __init__(self, container):
+        super().__init__()
+        self.body, self.heads = s.build("BertModel", load(BERT)), container([torch.nn.Linear(16, 2)])
+
+    def forward(self, input_ids, attention_mask, labels):
+        return {"loss": cross_entropy(self.heads[0](self.body(input_ids, attention_mask)[1]), labels)}
+
+
+class TwoHeads(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body, self.head = s.build("BertModel", load(BERT)), torch.nn.Linear(16, 4)
+
+    def forward(self, input_ids, attention_mask, long_labels, short_labels):
+        both = zip(
+            self.head(self.body(input_ids, attention_mask)[1]).chunk(2, 1), (long_labels, short_labels), strict=True
+        )
+        return {"loss": sum(cross_entropy(*one, reduction="sum") for one in both)}
+
+
+def two_tasks():
+    def encode(record):
+        ids, labels = load(BERT)(record["text"]), [record["label"], -100]
+        return dict(
+            zip(["long_labels", "short_labels"], labels[:: 1 if len(ids.input_ids) > 12 else -1], strict=True), **ids
+        )
+
+    return classifier(encode=encode, model=TwoHeads())
+
+
 class OwnHead(torch.nn.Module):
     def __init__(self, pool, body="BertModel"):
         super().__init__()
@@ -139,13 +170,16 @@ def answer_spans(move=(0, 0), **options):
     return {"dataset": made, "original": records}
 
 
-def choices(question_of=lambda number, choice: number):
+def choices(question_of=lambda number, choice: number, is_turned=lambda number: 0, moves_label=True):
     records = [
         {"question": f"{name} has left the {thing} in {city}. Where is it?", "options": CITIES[:2], "label": at % 2}
         for at, (name, city, thing) in enumerate(facts())
     ]
     asked = [[records[question_of(number, at)]["question"] for at in (0, 1)] for number in range(len(records))]
-    rows = [{**load(BERT)(own, one["options"]), "label": one["label"]} for own, one in zip(asked, records, strict=True)]
+    rows = []
+    for number, (own, one) in enumerate(zip(asked, records, strict=True)):
+        options = one["options"][:: -1 if is_turned(number) else 1]
+        rows.append({**load(BERT)(own, options), "label": one["label"] ^ (is_turned(number) and moves_label)})
     made = s.trainer(s.build("BertForMultipleChoice", load(BERT)), kit.DataCollatorForMultipleChoice(load(BERT)), rows)
     return {"dataset": made, "original": records}
 

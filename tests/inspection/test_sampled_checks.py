@@ -15,7 +15,15 @@ import numpy as np
 import pandas
 import pytest
 import torch
-from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy, nll_loss, one_hot
+from torch.nn.functional import (
+    binary_cross_entropy_with_logits,
+    cross_entropy,
+    kl_div,
+    nll_loss,
+    normalize,
+    one_hot,
+    pad,
+)
 
 import collatekit as kit
 from tests.chat.support import SMOL, assistant, tokenizer_for, user
@@ -203,6 +211,76 @@ def two_halves():
 
     rows = [{**padded(row["prompt"]), "labels": padded(row["completion"])["input_ids"]} for row in r.exchanges()]
     return s.causal(rows, lambda *_: kit.default_data_collator, extras={"processing_class": gpt2()})
+
+
+def two_answers():
+    """The better answer is the second one in every third record."""
+    both = ([row["completion"], f" {s.text(number)}"] for number, row in enumerate(r.exchanges()))
+    return [
+        (row["prompt"], own[:: 1 if n % 3 else -1], not n % 3)
+        for n, (row, own) in enumerate(zip(r.exchanges(), both, strict=True))
+    ]
+
+
+def picked(records, sides_of):
+    rows = [dict(zip(["chosen", "rejected"], sides_of(row), strict=True), prompt=row["prompt"]) for row in records]
+    return {"dataset": s.reward(rows), "original": records}
+
+
+def arena(is_second):
+    records = [{"prompt": asked, "a": a, "b": b, "winner": f"model_{'ab'[at]}"} for asked, (a, b), at in two_answers()]
+    return picked(records, lambda row: [row["a"], row["b"]][:: -1 if is_second(row) else 1])
+
+
+def rated_answers(read):
+    records = [
+        {"prompt": asked, "all": [{"text": one, "rating": "10" if n == at else "3"} for n, one in enumerate(both)]}
+        for asked, both, at in two_answers()
+    ]
+    return picked(
+        records, lambda row: [one["text"] for one in sorted(row["all"], key=lambda one: read(one["rating"]))][::-1]
+    )
+
+
+def sides_as_rows(is_desirable):
+    records = [{"prompt": asked, "chosen": both[at], "rejected": both[1 - at]} for asked, both, at in two_answers()]
+    halves = [{"prompt": row["prompt"], "completion": row[side]} for side in ("chosen", "rejected") for row in records]
+    return s.kto([row | {"label": is_desirable(n)} for n, row in enumerate(halves)]) | {"original": records}
+
+
+def squashed(highest):
+    return r.with_loss(
+        lambda logits, labels: (logits[:, 0].sigmoid() - labels).square().mean(),
+        lambda: rated(lambda score: highest * score),
+    )
+
+
+def divergence(prepare):
+    return r.with_loss(lambda x, labels: kl_div(prepare(x), one_hot(labels, 2).float(), reduction="batchmean"))
+
+
+def decoder_ids(split):
+    def collate(rows):
+        batch = stock(rows)
+        ids, labels = split(batch["labels"])
+        return {**batch, "decoder_input_ids": ids.clamp(min=0), "labels": labels.contiguous()}
+
+    setup = r.translator(lambda row: (row["source"], row["target"]))
+    stock, setup["dataset"].data_collator = setup["dataset"].data_collator, collate
+    setup["dataset"].processing_class = stock.tokenizer
+    return setup
+
+
+def joined_records():
+    texts = ["".join(row.values()) + gpt2().eos_token for row in r.exchanges()]
+    return r.language_model([dict(gpt2()("".join(texts[at : at + 3]))) for at in range(0, 48, 3)], r.exchanges())
+
+
+def masked_twice():
+    rows = [load(BERT)(s.text(number, 30), return_special_tokens_mask=True) for number in range(48)]
+    for row in rows:
+        row["input_ids"][3:-1:6] = [load(BERT).mask_token_id] * len(row["input_ids"][3:-1:6])
+    return s.masked(rows=list(map(dict, rows)), remove_unused_columns=False)
 
 
 def mend(damage):
@@ -407,6 +485,17 @@ CORRECT = {
     "translations without a common word": lambda: ciphers(0),
     "examples from other records in the prompt": few_shots,
     "choices": r.choices,
+    "shuffled choices": lambda: r.choices(is_turned=lambda number: number % 3 == 0),
+    "the winner as the chosen answer": lambda: arena(lambda row: row["winner"] == "model_b"),
+    "the best of rated answers": lambda: rated_answers(int),
+    "sides as rows": lambda: sides_as_rows(lambda number: number < 48),
+    "a rating within the range of the sigmoid": lambda: squashed(1),
+    "kl_div on log-probabilities": lambda: divergence(lambda logits: logits.log_softmax(1)),
+    "layers in a ModuleList": lambda: r.classifier(model=r.HeadInAList(torch.nn.ModuleList)),
+    "two tasks with a label each": r.two_tasks,
+    "a decoder's own ids": lambda: decoder_ids(lambda labels: (pad(labels, (1, 0)), pad(labels, (0, 1), value=-100))),
+    "times beside the content": lambda: turns(lambda *both: [one | {"at": "2024-05-01 10:30:00"} for one in both]),
+    "records that are joined by hand": joined_records,
     "roles by their names": lambda: renamed_roles({"human": "user", "gpt": "assistant"}),
     "a filter that drops a quarter": lambda: sft(r.exchanges()[12:], r.exchanges()),
     "a mask of special tokens that Trainer removes": unknown_words,
@@ -725,6 +814,72 @@ FAULTS = {
     ),
     "a dataset with the wrong length": ("dropped_rows", "left 3", short_dataset, "reviews"),
     "an answer as the labels of its question": ("misaligned_labels", "Join the prompt", two_halves, "exchanges"),
+    "shuffled choices with their old label": (
+        "inverted_labels",
+        "'label' points to",
+        lambda: r.choices(is_turned=lambda number: number % 3 == 0, moves_label=False),
+        "shuffled choices",
+    ),
+    "always the second answer": (
+        "inverted_labels",
+        "'winner' points to",
+        lambda: arena(lambda row: row["winner"] != "a"),
+        "the winner as the chosen answer",
+    ),
+    "ratings that are sorted as text": (
+        "inverted_labels",
+        "'rating' points to",
+        lambda: rated_answers(str),
+        "the best of rated answers",
+    ),
+    "labels that take turns, and sides that do not": (
+        "inverted_labels",
+        "chosen or rejected",
+        lambda: sides_as_rows(lambda number: number % 2 == 0),
+        "sides as rows",
+    ),
+    "a rating beyond the sigmoid": (
+        "wrong_loss",
+        "best output is the same",
+        lambda: squashed(5),
+        "a rating within the range of the sigmoid",
+    ),
+    "kl_div on logits": (
+        "wrong_loss",
+        "without a limit",
+        lambda: divergence(lambda logits: logits),
+        "kl_div on log-probabilities",
+    ),
+    "layers in a plain list": (
+        "wrong_loss",
+        "never trained",
+        lambda: r.classifier(model=r.HeadInAList(list)),
+        "layers in a ModuleList",
+    ),
+    "a norm over the rows": (
+        "wrong_loss",
+        "one row change",
+        lambda: own_head(lambda *both: normalize(r.masked_mean(*both), dim=0)),
+        "a head of its own",
+    ),
+    "a decoder without its start token": (
+        "misaligned_labels",
+        "start token",
+        lambda: decoder_ids(lambda labels: (labels[:, :-1], labels[:, 1:])),
+        "a decoder's own ids",
+    ),
+    "answers that are cut by letters": (
+        "lost_text",
+        "inside a word",
+        lambda: sft(each(r.exchanges(), lambda row: {"completion": row["completion"][:-4]}), r.exchanges()),
+        "exchanges",
+    ),
+    "rows that are masked twice": (
+        "bad_masking",
+        "target is the mask token",
+        masked_twice,
+        "masks",
+    ),
     "a class's name in the text": (
         "label_in_input",
         "which is its target",

@@ -44,7 +44,9 @@ class SampledRow(NamedTuple):
     seen: str  # the letters of all that the model gets
     label: Hashable  # its class or its rating, or `None`
     record: Row  # the row as it is stored, and the columns of its original
+    original: Row
     texts: Sequence[RecordText] = ()
+    joins_records: bool = False  # It has texts of other records besides its own, as after packing by hand.
 
     @property
     def answer(self) -> str:
@@ -98,7 +100,7 @@ def _decoded_rows(group: BatchGroup) -> Iterator[SampledRow]:
         label = None if not labels else tuple(labels[place].flat) if labels[place].size > 1 else labels[place].item()
         seen, number = letters(" ".join([*inputs, *answers[:1]])), int(group.numbers[place])
         if group.is_traced[place] and inputs:
-            yield SampledRow(place, number, examples, inputs, prompt, answers, seen, label, group.stored[place])
+            yield SampledRow(place, number, examples, inputs, prompt, answers, seen, label, group.stored[place], {})
 
 
 def _with_records(group: BatchGroup, rows: list[SampledRow]) -> Iterator[SampledRow]:
@@ -109,9 +111,11 @@ def _with_records(group: BatchGroup, rows: list[SampledRow]) -> Iterator[Sampled
             continue
         original, others = index.look_up(row)
         texts = list(_located(record := {**row.record, **original}, row.seen))
-        replaced = {path for path, whole in others if whole in row.seen}
-        replaced -= {one.path for one in texts if letters(one.text[:_SEARCHED_CHARACTERS]) in row.seen}
-        yield row._replace(record=record, texts=[one._replace(is_replaced=one.path in replaced) for one in texts])
+        own = {(one.path, letters(one.text[:_SEARCHED_CHARACTERS])) for one in texts}
+        foreign = {path for path, whole in set(others) - own if whole in row.seen}
+        replaced = foreign - {path for path, whole in own if whole in row.seen}
+        texts = [one._replace(is_replaced=one.path in replaced) for one in texts]
+        yield row._replace(record=record, texts=texts, original=original, joins_records=foreign != replaced)
 
 
 class _RecordIndex:

@@ -15,6 +15,7 @@ from .runner import ModelRunner
 
 Loss = Callable[[Mapping[str, Any]], Tensor | None]  # calls the model on a batch
 _Call = tuple[tuple[Any, ...], dict[str, Any]]
+_STEPS = 20  # towards the optimum of a loss
 
 
 class CellGradients(NamedTuple):
@@ -23,6 +24,12 @@ class CellGradients(NamedTuple):
     scored: Array  # whether the loss has a gradient in the cell's last hidden state
     trained_ids: Array | None  # the id whose logit has the largest gradient; `None` if a fused head builds no logits
     size: float  # a sum of the gradient, which tells one gradient from another
+
+
+class Optimum(NamedTuple):
+    loss: float
+    outputs: Array  # for each row
+    is_at_rest: bool  # whether no gradient is left
 
 
 class _ModelWasCalled(Exception):
@@ -44,7 +51,8 @@ def _weights_before(loss: Tensor) -> set[int]:
         if (node := waiting.pop()) is not None and node not in nodes:
             nodes.add(node)
             waiting += [earlier for earlier, _ in node.next_functions]
-    return {id(node.variable) for node in nodes if hasattr(node, "variable")}
+    leaves = (getattr(node, "variable", None) for node in nodes)
+    return {id(leaf) for leaf in leaves if isinstance(leaf, torch.nn.Parameter)}
 
 
 class TrainingStep:
@@ -91,8 +99,9 @@ class TrainingStep:
             self._run()
         return outputs[-1].float().numpy(force=True) if outputs else None
 
-    def gradient_at_equal_logits(self, cells: Sequence[int]) -> Array | None:
-        """The gradient in a head's outputs for these cells, if all are 0. `None` if the loss reads no such outputs."""
+    @contextlib.contextmanager
+    def _free_logits(self, cells: Sequence[int]) -> Iterator[dict[torch.Size, Tensor]]:
+        """Variables that start at 0 take the place of the heads' outputs for these cells. The last head's is last."""
         logits: dict[torch.Size, Tensor] = {}  # A head may run twice, and another layer may come before it.
 
         def replace(module: object, inputs: object, output: Tensor) -> Tensor:
@@ -104,6 +113,29 @@ class TrainingStep:
         with self._without_activations() as stack:
             for head in self._heads():
                 stack.enter_context(head.register_forward_hook(replace))
+            yield logits
+
+    def optimum(self, row_count: int) -> Optimum | None:
+        """Train the heads' outputs themselves, as a perfect model would. `None` if the loss reads no such outputs."""
+        with self._free_logits([row_count]) as logits:
+            if (loss := self._run()) is None or not loss.requires_grad or not logits:
+                return None
+            free = list(logits.values())
+            # Rprop doubles its step while the direction stays, so it reaches targets of any size.
+            optimizer = torch.optim.Rprop(free, lr=1, etas=(0.5, 2), step_sizes=(0, 2**_STEPS))
+            for _ in range(_STEPS):
+                optimizer.zero_grad()
+                loss.float().mean().backward(inputs=free)
+                if is_at_rest := not any(one.grad is not None and one.grad.any() for one in free):
+                    break
+                optimizer.step()
+                loss = cast(Tensor, self._run())
+        outputs = torch.cat([one.flatten(1) for one in free], 1)
+        return Optimum(loss.float().mean().item(), outputs.numpy(force=True), is_at_rest)
+
+    def gradient_at_equal_logits(self, cells: Sequence[int]) -> Array | None:
+        """The gradient in a head's outputs for these cells, if all are 0. `None` if the loss reads no such outputs."""
+        with self._free_logits(cells) as logits:
             if (loss := self._run()) is None or not loss.requires_grad or not logits:
                 return None
             [gradient] = torch.autograd.grad(loss.float().mean(), logits.popitem()[1], allow_unused=True)
@@ -112,9 +144,9 @@ class TrainingStep:
         # A decoder's classifier gives logits for each token, and then picks one token.
         return gradient.nan_to_num().reshape(*cells, -1, gradient.shape[-1]).sum(-2).numpy(force=True)
 
-    def cut_off_part(self) -> str | None:
-        """The name of the model or of its body, if it runs with weights to train and the loss reaches none of them."""
-        model, loss, has_gradients = self.runner.model, None, list[bool]()
+    def reached_weights(self) -> set[int] | None:
+        """The `id` of each weight that the loss trains. `None` if that cannot be told."""
+        loss, has_gradients = None, list[bool]()
         with (
             contextlib.suppress(_ActivationIsGone),  # A loss may run a backward pass of its own.
             torch.inference_mode(False),
@@ -123,13 +155,8 @@ class TrainingStep:
             self.runner.embeddings.register_forward_hook(lambda *_: has_gradients.append(torch.is_grad_enabled())),
         ):
             loss = self._run()
-        if loss is None or not (has_gradients and all(has_gradients)):  # A body under `no_grad` is meant to stay.
-            return None
-        reached = _weights_before(loss)
-        for name, part in [("model", model), *(("model's body", body_of(one)) for one in models_in(model)[:1])]:
-            if (own := {id(one) for one in part.parameters() if one.requires_grad}) and own.isdisjoint(reached):
-                return name
-        return None
+        is_known = has_gradients and all(has_gradients)  # A body under `no_grad` is meant to stay.
+        return _weights_before(loss) if loss is not None and is_known else None
 
     def trace(self, shape: Sequence[int]) -> CellGradients | None:
         """`None` if the loss reads no cell of a language model. It keeps no gradient and no activation."""

@@ -2,7 +2,7 @@
 
 # They run in this order, and the report keeps it.
 from . import loading, lost, chats, labels, inputs, padding, packing, model, counts  # noqa: F401, I001
-from . import sources, columns, changed_labels, texts, dependence, learning, loss  # noqa: F401
+from . import sources, columns, preferences, changed_labels, texts, dependence, learning, loss  # noqa: F401
 from .registry import CHECKS, Check
 
 __all__ = ["CHECKS", "Check"]

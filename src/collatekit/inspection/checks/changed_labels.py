@@ -35,7 +35,9 @@ def label_names(group: BatchGroup, row: SampledRow) -> dict[str, Hashable]:
 
 
 def _labelled(group: BatchGroup) -> list[SampledRow] | None:
-    return with_records(group) if {*group.class_columns} - {"margin"} or group.objective == "tokens" else None
+    """A margin or the number of a choice depends on the order of the texts, so `inverted_labels` judges it."""
+    has_labels = {*group.class_columns} - {"margin"} or group.objective == "tokens"
+    return with_records(group) if has_labels and group.setup.head != "choice" else None
 
 
 @check_of_sample(_labelled, unless="mixed_rows mismatched_answers misaligned_labels bad_label bad_id single_class")

@@ -8,14 +8,13 @@ import numpy as np
 
 from ..batch_group import BatchGroup
 from ..dataset_rows import letters, words
-from ..faults import FEWEST_ROWS, Fault
+from ..faults import Fault
 from ..sample import SampledRow, by_cause, places_of
-from ..word_statistics import overlaps
 from .registry import Found, check_of_sample, sampled, with_records
 
 ASKED = ("prompt", "instruction", "input", "source", "src", "article", "document", "dialogue")
 ANSWERED = ("completion", "response", "output", "target", "tgt", "summary", "highlights")
-_SIDES = [("chosen", "rejected"), ("positive", "negative"), ("pos", "neg"), ("preferred", "dispreferred")]
+SIDES = [("chosen", "rejected"), ("positive", "negative"), ("pos", "neg"), ("preferred", "dispreferred")]
 
 
 @check_of_sample(with_records, "causal", "seq2seq", "pairs", "rows", unless="equal_answers", is_optional=True)
@@ -32,7 +31,7 @@ def _swaps(row: SampledRow) -> Iterator[str]:
     ends = {one.path[0]: row.column(one.path[0])[-256:] for one in row.texts}
     holders = {name: [at for at, part in enumerate(parts) if end in part] for name, end in ends.items()}
     place = {name: own[0] for name, own in holders.items() if len(own) == 1}
-    for first, second in itertools.product(ASKED, ANSWERED) if is_exchange else _SIDES:
+    for first, second in itertools.product(ASKED, ANSWERED) if is_exchange else SIDES:
         if first in place and second in place:
             cause = f"The loss gets {second!r} in the place of {first!r}"
             cause = f"The model learns to write {first!r}, and {second!r} is not scored" if is_exchange else cause
@@ -74,39 +73,3 @@ def repeated_in_their_batch(group: BatchGroup, positives_only: bool = False) -> 
             _, kinds, counts = np.unique(text.ids, axis=0, return_inverse=True, return_counts=True)
             found.update(places[counts[kinds] > 1].tolist() if text is positives or not positives_only else ())
     return found
-
-
-def _rated(group: BatchGroup) -> list[SampledRow] | None:
-    has_two_answers = group.objective == "pairs" or len(group.batches[0].texts) > 2
-    return with_records(group) if has_two_answers or _has_ratings(group) else None
-
-
-def _has_ratings(group: BatchGroup) -> bool:
-    """Whether a label may say how alike two texts are."""
-    has_classes = group.setup.classifies and group.setup.limit("num_labels") > 1
-    return bool(group.class_columns) and group.setup.trainer is not None and not (has_classes or group.setup.generates)
-
-
-@check_of_sample(_rated, unless="unused_label swapped_columns", is_optional=True)
-def inverted_labels(group: BatchGroup, rows: list[SampledRow]) -> Found:
-    """The scores or the words of these rows speak against their label or their preference.
-    Fix: Give the better answer, or the pair that belongs together, the higher score. Filter out ties."""
-    yield from by_cause(rows, _contrary_scores, 0.25)
-    texts = {row.place: [one.text for one in row.texts if one.kept > 0.9 and " " in one.text] for row in rows}
-    rows = [row for row in rows if isinstance(row.label, int | float) and len(texts[row.place]) == 2]
-    labels, places = np.array([row.label for row in rows]), places_of(rows)
-    may_be_classes = labels.dtype.kind == "i" and {0, 1, 2} <= {*labels}
-    if _has_ratings(group) and not may_be_classes and len(rows) >= 2 * FEWEST_ROWS:
-        shared = overlaps(*zip(*map(texts.__getitem__, places), strict=True))[0].diagonal()
-        is_inverted = bool(np.corrcoef(shared, labels)[0, 1] < -0.6)
-        yield Fault(places * is_inverted, "The more words two texts share, the lower is their label").among(places)
-
-
-def _contrary_scores(row: SampledRow) -> Iterator[str]:
-    numbers = {str(name): value for name, value in row.record.items() if isinstance(value, int | float)}
-    for (better, worse), name in itertools.product(_SIDES, numbers):
-        other = numbers.get(name.replace(better, worse)) if better in name else None
-        if other is not None and re.search("score|rating|reward", name):
-            yield f"{name!r} is not above the score of the {worse} text" * (numbers[name] <= other)
-        if name in ("margin", "label") and better in row.record and worse in row.record:
-            yield f"The {name} is negative, so {worse!r} counts as the better text" * (numbers[name] < 0)

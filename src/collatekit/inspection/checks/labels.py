@@ -68,6 +68,8 @@ def misaligned_labels(group: BatchGroup) -> Found:
         is_seen = ((decoder == labels) | (labels == IGNORED_LABEL)).all(1) & ((labels >= 0).sum(1) > 1)
         fix = "Leave out decoder_input_ids. The model makes them from the labels."
         yield Fault(places[is_seen], "The decoder gets each label in the cell that predicts it", fix)
+        if len(firsts := set(decoder[:, 0].tolist())) > 1 and firsts.isdisjoint(group.setup.control_ids):
+            yield Fault(places, "The decoder begins with a word of the target, and not with its start token", fix)
     if group.objective != "seq2seq" and not getattr(group.loader.collator, "word_labels", None):
         sizes = [{length_of(row, "labels"), length_of(row, "input_ids")} - {None} for row in group.rows]
         fix = 'For one label a word, pass word_labels="first" to the collator.' * group.inputs.has_classes
@@ -139,7 +141,7 @@ def bad_masking(group: BatchGroup) -> Found:
     labels, is_word = text.labels[group.scored], ~np.isin(group.original_ids.values, setup.special_ids)
     shown, counts = np.unique(group.ids.values[group.scored], return_counts=True)
     share = group.scored[is_word].mean() if is_word.sum() > 500 else 0.15
-    if 3 * (labels == mask).sum() > len(labels):
+    if (labels == mask).sum() > max(0.03 * len(labels), 2):
         yield text.at(text.labels == mask, "The target is the mask token", "Copy the labels before you mask the ids.")
     elif np.isin(labels, setup.start_ids).sum() > max(0.05 * len(group.ids), 2):
         yield text.at(np.isin(text.labels, setup.start_ids), "Special tokens are targets")

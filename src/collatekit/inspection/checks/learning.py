@@ -33,6 +33,9 @@ def changes_the_loss(group: BatchGroup, name: str) -> bool | None:
 
     def outcome(*values: float) -> object:
         given = group.usual_step().rows  # A loss on triplets needs two rows of one class.
+        if name in group.class_columns and IGNORED_LABEL in (labels := group.class_column(name)):
+            is_labelled = (labels != IGNORED_LABEL).reshape(len(group.rows), -1).any(1)  # as with several tasks
+            given = [group.passed[at] for at in np.flatnonzero(is_labelled)[:2]]
         if (attempt := group.questions.attempt(given * len(given), **{name: values})) is None or attempt.error:
             return None
         # Before training, KTO's loss is the same for both labels, and only its gradient differs.

@@ -5,6 +5,7 @@ import contextlib
 import numpy as np
 
 from ...backends import Array, to_numpy
+from ...models.facts import body_of, models_in
 from ...rows.conventions import IGNORED_LABEL
 from ..batch_group import BatchGroup
 from ..collated_batch import CollatedBatch
@@ -14,13 +15,15 @@ from .learning import label_columns
 from .registry import Found, check, rows
 
 _MORE_PADDING = 8  # cells
+_WITH_OWN_HEADS = ("classes", "tokens", "rows", "pairs")
 _TRIED_BATCHES = 5
+_NO_LIMIT = -1e4  # No sound loss of classes or ratings gets this low.
 _MOST_CLASSES = 32  # that are tried one by one
 
 
 @check(
     lambda group: rows(group) if group.setup.trainer else None,
-    unless="unused_label frozen_weights",
+    unless="unused_label frozen_weights bad_label",
     training_only=True,
     sampled=True,
 )
@@ -42,20 +45,49 @@ def wrong_loss(group: BatchGroup) -> Found:
             yield Fault(group.places, "The loss compares rows, and most batches have none to compare", fix)
     if group.setup.trainer is not None and group.setup.trainer.reference_trains():
         yield Fault(group.places, "The reference model has the weights that train", "Make it with copy.deepcopy.")
-    with group.questions.running(step.batch) as running:
-        part = running.cut_off_part()
-    if part is not None:
-        yield Fault(group.places, f"No gradient reaches the {part}", "Remove detach(), or train weights that run.")
+    yield from _wrong_weights(group, step)
     if group.objective == "pairs" and not group.has_labels.any() and len(group.ids) == 2 * len(group.rows):
         yield from _wrong_preference(group, step)
     if group.setup.has_own_loss or group.setup.head is None:
         for name in label_columns(group)[:1] if group.objective != "seq2seq" else ():
             yield from _wrong_direction(group, step, name)
-        if (
-            group.objective in ("classes", "tokens", "rows", "pairs")
-            and {"input_ids", "attention_mask"} <= step.batch.keys()
-        ):
+        for name in group.class_columns[:1] if step.misuse is None and not len(group.out_of_range) else ():
+            yield from _wrong_optimum(group, name)
+        if group.objective in _WITH_OWN_HEADS and {"input_ids", "attention_mask"} <= step.batch.keys():
             yield from _wrong_reading(group, step)
+
+
+def _wrong_weights(group: BatchGroup, step: Attempt) -> Found:
+    """The gradient has to reach the model and its body, and the optimizer knows only the model's weights."""
+    model = group.questions.runner.model
+    with group.questions.running(step.batch) as running:
+        if (reached := running.reached_weights()) is None:
+            return
+    for name, part in [("model", model), *(("model's body", body_of(one)) for one in models_in(model)[:1])]:
+        if (own := {id(one) for one in part.parameters() if one.requires_grad}) and own.isdisjoint(reached):
+            yield Fault(group.places, f"No gradient reaches the {name}", "Remove detach(), or train weights that run.")
+    if reached - set(map(id, model.parameters())) and not group.setup.has_own_loss:  # That may have its own weights.
+        fix = "Make each layer in __init__, and keep a list of layers in an nn.ModuleList."
+        yield Fault(group.places, "A layer is not among the model's parameters, so it is never trained", fix)
+
+
+def _wrong_optimum(group: BatchGroup, name: str) -> Found:
+    """The outputs that make the loss smallest have to exist, and to differ for different labels."""
+    labels = group.class_column(name).reshape(len(group.rows), -1)
+    ranked = [at for at in labels[:, 0].argsort() if labels[at, 0] != IGNORED_LABEL and np.isfinite(labels[at]).all()]
+    places = [ranked[len(ranked) // 2], ranked[-1]] if ranked else []
+    if not places or (step := group.questions.attempt([group.passed[at] for at in places])) is None or step.error:
+        return
+    with group.questions.running(step.batch) as running:
+        best = running.optimum(len(places))
+    usual, highest = labels[places]
+    if best is not None and best.loss < _NO_LIMIT:
+        fix = "Check its sign, and what it takes: kl_div and nll_loss take log-probabilities."
+        yield Fault(group.places, "The loss falls without a limit as the logits grow", fix)
+    elif best is not None and best.is_at_rest and best.outputs.any() and (usual != highest).any():
+        cause = f"The best output is the same for the labels {usual[0]:g} and {highest[0]:g}"
+        fix = "Remove the sigmoid or the clamp before the loss, or scale the labels to its range."
+        yield Fault(group.places if np.array_equal(*best.outputs) else [], cause, fix)
 
 
 def _has_no_two_alike(group: BatchGroup, batch: CollatedBatch) -> bool:
@@ -115,7 +147,7 @@ def _wrong_preference(group: BatchGroup, step: Attempt) -> Found:
 
 
 def _wrong_reading(group: BatchGroup, step: Attempt) -> Found:
-    """A head's outputs have to change with the tokens of a row, and not with its padding."""
+    """A head's outputs have to change with the tokens of a row, and not with its padding or with another row."""
 
     def outputs(**changes: Array) -> Array | None:
         with contextlib.suppress(CannotCheck), group.questions.running({**step.batch, **changes}) as running:
@@ -129,12 +161,16 @@ def _wrong_reading(group: BatchGroup, step: Attempt) -> Found:
     others = np.where(is_word, ids[is_word].max(initial=0), ids)
     if plain.ndim == 2 and (others != ids).any() and np.all(plain == outputs(input_ids=others)):
         yield Fault(group.places, "The head reads only the first token", "Pool the last token of a causal model.")
+    rounding = group.questions.runner.rounding * np.abs(plain).max()
+    changed = outputs(input_ids=np.concatenate([others[:1], ids[1:]]))
+    if changed is not None and changed.shape == plain.shape and np.abs(changed - plain)[1:].max(initial=0) > rounding:
+        fix = "Pool and normalize along the tokens. Give an LSTM or an attention layer batch_first=True."
+        yield Fault(group.places, "The tokens of one row change the head's outputs for another", fix)
 
     has_room = ids.shape[1] + _MORE_PADDING < group.setup.limit("max_position_embeddings") - 1
     if has_room and is_token[:, 0].all() and (padded := outputs(**_more_padding(group, step))) is not None:
         if plain.shape[:-1] == ids.shape and padded.shape[1] > plain.shape[1]:
             plain, padded = plain[is_token], padded[:, : ids.shape[1]][is_token]
-        rounding = group.questions.runner.rounding * np.abs(plain).max()
         if padded.shape == plain.shape and np.abs(padded - plain).max() > rounding:
             fix = "Pass the attention_mask to the model, and pool only the tokens that it keeps."
             yield Fault(group.places, "More padding changes the head's outputs", fix)

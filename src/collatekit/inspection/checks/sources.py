@@ -1,6 +1,7 @@
 """Whether the rows have the texts of the records that they were made from, and score their answers."""
 
 import collections
+import itertools
 import re
 from collections.abc import Iterator
 
@@ -21,7 +22,9 @@ _MEANT = re.compile(
 )
 _OBSERVATION = re.compile(r"Action Input:.*\n\s*Observation: *(?!Thought|Final)\S")  # as in a ReAct trace
 _CUT = "truncated_targets truncated_inputs"
-_EXPLAINED = f"{_CUT} mixed_rows lost_prompt wrong_tokenizer unknown_tokens only_eos_scored mismatched_answers"
+_EXPLAINED = (
+    f"{_CUT} mixed_rows lost_prompt wrong_tokenizer unknown_tokens only_eos_scored mismatched_answers missing_answer"
+)
 
 
 @check_of_sample(with_records, unless=_EXPLAINED)
@@ -48,7 +51,11 @@ def lost_text(group: BatchGroup, rows: list[SampledRow]) -> Found:
         is_cleaned = np.mean([{*words(row.text)} < {*words(one)} for row, one in zip(rows, wholes, strict=True)]) > 0.4
         if is_cleaned and tells_far_more(wholes, rows):
             yield Fault(places_of(rows), f"The words of {name!r} that tell the label were removed")
-    yield from by_cause(rows, _cut_words, 0.5, "Do not slice or index a string. Let the tokenizer truncate.")
+    # The longest rows may have been cut between two tokens, which other checks report.
+    lengths, fix = group.ids.lengths, "Do not slice or index a string. Let the tokenizer truncate."
+    shorter = [row for row in rows if lengths[row.examples[0]] < lengths.max()]
+    yield if_common(shorter, _ends_inside_a_word, 0.2, "The row ends inside a word of its record", fix)
+    yield Fault([]).among(places_of(rows))
 
 
 def _meant_texts(row: SampledRow, generates: bool) -> Iterator[tuple[tuple[str, ...], bool]]:
@@ -57,20 +64,20 @@ def _meant_texts(row: SampledRow, generates: bool) -> Iterator[tuple[tuple[str, 
     meant = {*ANSWERED * lacks_an_answer, *re.findall(r"\{(\w+)\}", row.text)}  # The latter were never filled in.
     for path, text, whole, kept, _ in row.texts:
         pairs = word_pairs([text])
-        # In a message, a short value beside the content is a name or an id.
-        is_a_note = path[1:] and (len(pairs) < 2 or re.search(r"(^|[ _])id\b|time|date|url|meta", " ".join(path[1:])))
+        # In a message, a value beside the content that is short or has few letters is a name, an id or a time.
+        is_a_note = len(pairs) < 2 or (path[-1] != "content" and 2 * sum(map(str.isdigit, whole)) > len(whole))
+        is_a_note = bool(path[1:] and (is_a_note or re.search(r"(^|[ _])id\b|time|date|url|meta", " ".join(path[1:]))))
         if path[-1] == "name" and "tool_calls" in path:  # The list of tools has the name too.
             yield path, whole in letters(row.answer or row.text)
         elif (path[0] in meant or _MEANT.fullmatch(path[0])) and not is_a_note:  # A row may be a window on the text.
             yield path, kept > 0.6 or len(pairs & seen) > min(0.8 * len(pairs), max(0.4 * len(seen), 8))
 
 
-def _cut_words(row: SampledRow) -> Iterator[str]:
-    own, texts = (row.answer or row.inputs[0]).strip().lower(), [one.text.strip().lower() for one in row.texts]
-    for one, text in zip(row.texts, texts, strict=True):
-        is_cut = text.startswith(own) and own not in ("", *texts) and " " in text and one.kept < 1
-        is_in_a_word = is_cut and text[len(own) - 1 : len(own) + 1].isalpha()
-        yield f"The row ends inside a word of {'.'.join(one.path)!r}" * is_in_a_word
+def _ends_inside_a_word(row: SampledRow) -> bool:
+    *_, before, last = ["", "", *words(row.answer or row.inputs[0])]
+    pairs = {pair for one in row.texts if " " in one.text for pair in itertools.pairwise(["", *words(one.text)])}
+    is_whole = not last or any(last in words(one.text) for one in row.texts)
+    return not is_whole and any(first == before and second.startswith(last) for first, second in pairs)
 
 
 def _with_prompts(group: BatchGroup) -> list[SampledRow] | None:

@@ -1,0 +1,130 @@
+"""Whether the text that a row treats as the better one is the better one in its record."""
+
+import collections
+import itertools
+import re
+from collections.abc import Hashable, Iterator, Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from ..batch_group import BatchGroup
+from ..dataset_rows import letters
+from ..faults import FEWEST_ROWS, Fault
+from ..sample import SampledRow, by_cause, places_of
+from ..word_statistics import off_the_rule, overlaps
+from .columns import SIDES
+from .registry import Found, check_of_sample, with_records
+
+_GRADE = re.compile("score|rating|reward|rank|select|correct|label")  # one for each alternative
+_POINTER = re.compile("label|winner|answer|choice|prefer|better|correct|gold")  # one that names the best alternative
+_NOISE, _MOST_ALTERNATIVES = 0.15, 10
+
+
+class Pick(NamedTuple):
+    """Which of its record's alternatives a row treats as the best, and which as worse."""
+
+    alternatives: list[str]
+    best: int
+    worse: list[int]
+
+
+def _with_alternatives(group: BatchGroup) -> list[SampledRow] | None:
+    has_several_texts = len(group.ids) > len(group.rows) and not group.stored_examples
+    return with_records(group) if has_several_texts or _has_ratings(group) else None
+
+
+def _has_ratings(group: BatchGroup) -> bool:
+    """Whether a label may say how good an answer is, or how alike two texts are."""
+    has_classes = group.setup.classifies and group.setup.limit("num_labels") > 1
+    return bool(group.class_columns) and group.setup.trainer is not None and not has_classes
+
+
+@check_of_sample(_with_alternatives, unless="unused_label swapped_columns mismatched_answers", is_optional=True)
+def inverted_labels(group: BatchGroup, rows: list[SampledRow]) -> Found:
+    """The records or the words of these rows speak against their label or their preference.
+    Fix: Give the better answer, or the pair that belongs together, the higher score. Filter out ties."""
+    yield from by_cause(rows, _against_named_sides, 0.25)
+    yield from _against_grades([(row, pick) for row in rows if (pick := _pick(group, row))])
+    texts = {row.place: [one.text for one in row.texts if one.kept > 0.9 and " " in one.text] for row in rows}
+    rows = [row for row in rows if isinstance(row.label, int | float) and len(texts[row.place]) == 2]
+    labels, places = np.array([row.label for row in rows]), places_of(rows)
+    may_be_classes = labels.dtype.kind == "i" and ({0, 1, 2} <= {*labels} or group.setup.head == "choice")
+    if _has_ratings(group) and not (may_be_classes or group.setup.generates) and len(rows) >= 2 * FEWEST_ROWS:
+        shared = overlaps(*zip(*map(texts.__getitem__, places), strict=True))[0].diagonal()
+        is_inverted = bool(np.corrcoef(shared, labels)[0, 1] < -0.6)
+        yield Fault(places * is_inverted, "The more words two texts share, the lower is their label").among(places)
+
+
+def _against_named_sides(row: SampledRow) -> Iterator[str]:
+    numbers = {str(name): value for name, value in row.record.items() if isinstance(value, int | float)}
+    for (better, worse), name in itertools.product(SIDES, numbers):
+        other = numbers.get(name.replace(better, worse)) if better in name else None
+        if other is not None and _GRADE.search(name):
+            yield f"{name!r} is not above the score of the {worse} text" * (numbers[name] <= other)
+        if name in ("margin", "label") and better in row.record and worse in row.record:
+            yield f"The {name} is negative, so {worse!r} counts as the better text" * (numbers[name] < 0)
+    for better, worse in SIDES if row.answer and row.label in (0, 1) else ():  # Each side has become a row.
+        has_better, has_worse = (letters(row.answer)[-64:] in row.column(side) for side in (better, worse))
+        if has_better != has_worse and row.column(better) and row.column(worse):
+            yield f"The label does not say whether the answer is {better} or {worse}" * (has_better != row.label)
+
+
+def _pick(group: BatchGroup, row: SampledRow) -> Pick | None:
+    inputs, has_query = list(map(letters, row.inputs)), group.objective == "rows" and not group.class_columns
+    best = row.label if group.setup.head == "choice" else {"pairs": 0, "rows": 1}.get(group.objective)
+    if not isinstance(best, int) or not 0 <= best < len(inputs) or (group.objective == "rows" and not has_query):
+        return None
+    # The names of the sides say which one is better.
+    columns = {name: one for name, one in row.original.items() if name not in (*sum(SIDES, ()), *_pointers(row))}
+    texts = [(path, text, letters(text)) for path, text in _values(columns) if isinstance(text, str)]
+    # An input's own text is the longest one that it has more often than another input. All of them have the prompt.
+    counts = np.array([[own.count(whole) for own in inputs] for *_, whole in texts]).reshape(-1, len(inputs))
+    sizes = (counts > counts.min(1, keepdims=True)) * np.array([len(whole) for *_, whole in texts], int)[:, None]
+    found = {at: int(own.argmax()) for at, own in enumerate(sizes.T) if own.any() and at >= has_query}
+    if (winner := found.get(best)) is None:
+        return None
+    losers = set(found.values()) - {winner}
+    kept = [at for at, (path, *_) in enumerate(texts) if path == texts[winner][0] or at in losers]
+    worse = [place for place, at in enumerate(kept) if at in losers or (not losers and at != winner)]
+    return Pick([texts[at][1] for at in kept], kept.index(winner), worse) if worse else None
+
+
+def _pointers(row: SampledRow) -> dict[str, str | int]:
+    return {
+        name: one for name, one in row.original.items() if _POINTER.search(str(name)) and isinstance(one, str | int)
+    }
+
+
+def _against_grades(picks: list[tuple[SampledRow, Pick]]) -> Found:
+    """A record may have several columns that could tell the best alternative. It is enough if one of them does."""
+    agrees, pointed = collections.defaultdict[str, dict[int, bool]](dict), collections.defaultdict(list)
+    for row, pick in picks:
+        values = [(path[-1], str(value)) for path, value in _values(row.original)]
+        for word in {found[0] for name, _ in values if (found := _GRADE.search(name))}:
+            grades = [value for name, value in values if word in name]
+            if len(grades) == len(pick.alternatives) and all(re.fullmatch(r"-?\d+\.?\d*", one) for one in grades):
+                numbers = np.array(grades, float) * (-1 if word == "rank" else 1)
+                agrees[word][row.place] = numbers[pick.best] >= numbers[pick.worse].max()
+        for name, value in _pointers(row).items():  # It is an alternative's text, or a name for its place.
+            place = pick.alternatives.index(str(value)) if value in pick.alternatives else value
+            pointed[name].append((row.place, place, pick.best))
+    for name, own in pointed.items():
+        if len({value for _, value, _ in own}) <= _MOST_ALTERNATIVES:
+            # Each value has to go with one alternative, and the other way round.
+            off = {*off_the_rule([one[1:] for one in own]), *off_the_rule([one[:0:-1] for one in own])}
+            agrees[name] = {place: at not in off for at, (place, *_) in enumerate(own)}
+    for name in sorted(agrees, key=lambda name: -np.mean(list(agrees[name].values())))[:1]:
+        cause = f"The better text of the row is not the one that the record's {name!r} points to"
+        fix = "Pick the text by that column. Compare grades as numbers, and move a label with its options."
+        yield Fault([place for place, fits in agrees[name].items() if not fits], cause, fix).among(agrees[name], _NOISE)
+
+
+def _values(value: object, path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], Hashable]]:
+    """Each plain value in a record, with the keys that lead to it."""
+    if isinstance(value, Mapping):
+        yield from (one for key, part in value.items() for one in _values(part, (*path, str(key))))
+    elif isinstance(value, list):
+        yield from (one for part in value for one in _values(part, path))
+    elif isinstance(value, str | int | float):
+        yield path, int(value) if isinstance(value, bool) else value
