@@ -82,16 +82,27 @@ def dropped_rows(group: BatchGroup) -> Found:
     cause = f"The preparation dropped {lost:,} rows, and left {group.loader.count(None):,}"
     # Nobody misses duplicates, or the rows that went into an evaluation set.
     missed = before.distinct - after.examples - (trainer.evaluation_rows if trainer else 0)
+    filtered = _filtered_by_a_column(group) if lost > 0 else 0  # That is a user's choice.
     is_plain_text = group.objective in ("causal", "masked") and not group.has_prompt.any()
     if lost > 0 and before.long:
         yield Fault([NO_ROW], cause)
-    elif lost > 0 and missed > _FILTERED * before.distinct:
+    elif lost > 0 and missed - filtered * before.examples > _FILTERED * before.distinct:
         yield Fault([NO_ROW], cause, "Check your filters. If they are right, pass their result as original.")
-    elif is_plain_text and (share := _kept_text(group)) < (0.5 if lost > 0 else 0.7):
+    elif is_plain_text and (share := _kept_text(group)) < (0.5 * (1 - filtered) if lost > 0 else 0.7):
         fix = "Join many texts, and cut all of the result into blocks. Or split long texts with PackedDataset."
         yield Fault([NO_ROW], f"The rows have about {share:.0%} of the original's text", fix)
     elif lost > 0:
         group.questions.notes.append(f"{cause}.")
+
+
+def _filtered_by_a_column(group: BatchGroup) -> float:
+    """The share of the records that have, in one column with few values, a value that no sampled row has."""
+    kept, total = [row.original for row in sample_of(group) if row.original], group.questions.record_count
+    records, shares = [group.questions.record(at) for at in range(0, total if kept else 0, total // 256 + 1)], [0.0]
+    for name in records[0] if records else ():
+        values, left = ([repr(one.get(name))[:64] for one in some] for some in (records, kept))
+        shares += [float(np.isin(values, left, invert=True).mean())] if len(set(values)) <= len(kept) / 4 else []
+    return max(shares)
 
 
 def _kept_text(group: BatchGroup) -> float:
@@ -154,7 +165,10 @@ def truncated_targets(group: BatchGroup) -> Found:
     if before.targets > after.targets and ((limit and before.long) or before.examples == after.examples):
         yield text.at_ends(may_be_cut, f"The preparation cut {before.targets:,} targets to {after.targets:,}")
     may_be_cut &= ~continues_elsewhere(group) & (text is not group.inputs or not group.is_in_windows)
-    yield from (cut.fault for cut in _cut_texts(group, text, may_be_cut) if cut.is_at_the_end)
+    # If the shorter rows have parts of texts too, those are extracts.
+    shorter = (lengths < lengths.max(initial=0)) & (np.arange(len(lengths)) < 4 * FEWEST_ROWS) & may_be_cut.any()
+    if sum(1 for _ in _cut_texts(group, text, shorter)) <= 0.2 * shorter.sum():
+        yield from (cut.fault for cut in _cut_texts(group, text, may_be_cut) if cut.is_at_the_end)
     if group.objective != "tokens":
         is_ended = np.any([np.isin(token_at(text.ids, at), group.setup.end_ids) for at in (-1, -2)], 0)
         if limit and text is group.inputs:  # A row that was cut at its start begins with a target, and others do not.

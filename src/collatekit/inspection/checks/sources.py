@@ -55,7 +55,8 @@ def lost_text(group: BatchGroup, rows: list[SampledRow]) -> Found:
     lengths, fix = group.ids.lengths, "Do not slice or index a string. Let the tokenizer truncate."
     shorter = [row for row in rows if lengths[row.examples[0]] < lengths.max()]
     yield if_common(shorter, _ends_inside_a_word, 0.2, "The row ends inside a word of its record", fix)
-    yield Fault([]).among(places_of(rows))
+    cause, fix = "The answer begins or ends in the middle of its record's sentence", "Keep the whole answer."
+    yield if_common(rows, _has_half_a_sentence, 0.5, cause, fix)
 
 
 def _meant_texts(row: SampledRow, generates: bool) -> Iterator[tuple[tuple[str, ...], bool]]:
@@ -78,6 +79,17 @@ def _ends_inside_a_word(row: SampledRow) -> bool:
     pairs = {pair for one in row.texts if " " in one.text for pair in itertools.pairwise(["", *words(one.text)])}
     is_whole = not last or any(last in words(one.text) for one in row.texts)
     return not is_whole and any(first == before and second.startswith(last) for first, second in pairs)
+
+
+def _has_half_a_sentence(row: SampledRow) -> bool:
+    """An answer may be a text's first sentence, or its last few words. It does not lack just the first word."""
+    own = letters(row.answer)
+    parts = [one for one in row.texts if one.letters not in row.seen] if len(words(row.answer)) > 2 else []
+    lacks_its_end = row.answer.rstrip()[-1:].isalnum() and any(one.letters.startswith(own) for one in parts)
+    starts = (one.letters.removesuffix(own) for one in parts if re.match(r"\s*\w+ \w", one.text))
+    firsts = {words(one.text)[0] for one in parts}
+    is_a_whole_text = any(one.letters == own for one in row.texts if one.path[0] in row.original)
+    return not is_a_whole_text and (lacks_its_end or any(word.startswith(one) for one in starts for word in firsts))
 
 
 def _with_prompts(group: BatchGroup) -> list[SampledRow] | None:
