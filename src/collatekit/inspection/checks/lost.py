@@ -165,10 +165,8 @@ def truncated_targets(group: BatchGroup) -> Found:
     if before.targets > after.targets and ((limit and before.long) or before.examples == after.examples):
         yield text.at_ends(may_be_cut, f"The preparation cut {before.targets:,} targets to {after.targets:,}")
     may_be_cut &= ~continues_elsewhere(group) & (text is not group.inputs or not group.is_in_windows)
-    # If the shorter rows have parts of texts too, those are extracts.
-    shorter = (lengths < lengths.max(initial=0)) & (np.arange(len(lengths)) < 4 * FEWEST_ROWS) & may_be_cut.any()
-    if sum(1 for _ in _cut_texts(group, text, shorter)) <= 0.2 * shorter.sum():
-        yield from (cut.fault for cut in _cut_texts(group, text, may_be_cut) if cut.is_at_the_end)
+    cuts = [cut.fault for cut in _cut_texts(group, text, may_be_cut) if cut.is_at_the_end]
+    yield from cuts if cuts and not group.questions.once("extracts", lambda: _has_extracts(group)) else ()
     if group.objective != "tokens":
         is_ended = np.any([np.isin(token_at(text.ids, at), group.setup.end_ids) for at in (-1, -2)], 0)
         if limit and text is group.inputs:  # A row that was cut at its start begins with a target, and others do not.
@@ -177,6 +175,13 @@ def truncated_targets(group: BatchGroup) -> Found:
         if limit or (is_ended[~may_be_cut].mean() > 0.9 and (may_be_cut & ~is_ended).sum() > 1):
             cause = f"The row ends at the limit of {lengths.max():,} tokens. With original=, audit counts the loss"
             yield text.at_ends(may_be_cut & ~is_ended, cause)
+
+
+def _has_extracts(group: BatchGroup) -> bool:
+    """Whether the shorter rows have parts of texts too, so that no limit is the cause."""
+    lengths = group.outputs.ids.lengths
+    shorter = (lengths < lengths.max()) & (np.arange(len(lengths)) < 4 * FEWEST_ROWS)
+    return bool(len(list(_cut_texts(group, group.outputs, shorter))) > 0.2 * shorter.sum())
 
 
 class CutText(NamedTuple):
