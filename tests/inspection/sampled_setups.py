@@ -264,9 +264,10 @@ def decoder_ids(split):
     return setup
 
 
-def joined_records():
-    texts = ["".join(row.values()) + gpt2().eos_token for row in r.exchanges()]
-    return r.language_model([dict(gpt2()("".join(texts[at : at + 3]))) for at in range(0, 48, 3)], r.exchanges())
+def joined_records(join):
+    texts = ["".join(row.values()) for row in r.exchanges()]
+    rows = [dict(gpt2()(join(texts[at : at + 3]) + gpt2().eos_token)) for at in range(0, 48, 3)]
+    return r.language_model(rows, r.exchanges())
 
 
 def masked_twice():
@@ -524,7 +525,7 @@ CORRECT = {
     "two tasks with a label each": r.two_tasks,
     "a decoder's own ids": lambda: decoder_ids(lambda labels: (pad(labels, (1, 0)), pad(labels, (0, 1), value=-100))),
     "times beside the content": lambda: turns(lambda *both: [one | {"at": "2024-05-01 10:30:00"} for one in both]),
-    "records that are joined by hand": joined_records,
+    "records that are joined by hand": lambda: joined_records(gpt2().eos_token.join),
     "roles by their names": lambda: renamed_roles({"human": "user", "gpt": "assistant"}),
     "a filter that drops a quarter": lambda: sft(r.exchanges()[12:], r.exchanges()),
     "a mask of special tokens that Trainer removes": unknown_words,
@@ -920,6 +921,12 @@ FAULTS = {
         "middle of its record's sentence",
         lambda: shortened_answers(slice(-2)),
         "the first sentence as the answer",
+    ),
+    "a batch of records that is printed as one": (
+        "dropped_rows",
+        "left 16",
+        lambda: joined_records(str),
+        "records that are joined by hand",
     ),
     "a class's name in the text": (
         "label_in_input",

@@ -77,8 +77,10 @@ def dropped_rows(group: BatchGroup) -> Found:
     if (sizes := _before_and_after(group)) is None:
         raise CannotCheck("The trainer has not kept the rows that it dropped. Pass original=dataset to audit.")
     (before, after), trainer = sizes, group.setup.trainer
-    is_joined = group.is_cut_into_blocks or np.mean([row.joins_records for row in sample_of(group)] or 0) > 0.5
-    lost = 0 if is_joined else before.examples - after.examples
+    # Records that were joined on purpose keep their end tokens.
+    has_ends = group.is_end.sum() > len(group.ids) or group.objective != "causal"
+    is_joined = has_ends and np.mean([row.joins_records for row in sample_of(group)] or 0) > 0.5
+    lost = 0 if is_joined or group.is_cut_into_blocks else before.examples - after.examples
     cause = f"The preparation dropped {lost:,} rows, and left {group.loader.count(None):,}"
     # Nobody misses duplicates, or the rows that went into an evaluation set.
     missed = before.distinct - after.examples - (trainer.evaluation_rows if trainer else 0)
