@@ -4,6 +4,7 @@ Each fault is named for its cause, and is gone once its fix is applied. The corr
 """
 
 import pickle
+import random
 
 import datasets
 import numpy as np
@@ -11,7 +12,7 @@ import pandas
 import pytest
 
 import collatekit as kit
-from tests.chat.support import SMOL
+from tests.chat.support import SMOL, assistant, system, user
 from tests.inspection import records as r
 from tests.inspection import setups as s
 from tests.inspection.sampled_setups import CORRECT, FAULTS, long_reviews, scored_pairs, sft
@@ -126,3 +127,16 @@ def test_a_record_may_hold_any_values(name):
         odd = dict(zip(ODD_NAMES, ODD_VALUES[shift:] + ODD_VALUES, strict=False))
         report = s.run(setup | {"original": [odd | record for record in setup["original"]]}, limit=16)
         assert report.judged["lost_text"] == 16 and "crashed" not in str(report)
+
+
+def test_a_row_does_not_get_the_record_of_another_row_with_its_system_prompt():
+    draw, vocabulary = random.Random(0), s.text(0, 200).split() + s.text(1, 200).split()
+
+    def sentence():
+        return " ".join(draw.choices(vocabulary, k=12)) + "."
+
+    rule = system("You answer as briefly as you can.")
+    records = [{"messages": [rule, user(sentence()), assistant(sentence())]} for _ in range(2200)]
+    rows = kit.tokenize_chats([*records[-100:], *records[:20]], load(SMOL))
+    report = kit.audit(rows, s.Causal(load(SMOL)), original=records)
+    assert list(report.rows) == ["dropped_rows"] and report.judged["lost_text"] == 20, str(report)

@@ -140,11 +140,13 @@ class _RecordIndex:
                 votes[number] += 1 / len(numbers)
         best, *others = heapq.nlargest(4, votes, key=votes.__getitem__)
         record = {} if others and votes[best] - votes[others[0]] < 1e-9 else self._questions.record(best)
-        # Only a part of the original was searched, so the best record may still be another one.
         seen, texts = set(words(row.text)), [one for one in _located(record, row.seen) if words(one.text)[1:]]
         pairs = [word_pairs([one.text]) for one in texts]
         is_close = any(2 * len(found & own) > min(len(found), len(own)) for own in pairs)
         is_close |= any(one.kept > 0.9 or (best == row.number and seen <= {*words(one.text)}) for one in texts)
+        # The row's own record may not have been searched, and another one may share its system prompt or its context.
+        if best != row.number and len(self._texts) < self._questions.record_count:
+            is_close &= all(one.letters in row.seen for one in texts if words(one.text)[3:])
         if is_close:
             return record, [text for number in others for text in self._texts[number]]
         return {}, []

@@ -51,7 +51,10 @@ def with_records(group: BatchGroup) -> list[SampledRow] | None:
         return None
     if group.stored_examples:
         raise CannotCheck("A packed row has no record to be compared with. Audit the rows without packing too.")
-    raise CannotCheck("The audit has no record with the text of these rows. Pass original=dataset to audit.")
+    how = (
+        "Pass original=dataset to audit" if group.questions.original is None else "Pass the records in the rows' order"
+    )
+    raise CannotCheck(f"The audit has no record with the text of these rows. {how}.")
 
 
 class Check(NamedTuple):

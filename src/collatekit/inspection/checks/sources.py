@@ -44,9 +44,8 @@ def lost_text(group: BatchGroup, rows: list[SampledRow]) -> Found:
         if group.questions.has_one_row_a_record and path[1:] == ("assistant", "content") and not rows[0].answers[1:]:
             lost, cause = [at for at in found if not all(found[at])], "Some answers of the conversation are in no row"
             yield Fault(lost, cause, "Train on all of its turns.").among(places_of(rows), 0.3)
-    for name in (
-        rows[0].record if isinstance(rows[0].label, int) else ()
-    ):  # A cleaner may remove what decides the class.
+    # A cleaner may remove what decides the class.
+    for name in rows[0].record if isinstance(rows[0].label, int) else ():
         wholes = [text_of(row.record, name) for row in rows]
         is_cleaned = np.mean([{*words(row.text)} < {*words(one)} for row, one in zip(rows, wholes, strict=True)]) > 0.4
         if is_cleaned and tells_far_more(wholes, rows):
@@ -125,6 +124,5 @@ def _wrong_boundary(row: SampledRow) -> Iterator[str]:
             # A mask may leave out the reasoning, which ends with a sign.
             yield f"The beginning of {name!r} is not scored" * row.prompt.rstrip()[-1:].isalnum()
         elif text and scored.endswith(text) and (before := scored.removesuffix(text))[4:]:
-            yield "The end of the prompt is scored" * any(
-                row.column(one).endswith(before) for one in (*ASKED, "question")
-            )
+            asked = map(row.column, (*ASKED, "question"))
+            yield "The end of the prompt is scored" * any(one.endswith(before) for one in asked)
