@@ -239,8 +239,8 @@ def ignored_loss_mask(group: BatchGroup) -> Found:
     if group.setup.has_own_loss and not scoring.is_traced:
         raise CannotCheck("The gradient of the loss does not follow the batch's labels or masks. Check it yourself.")
     present -= {"completion_mask"} if trainer is not None and trainer.ignores_completion_mask else set()
-    arrays, ids = group.batches[0].arrays.values(), group.batches[0].ids
-    if group.setup.has_own_loss and any(one.shape == np.shape(ids) and (one % 1).any() for one in arrays):
+    arrays, shape = group.batches[0].arrays.values(), getattr(group.batches[0].ids, "shape", None)
+    if group.setup.has_own_loss and any(one.shape == shape and (one % 1).any() for one in arrays):
         present = set()  # The loss gets weights, so it may score a prompt a little on purpose.
     scored, kept = group.for_rows(group.target_counts), group.for_rows(group.ids.lengths)
     for name in filter(present.__contains__, (*_MASK_NAMES, "labels")):

@@ -112,8 +112,8 @@ def _against_grades(picks: list[tuple[SampledRow, Pick]]) -> Found:
     for name, own in pointed.items():
         if len({value for _, value, _ in own}) <= _MOST_ALTERNATIVES:
             # Each value has to go with one alternative. If all rows take the same one, they need the same value.
-            step = 1 if len({best for *_, best in own}) > 1 else -1
-            off = off_the_rule([(value, best)[::step] for _, value, best in own])
+            varies = len({best for *_, best in own}) > 1
+            off = off_the_rule([(value, best) if varies else (best, value) for _, value, best in own])
             agrees[name] = {place: at not in off for at, (place, *_) in enumerate(own)}
     for name in sorted(agrees, key=lambda name: -np.mean(list(agrees[name].values())))[:1]:
         cause = f"The better text of the row is not the one that the record's {name!r} points to"
