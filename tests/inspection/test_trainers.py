@@ -228,7 +228,7 @@ def test_a_training_step_of_its_own_may_do_what_the_loss_needs():
 def test_a_loss_may_take_nan_for_a_missing_label(skips):
     class Own(transformers.Trainer):
         def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
-            errors = model(inputs["input_ids"]).logits[:, 0, 0] - inputs["labels"]
+            errors = (model(inputs["input_ids"]).logits[:, 0, 0] - inputs["labels"]).abs()
             return errors.nansum() if skips else errors.sum()
 
     rows = [ids(5, 6, 7, label=np.nan), ids(5, label=0.5), ids(6, label=1.0)]
