@@ -898,10 +898,10 @@ FAULTS = {
         lambda: decoder_ids(lambda labels: (labels[:, :-1], labels[:, 1:])),
         "a decoder's own ids",
     ),
-    "answers that are cut by letters": (
+    "texts that are cut by letters": (
         "lost_text",
         "inside a word",
-        lambda: sft(each(r.exchanges(), lambda row: {"completion": row["completion"][:-4]}), r.exchanges()),
+        lambda: sft([{"text": "".join(row.values())[:-3]} for row in r.exchanges()], r.exchanges()),
         "exchanges",
     ),
     "rows that are masked twice": (

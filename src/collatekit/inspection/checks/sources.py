@@ -23,7 +23,8 @@ _MEANT = re.compile(
 _OBSERVATION = re.compile(r"Action Input:.*\n\s*Observation: *(?!Thought|Final)\S")  # as in a ReAct trace
 _CUT = "truncated_targets truncated_inputs"
 _EXPLAINED = (
-    f"{_CUT} mixed_rows lost_prompt wrong_tokenizer unknown_tokens only_eos_scored mismatched_answers missing_answer"
+    f"{_CUT} mixed_rows lost_prompt wrong_tokenizer unknown_tokens only_eos_scored mismatched_answers missing_answer "
+    "misaligned_labels"
 )
 
 
@@ -75,8 +76,9 @@ def _meant_texts(row: SampledRow, generates: bool) -> Iterator[tuple[tuple[str, 
 
 def _ends_inside_a_word(row: SampledRow) -> bool:
     *_, before, last = ["", "", *words(row.answer or row.inputs[0])]
-    pairs = {pair for one in row.texts if " " in one.text for pair in itertools.pairwise(["", *words(one.text)])}
-    is_whole = not last or any(last in words(one.text) for one in row.texts)
+    texts = [one for one in row.texts if one.path[0] in row.original] or row.texts  # A prepared text is cut too.
+    pairs = {pair for one in texts if " " in one.text for pair in itertools.pairwise(["", *words(one.text)])}
+    is_whole = not last or any(last in words(one.text) for one in texts)
     return not is_whole and any(first == before and second.startswith(last) for first, second in pairs)
 
 
