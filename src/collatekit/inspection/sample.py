@@ -109,7 +109,7 @@ def _with_records(group: BatchGroup, rows: list[SampledRow]) -> Iterator[Sampled
         if group.is_cut_into_blocks or len(group.stored_examples.get(row.place, ())) > 1:
             yield row._replace(record={})
             continue
-        original, others = index.look_up(row)
+        original, others = index.look_up(row) if group.questions.record_count else ({}, [])
         texts = list(_located(record := {**row.record, **original}, row.seen))
         own = {(one.path, letters(one.text[:_SEARCHED_CHARACTERS])) for one in texts}
         foreign = {path for path, whole in set(others) - own if whole in row.seen}
@@ -176,14 +176,14 @@ def if_common(
 
 
 def by_cause(
-    rows: Sequence[SampledRow], causes_of: Callable[[SampledRow], Iterable[str]], least_share: float, fix: str = ""
+    rows: Sequence[SampledRow], causes_of: Callable[[SampledRow], Iterable[str]], least_share: float
 ) -> Iterator[Fault]:
     """`causes_of` makes comparisons, and gives `""` for each one that finds nothing."""
     causes = {row.place: set(causes_of(row)) for row in rows}
     compared = [place for place, own in causes.items() if own]
     for cause in sorted(set().union(*causes.values())):
         places = [place for place in compared if cause and cause in causes[place]]
-        yield Fault(places, cause, fix).among(compared, least_share * len(rows) / len(compared))
+        yield Fault(places, cause).among(compared, least_share * len(rows) / len(compared))
 
 
 def places_of(rows: Iterable[SampledRow]) -> list[int]:

@@ -28,7 +28,7 @@ def _swaps(row: SampledRow) -> Iterator[str]:
     is_exchange = len(row.inputs) == 1
     parts = list(map(letters, [row.prompt, row.answer] if is_exchange else row.inputs))
     # For each column, the only part of the row that has its text.
-    ends = {one.path[0]: row.column(one.path[0])[-256:] for one in row.texts}
+    ends = {name: row.column(name)[-256:] for name in {one.path[0] for one in row.texts}}
     holders = {name: [at for at, part in enumerate(parts) if end in part] for name, end in ends.items()}
     place = {name: own[0] for name, own in holders.items() if len(own) == 1}
     for first, second in itertools.product(ASKED, ANSWERED) if is_exchange else SIDES:
@@ -70,6 +70,7 @@ def repeated_in_their_batch(group: BatchGroup, positives_only: bool = False) -> 
     for batch, text, _, places, *_ in group.parts if group.objective == "rows" else ():
         if len(batch.texts) > 1 and text.ids.shape[:-1] == places.shape:
             positives = next((one for one in batch.texts if "pos" in one.name), batch.texts[1])
-            _, kinds, counts = np.unique(text.ids, axis=0, return_inverse=True, return_counts=True)
-            found.update(places[counts[kinds] > 1].tolist() if text is positives or not positives_only else ())
+            if text is positives or not positives_only:
+                _, kinds, counts = np.unique(text.ids, axis=0, return_inverse=True, return_counts=True)
+                found.update(places[counts[kinds] > 1].tolist())
     return found

@@ -76,7 +76,8 @@ def _pick(group: BatchGroup, row: SampledRow) -> Pick | None:
     if not isinstance(best, int) or not 0 <= best < len(inputs) or (group.objective == "rows" and not has_query):
         return None
     # The names of the sides say which one is better.
-    columns = {name: one for name, one in row.original.items() if name not in (*sum(SIDES, ()), *_pointers(row))}
+    left_out = {*itertools.chain(*SIDES), *_pointers(row)}
+    columns = {name: one for name, one in row.original.items() if name not in left_out}
     texts = [(path, text, letters(text)) for path, text in _values(columns) if isinstance(text, str)]
     # An input's own text is the longest one that it has more often than another input. All of them have the prompt.
     counts = np.array([[own.count(whole) for own in inputs] for *_, whole in texts]).reshape(-1, len(inputs))

@@ -1,7 +1,6 @@
 """Whether the rows read as text, and have the tokens that their tokenizer would give that text."""
 
 import collections
-import functools
 import re
 from typing import NamedTuple
 
@@ -56,8 +55,10 @@ _TRACES_IN_TARGETS = [
 def garbled_text(group: BatchGroup, rows: list[SampledRow]) -> Found:
     """The text of these rows was damaged on its way from the records. Fix: Mend the code that makes the text."""
     generates = group.objective in ("causal", "seq2seq", "pairs")
+    searched = {row.place: _texts_to_search(row) for row in rows}
     for trace in _TRACES + _TRACES_IN_TARGETS * generates:
-        yield if_common(rows, functools.partial(_has_trace, group, trace), *trace[1:])
+        places = [row.place for row in rows if _has_trace(group, row, searched[row.place], trace)]
+        yield Fault(places, trace.cause, trace.fix).among(searched, trace.least_share)
     is_prose = np.median([len(words(row.answer)) for row in rows]) > 4
     yield if_common(rows, lambda row: is_prose and {"None", "null"} & {*map(str.strip, row.answers)}, *_MISSING[1:])
     yield if_common(rows, _prints_a_gap, *_MISSING[1:])
@@ -67,11 +68,16 @@ def garbled_text(group: BatchGroup, rows: list[SampledRow]) -> Found:
     yield if_common(rows if generates else [], _lost_its_indents, 0.5, "The code has lost its lines", fix)
 
 
-def _has_trace(group: BatchGroup, trace: Trace, row: SampledRow) -> bool:
+def _texts_to_search(row: SampledRow) -> list[str]:
     """A prompt may be damaged on purpose, if the model is to mend it. A tokenizer may drop the signs of damage."""
-    texts = [*row.inputs, *(one.text for one in row.texts if one.text[16:] and one.letters[:16] in row.seen)]
-    texts = [*row.answers, *[row.prompt] * (trace is _MISSING)] if row.answer else texts
-    found = filter(None, (re.search(trace.pattern, text) for text in texts))
+    if row.answer:
+        return row.answers
+    return [*row.inputs, *(one.text for one in row.texts if one.text[16:] and one.letters[:16] in row.seen)]
+
+
+def _has_trace(group: BatchGroup, row: SampledRow, texts: list[str], trace: Trace) -> bool:
+    prompt = [row.prompt] if row.answer and trace is _MISSING else []
+    found = filter(None, (re.search(trace.pattern, text) for text in [*texts, *prompt]))
     return any(one[0].strip() not in group.setup.added_tokens for one in found)
 
 
