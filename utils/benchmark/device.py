@@ -15,7 +15,6 @@ from typing import Any, NamedTuple
 
 import torch
 import transformers
-from torch.nn.attention.varlen import varlen_attn
 
 import collatekit
 
@@ -81,9 +80,8 @@ def _flash_attention(module: object, query: Any, key: Any, value: Any, mask: Non
     edges, longest, scale = options["cu_seq_lens_q"], options["max_length_q"], options["scaling"]
     if on_gpu():
         query, key, value = (part[0].transpose(0, 1) for part in (query, key, value))
-        output: Any = varlen_attn(
-            query, key, value, edges, edges, longest, longest, scale=scale, window_size=(-1, 0), enable_gqa=True
-        )
+        operator = torch.ops.aten._flash_attention_forward  # `varlen_attn` takes no grouped keys in torch 2.11.
+        output, *_ = operator(query, key, value, edges, edges, longest, longest, 0.0, True, False, scale=scale)
         return output[None], None
     examples = zip(*(part.split(edges.diff().tolist(), 2) for part in (query, key, value)), strict=True)
     attend = torch.nn.functional.scaled_dot_product_attention
