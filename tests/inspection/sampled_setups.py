@@ -649,7 +649,7 @@ FAULTS = {
         "targets whose padding the loss leaves out",
     ),
     "a mask that ends late": (
-        "misplaced_mask",
+        "unscored_answer_start",
         "beginning of 'completion'",
         lambda: scored_from(3),
         "a mask at the answer",
@@ -941,8 +941,8 @@ FAULTS = {
         "a prompt that lists the classes",
     ),
     "an answer in its prompt": (
-        "label_in_input",
-        "",
+        "copied_labels",
+        "leave it out of the prompt",
         lambda: sft(
             [
                 row | {"prompt": f"{s.text(n, 20)} {row['prompt']}{row['completion']} Answer:"}

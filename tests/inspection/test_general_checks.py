@@ -545,7 +545,7 @@ FAULTS = {
         lambda: s.dpo(s.preferences(), s.build("LlamaForCausalLM", gpt2())),
         "DPO",
     ),
-    "a masked model without masks": ("copied_labels", "mlm=True", unmasked, lambda: unmasked(True)),
+    "a masked model without masks": ("bad_masking", "mlm=True", unmasked, lambda: unmasked(True)),
     "a class without weight": ("wrong_loss", "class 0", lambda: weighted(0.0), lambda: weighted(0.1)),
     "a question without its beginning": ("lost_prompt", "Raise max_length", lambda: kept_end(48), kept_end),
     "ids of another tokenizer": ("wrong_tokenizer", "column 'text'", lambda: other_ids(T5), "RoBERTa's own ids"),

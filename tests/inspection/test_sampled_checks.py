@@ -13,12 +13,14 @@ import pytest
 
 import collatekit as kit
 from tests.chat.support import SMOL, assistant, system, user
+from tests.inspection import compared_setups, sampled_setups
 from tests.inspection import records as r
 from tests.inspection import setups as s
-from tests.inspection.sampled_setups import CORRECT, FAULTS, long_reviews, scored_pairs, sft
+from tests.inspection.sampled_setups import long_reviews, scored_pairs, sft
 from tests.inspection.setups import Padding, load
 from tests.support import BERT
 
+CORRECT, FAULTS = sampled_setups.CORRECT | compared_setups.CORRECT, sampled_setups.FAULTS | compared_setups.FAULTS
 QUICK = {"reviews", "labels of other rows", "softmax twice", "tags", "an ignored O", "whole documents"}
 
 

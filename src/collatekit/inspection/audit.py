@@ -200,16 +200,14 @@ class _DatasetAudit:
                 return faults
             if readable is None or not len(readable):
                 raise CannotCheck(findings.unchecked.get(UNREADABLE, NO_ROW_JUDGED))
-            judged = set() if check.compares else set(readable.tolist())
-            for fault in check.find(group) if is_last or not check.is_last else ():
+            found = list(check.find(group) if is_last or not check.is_last else ())
+            for fault in found:
                 numbers = np.asarray(fault.places, np.int64)
                 for index, number in enumerate((numbers if check.is_last else group.numbers[numbers]).tolist()):
                     faults.setdefault(number, (fault, index))
-                findings.shares[code] += fault.share
-                judged.update(fault.compared)
-            if judged:
+            if judged := {at for fault in found for at in fault.compared} if check.compares else set(readable.tolist()):
                 findings.judged[code] += len(judged)
-            elif not check.is_optional:
+            elif found:
                 raise CannotCheck(NO_ROW_JUDGED)
         except CannotCheck as reason:  # The other checks go on.
             findings.cannot_check(code, reason)

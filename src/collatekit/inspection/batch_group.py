@@ -19,7 +19,7 @@ from ..trainer.copied_state import with_own_state
 from .by_example import any_of, runs_at_ends, token_at
 from .collated_batch import TARGET_NAMES, CollatedBatch, IdColumn
 from .dataset_rows import columns_of, example_lengths, length_of, letters, stored_texts, text_of
-from .faults import Crash, Fault, Text, running_users_code
+from .faults import CannotCheck, Crash, Fault, Text, running_users_code
 from .model_questions import Attempt, ModelQuestions
 from .scoring import Scoring
 from .shown_examples import unpack_labels
@@ -182,6 +182,7 @@ class BatchGroup:
         limit, fix = setup.label_limit, "Use the model's own tokenizer for the labels, and ignore a label with -100."
         if self.objective in ("classes", "tokens"):
             limit = max(setup.limit("num_labels"), 2) if setup.classifies else np.inf
+            limit += bool(setup.limit("num_labels") >= 2 and (own.labels == limit).any() and self.is_ordinal())
             fix = "Number the classes from 0, and load the model with their num_labels."
         for text, labels in (inputs, self.given_labels.values), (own, own.labels):
             is_outside = outside(labels, limit, IGNORED_LABEL, *setup.placeholder_ids)
@@ -195,6 +196,20 @@ class BatchGroup:
         yield inputs.at_ends(self.ids.lengths > most, too_long, f"Truncate the rows to {most} tokens.")
         most = setup.limit("max_target_positions", "max_position_embeddings") if self.outputs is own else np.inf
         yield own.at_ends(own.ids.lengths > most, too_long, f"Truncate the labels to {most} tokens.")
+
+    def is_ordinal(self) -> bool:
+        """Whether the loss raises no logit for the class 0. Each logit then stands for a step between two classes."""
+        with contextlib.suppress(CannotCheck):
+            if self.setup.has_own_loss and self.setup.classifies and "labels" in self.class_columns:
+                row, classes = (
+                    self.passed[self.for_rows(self.ids.lengths).argmin()],
+                    int(self.setup.limit("num_labels")),
+                )
+                found = self.questions.once(
+                    "class 0", lambda: self.questions.label_gradient([row], "labels", classes, 0)
+                )
+                return found is not None and found[0].min(initial=0) >= 0 and bool((found[0][:, 0] > 1e-7).any())
+        return False
 
     def usual_step(self) -> Attempt:
         """A step on ordinary rows of the first group. It has an error only if other rows fail too."""

@@ -1,5 +1,6 @@
 """Reading a dataset's rows as they are stored, to compare them with what the collator made of them."""
 
+import itertools
 import re
 import unicodedata
 from collections.abc import Iterator, Mapping
@@ -14,7 +15,7 @@ from ..rows.datasets import read_example
 from ..rows.values import depth, first_leaf, is_sequence, to_python
 from ..trainer.copied_loader import ReadyBatch
 
-Row = Mapping[str, Any]
+Row, Path = Mapping[str, Any], tuple[str, ...]
 _KEPT_AT_EACH_END = 6  # tokens of a shortened example
 
 
@@ -93,33 +94,29 @@ def letters(text: str) -> str:
     return "".join(words(text))
 
 
-def texts_in(value: object, path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], str]]:
-    """Each text in a record, with the keys that lead to it. A message's role counts as a key."""
-    if isinstance(value, str):
-        yield path, value
-    elif isinstance(value, Mapping):
+def values_in(value: object, path: Path = (), kinds: Any = str | int | float) -> Iterator[tuple[Path, Any]]:
+    """Each plain value in a record, with the keys that lead to it. A message's role counts as a key."""
+    if isinstance(value, Mapping):
         roles = {name: value[name] for name in ("role", "from") if path and isinstance(value.get(name), str)}
         for name, part in value.items():
-            yield from texts_in(part, (*path, *roles.values(), str(name))) if name not in roles else ()
-    elif isinstance(value, list) and value and isinstance(value[0], str):  # A list of words is one text.
-        is_words = all(isinstance(one, str) and " " not in one for one in value)
-        yield from (
-            [(path, " ".join(value))] if is_words and path[-1:] != ("text",) else ((path, str(one)) for one in value)
-        )
-    elif isinstance(value, list) and value and isinstance(value[0], Mapping):
-        for part in value:
-            yield from texts_in(part, path)
+            yield from values_in(part, (*path, *roles.values(), str(name)), kinds) if name not in roles else ()
+    elif isinstance(value, list) and isinstance(first_leaf(value), kinds | Mapping):
+        yield from (one for part in value for one in values_in(part, path, kinds))
+    elif isinstance(value, kinds):
+        yield path, value
+
+
+def texts_in(record: Row, *names: str) -> Iterator[tuple[Path, str]]:
+    """The texts in these columns, or in all. A list of words is one text."""
+    found = values_in({name: record.get(name) for name in names or record}, kinds=str)
+    for path, own in itertools.groupby(found, lambda one: one[0]):
+        texts = [text for _, text in own]
+        is_words = path[-1] != "text" and all(" " not in text for text in texts)
+        yield from ((path, text) for text in ([" ".join(texts)] if is_words else texts))
 
 
 def text_of(record: Row, name: str) -> str:
-    return " ".join(text for _, text in texts_in(record.get(name), (name,)))
-
-
-def messages_of(row: Row, *names: str) -> list[Row]:
-    """The messages with plain text that the row keeps in these columns, or in any."""
-    lists = [row[name] for name in names or row if type(row.get(name)) is list and row[name]]
-    found = (one for values in lists if isinstance(values[0], dict) for one in values)
-    return [one for one in found if isinstance(one, dict) and isinstance(one.get("content"), str)]
+    return " ".join(text for _, text in texts_in(record, name))
 
 
 def shortened(row: object, more: int) -> object:

@@ -85,7 +85,6 @@ class Fault(NamedTuple):
     fix: str = ""  # It replaces the check's usual fix.
     text: Text | None = None
     tokens: Array | None = None  # for each place, the token at fault in the `text`
-    share: tuple[int, int] = (0, 0)  # for a check with a `least_share`, if it counts tokens and not rows
     compared: Collection[int] = ()  # for a check of the sample, the places of the rows in which it looked for this
 
     def among(self, compared: Collection[int], least_share: float = 0) -> "Fault":

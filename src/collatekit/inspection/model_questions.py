@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeVar, cast
 
 import numpy as np
 
-from ..backends import to_numpy
+from ..backends import Array, to_numpy
 from ..models import runner_for
 from ..models.facts import body_of, models_in
 from ..models.probe import PROBE, ModelProbe, ordinary_tokens
@@ -171,6 +171,14 @@ class ModelQuestions:
         has_targets = all(map(operator.is_, given, rows)) and (to_numpy(batch.get("labels", 0)) != IGNORED_LABEL).any()
         is_bad = loss is not None and not math.isfinite(loss) and has_targets
         return Attempt(rows, batch, loss, f"The loss is {loss}." if is_bad else None, misuse=misuse)
+
+    def label_gradient(self, rows: list[Any], name: str, classes: int, *values: int) -> tuple[Array, Array] | None:
+        """With these values in a column of labels: the gradient in the logits of each labelled cell, and its label."""
+        if (attempt := self.attempt(rows * 3, **{name: values})) is None or attempt.loss is None:
+            return None
+        with self.running(attempt.batch) as step:
+            found = step.gradient_at_equal_logits((own := to_numpy(attempt.batch[name])).shape)
+        return None if found is None or found.shape[-1] != classes else (found[own >= 0], own[own >= 0])
 
     def first_step_that_works(self, candidates: Iterable[list[Any]]) -> Attempt:
         """A step on one of these lists of rows. It has an error only if all of them fail."""

@@ -7,7 +7,6 @@ from typing import Self
 
 import numpy as np
 
-from ..backends import Array
 from ..packing.plan import rows_needed
 from ..pickles import PickledAsData, Values
 from .checks import CHECKS
@@ -30,7 +29,6 @@ class Findings:
         self.rows: dict[str, set[int]] = {}
         self.examples: dict[str, tuple[int, str, str]] = {}  # one row's number, what is wrong with it, and the fix
         self.judged = collections.Counter[str]()
-        self.shares = collections.defaultdict[str, Array](lambda: np.zeros(2, np.int64))
         self.unchecked: dict[str, str] = {}
         self.stopped: set[str] = set()  # the checks without which a run must not pass
 
@@ -50,15 +48,12 @@ class Findings:
             self.unchecked[code] = text
 
     def finish(self, saw_a_batch: bool, ignored: Sequence[str]) -> None:
-        """A check is unchecked if it judged no row, and a fault is dropped if it is as rare as in sound data."""
+        """A check is unchecked if it judged no row, and a fault is dropped if another one explains it."""
         for code in () if saw_a_batch else CHECKS.keys() - self.judged.keys():
             self.unchecked.setdefault(code, NO_ROW_JUDGED)
         for code, count in self.judged.items():
             if count and self.unchecked.get(code) == NO_ROW_JUDGED:
                 del self.unchecked[code]
-            part, whole = self.shares[code] if self.shares[code].any() else (len(self.rows.get(code, ())), count)
-            if part < CHECKS[code].least_share * whole:
-                self.rows.pop(code, None)
         # A cause that most rows have also explains the symptom in the others.
         causes = {code for code, found in self.rows.items() if 2 * len(found) > self.judged["refused"] > 7} - {*ignored}
         self.rows = {code: found for code, found in self.rows.items() if causes.isdisjoint(CHECKS[code].unless)}

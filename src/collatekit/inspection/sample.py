@@ -3,11 +3,10 @@
 A mistake in the code that makes the rows shows in most of them, so the checks that read text need only a sample.
 """
 
-import bisect
 import collections
 import heapq
 import itertools
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -15,13 +14,20 @@ import numpy as np
 from ..backends import Array
 from ..rows.conventions import IGNORED_LABEL
 from .batch_group import BatchGroup
+from .column_names import ROLES
 from .dataset_rows import Row, letters, texts_in, words
-from .faults import FEWEST_ROWS, Fault
+from .faults import FEWEST_ROWS
 from .printing import decoded
 
 _SAMPLED_ROWS, _SAMPLED_TOKENS, _OF_A_PACKED_ROW = 256, 2**17, 2**10
-_SEARCHED_RECORDS, _SEARCHED_CHARACTERS, _MOST_HOLDERS = 2048, 2048, 256
+_SEARCHED_RECORDS, _SEARCHED_PAIRS, _SEARCHED_CHARACTERS = 2**15, 2**21, 2048
+_MOST_HOLDERS, _FEWEST_PAIRS = 256, 32
 _COMPARED = 12  # letters, which are enough to tell a text from another one
+_EDGE = 8  # letters, which are enough to tell where a text begins or ends
+END, START = 1, -1  # A text's start is its end if it is read backwards.
+_Pair = tuple[str, str]
+# A row's place, whether it has a fault, the share of the compared rows from which that counts, its cause and its fix.
+Comparison = tuple[int, bool, float, str, str]
 
 
 class RecordText(NamedTuple):
@@ -30,8 +36,19 @@ class RecordText(NamedTuple):
     path: tuple[str, ...]  # the keys that lead to it
     text: str
     letters: str
-    kept: float  # the share of its letters that the row has, as a beginning and an end
-    is_replaced: bool = False  # The row has another record's text with the same path in its place.
+    is_whole: bool
+    is_seen: bool  # The row has most of it, or is a window on it.
+
+    @property
+    def role(self) -> str | None:
+        """Who says it, if it is the content of a message."""
+        return ROLES.get(self.path[1]) if self.path[2:] and self.path[-1] in ("content", "value", "text") else None
+
+
+class Part(NamedTuple):
+    size: int  # in letters
+    share: float
+    whole: str
 
 
 class SampledRow(NamedTuple):
@@ -46,7 +63,7 @@ class SampledRow(NamedTuple):
     record: Row  # the row as it is stored, and the columns of its original
     original: Row
     texts: Sequence[RecordText] = ()
-    joins_records: bool = False  # It has texts of other records besides its own, as after packing by hand.
+    foreign: Sequence[tuple[str, ...]] = ()  # the paths of the texts that it has of other records
 
     @property
     def answer(self) -> str:
@@ -56,9 +73,24 @@ class SampledRow(NamedTuple):
     def text(self) -> str:
         return "\n".join([*self.inputs, self.answer])
 
+    @property
+    def sources(self) -> Sequence[RecordText]:
+        """The texts of the original, if there is one. A prepared text would have the row's own faults."""
+        return [one for one in self.texts if one.path[0] in self.original] or self.texts
+
     def column(self, name: str) -> str:
         """The letters of the record's column."""
         return "".join(one.letters for one in self.texts if one.path[0] == name)
+
+    def conversations(self) -> Iterator[list[RecordText]]:
+        """In each column, the turns of the user and the assistant that no other turn could be taken for."""
+        turns = (one for one in self.sources if one.role in ("user", "assistant") and one.letters[_COMPARED:])
+        for name, own in itertools.groupby(turns, lambda one: one.path[0]):
+            whole = self.column(name)
+            yield [one for one in own if whole.count(one.letters) == 1]
+
+    def has(self, fault: object, least_share: float, cause: str, fix: str = "") -> Comparison:
+        return self.place, bool(fault), least_share, cause, fix
 
 
 def sample_of(group: BatchGroup) -> list[SampledRow]:
@@ -104,86 +136,70 @@ def _decoded_rows(group: BatchGroup) -> Iterator[SampledRow]:
 
 
 def _with_records(group: BatchGroup, rows: list[SampledRow]) -> Iterator[SampledRow]:
-    index = _RecordIndex(group, rows)
+    """Finds a row's original by the rare pairs of words that they share. Rows may have been filtered or shuffled."""
+    holders, is_complete = _holders(group, rows)
     for row in rows:
         if group.is_cut_into_blocks or len(group.stored_examples.get(row.place, ())) > 1:
             yield row._replace(record={})
             continue
-        original, others = index.look_up(row) if group.questions.record_count else ({}, [])
-        texts = list(_located(record := {**row.record, **original}, row.seen))
-        own = {(one.path, letters(one.text[:_SEARCHED_CHARACTERS])) for one in texts}
-        foreign = {path for path, whole in set(others) - own if whole in row.seen}
-        replaced = foreign - {path for path, whole in own if whole in row.seen}
-        texts = [one._replace(is_replaced=one.path in replaced) for one in texts]
-        yield row._replace(record=record, texts=texts, original=original, joins_records=foreign != replaced)
-
-
-class _RecordIndex:
-    """Finds a row's original by the rare pairs of words that they share. Rows may have been filtered or shuffled."""
-
-    def __init__(self, group: BatchGroup, rows: list[SampledRow]) -> None:
-        self._questions = questions = group.questions
-        self._holders, self._texts = collections.defaultdict(list), collections.defaultdict(list)
-        first = () if group.batches[0].has_media else range(_SEARCHED_RECORDS)  # Reading a record decodes its images.
-        for number in sorted(at for at in {*first, *(row.number for row in rows)} if at < questions.record_count):
-            texts = [(path, text[:_SEARCHED_CHARACTERS]) for path, text in texts_in(questions.record(number))]
-            self._texts[number] = [(path, own) for path, text in texts if len(own := letters(text)) > _COMPARED]
-            for pair in word_pairs(text for _, text in texts):
-                self._holders[pair].append(number)
-
-    def look_up(self, row: SampledRow) -> tuple[Row, list[tuple[tuple[str, ...], str]]]:
-        """The row's original if that is certain, and the paths and letters of the texts in the next best records."""
-        found = word_pairs(text[:_SEARCHED_CHARACTERS] for text in [*row.inputs, row.answer])
         votes = collections.defaultdict[int, float](float, {row.number: 1e-6})  # The row's number decides a tie.
-        for numbers in (self._holders[pair] for pair in found & self._holders.keys()):
-            for number in numbers if len(numbers) <= _MOST_HOLDERS else ():
+        for rank, numbers in enumerate(sorted(filter(None, map(holders.get, sorted(word_pairs(row.text)))), key=len)):
+            for number in numbers if rank < _FEWEST_PAIRS or len(numbers) <= _MOST_HOLDERS else ():
                 votes[number] += 1 / len(numbers)
         best, *others = heapq.nlargest(4, votes, key=votes.__getitem__)
-        record = {} if others and votes[best] - votes[others[0]] < 1e-9 else self._questions.record(best)
-        seen, texts = set(words(row.text)), [one for one in _located(record, row.seen) if words(one.text)[1:]]
-        pairs = [word_pairs([one.text]) for one in texts]
-        is_close = any(2 * len(found & own) > min(len(found), len(own)) for own in pairs)
-        is_close |= any(one.kept > 0.9 or (best == row.number and seen <= {*words(one.text)}) for one in texts)
+        original = {} if others and votes[best] - votes[others[0]] < 1e-9 else group.questions.record(best)
+        texts, seen = [one for one in _located(original, row) if words(one.text)[1:]], set(words(row.text))
+        is_close = any(one.is_seen or (best == row.number and seen <= {*words(one.text)}) for one in texts)
         # The row's own record may not have been searched, and another one may share its system prompt or its context.
-        if best != row.number and len(self._texts) < self._questions.record_count:
-            is_close &= all(one.letters in row.seen for one in texts if words(one.text)[3:])
-        if is_close:
-            return record, [text for number in others for text in self._texts[number]]
-        return {}, []
+        if not is_close or not (is_complete or best == row.number or all(one.is_whole for one in texts)):
+            original, others = {}, []
+        known = letters(" ".join(text for _, text in texts_in(original)))
+        near = ((path, letters(text)) for number in others for path, text in texts_in(group.questions.record(number)))
+        foreign = [path for path, whole in near if whole[_COMPARED:] and whole in row.seen and whole not in known]
+        record = {**row.record, **original}
+        yield row._replace(record=record, texts=list(_located(record, row)), original=original, foreign=foreign)
 
 
-def _located(record: Row, seen: str) -> Iterator[RecordText]:
+def _holders(group: BatchGroup, rows: list[SampledRow]) -> tuple[dict[_Pair, list[int]], bool]:
+    """For the rows' pairs of words, the numbers of the records that have them. And whether all were searched."""
+    holders, count = {pair: list[int]() for row in rows for pair in word_pairs(row.text)}, group.questions.record_count
+    first = range(0 if group.batches[0].has_media else _SEARCHED_RECORDS)  # Reading a record decodes its images.
+    numbers, work = [at for at in dict.fromkeys([*(row.number for row in rows), *first]) if at < count], 0
+    for number in numbers:
+        pairs = word_pairs(*(text[:_SEARCHED_CHARACTERS] for _, text in texts_in(group.questions.record(number))))
+        for pair in pairs & holders.keys():
+            holders[pair].append(number)
+        if (work := work + len(pairs)) > _SEARCHED_PAIRS:
+            return holders, False
+    return holders, len(numbers) == count
+
+
+def _located(record: Row, row: SampledRow) -> Iterator[RecordText]:
+    seen = word_pairs(row.text)
     for path, text in texts_in(record):
         if whole := letters(text):
-            yield RecordText(path, text, whole, _kept_share(whole, seen))
+            own, most = word_pairs(text), max(int(0.6 * len(whole)), _COMPARED)
+            has_words = len(own & seen) > min(0.8 * len(own), 0.6 * len(seen), max(0.4 * len(seen), 8))
+            has_an_end = whole[:most] in row.seen or whole[-most:] in row.seen
+            yield RecordText(path, text, whole, whole in row.seen, has_words or has_an_end)
 
 
-def _kept_share(whole: str, seen: str) -> float:
-    sizes = range(1, len(whole) + 1)
-    first = bisect.bisect_left(sizes, True, key=lambda size: whole[:size] not in seen)
-    last = bisect.bisect_left(sizes, True, key=lambda size: whole[-size:] not in seen)
-    return min(sum(size for size in (first, last) if size >= min(_COMPARED, len(whole))) / len(whole), 1)
+def cut_part(texts: Iterable[str], spelled: str, side: int = END) -> Part | None:
+    """The part of a text that these letters end with, or begin with. `None` if there is no text, or a whole one."""
+    found, spelled = [], spelled[::side]
+    for text in texts if spelled else ():
+        whole = letters(text)[::side]
+        start = 0
+        while start >= 0 and not whole.startswith(spelled[start:]):
+            start = spelled.find(whole[:_EDGE], start + 1) if len(whole) >= _EDGE else -1
+        if start >= 0:
+            found.append(Part(len(spelled) - start, (len(spelled) - start) / len(whole), text))
+    # A short answer may begin as a long one does, so a whole text that fits as well clears it.
+    return best if found and (best := max(found)).share < 1 else None
 
 
-def word_pairs(texts: Iterable[str]) -> set[tuple[str, str]]:
+def word_pairs(*texts: str) -> set[_Pair]:
     return {pair for text in texts for pair in itertools.pairwise(words(text))}
-
-
-def if_common(
-    rows: Sequence[SampledRow], is_faulty: Callable[[SampledRow], object], least_share: float, cause: str, fix: str = ""
-) -> Fault:
-    return Fault([row.place for row in rows if is_faulty(row)], cause, fix).among(places_of(rows), least_share)
-
-
-def by_cause(
-    rows: Sequence[SampledRow], causes_of: Callable[[SampledRow], Iterable[str]], least_share: float
-) -> Iterator[Fault]:
-    """`causes_of` makes comparisons, and gives `""` for each one that finds nothing."""
-    causes = {row.place: set(causes_of(row)) for row in rows}
-    compared = [place for place, own in causes.items() if own]
-    for cause in sorted(set().union(*causes.values())):
-        places = [place for place in compared if cause and cause in causes[place]]
-        yield Fault(places, cause).among(compared, least_share * len(rows) / len(compared))
 
 
 def places_of(rows: Iterable[SampledRow]) -> list[int]:

@@ -113,7 +113,7 @@ def _objective(setup: TrainingSetup, collator: object, sample: list[CollatedBatc
     if "shift_labels" in first.keys:
         return "causal"
     is_tagger = _is_collator(collator, DataCollatorForTokenClassification) or setup.head == "token"
-    if is_tagger and not setup.generates:
+    if is_tagger and not setup.generates and setup.head != "masked":
         return "tokens"
     if setup.classifies and not hasattr(collator, "mlm"):
         return "classes"

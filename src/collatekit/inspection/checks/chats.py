@@ -10,9 +10,11 @@ from ...chat.turns import Turn
 from ...rows.conventions import IGNORED_LABEL
 from ..batch_group import BatchGroup
 from ..by_example import token_at
-from ..dataset_rows import letters, messages_of
+from ..column_names import ANSWERED
+from ..dataset_rows import letters, text_of, texts_in
 from ..faults import CannotCheck, Fault
 from ..printing import decoded
+from ..sample import record_of
 from .packing import continues_elsewhere
 from .registry import Found, check, targets, tokens
 
@@ -23,7 +25,7 @@ _BROKEN = "truncated_targets misaligned_labels joined_examples split_answer malf
 
 def _chats(group: BatchGroup) -> Array | None:
     """Plain texts have no turns, even if their tokenizer has a template."""
-    setup, has_messages = group.setup, messages_of(group.stored[0])
+    setup, has_messages = group.setup, any(path[2:] == ("content",) for path, _ in texts_in(group.stored[0]))
     if setup.turn_reader is None and setup.template and (group.has_prompt.any() or has_messages):
         if hasattr(setup.tokenizer, "get_chat_template"):
             raise CannotCheck("The chat template does not mark its roles with special tokens. Read some rows.")
@@ -129,15 +131,19 @@ def unscored_answer_start(group: BatchGroup) -> Found:
         text = decoded(setup.tokenizer, skipped).strip()
         if text and "<" not in text and setup.control_ids.isdisjoint(skipped):
             yield group.inputs.at([start + turn.words], f"{text[:40]!r} is not scored")
-    name = next((name for name in ("completion", "response", "answer", "output") if isinstance(row.get(name), str)), "")
+    name = next((name for name in (*ANSWERED, "answer") if isinstance(record_of(group, 0).get(name), str)), "")
     for index in np.flatnonzero(group.has_prompt & (group.target_counts > 1) & bool(name)):
-        start, answer = group.ids.rows.starts[index], letters(str(group.stored[group.owners[index]].get(name)))
-        first = start + int(group.scored[start:][: group.ids.lengths[index]].argmax())
-        last = first + min(3, group.target_counts[index] - 1)
-        scored_text, with_one_more = (setup.letters(group.ids.values[at:last]) for at in (first, first - 1))
-        if not answer.startswith(scored_text) and answer.startswith(with_one_more):
+        start, ids = group.ids.rows.starts[index], group.inputs.example(index)
+        first = int(group.scored[start:][: len(ids)].argmax())
+        answer, before = (
+            letters(text_of(record_of(group, group.owners[index]), name)),
+            decoded(setup.tokenizer, ids[:first]),
+        )
+        skipped = answer.find(setup.letters(ids[first : first + min(8, group.target_counts[index] - 1)]))
+        # A mask may leave out the reasoning, which ends with a sign.
+        if skipped > 0 and letters(before).endswith(answer[:skipped]) and before.rstrip()[-1:].isalnum():
             fix = "Tokenize the prompt and the answer apart, with any space at the start of the answer."
-            yield group.inputs.at([first - 1], "The answer's first token counts as part of the prompt", fix)
+            yield group.inputs.at([start + first - 1], f"The beginning of {name!r} counts as part of the prompt", fix)
 
 
 @check(lambda group: None if group.setup.classifies else _chats(group), "causal", "pairs", training_only=True)

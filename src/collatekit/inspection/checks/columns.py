@@ -2,55 +2,56 @@
 
 import itertools
 import re
-from collections.abc import Iterator
 
 import numpy as np
 
 from ..batch_group import BatchGroup
+from ..column_names import ANSWERED, ASKED, SIDES
 from ..dataset_rows import letters, words
 from ..faults import Fault
-from ..sample import SampledRow, by_cause, places_of
-from .registry import Found, check_of_sample, sampled, with_records
-
-ASKED = ("prompt", "instruction", "input", "source", "src", "article", "document", "dialogue")
-ANSWERED = ("completion", "response", "output", "target", "tgt", "summary", "highlights")
-SIDES = [("chosen", "rejected"), ("positive", "negative"), ("pos", "neg"), ("preferred", "dispreferred")]
+from ..sample import places_of, sample_of
+from .registry import Compared, Found, check_of_sample, with_records
 
 
-@check_of_sample(with_records, "causal", "seq2seq", "pairs", "rows", unless="equal_answers", is_optional=True)
-def swapped_columns(group: BatchGroup, rows: list[SampledRow]) -> Found:
+@check_of_sample("causal", "seq2seq", "pairs", "rows", unless="equal_answers")
+def swapped_columns(group: BatchGroup) -> Compared:
     """Two texts of these rows have changed places, so the model learns the opposite of what the records say.
     Fix: Swap them back. sentence-transformers goes by the order of the columns, and not by their names."""
-    yield from by_cause(rows, _swaps, 0.25)
+    for row in with_records(group):
+        is_exchange = len(row.inputs) == 1
+        parts = list(map(letters, [row.prompt, row.answer] if is_exchange else row.inputs))
+        # For each column, the only part of the row that has its text.
+        ends = {name: row.column(name)[-256:] for name in {one.path[0] for one in row.texts}}
+        holders = {name: [at for at, part in enumerate(parts) if end in part] for name, end in ends.items()}
+        place = {name: own[0] for name, own in holders.items() if len(own) == 1}
+        for first, second in itertools.product(ASKED, ANSWERED) if is_exchange else SIDES:
+            if first in place and second in place:
+                cause = f"The loss gets {second!r} in the place of {first!r}"
+                cause = f"The model learns to write {first!r}, and {second!r} is not scored" if is_exchange else cause
+                yield row.has(place[first] > place[second], 0.25, cause)
+        fix = "Give each turn the role that it has in the record, and score only the assistant."
+        for one in (one for one in row.texts if is_exchange and row.answer and one.role and one.letters[16:]):
+            if one.role == "assistant":
+                is_asked = (
+                    row.examples[0] in group.chats and f"user{one.letters}" in row.seen and one.letters not in parts[1]
+                )
+                yield row.has(is_asked, 0.25, "The user says what the assistant says in the record", fix)
+            else:
+                is_answer = one.letters in parts[1] and one.letters not in parts[0]
+                yield row.has(is_answer, 0.25, f"The assistant says what the {one.role} says in the record", fix)
+        # An encoder may get the newest turn first.
+        for turns in row.conversations() if group.objective in ("causal", "pairs") else ():
+            if len(starts := [row.seen.find(one.letters) for one in turns if one.is_whole]) > 1:
+                is_mixed = starts != sorted(starts) and turns[0].role == "user"
+                yield row.has(is_mixed, 0.25, "The turns are in another order than in the record", "Keep their order.")
 
 
-def _swaps(row: SampledRow) -> Iterator[str]:
-    is_exchange = len(row.inputs) == 1
-    parts = list(map(letters, [row.prompt, row.answer] if is_exchange else row.inputs))
-    # For each column, the only part of the row that has its text.
-    ends = {name: row.column(name)[-256:] for name in {one.path[0] for one in row.texts}}
-    holders = {name: [at for at, part in enumerate(parts) if end in part] for name, end in ends.items()}
-    place = {name: own[0] for name, own in holders.items() if len(own) == 1}
-    for first, second in itertools.product(ASKED, ANSWERED) if is_exchange else SIDES:
-        if first in place and second in place:
-            cause = f"The loss gets {second!r} in the place of {first!r}"
-            cause = f"The model learns to write {first!r}, and {second!r} is not scored" if is_exchange else cause
-            yield cause * (place[first] > place[second])
-    for one in (one for one in row.texts if is_exchange and row.answer and one.path[1:2] in (("user",), ("human",))):
-        is_answer = len(one.letters) > 16 and one.letters in parts[1] and one.letters not in parts[0]
-        yield "The assistant says what the user says in the record" * is_answer
-
-
-def _with_columns_of_texts(group: BatchGroup) -> list[SampledRow] | None:
-    return sampled(group) if len(group.batches[0].texts) > 1 else None
-
-
-@check_of_sample(_with_columns_of_texts, "rows", "classes", unless="single_class equal_rows", training_only=True)
-def unsuitable_column(group: BatchGroup, rows: list[SampledRow]) -> Found:
+@check_of_sample("rows", "classes", unless="single_class equal_rows", training_only=True)
+def unsuitable_column(group: BatchGroup) -> Found:
     """The loss takes each column of these rows for a text to embed, and one of them does not suit that.
     Fix: Keep only the texts and a column named 'label' or 'score', with dataset.select_columns."""
     names = [text.name.removesuffix("_input_ids") for text in group.batches[0].texts]
-    places = places_of(rows := [row for row in rows if len(row.inputs) == len(names)])
+    places = places_of(rows := [row for row in sample_of(group) if len(row.inputs) == len(names) > 1])
     for name, values in zip(names, zip(*(row.inputs for row in rows), strict=True), strict=False):
         are_ids = re.search(r"(^|_|^[qp]|doc)(id|idx|index|uuid|url)$", name) and re.search(r"\d", values[0])
         are_tags = len(names) > 2 and len(set(values)) <= len(rows) / 8 and max(map(len, map(words, values))) < 3

@@ -11,7 +11,6 @@ from ...backends import Array
 from ...objectives.vocabulary import vocabulary_size
 from ...rows.conventions import IGNORED_LABEL
 from ..batch_group import BatchGroup
-from ..by_example import any_of
 from ..dataset_rows import letters, stored_texts, words
 from ..faults import FEWEST_ROWS, CannotCheck, Fault, Text
 from ..printing import counted
@@ -92,13 +91,14 @@ def _classes(group: BatchGroup) -> Array | None:
     return _inputs(group) if are_classes and (values or group.objective in ("tokens", "pairs")) else None
 
 
-@check(_classes, unless=f"equal_rows {_CUT}", least_share=0.02, is_last=True)
+@check(_classes, unless=f"equal_rows {_CUT}", is_last=True)
 def conflicting_labels(group: BatchGroup) -> Found:
     """These rows have the same input as another row, but a different label or the opposite preference.
     Fix: Check that the model gets all the text that decides the label. If it does, keep one label for each input."""
     numbers, inputs, labels, _ = group.questions.once("tally", Tally).columns()
     values, counts = np.unique(np.unique(np.stack([inputs, labels]), axis=1)[0], return_counts=True)
-    yield Fault(numbers[np.isin(inputs, values[counts > 1])])
+    if (conflicts := np.isin(inputs, values[counts > 1])).mean() >= 0.02:
+        yield Fault(numbers[conflicts])
 
 
 def _labels(group: BatchGroup) -> Array | None:
@@ -170,15 +170,16 @@ def _near_copies(known: list[SampledRow], tried: list[SampledRow]) -> Iterator[i
             yield row.number
 
 
-@check(tokens, unless="wrong_tokenizer", least_share=0.04)
+@check(tokens, unless="wrong_tokenizer")
 def unknown_tokens(group: BatchGroup) -> Found:
     """The tokenizer cannot spell much of the text of these rows, and gives its unknown token for it.
     Fix: Use a model whose tokenizer knows this language or these signs, or add them with tokenizer.add_tokens."""
     setup, outputs = group.setup, group.outputs
     if (unknown := setup.token("unk")) not in (None, *setup.end_ids, *setup.start_ids, setup.pad_id):
         sides = [(group.inputs, group.original_ids.values), *[(outputs, outputs.labels)] * (not outputs.has_classes)]
-        text, ids = max(sides, key=lambda side: (side[1] == unknown).sum() / max((side[1] != IGNORED_LABEL).sum(), 1))
-        yield text.at(ids == unknown)._replace(share=(int((ids == unknown).sum()), int((ids != IGNORED_LABEL).sum())))
+        for text, ids in sides:  # The last group may be so small that a few unknown tokens are much of it.
+            if (ids == unknown).sum() >= max(0.04 * (ids != IGNORED_LABEL).sum(), 0 if group.is_first else 100):
+                yield text.at(ids == unknown)
 
 
 @check(tokens, unless="bad_id", training_only=True)
@@ -216,22 +217,20 @@ def _texts_with_targets(group: BatchGroup) -> Array | None:
     return targets(group) if group.parts else None
 
 
-@check(_texts_with_targets, "seq2seq", "causal", "pairs", "masked", "tokens", unless="wrong_objective", least_share=0.9)
+@check(_texts_with_targets, "seq2seq", "causal", "pairs", unless="wrong_objective", sampled=True)
 def copied_labels(group: BatchGroup) -> Found:
     """The targets of these rows repeat their source or their prompt, so the model learns to copy.
-    Fix: Make the targets from the answer alone. For an encoder-decoder, pass it as text_target to the tokenizer."""
-    if group.objective in ("masked", "tokens"):
-        is_mask = group.ids.values == group.setup.token("mask")
-        has_mask = any_of(group.ids, group.scored & ((group.labels.values != group.ids.values) | is_mask))
-        is_copy = (group.target_counts > 4) & ~has_mask
-        yield group.inputs.at_ends(is_copy, "No target is masked", "Use DataCollatorForLanguageModeling with mlm=True.")
-        return
+    Fix: Make the targets from the answer alone, and leave it out of the prompt. For an encoder-decoder, pass it as
+    text_target to the tokenizer."""
+    copies = set()
     for place, *both in group.prompts_and_answers(left_out="system"):
         # The source may have an instruction around it, and the tokens at both ends may merge with their neighbours.
         short, long = sorted(map(group.setup.words, both), key=len)
         is_most = 2 * len(short) + 4 >= len(long) or len(both[1]) > len(both[0])
-        if len(short) > 4 and is_most and short[1:-1].tobytes() in long.tobytes():
-            yield Fault([place])
+        # An answer may be a part of its prompt, but it is not always the last part.
+        if len(short) > 4 and short[1:-1].tobytes() in (long if is_most else long[-len(short) - 4 :]).tobytes():
+            copies.add(place)
+    yield Fault(sorted(copies) if len(copies) >= 0.9 * len(group.rows) else [])
 
 
 def _answers(group: BatchGroup) -> Array | None:

@@ -1,52 +1,52 @@
 """Whether the targets depend on the inputs as they should: not too well, not on another row's, and in one way."""
 
 import collections
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 
 import numpy as np
 
 from ..batch_group import BatchGroup
 from ..dataset_rows import letters, words
 from ..faults import FEWEST_ROWS, CannotCheck, Fault
-from ..sample import SampledRow, by_cause, if_common, places_of, sample_of
+from ..sample import SampledRow, places_of, sample_of
 from ..word_statistics import WordVotes, off_the_rule, overlaps, usual_values
 from .changed_labels import label_names
-from .registry import TOO_FEW_ROWS, Found, check_of_sample, sampled
+from .registry import TOO_FEW_ROWS, Compared, Found, check_of_sample
 
 _EXPLAINED = "equal_rows single_class swapped_columns"
 
 
-def _with_targets(group: BatchGroup) -> list[SampledRow] | None:
-    return sampled(group) if any(row.answer or row.label is not None for row in sample_of(group)) else None
-
-
 @check_of_sample(
-    _with_targets, unless=f"{_EXPLAINED} copied_labels changed_labels", training_only=True, is_optional=True
+    unless=f"{_EXPLAINED} copied_labels changed_labels eos_not_learned truncated_targets", training_only=True
 )
-def label_in_input(group: BatchGroup, rows: list[SampledRow]) -> Found:
+def label_in_input(group: BatchGroup) -> Compared:
     """The input of these rows gives away their label or their answer, so the model learns to copy it from there.
     Fix: Leave the label out of the input, and make the input as it will be when the model is used."""
-    spellings = collections.defaultdict[str, list[object]](list)
+    rows, spellings = sample_of(group), collections.defaultdict[str, list[str]](list)
     for row in rows:
         if isinstance(row.label, int) and "start_positions" not in group.class_columns:
             named = {"number": row.label, "name": group.setup.class_names.get(row.label), **label_names(group, row)}
         else:
             named = {"answer": row.answer} if group.objective in ("causal", "seq2seq") and row.answer else {}
         for kind, value in named.items():
-            spellings[kind].append(value)
+            spellings[kind].append(_spaced(str(value)))
+        if group.objective == "pairs" and len(row.examples) == 2:
+            cause, fix = "The chosen and the rejected text have different formats", "Make both with the same function."
+            yield row.has(len(set(_formats(group, row))) > 1, 0.9, cause, fix)
     texts = [_spaced(row.prompt if row.label is None else " ".join(row.inputs)) for row in rows]
-    for targets in ([_spaced(str(one)) for one in own] for own in spellings.values() if len(own) == len(rows)):
-        if 1 < len(set(targets)) <= len(rows) / 4:
-            leaks = _names_its_class(texts, targets, may_be_extracted=rows[0].label is None)
-        else:  # An answer may be a part of its prompt, but it is not always the last part.
-            leaks = [_ends_with_its_answer(row) for row in rows]
+    for targets in (own for own in spellings.values() if len(own) == len(rows) >= 4 * len(set(own)) > 4):
+        leaks = _names_its_class(texts, targets, may_be_extracted=rows[0].label is None)
         cause = f"An input has {targets[np.argmax(leaks)].strip()[:60]!r}, which is its target"
         yield Fault(np.array(places_of(rows))[leaks], cause).among(places_of(rows), 0.9)
 
 
-def _ends_with_its_answer(row: SampledRow) -> bool:
-    before, answer, after = row.prompt.rpartition(row.answer.strip() or row.prompt or " ")
-    return len(words(answer)) > 3 and len(words(after)) < 3 and bool(before and row.answer.strip())
+def _formats(group: BatchGroup, row: SampledRow) -> Iterator[Hashable]:
+    """For each side, what stands before the texts that both have, and whether it has turns and an end."""
+    sides = list(map(letters, row.inputs))
+    shared = [one.letters for one in row.sources if one.letters[16:] and all(one.letters in side for side in sides)]
+    for index, side in zip(row.examples, sides, strict=True):
+        has_end = np.isin(group.inputs.example(index)[-2:], group.setup.end_ids).any()
+        yield min(map(side.find, shared), default=0), index in group.chats, has_end
 
 
 def _spaced(text: str) -> str:
@@ -65,24 +65,22 @@ def _names_its_class(texts: list[str], targets: list[str], may_be_extracted: boo
     return [is_a_field and [one for one in usual if text.count(one) > usual[one]] == [own] for text, own in pairs]
 
 
-def _belonging_together(group: BatchGroup) -> list[SampledRow] | None:
-    """A row with the label 0 may join the texts of two records on purpose."""
-    rows = [row for row in sample_of(group) if row.label in (None, 1) or group.setup.head == "choice"]
-    rows = [row for row in rows if (row.prompt and row.answer) or (row.inputs[1:] and group.questions.record_count)]
-    return rows if rows and sampled(group) else None
-
-
-@check_of_sample(_belonging_together, unless=_EXPLAINED, training_only=True)
-def mismatched_answers(group: BatchGroup, rows: list[SampledRow]) -> Found:
+@check_of_sample(unless=_EXPLAINED, training_only=True)
+def mismatched_answers(group: BatchGroup) -> Compared:
     """The answers of these rows belong to the prompts of other rows, and not to their own.
     Fix: Keep each prompt and its answer in one record. Do not filter, sort or shuffle two lists apart."""
-    if len(rows) < FEWEST_ROWS * (1 if group.questions.record_count else 2):
+    # A row with the label 0 may join the texts of two records on purpose.
+    rows = [row for row in sample_of(group) if row.label in (None, 1) or group.setup.head == "choice"]
+    rows = [row for row in rows if (row.prompt and row.answer) or (row.inputs[1:] and group.questions.record_count)]
+    if 0 < len(rows) < FEWEST_ROWS * (1 if group.questions.record_count else 2):
         raise CannotCheck(TOO_FEW_ROWS)
-    if group.questions.record_count:
-        cause = "The row joins the texts of two records"
-        yield from by_cause(rows, lambda row: (cause * one.is_replaced for one in row.texts), 0.25)
-    if group.setup.head == "choice":
-        yield if_common(rows, _shares_no_question, 0.5, "The choices of a row have different questions")
+    for row in rows:
+        if row.original:
+            is_replaced = {*row.foreign} - {one.path for one in row.sources if one.is_whole}
+            yield row.has(is_replaced, 0.25, "The row joins the texts of two records")
+        if group.setup.head == "choice":  # The question may stand before each choice, or after it.
+            starts, ends = ({letters(text)[::side][:16] for text in row.inputs} for side in (1, -1))
+            yield row.has(len(starts) > 1 < len(ends), 0.5, "The choices of a row have different questions")
     rows = [row for row in rows if row.answer]
     for side in range(min(len(row.answers) for row in rows)) if len(rows) >= 2 * FEWEST_ROWS else ():
         shared, by_chance = overlaps([row.prompt for row in rows], [row.answers[side] for row in rows])
@@ -97,12 +95,6 @@ def mismatched_answers(group: BatchGroup, rows: list[SampledRow]) -> Found:
             yield Fault([row.place] * lost, cause, compared=[row.place])
 
 
-def _shares_no_question(row: SampledRow) -> bool:
-    """The question may stand before each choice, or after it."""
-    texts = list(map(letters, row.inputs))
-    return len({text[:16] for text in texts}) > 1 and len({text[-16:] for text in texts}) > 1
-
-
 def _classes_by_words(group: BatchGroup) -> list[tuple[int, str, Hashable]]:
     """Each row's place, text and class. For a tagger, that is each token's."""
     if group.objective == "tokens":
@@ -112,18 +104,14 @@ def _classes_by_words(group: BatchGroup) -> list[tuple[int, str, Hashable]]:
     return [(row.place, row.text, row.label) for row in rows if isinstance(row.label, int)]
 
 
-def _evaluated_classes(group: BatchGroup) -> list[SampledRow] | None:
-    own = group.questions.once("classes by words", lambda: _classes_by_words(group))
-    known: list[object] = group.questions.training.once("classes by words", list)
-    return sampled(group) if own and known and not group.loader.is_training else None
-
-
-@check_of_sample(_evaluated_classes, "classes", "tokens", "rows", unless="changed_labels bad_id")
-def renumbered_classes(group: BatchGroup, rows: list[SampledRow]) -> Found:
+@check_of_sample("classes", "tokens", "rows", unless="changed_labels bad_id")
+def renumbered_classes(group: BatchGroup) -> Found:
     """The classes of this evaluation set are not those of the training set, or have other numbers.
     Fix: Number the classes of all sets with one table."""
+    own = group.questions.once("classes by words", lambda: _classes_by_words(group))
     known: list[tuple[int, str, Hashable]] = group.questions.training.once("classes by words", list)
-    own = _classes_by_words(group)
+    if group.loader.is_training or not own or not known:
+        return
     classes, compared = {label for *_, label in known}, {place for place, *_ in own}
     if 1 < len(classes) <= len(known) / 16 and group.setup.classifies:  # A sample shows only common classes.
         unseen = {place: label for place, _, label in own if label not in classes}

@@ -133,7 +133,7 @@ def _masked_by_others(group: BatchGroup) -> Array | None:
     return None if isinstance(group.loader.collator, Collator) else targets(group)
 
 
-@check(_masked_by_others, "masked", unless="copied_labels no_targets wrong_objective scored_padding", sampled=True)
+@check(_masked_by_others, "masked", unless="no_targets wrong_objective scored_padding", sampled=True)
 def bad_masking(group: BatchGroup) -> Found:
     """These rows are not masked as a masked language model needs it.
     Fix: Use DataCollatorForLanguageModeling, with the model's own tokenizer and an mlm_probability near 0.15."""
@@ -145,10 +145,11 @@ def bad_masking(group: BatchGroup) -> Found:
         yield text.at(text.labels == mask, "The target is the mask token", "Copy the labels before you mask the ids.")
     elif np.isin(labels, setup.start_ids).sum() > max(0.05 * len(group.ids), 2):
         yield text.at(np.isin(text.labels, setup.start_ids), "Special tokens are targets")
+    elif 2 * (is_visible := group.scored & (text.labels == group.ids.values)).sum() > len(labels) > 16:
+        fix = "Score only the tokens that you mask, as DataCollatorForLanguageModeling does with mlm=True."
+        yield text.at(is_visible, "Most targets are not masked", fix)
     elif not 0.03 < share < 0.7 and not group.setup.has_own_loss and "perm_mask" not in group.keys:
         yield Fault(group.places, f"{share:.1%} of the tokens are targets")
-    elif 2 * (is_visible := group.scored & (text.labels == group.ids.values)).sum() > len(labels) > 16:
-        yield text.at(is_visible, "Most targets are not masked", "Score the tokens that you mask, and no others.")
     elif len(labels) > 16 and 2 * counts.max() > len(labels) and mask not in (None, other := shown[counts.argmax()]):
         yield text.at(group.scored & (group.ids.values == other), f"The id {other} masks, and not the mask token")
 

@@ -1,6 +1,7 @@
 """Whether the loss, and a head of the user's own, train the model to give the targets."""
 
 import contextlib
+import functools
 
 import numpy as np
 
@@ -101,18 +102,11 @@ def _wrong_direction(group: BatchGroup, step: Attempt, name: str) -> Found:
     labels = group.class_column(name)
     top = int(labels.max(initial=0)) if labels.dtype.kind == "i" else 0
     classes = int(group.setup.limit("num_labels")) if group.setup.classifies else top + 1
-
-    def gradient(*values: int) -> tuple[Array, Array] | None:
-        """For the cells that have a label, their gradients and those labels."""
-        if (attempt := group.questions.attempt(step.rows * 3, **{name: values})) is None or attempt.loss is None:
-            return None
-        with group.questions.running(attempt.batch) as running:
-            own = to_numpy(attempt.batch[name])
-            found = running.gradient_at_equal_logits(own.shape)
-        return None if found is None or found.shape[-1] != classes else (found[own >= 0], own[own >= 0])
-
+    gradient = functools.partial(group.questions.label_gradient, step.rows, name, classes)
     pattern = np.array([0, 0, 1, 0, 1, 1, 1]) * top  # No reversal or shift of the rows leaves it as it is.
-    if not 0 < top < classes or not (first := gradient(*pattern)) or not (second := gradient(*top - pattern)):
+    if not 0 < top < classes or group.is_ordinal():
+        return
+    if not (first := gradient(*pattern)) or not (second := gradient(*top - pattern)):
         return
     change = first[0] - second[0]
     lowering = (change[:, top] - change[:, 0]) * np.where(first[1] == top, 1, -1)

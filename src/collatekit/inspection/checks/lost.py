@@ -11,9 +11,9 @@ from ...backends import Array, to_numpy
 from ...rows.conventions import IGNORED_LABEL
 from ..batch_group import BatchGroup
 from ..by_example import token_at
-from ..dataset_rows import StoredText, columns_of, length_of, letters, messages_of, stored_texts, targets_of, texts_in
+from ..dataset_rows import StoredText, columns_of, length_of, letters, stored_texts, targets_of, texts_in
 from ..faults import FEWEST_ROWS, NO_ROW, CannotCheck, Crash, Fault, Text, running_users_code
-from ..sample import record_of, sample_of
+from ..sample import END, START, Part, cut_part, record_of, sample_of
 from ..word_statistics import tells_far_more
 from .packing import continues_elsewhere, pieces_of_long_examples
 from .registry import UNSEEN_TEXTS, Found, check, rows, targets, tokens
@@ -22,6 +22,7 @@ _FILTERED = 0.4  # of the distinct rows, which a filter may remove on purpose
 _COMPARED = 8  # tokens or letters, which are enough to tell where a text begins or ends
 _SHORT_INPUT = 32  # tokens. Longer limits are a usual way to save time.
 _USUAL_INPUT = 512
+_KEPT = "The row keeps {:.0%} of a text that the dataset has"
 
 
 class Size(NamedTuple):
@@ -79,7 +80,7 @@ def dropped_rows(group: BatchGroup) -> Found:
     (before, after), trainer = sizes, group.setup.trainer
     # Records that were joined on purpose keep their end tokens.
     has_ends = group.is_end.sum() > len(group.ids) or group.objective != "causal"
-    is_joined = has_ends and np.mean([row.joins_records for row in sample_of(group)] or 0) > 0.5
+    is_joined = has_ends and np.mean([bool(row.foreign) for row in sample_of(group)] or 0) > 0.5
     lost = 0 if is_joined or group.is_cut_into_blocks else before.examples - after.examples
     cause = f"The preparation dropped {lost:,} rows, and left {group.loader.count(None):,}"
     # Nobody misses duplicates, or the rows that went into an evaluation set.
@@ -167,8 +168,11 @@ def truncated_targets(group: BatchGroup) -> Found:
     if before.targets > after.targets and ((limit and before.long) or before.examples == after.examples):
         yield text.at_ends(may_be_cut, f"The preparation cut {before.targets:,} targets to {after.targets:,}")
     may_be_cut &= ~continues_elsewhere(group) & (text is not group.inputs or not group.is_in_windows)
-    cuts = [cut.fault for cut in _cut_texts(group, text, may_be_cut) if cut.is_at_the_end]
-    yield from cuts if cuts and not group.questions.once("extracts", lambda: _has_extracts(group)) else ()
+    parts = _cut_texts(group, text, may_be_cut)
+    # Where shorter rows have parts of texts too, no limit is the cause.
+    shorter = (lengths < lengths.max(initial=0)) & (np.arange(len(lengths)) < 4 * FEWEST_ROWS)
+    if parts and group.questions.once("wholes", lambda: len(_cut_texts(group, text, shorter)) <= 0.2 * shorter.sum()):
+        yield from (text.at_ends([at], _KEPT.format(part.share)) for at, part in parts.items())
     if group.objective != "tokens":
         is_ended = np.any([np.isin(token_at(text.ids, at), group.setup.end_ids) for at in (-1, -2)], 0)
         if limit and text is group.inputs:  # A row that was cut at its start begins with a target, and others do not.
@@ -179,43 +183,17 @@ def truncated_targets(group: BatchGroup) -> Found:
             yield text.at_ends(may_be_cut & ~is_ended, cause)
 
 
-def _has_extracts(group: BatchGroup) -> bool:
-    """Whether the shorter rows have parts of texts too, so that no limit is the cause."""
-    lengths = group.outputs.ids.lengths
-    shorter = (lengths < lengths.max()) & (np.arange(len(lengths)) < 4 * FEWEST_ROWS)
-    return bool(len(list(_cut_texts(group, group.outputs, shorter))) > 0.2 * shorter.sum())
-
-
-class CutText(NamedTuple):
-    place: int
-    whole: str
-    kept: float  # its share
-    is_at_the_end: bool  # Otherwise the text has lost its beginning.
-    fault: Fault
-
-
-def _cut_texts(group: BatchGroup, text: Text, may_be_cut: Array) -> Iterator[CutText]:
-    """The examples that end or begin in the middle of a text which their record still has."""
-    setup = group.setup
+def _cut_texts(group: BatchGroup, text: Text, may_be_cut: Array, sides: Iterable[int] = (END,)) -> dict[int, Part]:
+    """The examples that end, or begin, in the middle of a text which their record still has."""
+    found = {}
     for index in np.flatnonzero(may_be_cut).tolist():
-        place, ids, found = text.owners[index], text.example(index), []
-        texts = {one: letters(one) for _, one in texts_in(record_of(group, place))}
-        parts = map(setup.letters, np.split(ids, np.flatnonzero(ids == setup.token("sep"))) if texts else ())
-        for (whole, spelled), part in itertools.product(texts.items(), filter(None, parts)):
-            sizes = _overlap(part, spelled), _overlap(spelled, part)
-            found += [(max(sizes), max(sizes) / len(spelled), sizes[0] >= sizes[1], whole)] if any(sizes) else []
-        # A short answer may begin as a long one does, so a whole text that fits as well clears the row.
-        if found and (best := max(found))[1] < 1:
-            fault = text.at_ends([index], f"The row keeps {best[1]:.0%} of a text that the dataset has")
-            yield CutText(place, best[3], best[1], best[2], fault)
-
-
-def _overlap(first: str, second: str) -> int:
-    """How many letters at the end of the first text are the beginning of the second."""
-    at = first.find(second[:_COMPARED]) if len(second) >= _COMPARED else -1
-    while at >= 0 and not second.startswith(first[at:]):
-        at = first.find(second[:_COMPARED], at + 1)
-    return len(first) - at if at >= 0 else len(first) * (first == second)
+        ids, texts = text.example(index), [one for _, one in texts_in(record_of(group, text.owners[index]))]
+        pieces = map(
+            group.setup.letters, np.split(ids, np.flatnonzero(ids == group.setup.token("sep"))) if texts else ()
+        )
+        if parts := [part for piece in pieces for side in sides if (part := cut_part(texts, piece, side))]:
+            found |= {index: max(parts)} if max(parts).size >= _COMPARED else {}
+    return found
 
 
 @check(tokens, "rows", "classes", "masked", "seq2seq", "pairs", unless="truncated_targets", sampled=True)
@@ -224,13 +202,14 @@ def truncated_inputs(group: BatchGroup) -> Found:
     Fix: Raise the max_length of the tokenizer, of the collator or of a CrossEncoder, or the model's max_seq_length."""
     rows, limit = {row.place: row for row in sample_of(group)}, group.ids.lengths.max(initial=0)
     may_be_cut = (group.ids.lengths == limit) & (not group.is_in_windows)
-    cuts = {cut.place: cut for cut in _cut_texts(group, group.inputs, may_be_cut) if cut.place in rows}
+    parts = _cut_texts(group, group.inputs, may_be_cut & np.isin(group.owners, list(rows)), (END, START))
+    cuts = {group.owners[index]: part for index, part in parts.items()}
     is_short = limit <= _SHORT_INPUT or 4 * limit < min(group.setup.limit("max_position_embeddings"), _USUAL_INPUT)
-    is_most_lost = is_short and 2 * sum(cut.kept < 0.5 for cut in cuts.values()) >= len(rows)
+    is_most_lost = is_short and 2 * sum(cut.share < 0.5 for cut in cuts.values()) >= len(rows)
     # Only a beginning that the texts share may be left.
     is_all_lost = 2 * len(cuts) >= len(rows) and 2 * len({rows[place].seen for place in cuts}) < len(cuts)
     if is_most_lost or is_all_lost or tells_far_more([cut.whole for cut in cuts.values()], [rows[at] for at in cuts]):
-        yield from (cut.fault for cut in cuts.values())
+        yield from (group.inputs.at_ends([at], _KEPT.format(part.share)) for at, part in parts.items())
     elif may_be_cut.sum() > max(0.25 * len(may_be_cut), FEWEST_ROWS):
         count = f"{may_be_cut.sum():,} of the first {len(may_be_cut):,} texts"
         group.questions.notes.append(f"{count} end at {limit:,} tokens, so they may have been cut.")
@@ -247,15 +226,16 @@ def lost_prompt(group: BatchGroup) -> Found:
     cuts = [cut for cut in _cuts(group) if "input_ids" not in group.stored[group.owners[cut.example]]]
     yield Fault(group.owners[[cut.example for cut in cuts if 0 < cut.prompt <= cut.from_left]], "The collator drops it")
     for index, place in enumerate(group.owners.tolist()):
-        row = group.stored[place]
-        asked = [one for one in messages_of(row, "messages", "prompt") if one.get("role") not in ("assistant", "tool")]
-        asked += [{"content": row["prompt"]}] if isinstance(row.get("prompt"), str) else []
+        texts = texts_in(group.stored[place], "messages", "prompt")
+        asked = [
+            one for one in texts if one[0][-1] in ("content", "prompt") and {"assistant", "tool"}.isdisjoint(one[0])
+        ]
         if not asked or len(group.stored_examples.get(place, ())) > 1 or not group.is_traced[place]:
             continue
         # Truncation from the left may take the first messages, so only the last one counts.
-        last, seen = letters(asked[-1]["content"]), group.setup.letters(group.inputs.example(index))
+        last, seen = letters(asked[-1][1]), group.setup.letters(group.inputs.example(index))
         if last[-32:] not in seen:
-            if (role := asked[-1].get("role")) not in (None, "user", "system"):
+            if (role := "".join(asked[-1][0][1:-1])) not in ("", "user", "system"):
                 yield Fault([place], f"The template leaves out the role {role!r}", "Name the roles user and assistant.")
             fix = "Join the prompt and the answer when you tokenize." * (group.objective == "causal")
             yield Fault([place], "Its text is not among the tokens", fix)

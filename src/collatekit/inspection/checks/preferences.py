@@ -3,21 +3,18 @@
 import collections
 import itertools
 import re
-from collections.abc import Hashable, Iterator, Mapping
 from typing import NamedTuple
 
 import numpy as np
 
 from ..batch_group import BatchGroup
-from ..dataset_rows import letters
+from ..column_names import GRADE, POINTER, SIDES
+from ..dataset_rows import letters, values_in
 from ..faults import FEWEST_ROWS, Fault
-from ..sample import SampledRow, by_cause, places_of
+from ..sample import SampledRow, places_of
 from ..word_statistics import off_the_rule, overlaps
-from .columns import SIDES
-from .registry import Found, check_of_sample, with_records
+from .registry import Compared, Found, check_of_sample, with_records
 
-_GRADE = re.compile("score|rating|reward|rank|select|correct|label")  # one for each alternative
-_POINTER = re.compile("label|winner|answer|choice|prefer|better|correct|gold")  # one that names the best alternative
 _NOISE, _MOST_ALTERNATIVES = 0.15, 10
 
 
@@ -29,45 +26,38 @@ class Pick(NamedTuple):
     worse: list[int]
 
 
-def _with_alternatives(group: BatchGroup) -> list[SampledRow] | None:
-    has_several_texts = len(group.ids) > len(group.rows) and not group.stored_examples
-    return with_records(group) if has_several_texts or _has_ratings(group) else None
-
-
-def _has_ratings(group: BatchGroup) -> bool:
-    """Whether a label may say how good an answer is, or how alike two texts are."""
-    has_classes = group.setup.classifies and group.setup.limit("num_labels") > 1
-    return bool(group.class_columns) and group.setup.trainer is not None and not has_classes
-
-
-@check_of_sample(_with_alternatives, unless="unused_label swapped_columns mismatched_answers", is_optional=True)
-def inverted_labels(group: BatchGroup, rows: list[SampledRow]) -> Found:
+@check_of_sample(unless="unused_label swapped_columns mismatched_answers")
+def inverted_labels(group: BatchGroup) -> Compared:
     """The records or the words of these rows speak against their label or their preference.
     Fix: Give the better answer, or the pair that belongs together, the higher score. Filter out ties."""
-    yield from by_cause(rows, _against_named_sides, 0.25)
+    has_classes = group.setup.classifies and group.setup.limit("num_labels") > 1
+    has_ratings = group.class_columns and group.setup.trainer and not has_classes  # as of how alike two texts are
+    has_several_texts = len(group.ids) > len(group.rows) and not group.stored_examples
+    rows = with_records(group) if has_several_texts or has_ratings else []
+    yield from (one for row in rows for one in _against_named_sides(row))
     yield from _against_grades([(row, pick) for row in rows if (pick := _pick(group, row))])
-    texts = {row.place: [one.text for one in row.texts if one.kept > 0.9 and " " in one.text] for row in rows}
+    texts = {row.place: [one.text for one in row.texts if one.is_whole and " " in one.text] for row in rows}
     rows = [row for row in rows if isinstance(row.label, int | float) and len(texts[row.place]) == 2]
     labels, places = np.array([row.label for row in rows]), places_of(rows)
     may_be_classes = labels.dtype.kind == "i" and ({0, 1, 2} <= {*labels} or group.setup.head == "choice")
-    if _has_ratings(group) and not (may_be_classes or group.setup.generates) and len(rows) >= 2 * FEWEST_ROWS:
+    if has_ratings and not (may_be_classes or group.setup.generates) and len(rows) >= 2 * FEWEST_ROWS:
         shared = overlaps(*zip(*map(texts.__getitem__, places), strict=True))[0].diagonal()
         is_inverted = bool(np.corrcoef(shared, labels)[0, 1] < -0.6)
         yield Fault(places * is_inverted, "The more words two texts share, the lower is their label").among(places)
 
 
-def _against_named_sides(row: SampledRow) -> Iterator[str]:
+def _against_named_sides(row: SampledRow) -> Compared:
     numbers = {str(name): value for name, value in row.record.items() if isinstance(value, int | float)}
     for (better, worse), name in itertools.product(SIDES, numbers):
         other = numbers.get(name.replace(better, worse)) if better in name else None
-        if other is not None and _GRADE.search(name):
-            yield f"{name!r} is not above the score of the {worse} text" * (numbers[name] <= other)
+        if other is not None and GRADE.search(name):
+            yield row.has(numbers[name] <= other, 0.25, f"{name!r} is not above the score of the {worse} text")
         if name in ("margin", "label") and better in row.record and worse in row.record:
-            yield f"The {name} is negative, so {worse!r} counts as the better text" * (numbers[name] < 0)
+            yield row.has(numbers[name] < 0, 0.25, f"The {name} is negative, so {worse!r} counts as the better text")
     for better, worse in SIDES if row.answer and row.label in (0, 1) else ():  # Each side has become a row.
         has_better, has_worse = (letters(row.answer)[-64:] in row.column(side) for side in (better, worse))
         if has_better != has_worse and row.column(better) and row.column(worse):
-            yield f"The label does not say whether the answer is {better} or {worse}" * (has_better != row.label)
+            yield row.has(has_better != row.label, 0.25, f"The label does not say if the answer is {better} or {worse}")
 
 
 def _pick(group: BatchGroup, row: SampledRow) -> Pick | None:
@@ -78,7 +68,7 @@ def _pick(group: BatchGroup, row: SampledRow) -> Pick | None:
     # The names of the sides say which one is better.
     left_out = {*itertools.chain(*SIDES), *_pointers(row)}
     columns = {name: one for name, one in row.original.items() if name not in left_out}
-    texts = [(path, text, letters(text)) for path, text in _values(columns) if isinstance(text, str)]
+    texts = [(path, text, letters(text)) for path, text in values_in(columns, kinds=str)]
     # An input's own text is the longest one that it has more often than another input. All of them have the prompt.
     counts = np.array([[own.count(whole) for own in inputs] for *_, whole in texts]).reshape(-1, len(inputs))
     sizes = (counts > counts.min(1, keepdims=True)) * np.array([len(whole) for *_, whole in texts], int)[:, None]
@@ -92,17 +82,15 @@ def _pick(group: BatchGroup, row: SampledRow) -> Pick | None:
 
 
 def _pointers(row: SampledRow) -> dict[str, str | int]:
-    return {
-        name: one for name, one in row.original.items() if _POINTER.search(str(name)) and isinstance(one, str | int)
-    }
+    return {name: one for name, one in row.original.items() if POINTER.search(str(name)) and isinstance(one, str | int)}
 
 
 def _against_grades(picks: list[tuple[SampledRow, Pick]]) -> Found:
     """A record may have several columns that could tell the best alternative. It is enough if one of them does."""
     agrees, pointed = collections.defaultdict[str, dict[int, bool]](dict), collections.defaultdict(list)
     for row, pick in picks:
-        values = [(path[-1], str(value)) for path, value in _values(row.original)]
-        for word in {found[0] for name, _ in values if (found := _GRADE.search(name))}:
+        values = [(path[-1], str(int(one) if type(one) is bool else one)) for path, one in values_in(row.original)]
+        for word in {found[0] for name, _ in values if (found := GRADE.search(name))}:
             grades = [value for name, value in values if word in name]
             if len(grades) == len(pick.alternatives) and all(re.fullmatch(r"-?\d+\.?\d*", one) for one in grades):
                 numbers = np.array(grades, float) * (-1 if word == "rank" else 1)
@@ -120,13 +108,3 @@ def _against_grades(picks: list[tuple[SampledRow, Pick]]) -> Found:
         cause = f"The better text of the row is not the one that the record's {name!r} points to"
         fix = "Pick the text by that column. Compare grades as numbers, and move a label with its options."
         yield Fault([place for place, fits in agrees[name].items() if not fits], cause, fix).among(agrees[name], _NOISE)
-
-
-def _values(value: object, path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], Hashable]]:
-    """Each plain value in a record, with the keys that lead to it."""
-    if isinstance(value, Mapping):
-        yield from (one for key, part in value.items() for one in _values(part, (*path, str(key))))
-    elif isinstance(value, list):
-        yield from (one for part in value for one in _values(part, path))
-    elif isinstance(value, str | int | float):
-        yield path, int(value) if isinstance(value, bool) else value

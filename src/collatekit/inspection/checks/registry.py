@@ -1,5 +1,6 @@
 """What a check is, and the table of all checks."""
 
+import collections
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -9,12 +10,12 @@ import numpy as np
 from ...backends import Array
 from ..batch_group import BatchGroup
 from ..faults import FEWEST_ROWS, CannotCheck, Fault
-from ..sample import SampledRow, sample_of
+from ..sample import Comparison, SampledRow, sample_of
 from ..scoring import Objective
 
 TOO_FEW_ROWS = "Too few rows have text to tell a fault from chance. Audit more rows."
 UNSEEN_TEXTS = "The loss tokenizes a row's texts in several calls. All checks saw only the first call."
-Found = Iterator[Fault]
+Found, Compared = Iterator[Fault], Iterator[Fault | Comparison]
 Find = Callable[[BatchGroup], Found]  # It raises `CannotCheck` if it lacks something.
 # The places of the rows that have what a check reads. `None` means that a run of this kind cannot have the fault.
 Reads = Callable[[BatchGroup], Array | None]
@@ -36,24 +37,22 @@ def targets(group: BatchGroup) -> Array | None:
     return None if scores_whole_rows else group.owners[group.has_labels]
 
 
-def sampled(group: BatchGroup) -> list[SampledRow] | None:
-    if len(found := sample_of(group)) < FEWEST_ROWS and group.loader.is_training and group.parts:
+def _sampled(group: BatchGroup) -> Array | None:
+    if len(sample_of(group)) < FEWEST_ROWS and group.loader.is_training and group.parts:
         raise CannotCheck(TOO_FEW_ROWS)
-    return found if len(found) >= FEWEST_ROWS else None
+    return group.places if len(sample_of(group)) >= FEWEST_ROWS else None
 
 
-def with_records(group: BatchGroup) -> list[SampledRow] | None:
+def with_records(group: BatchGroup) -> list[SampledRow]:
     """Without a trainer or an original, nothing has prepared the rows. `dropped_rows` compares the text of blocks."""
-    if len(found := [row for row in sampled(group) or () if row.texts]) >= FEWEST_ROWS:
+    if len(found := [row for row in sample_of(group) if row.texts]) >= FEWEST_ROWS:
         return found
-    is_prepared = group.setup.trainer is not None or group.questions.original is not None
-    if not (is_prepared and group.loader.is_training and group.parts) or group.is_cut_into_blocks:
-        return None
+    has_original = group.questions.original is not None
+    if not (group.loader.is_training and (group.setup.trainer or has_original)) or group.is_cut_into_blocks:
+        return []
     if group.stored_examples:
         raise CannotCheck("A packed row has no record to be compared with. Audit the rows without packing too.")
-    how = (
-        "Pass original=dataset to audit" if group.questions.original is None else "Pass the records in the rows' order"
-    )
+    how = "Pass the records in the rows' order" if has_original else "Pass original=dataset to audit"
     raise CannotCheck(f"The audit has no record with the text of these rows. {how}.")
 
 
@@ -66,10 +65,8 @@ class Check(NamedTuple):
     objectives: Sequence[Objective] = ()  # those that can have the fault, if not all
     unless: Sequence[str] = ()  # Other findings that explain this one. A row that has one of them is not reported here.
     training_only: bool = False
-    least_share: float = 0  # The fault is normal in a smaller share of the dataset.
     sampled: bool = False  # It runs only on the first group, since its fault is in many rows.
     compares: bool = False  # It has judged only the rows that its faults name as `compared`.
-    is_optional: bool = False  # Only some datasets have what it compares, and it does not apply to the others.
     is_last: bool = False  # It runs once, on the counts of the whole dataset, and gives row numbers as its places.
 
 
@@ -87,14 +84,22 @@ def check(reads: Reads, *objectives: Objective, unless: str = "", **options: Any
     return enter
 
 
-def check_of_sample(
-    select: Callable[[BatchGroup], list[SampledRow] | None], *objectives: Objective, **options: Any
-) -> Callable[[Callable[[BatchGroup, list[SampledRow]], Found]], Find]:
-    """Enter a check that gets the selected rows of the sample. It yields a fault for each comparison, even if empty."""
+def check_of_sample(*objectives: Objective, **options: Any) -> Callable[[Callable[[BatchGroup], Compared]], Find]:
+    """Enter a check that yields each comparison, even if that finds nothing. If it yields none, it does not apply."""
 
-    def enter(find: Callable[[BatchGroup, list[SampledRow]], Found]) -> Find:
-        in_sample = functools.wraps(find)(lambda group: find(group, select(group) or []))
-        reads: Reads = lambda group: rows(group) if select(group) else None  # noqa: E731
-        return check(reads, *objectives, sampled=True, compares=True, **options)(in_sample)
+    def enter(find: Callable[[BatchGroup], Compared]) -> Find:
+        by_cause = functools.wraps(find)(lambda group: _by_cause(find(group)))
+        return check(_sampled, *objectives, sampled=True, compares=True, **options)(by_cause)
 
     return enter
+
+
+def _by_cause(found: Compared) -> Found:
+    answers = collections.defaultdict[tuple[float, str, str], dict[int, bool]](dict)
+    for one in found:
+        if isinstance(one, Fault):
+            yield one
+        elif not answers[one[2:]].get(one[0]):
+            answers[one[2:]][one[0]] = one[1]
+    for (least_share, cause, fix), own in answers.items():
+        yield Fault([place for place in own if own[place]], cause, fix).among(own, least_share)

@@ -1,0 +1,322 @@
+"""Set-ups in which only a comparison of the whole row with its record tells a fault from an unusual choice."""
+
+import random
+import re
+
+import torch
+from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy
+
+from tests.chat.support import SMOL, assistant, system, tokenizer_for, user
+from tests.inspection import records as r
+from tests.inspection import setups as s
+from tests.inspection.sampled_setups import each, sft
+from tests.inspection.setups import gpt2, load
+
+
+def dialogues(reasons=""):
+    def exchange(name, city, thing):
+        answer = f"{reasons}Well, {name} bought a {thing} for 20 coins in {city}."
+        return [user(f"What did {name} buy in {city}, if not a {thing}?"), assistant(answer)]
+
+    facts = r.facts(96)
+    return [{"messages": [turn for one in facts[at : at + 3] for turn in exchange(*one)]} for at in range(0, 96, 3)]
+
+
+def rearranged(change):
+    return sft(each(dialogues(), lambda row: {"messages": change(row["messages"])}), dialogues())
+
+
+def printed(write, tokenizer=None):
+    return sft([{"text": write(row["messages"])} for row in dialogues()], dialogues(), tokenizer)
+
+
+def without_special_tokens(turns):
+    return load(SMOL).decode(load(SMOL).apply_chat_template(turns, return_dict=False), skip_special_tokens=True)
+
+
+def one_row_an_answer():
+    return sft([{"messages": row["messages"][:end]} for row in dialogues() for end in (2, 4, 6)], dialogues())
+
+
+def instructed(role):
+    rule = "You answer as briefly as you can, and politely."
+    records = each(dialogues(), lambda row: {"messages": [system(rule), *row["messages"]]})
+    return sft(each(records, lambda row: {"messages": [role(rule), *row["messages"][1:]]}), records)
+
+
+def sentences():
+    return [
+        {
+            "prompt": f"Who has a {thing} from {city}, {name}?",
+            "completion": f" Well, {name} left 2 of the {thing}s in a café in {city}.",
+        }
+        for name, city, thing in r.facts()
+    ]
+
+
+def cleaned(clean, column="completion", keeps_both=False):
+    rows = each(sentences(), lambda row: {column: clean(row[column])})
+    return sft(rows, each(sentences(), lambda row: {"plain": clean(row[column])} if keeps_both else {}))
+
+
+def separated(is_scored):
+    rows, end = [], [load(SMOL).eos_token_id]
+    for prompt, answer in (load(SMOL)(list(row.values()))["input_ids"] for row in r.exchanges()):
+        labels = [-100] * len(prompt) + (end if is_scored else [-100]) + answer + end
+        rows.append({"input_ids": prompt + end + answer + end, "labels": labels})
+    return {"dataset": s.causal(rows, tokenizer=load(SMOL)), "original": r.exchanges()}
+
+
+def formats(chosen, rejected):
+    records = [
+        {"prompt": row["prompt"], "chosen": row["completion"], "rejected": f" {s.text(n)}"}
+        for n, row in enumerate(r.exchanges())
+    ]
+    rows = [
+        {"chosen": chosen(row["prompt"], row["chosen"]), "rejected": rejected(row["prompt"], row["rejected"])}
+        for row in records
+    ]
+    return {"dataset": s.reward(rows), "original": records}
+
+
+def as_question(prompt, answer):
+    return f"Question: {prompt}\nAnswer:{answer}"
+
+
+def two_columns(read, other="text"):
+    records = [{"title": s.text(n), other: row["text"], "label": row["label"]} for n, row in enumerate(r.reviews(64))]
+    return r.classifier(records, lambda row: r.encoded({"text": read(row), "label": row["label"]}))
+
+
+def priced(parse, write="{:,}".format):
+    draw = random.Random(0)
+    records = [{"text": row["text"], "price": write(draw.randrange(100, 1500))} for row in r.reviews()]
+    return r.classifier(records, lambda row: r.encoded(row | {"label": parse(row["price"])}), config={"num_labels": 1})
+
+
+def rescored(relabel):
+    scores = [random.Random(number).random() for number in range(48)]
+    records = [{"text": row["text"], "score": score} for row, score in zip(r.reviews(), scores, strict=True)]
+    labels = iter(relabel(scores))
+    return r.classifier(records, lambda row: r.encoded(row | {"label": next(labels)}), config={"num_labels": 1})
+
+
+def starred(label):
+    records = [{"text": row["text"], "stars": 1 + 3 * row["label"] + n % 2} for n, row in enumerate(r.reviews())]
+    config = {"id2label": dict(enumerate(r.MOODS))}
+    return r.classifier(records, lambda row: r.encoded(row | {"label": int(label(row["stars"]))}), config=config)
+
+
+def abbreviated(names):
+    records = [{"text": row["text"], "sentiment": row["sentiment"][:3]} for row in r.named_reviews()]
+    config = {"id2label": dict(enumerate(map(str.upper, r.MOODS)))}
+    return r.classifier(records, lambda row: r.encoded(row | {"label": names.index(row["sentiment"])}), config=config)
+
+
+def graded(loss, grades=4):
+    records = [row | {"label": number % grades} for number, row in enumerate(r.reviews())]
+    return r.with_loss(loss, lambda: r.classifier(records, config={"num_labels": 3}))
+
+
+def ordinal(logits, labels):
+    return binary_cross_entropy_with_logits(logits, (labels[:, None] > torch.arange(3)).float())
+
+
+def many_reviews(count):
+    """Each pair of words is in hundreds of records, so only all of a row's words tell its record."""
+    draw, records = random.Random(0), {}
+    while len(records) < count:
+        label, (name, other), (city, town) = draw.randrange(2), draw.sample(r.NAMES, 2), draw.sample(r.CITIES, 2)
+        text = f"{name} of {city} tells {other} that the {draw.choice(r.THINGS)} from {town} {draw.choice(r.OPINIONS[label])}."
+        records[text] = {"text": text, "label": label, "shop": "ab"[2 * len(records) > count]}
+    return list(records.values())
+
+
+def large(select, label=lambda row: row["label"], count=6000):
+    records = many_reviews(count)
+    return r.classifier(select(records), lambda row: r.encoded(row | {"label": label(row)})) | {"original": records}
+
+
+def shuffled(records):
+    return random.Random(1).sample(records, len(records))
+
+
+def many_contexts(template, count=4000):
+    draw, words = (
+        random.Random(0),
+        sorted({word for n in range(60) for word in s.text(n, 50).split() if word.isalpha()}),
+    )
+    contexts = [" ".join(draw.choices(words, k=30)) + "." for _ in range(count // 4)]
+    asked = [(contexts[at // 4], " ".join(draw.choices(words, k=7))) for at in range(count)]
+    records = [
+        {"context": one, "question": f"{own}?", "response": f"Yes, {' '.join(own.split()[::-2])}."}
+        for one, own in asked
+    ]
+    parts = ((template.format(**row), f" {row['response']}") for row in shuffled(records))
+    rows = [s.answered(*both) for both in parts]
+    return {
+        "dataset": rows,
+        "collator": s.Causal(gpt2()),
+        "model": s.build("LlamaForCausalLM", gpt2()),
+        "original": records,
+    }
+
+
+CORRECT = {
+    "dialogues": lambda: rearranged(list),
+    "a shuffled original of dialogues": lambda: sft(dialogues(), dialogues()[::-1]),
+    "a row for each answer": one_row_an_answer,
+    "reasoning that only the last answer keeps": lambda: sft(
+        dialogues(f"<think>\n{s.text(3, 40)}\n</think>\n\n"), None, tokenizer_for("qwen3")
+    ),
+    "records with the newest turn first": lambda: sft(
+        dialogues(), each(dialogues(), lambda row: {"messages": row["messages"][::-1]})
+    ),
+    "turns with plain names": lambda: printed(
+        lambda turns: "\n".join(f"{one['role']}: {one['content']}" for one in turns)
+    ),
+    "turns as lines for a base model": lambda: printed(
+        lambda turns: "\n".join(one["content"] for one in turns), gpt2()
+    ),
+    "a system prompt that the user gives": lambda: instructed(user),
+    "whole sentences": lambda: cleaned(str),
+    "cleaned prompts": lambda: cleaned(lambda text: re.sub(r"[^\w ]", "", text.lower()), "prompt"),
+    "a record with a cleaned target": lambda: cleaned(str.lower, keeps_both=True),
+    "an end token as a separator": lambda: separated(False),
+    "sides in one format": lambda: formats(as_question, as_question),
+    "the column that tells the label": lambda: two_columns(lambda row: row["text"]),
+    "an explanation that is left out": lambda: two_columns(lambda row: row["title"], "explanation"),
+    "prices": lambda: priced(lambda price: float(price.replace(",", ""))),
+    "roots of prices": lambda: priced(lambda price: price**0.5, int),
+    "distances from scores": lambda: rescored(lambda scores: [1 - one for one in scores]),
+    "a teacher's scores": lambda: rescored(lambda scores: [one + random.Random(one).gauss(0, 0.3) for one in scores]),
+    "stars as moods": lambda: starred(lambda stars: stars > 3),
+    "short names of classes": lambda: abbreviated(["neg", "pos"]),
+    "an ordinal loss": lambda: graded(ordinal),
+    "an ordinal loss without its last grade": lambda: graded(ordinal, 3),
+    "many shuffled rows": lambda: large(shuffled),
+    "the last shop of many rows": lambda: large(lambda records: [one for one in records if one["shop"] == "b"]),
+    "many rows with shared contexts": lambda: many_contexts("{context}\n{question}"),
+}
+
+
+def cleaner(words, clean):
+    return "garbled_text", f"lost its record's {words}", lambda: cleaned(clean), "whole sentences"
+
+
+# For each fault: its code, words of its cause and its fix, the set-up, and the correct one that has the fix.
+FAULTS = {
+    "exchanges in the wrong order": (
+        "swapped_columns",
+        "another order",
+        lambda: rearranged(lambda turns: turns[4:] + turns[:4]),
+        "dialogues",
+    ),
+    "lost middle turns": (
+        "lost_text",
+        "middle of the conversation",
+        lambda: rearranged(lambda turns: turns[:2] + turns[4:]),
+        "dialogues",
+    ),
+    "earlier answers as the user's": (
+        "swapped_columns",
+        "user says what the assistant",
+        lambda: rearranged(lambda turns: [*(user(one["content"]) for one in turns[:-1]), turns[-1]]),
+        "dialogues",
+    ),
+    "a system prompt as an answer": (
+        "swapped_columns",
+        "what the system says",
+        lambda: instructed(assistant),
+        "dialogues",
+    ),
+    "turns without markers": (
+        "lost_text",
+        "where a turn ends.*chat template",
+        lambda: printed(lambda turns: " ".join(one["content"] for one in turns)),
+        "dialogues",
+    ),
+    "a chat without its special tokens": (
+        "lost_text",
+        "where a turn ends",
+        lambda: printed(without_special_tokens),
+        "dialogues",
+    ),
+    "answers in lower case": cleaner("capitals", str.lower),
+    "answers without punctuation": cleaner("punctuation", lambda text: re.sub(r"[^\w ]", "", text)),
+    "answers without digits": cleaner("numbers", lambda text: re.sub(r"\d", "", text)),
+    "answers without stop words": cleaner("small words", lambda text: re.sub(r" (the|of|in|a)\b", "", text)),
+    "answers in ASCII": cleaner("accents", lambda text: text.encode("ascii", "ignore").decode()),
+    "a scored end token after the prompt": (
+        "misplaced_mask",
+        "between the prompt and the answer",
+        lambda: separated(True),
+        "an end token as a separator",
+    ),
+    "sides in two formats": (
+        "label_in_input",
+        "different formats",
+        lambda: formats(as_question, str.__add__),
+        "sides in one format",
+    ),
+    "one side as a chat": (
+        "label_in_input",
+        "different formats",
+        lambda: formats(
+            lambda prompt, answer: (
+                load(SMOL).apply_chat_template([user(prompt), assistant(answer)], tokenize=False).strip()
+            ),
+            str.__add__,
+        ),
+        "sides in one format",
+    ),
+    "the wrong column": (
+        "lost_text",
+        "'text' that tell the label",
+        lambda: two_columns(lambda row: row["title"]),
+        "the column that tells the label",
+    ),
+    "prices that end at their comma": (
+        "changed_labels",
+        "order of 'price'",
+        lambda: priced(lambda price: float(price.split(",")[0])),
+        "prices",
+    ),
+    "scores on two scales": (
+        "changed_labels",
+        "order of 'score'",
+        lambda: rescored(lambda scores: [one * (1 if at % 2 else 100) for at, one in enumerate(scores)]),
+        "ratings",
+    ),
+    "scores of other rows": ("changed_labels", "order of 'score'", lambda: rescored(sorted), "ratings"),
+    "stars with the opposite sense": (
+        "changed_labels",
+        "id2label has",
+        lambda: starred(lambda stars: stars < 3),
+        "stars as moods",
+    ),
+    "short names with the opposite sense": (
+        "changed_labels",
+        "id2label has",
+        lambda: abbreviated(["pos", "neg"]),
+        "short names of classes",
+    ),
+    "a class too many for a loss of its own": (
+        "bad_id",
+        "num_labels",
+        lambda: graded(cross_entropy),
+        "an ordinal loss",
+    ),
+    "many shuffled rows with other labels": (
+        "changed_labels",
+        "same 'label'",
+        lambda: large(shuffled, lambda row: len(row["text"]) % 2),
+        "many shuffled rows",
+    ),
+    "many shuffled rows without their context": (
+        "lost_text",
+        "'context'",
+        lambda: many_contexts("{question}"),
+        "many rows with shared contexts",
+    ),
+}
