@@ -1,5 +1,6 @@
 """Set-ups in which only a comparison of the whole row with its record tells a fault from an unusual choice."""
 
+import json
 import random
 import re
 
@@ -101,6 +102,17 @@ def rescored(relabel):
     return r.classifier(records, lambda row: r.encoded(row | {"label": next(labels)}), config={"num_labels": 1})
 
 
+def beside_a_score(label, score, **config):
+    draw = random.Random(0)
+    records = [{"text": row["text"], "grade": label(row, draw), "score": score(draw)} for row in r.reviews(96)]
+    return r.classifier(records, lambda row: r.encoded(row | {"label": row["grade"]}), config=config)
+
+
+def prefilled():
+    rows = each(sentences(), lambda row: {"prompt": f"{row['prompt']} Well,", "completion": row["completion"][6:]})
+    return sft(rows, sentences())
+
+
 def starred(label):
     records = [{"text": row["text"], "stars": 1 + 3 * row["label"] + n % 2} for n, row in enumerate(r.reviews())]
     config = {"id2label": dict(enumerate(r.MOODS))}
@@ -127,7 +139,8 @@ def many_reviews(count):
     draw, records = random.Random(0), {}
     while len(records) < count:
         label, (name, other), (city, town) = draw.randrange(2), draw.sample(r.NAMES, 2), draw.sample(r.CITIES, 2)
-        text = f"{name} of {city} tells {other} that the {draw.choice(r.THINGS)} from {town} {draw.choice(r.OPINIONS[label])}."
+        thing, opinion = draw.choice(r.THINGS), draw.choice(r.OPINIONS[label])
+        text = f"{name} of {city} tells {other} that the {thing} from {town} {opinion}."
         records[text] = {"text": text, "label": label, "shop": "ab"[2 * len(records) > count]}
     return list(records.values())
 
@@ -187,9 +200,16 @@ CORRECT = {
     "the column that tells the label": lambda: two_columns(lambda row: row["text"]),
     "an explanation that is left out": lambda: two_columns(lambda row: row["title"], "explanation"),
     "prices": lambda: priced(lambda price: float(price.replace(",", ""))),
-    "roots of prices": lambda: priced(lambda price: price**0.5, int),
-    "distances from scores": lambda: rescored(lambda scores: [1 - one for one in scores]),
-    "a teacher's scores": lambda: rescored(lambda scores: [one + random.Random(one).gauss(0, 0.3) for one in scores]),
+    "prices in thousands": lambda: priced(lambda price: price / 1000, int),
+    "negated scores": lambda: rescored(lambda scores: [-one for one in scores]),
+    "ratings beside an unrelated score": lambda: beside_a_score(
+        lambda row, draw: float(draw.randrange(5)), lambda draw: draw.randrange(9), num_labels=1
+    ),
+    "moods beside an unrelated score": lambda: beside_a_score(
+        lambda row, draw: row["label"], lambda draw: draw.randrange(200), id2label=dict(enumerate(r.MOODS))
+    ),
+    "answers that the prompt begins": prefilled,
+    "escaped accents": lambda: cleaned(json.dumps),
     "stars as moods": lambda: starred(lambda stars: stars > 3),
     "short names of classes": lambda: abbreviated(["neg", "pos"]),
     "an ordinal loss": lambda: graded(ordinal),
@@ -214,7 +234,7 @@ FAULTS = {
     ),
     "lost middle turns": (
         "lost_text",
-        "middle of the conversation",
+        "Some turns",
         lambda: rearranged(lambda turns: turns[:2] + turns[4:]),
         "dialogues",
     ),

@@ -95,6 +95,12 @@ def test_a_check_that_compared_nothing_is_unchecked(make, code, reason):
     assert reason in report.unchecked[code] and report.judged[code] == 0 and "no findings" not in str(report)
 
 
+@pytest.mark.parametrize("relabel", [np.sqrt, lambda scores: np.random.default_rng(0).normal(scores, 0.3)])
+def test_ratings_on_another_scale_than_their_records_are_not_judged(relabel):
+    report = s.run(compared_setups.rescored(lambda scores: relabel(scores).tolist()))
+    assert report.ok and list(report.unchecked) == ["changed_labels"], str(report)
+
+
 def test_scores_are_judged_only_where_the_records_have_them():
     assert "inverted_labels" not in s.run(s.reward(s.preferences())).judged
     assert s.run(scored_pairs(8, 3)).judged["inverted_labels"] == s.COUNT

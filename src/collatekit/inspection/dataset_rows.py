@@ -15,7 +15,8 @@ from ..rows.datasets import read_example
 from ..rows.values import depth, first_leaf, is_sequence, to_python
 from ..trainer.copied_loader import ReadyBatch
 
-Row, Path = Mapping[str, Any], tuple[str, ...]
+Row = Mapping[str, Any]
+Path = tuple[str, ...]
 _KEPT_AT_EACH_END = 6  # tokens of a shortened example
 
 
@@ -92,6 +93,10 @@ def words(text: str) -> list[str]:
 
 def letters(text: str) -> str:
     return "".join(words(text))
+
+
+def word_runs(*texts: str, size: int = 2) -> set[tuple[str, ...]]:
+    return {run for own in map(words, texts) for run in zip(*(own[at:] for at in range(size)), strict=False)}
 
 
 def values_in(value: object, path: Path = (), kinds: Any = str | int | float) -> Iterator[tuple[Path, Any]]:

@@ -15,7 +15,7 @@ from ..backends import Array
 from ..rows.conventions import IGNORED_LABEL
 from .batch_group import BatchGroup
 from .column_names import ROLES
-from .dataset_rows import Row, letters, texts_in, words
+from .dataset_rows import Path, Row, letters, texts_in, word_runs, words
 from .faults import FEWEST_ROWS
 from .printing import decoded
 
@@ -25,7 +25,6 @@ _MOST_HOLDERS, _FEWEST_PAIRS = 256, 32
 _COMPARED = 12  # letters, which are enough to tell a text from another one
 _EDGE = 8  # letters, which are enough to tell where a text begins or ends
 END, START = 1, -1  # A text's start is its end if it is read backwards.
-_Pair = tuple[str, str]
 # A row's place, whether it has a fault, the share of the compared rows from which that counts, its cause and its fix.
 Comparison = tuple[int, bool, float, str, str]
 
@@ -33,7 +32,7 @@ Comparison = tuple[int, bool, float, str, str]
 class RecordText(NamedTuple):
     """One text of a record, and how much of it the model gets."""
 
-    path: tuple[str, ...]  # the keys that lead to it
+    path: Path  # the keys that lead to it
     text: str
     letters: str
     is_whole: bool
@@ -63,7 +62,7 @@ class SampledRow(NamedTuple):
     record: Row  # the row as it is stored, and the columns of its original
     original: Row
     texts: Sequence[RecordText] = ()
-    foreign: Sequence[tuple[str, ...]] = ()  # the paths of the texts that it has of other records
+    foreign: Sequence[Path] = ()  # the paths of the texts that it has of other records
 
     @property
     def answer(self) -> str:
@@ -100,11 +99,11 @@ def sample_of(group: BatchGroup) -> list[SampledRow]:
 
 def record_of(group: BatchGroup, place: int) -> Row:
     """The record of any row. Outside the sample, or where no words fit, it is the one with the row's number."""
-    questions, sample = group.questions, sample_of(group) if group.is_first else ()
-    for row in (row for row in sample if row.place == place and row.texts):
+    questions, sample = group.questions, sample_of(group)
+    for row in (row for row in sample if group.is_first and row.place == place and row.original):
         return row.record
-    original = questions.record(int(group.numbers[place])) if questions.has_one_row_a_record else {}
-    return {**original, **group.stored[place]}
+    is_in_order = questions.has_one_row_a_record and not questions.has_moved_rows
+    return {**(questions.record(int(group.numbers[place])) if is_in_order else {}), **group.stored[place]}
 
 
 def _decoded_rows(group: BatchGroup) -> Iterator[SampledRow]:
@@ -143,7 +142,7 @@ def _with_records(group: BatchGroup, rows: list[SampledRow]) -> Iterator[Sampled
             yield row._replace(record={})
             continue
         votes = collections.defaultdict[int, float](float, {row.number: 1e-6})  # The row's number decides a tie.
-        for rank, numbers in enumerate(sorted(filter(None, map(holders.get, sorted(word_pairs(row.text)))), key=len)):
+        for rank, numbers in enumerate(sorted(filter(None, map(holders.get, sorted(word_runs(row.text)))), key=len)):
             for number in numbers if rank < _FEWEST_PAIRS or len(numbers) <= _MOST_HOLDERS else ():
                 votes[number] += 1 / len(numbers)
         best, *others = heapq.nlargest(4, votes, key=votes.__getitem__)
@@ -153,6 +152,7 @@ def _with_records(group: BatchGroup, rows: list[SampledRow]) -> Iterator[Sampled
         # The row's own record may not have been searched, and another one may share its system prompt or its context.
         if not is_close or not (is_complete or best == row.number or all(one.is_whole for one in texts)):
             original, others = {}, []
+        group.questions.has_moved_rows |= bool(original) and best != row.number
         known = letters(" ".join(text for _, text in texts_in(original)))
         near = ((path, letters(text)) for number in others for path, text in texts_in(group.questions.record(number)))
         foreign = [path for path, whole in near if whole[_COMPARED:] and whole in row.seen and whole not in known]
@@ -160,13 +160,13 @@ def _with_records(group: BatchGroup, rows: list[SampledRow]) -> Iterator[Sampled
         yield row._replace(record=record, texts=list(_located(record, row)), original=original, foreign=foreign)
 
 
-def _holders(group: BatchGroup, rows: list[SampledRow]) -> tuple[dict[_Pair, list[int]], bool]:
+def _holders(group: BatchGroup, rows: list[SampledRow]) -> tuple[dict[tuple[str, ...], list[int]], bool]:
     """For the rows' pairs of words, the numbers of the records that have them. And whether all were searched."""
-    holders, count = {pair: list[int]() for row in rows for pair in word_pairs(row.text)}, group.questions.record_count
+    holders, count = {pair: list[int]() for row in rows for pair in word_runs(row.text)}, group.questions.record_count
     first = range(0 if group.batches[0].has_media else _SEARCHED_RECORDS)  # Reading a record decodes its images.
     numbers, work = [at for at in dict.fromkeys([*(row.number for row in rows), *first]) if at < count], 0
     for number in numbers:
-        pairs = word_pairs(*(text[:_SEARCHED_CHARACTERS] for _, text in texts_in(group.questions.record(number))))
+        pairs = word_runs(*(text[:_SEARCHED_CHARACTERS] for _, text in texts_in(group.questions.record(number))))
         for pair in pairs & holders.keys():
             holders[pair].append(number)
         if (work := work + len(pairs)) > _SEARCHED_PAIRS:
@@ -175,10 +175,10 @@ def _holders(group: BatchGroup, rows: list[SampledRow]) -> tuple[dict[_Pair, lis
 
 
 def _located(record: Row, row: SampledRow) -> Iterator[RecordText]:
-    seen = word_pairs(row.text)
+    seen = word_runs(row.text)
     for path, text in texts_in(record):
         if whole := letters(text):
-            own, most = word_pairs(text), max(int(0.6 * len(whole)), _COMPARED)
+            own, most = word_runs(text), max(int(0.6 * len(whole)), _COMPARED)
             has_words = len(own & seen) > min(0.8 * len(own), 0.6 * len(seen), max(0.4 * len(seen), 8))
             has_an_end = whole[:most] in row.seen or whole[-most:] in row.seen
             yield RecordText(path, text, whole, whole in row.seen, has_words or has_an_end)
@@ -196,10 +196,6 @@ def cut_part(texts: Iterable[str], spelled: str, side: int = END) -> Part | None
             found.append(Part(len(spelled) - start, (len(spelled) - start) / len(whole), text))
     # A short answer may begin as a long one does, so a whole text that fits as well clears it.
     return best if found and (best := max(found)).share < 1 else None
-
-
-def word_pairs(*texts: str) -> set[_Pair]:
-    return {pair for text in texts for pair in itertools.pairwise(words(text))}
 
 
 def places_of(rows: Iterable[SampledRow]) -> list[int]:

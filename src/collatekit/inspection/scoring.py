@@ -113,8 +113,8 @@ def _objective(setup: TrainingSetup, collator: object, sample: list[CollatedBatc
     if "shift_labels" in first.keys:
         return "causal"
     is_tagger = _is_collator(collator, DataCollatorForTokenClassification) or setup.head == "token"
-    if is_tagger and not setup.generates and setup.head != "masked":
-        return "tokens"
+    if is_tagger and not setup.generates:
+        return "masked" if setup.head == "masked" else "tokens"
     if setup.classifies and not hasattr(collator, "mlm"):
         return "classes"
     has_decoder = setup.is_encoder_decoder or "decoder_input_ids" in first.keys

@@ -4,6 +4,7 @@ import collections
 import contextlib
 import re
 from collections.abc import Hashable
+from typing import Any
 
 import numpy as np
 
@@ -11,12 +12,13 @@ from ...rows.conventions import IGNORED_LABEL
 from ..batch_group import BatchGroup
 from ..column_names import AMOUNTS, LABEL
 from ..dataset_rows import letters
-from ..faults import Fault
+from ..faults import FEWEST_ROWS, Fault
 from ..sample import SampledRow
 from ..word_statistics import off_the_rule
 from .registry import Found, check_of_sample, with_records
 
 _NOISE = 0.15  # of the labels, which a user may have corrected on purpose
+_Labelled = tuple[int, Any, Hashable]  # a row's place, its record's value and its label
 
 
 def label_names(group: BatchGroup, row: SampledRow) -> dict[str, Hashable]:
@@ -28,10 +30,8 @@ def label_names(group: BatchGroup, row: SampledRow) -> dict[str, Hashable]:
             for dataset in group.questions.original, group.loader.dataset:
                 with contextlib.suppress(AttributeError, KeyError, TypeError, ValueError):  # It has no `ClassLabel`.
                     value = dataset.features[name].int2str(value)
-            if (
-                isinstance(value, str) and name in AMOUNTS and re.fullmatch(r"\$?[\d,]*\d(\.\d+)?", value)
-            ):  # as in "1,200" or "4,5"
-                value = float(re.sub(r"\$|,(?=\d{3}|.*[,.])", "", value).replace(",", "."))
+            if isinstance(value, str) and name in AMOUNTS and re.fullmatch(r"\$?\d+(,\d{3})*([.,]\d+)?", value):
+                value = float(re.sub(r"\$|,(?=\d{3})", "", value).replace(",", "."))  # as in "1,200" and "4,5"
             found[name] = value.strip().lower() if isinstance(value, str) else value
     return found
 
@@ -50,83 +50,77 @@ def changed_labels(group: BatchGroup) -> Found:
     elif group.objective == "tokens":
         yield from _changed_tags(group, rows)
     else:
-        columns = collections.defaultdict[str, list[tuple[SampledRow, Hashable]]](list)
+        columns = collections.defaultdict[str, list[_Labelled]](list)
         for row in rows:
             for name, value in label_names(group, row).items():
-                columns[name].append((row, value))
-        # A record may have several labels, and a column that the preparation made always fits.
-        faults = {name: _other_labels(own, name) for name, own in columns.items()}
-        given = [name for name in columns if name in columns[name][0][0].original] or list(columns)
-        fitting = [name for name in given if not faults[name].places or _class_of(group, columns[name][0][1]) >= 0]
-        # The labels were made from a column with as many values, or with the same numbers, if there is one.
-        used = {row.label for row in rows}
-        alike = [
-            name
-            for name in given
-            if len({value for _, value in columns[name]}) == len(used) or not isinstance(rows[0].label, int)
+                columns[name].append((row.place, value, row.label))
+        # A record may have several labels. The run's own has the model's names, or tells its labels.
+        fitting = [
+            name for name, own in columns.items() if _class_of(group, own[0][1]) >= 0 or not _off(own, name).places
         ]
-        for name in fitting or alike or [name for name in columns if not faults[name].places] or given[:1]:
-            yield faults[name]
-            yield from () if faults[name].places else _changed_classes(group, columns[name], name)
+        if not any(name in row.original for name in fitting for row in rows):
+            # Only the preparation's own column fits. It was made from one with as many values or the same scale.
+            sizes = {name: len({value for _, value, _ in own}) for name, own in columns.items()}
+            used = len({row.label for row in rows})
+            fitting = [name for name in columns if sizes[name] == used or _have_one_scale(columns[name])] or fitting
+        for name in fitting or list(columns)[:1]:
+            yield (fault := _off(columns[name], name))
+            yield from (
+                ()
+                if fault.places or isinstance(rows[0].label, tuple | None)
+                else _changed_classes(group, columns[name], name)
+            )
 
 
 def _class_of(group: BatchGroup, value: Hashable) -> int:
-    """The model's only class whose name is this, or begins so. Otherwise -1."""
-    names = {number: name.lower() for number, name in group.setup.class_names.items()}
-    found = [at for at in names if names[at] == value] or [at for at in names if names[at][:3] == value]
+    """The model's only class that has this name, or these first three letters. Otherwise -1."""
+    found = [at for at, name in group.setup.class_names.items() if value in (name.lower(), name.lower()[:3])]
     return found[0] if len(found) == 1 else -1
 
 
-def _other_labels(pairs: list[tuple[SampledRow, Hashable]], name: str) -> Fault:
+def _have_one_scale(rows: list[_Labelled]) -> bool:
+    """Whether many ratings are the records' numbers, or one multiple of them. Those of a teacher model are not."""
+    if not all(isinstance(value, int | float) and isinstance(label, float) for _, value, label in rows):
+        return False
+    values, labels = np.unique(np.array(rows, np.float32)[:, 1:], axis=0).T
+    ratios = (labels / values)[values * labels != 0].round(5)
+    scaled = np.unique(ratios, return_counts=True)[1].max(initial=0)
+    # Two columns with few different values, or with whole numbers, share them by chance.
+    moved = np.intersect1d(labels[labels % 1 != 0], values).size * (len(set(labels)) > 0.7 * len(rows))
+    return bool(max(scaled, moved) >= max(0.3 * len(labels), FEWEST_ROWS))
+
+
+def _off(rows: list[_Labelled], name: str) -> Fault:
     """A label is a function of its record's value. A rating also keeps the order of the values, or reverses it."""
-    places, off = [row.place for row, _ in pairs], off_the_rule([(value, row.label) for row, value in pairs])
-    fault = Fault([places[at] for at in off], f"Records with the same {name!r} get different labels").among(
-        places, _NOISE
-    )
-    if fault.places or not all(isinstance(row.label, float) and isinstance(value, int | float) for row, value in pairs):
-        return fault
-    values, labels = np.array([(value, row.label) for row, value in pairs], np.float32).T
-    # Another model may have made the labels. Then they have no common scale with the values.
-    is_source = (
-        max(
-            np.isin(labels, values).mean(),
-            np.unique((labels / values).round(5), return_counts=True)[1].max() / len(pairs),
-        )
-        > 0.3
-    )
-    agreement = np.sign(values[:, None] - values) * np.sign(labels[:, None] - labels)
-    is_off = agreement * (np.sign(agreement.sum()) or 1) < 0
-    if is_source and len(set(labels)) > 2 and is_off.sum() > 0.1 * np.count_nonzero(agreement):
-        fix = "Parse and scale all values in one way, and keep each with its row."
-        return Fault(
-            np.array(places)[is_off.any(1)].tolist(), f"The labels are not in the order of {name!r}", fix
-        ).among(places)
+    places, pairs = np.array([place for place, *_ in rows]), [one[1:] for one in rows]
+    cause, counts = f"Records with the same {name!r} get different labels", collections.Counter(one[1] for one in rows)
+    fault = Fault(places[off_the_rule(pairs)].tolist(), cause).among(places, _NOISE)
+    if not _have_one_scale(rows):  # A value that occurs once fits any label.
+        return fault._replace(compared=[place for place, value, _ in rows if counts[value] > 1])
+    agreement = np.sign(np.array(pairs)[:, None] - np.array(pairs)).prod(-1)
+    if (is_off := agreement * (np.sign(agreement.sum()) or 1) < 0).sum() > 0.1 * np.count_nonzero(agreement):
+        cause, fix = f"The labels are not in the order of {name!r}", "Parse and scale each row's own value alike."
+        return Fault(places[is_off.any(1)].tolist(), cause, fix, compared=places)
     return fault
 
 
-def _changed_classes(group: BatchGroup, pairs: list[tuple[SampledRow, Hashable]], name: str) -> Found:
-    setup, places, values = group.setup, [row.place for row, _ in pairs], {value for _, value in pairs}
-    used, classes = len({row.label for row, _ in pairs}), setup.limit("num_labels")
-    are_names = setup.head == "sequence" and not setup.has_own_loss and all(isinstance(one, str) for one in values)
-    if not isinstance(pairs[0][0].label, int | float):
-        return
-    if name in AMOUNTS and all(isinstance(one, int | float) for one in values):  # The highest one is positive.
-        meant = {min(values): _class_of(group, "neg"), max(values): _class_of(group, "pos")}
-    else:
-        meant = {value: _class_of(group, value) for value in values}
+def _changed_classes(group: BatchGroup, rows: list[_Labelled], name: str) -> Found:
+    setup, places, labels = group.setup, [place for place, *_ in rows], {value: label for _, value, label in rows}
+    used, classes = len(set(labels.values())), setup.limit("num_labels")
+    are_names = setup.head == "sequence" and not setup.has_own_loss and all(isinstance(one, str) for one in labels)
+    are_cut = all(isinstance(value, float) and label == np.trunc(value) for value, label in labels.items())
+    meant = {value: _class_of(group, value) for value in labels}
+    if name in AMOUNTS and 4 * len(labels) <= len(rows) and all(isinstance(one, int | float) for one in labels):
+        meant = {min(labels): _class_of(group, "neg"), max(labels): _class_of(group, "pos")}
     if min(meant.values()) >= 0:
-        for row, value in (pair for pair in pairs if meant.get(pair[1], pair[0].label) != pair[0].label):
-            yield Fault([row.place], f"{value!r} gets {row.label}, and the model's id2label has {meant[value]}")
-    elif (
-        len(values) > 2 * used
-        and (classes == 1 or used <= 2)
-        and all(isinstance(one, float) and row.label == int(one) for row, one in pairs)
-    ):
-        yield Fault(places, f"{name!r} has lost its fraction", "Keep the labels as floats.")
+        for place, value, label in (one for one in rows if meant.get(one[1], one[2]) != one[2]):
+            yield Fault([place], f"{value!r} gets {label}, and the model's id2label has {meant[value]}")
+    elif are_cut and len(labels) > 2 * used and (classes == 1 or used <= 2):
+        yield Fault(places, f"{name!r} has lost its fraction", "Keep the labels as floats.", compared=places)
     elif are_names and classes == 1 and used > 2 and name not in AMOUNTS:
         yield Fault(places, "The model has one output, so it takes the classes for amounts", "Set num_labels.")
-    elif are_names and used < min(classes, len(values)):
-        yield Fault(places, f"{len(values)} values of {name!r} became {used} of the model's {classes} classes")
+    elif are_names and used < min(classes, len(labels)):
+        yield Fault(places, f"{len(labels)} values of {name!r} became {used} of the model's {classes} classes")
 
 
 def _changed_tags(group: BatchGroup, rows: list[SampledRow]) -> Found:
@@ -135,18 +129,12 @@ def _changed_tags(group: BatchGroup, rows: list[SampledRow]) -> Found:
     for row in rows:
         spelled = [letters(str(word)) for word in row.record.get("tokens") or row.record.get("words") or ()]
         ends = np.cumsum([len(group.setup.letters(token)) for token in group.inputs.example(row.examples[0])[:, None]])
-        start, firsts = (
-            group.ids.rows.starts[row.examples[0]],
-            ends.searchsorted(np.cumsum([0, *map(len, spelled)]), "right"),
-        )
-        for name, tags in row.record.items() if "".join(spelled).startswith(row.seen) else ():
+        firsts = ends.searchsorted(np.cumsum([0, *map(len, spelled)]), "right")
+        start, kept = group.ids.rows.starts[row.examples[0]], np.flatnonzero(np.diff(firsts))
+        for name, tags in row.record.items() if "".join(spelled).startswith(row.seen) and row.seen else ():
             if isinstance(tags, list) and len(tags) == len(spelled) and re.search("tag|ner|pos$|label", str(name)):
-                columns[name] |= {
-                    start + at: str(tags[word])
-                    for word, at in enumerate(firsts[:-1])
-                    if spelled[word] and at < len(ends)
-                }
-    for name, found in ((name, found) for name, found in columns.items() if found):
+                columns[name] |= {start + firsts[word]: str(tags[word]) for word in kept}
+    for name, found in columns.items():
         scored = [token for token in found if labels[token] != IGNORED_LABEL]
         off = [scored[at] for at in off_the_rule([(found[token], labels[token]) for token in scored])]
         # Most words have one tag, such as "O", and those say little.
@@ -156,9 +144,7 @@ def _changed_tags(group: BatchGroup, rows: list[SampledRow]) -> Found:
         if usual in ("O", "0") and usual not in map(found.get, scored):
             off = [token for token in found if found[token] == usual]
             cause, fix = f"No word with the tag {usual} is scored", "Use -100 only for other tokens."
-        first = group.inputs.at(
-            list(found), "No row's first word is scored", "Test for `word_id is None`: 0 is a word."
-        )
+        first = group.inputs.at([*found], "No row's first word is scored", "Test for `word_id is None`: 0 is a word.")
         if scored and (labels[first.tokens] == IGNORED_LABEL).all():
             yield first.among(first.places)
         faults.append((len(off) / max(len(found) - count, 1), group.inputs.at(off, cause, fix).among(first.places)))

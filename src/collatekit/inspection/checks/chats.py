@@ -132,16 +132,14 @@ def unscored_answer_start(group: BatchGroup) -> Found:
         if text and "<" not in text and setup.control_ids.isdisjoint(skipped):
             yield group.inputs.at([start + turn.words], f"{text[:40]!r} is not scored")
     name = next((name for name in (*ANSWERED, "answer") if isinstance(record_of(group, 0).get(name), str)), "")
-    for index in np.flatnonzero(group.has_prompt & (group.target_counts > 1) & bool(name)):
+    for index in np.flatnonzero(group.has_prompt & (group.target_counts > 1) & bool(name)).tolist():
         start, ids = group.ids.rows.starts[index], group.inputs.example(index)
         first = int(group.scored[start:][: len(ids)].argmax())
-        answer, before = (
-            letters(text_of(record_of(group, group.owners[index]), name)),
-            decoded(setup.tokenizer, ids[:first]),
-        )
-        skipped = answer.find(setup.letters(ids[first : first + min(8, group.target_counts[index] - 1)]))
+        answer = letters(text_of(record_of(group, group.owners[index]), name))
+        missed = answer.find(setup.letters(ids[first : first + min(8, group.target_counts[index] - 1)]))
         # A mask may leave out the reasoning, which ends with a sign.
-        if skipped > 0 and letters(before).endswith(answer[:skipped]) and before.rstrip()[-1:].isalnum():
+        before = decoded(setup.tokenizer, ids[:first]) if missed > 0 else ""
+        if letters(before).endswith(answer[:missed]) and before.rstrip()[-1:].isalnum():
             fix = "Tokenize the prompt and the answer apart, with any space at the start of the answer."
             yield group.inputs.at([start + first - 1], f"The beginning of {name!r} counts as part of the prompt", fix)
 

@@ -31,14 +31,11 @@ def swapped_columns(group: BatchGroup) -> Compared:
                 yield row.has(place[first] > place[second], 0.25, cause)
         fix = "Give each turn the role that it has in the record, and score only the assistant."
         for one in (one for one in row.texts if is_exchange and row.answer and one.role and one.letters[16:]):
-            if one.role == "assistant":
-                is_asked = (
-                    row.examples[0] in group.chats and f"user{one.letters}" in row.seen and one.letters not in parts[1]
-                )
-                yield row.has(is_asked, 0.25, "The user says what the assistant says in the record", fix)
-            else:
-                is_answer = one.letters in parts[1] and one.letters not in parts[0]
-                yield row.has(is_answer, 0.25, f"The assistant says what the {one.role} says in the record", fix)
+            own, speaker = (1, "user") if one.role == "assistant" else (0, "assistant")
+            # A prompt may quote earlier answers, so only a whole turn of the user counts.
+            is_moved = group.chats and f"user{one.letters}" in row.seen if own else one.letters in parts[1]
+            cause = f"The {speaker} says what the {one.role} says in the record"
+            yield row.has(is_moved and one.letters not in parts[own], 0.25, cause, fix)
         # An encoder may get the newest turn first.
         for turns in row.conversations() if group.objective in ("causal", "pairs") else ():
             if len(starts := [row.seen.find(one.letters) for one in turns if one.is_whole]) > 1:

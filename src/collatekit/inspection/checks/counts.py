@@ -11,12 +11,12 @@ from ...backends import Array
 from ...objectives.vocabulary import vocabulary_size
 from ...rows.conventions import IGNORED_LABEL
 from ..batch_group import BatchGroup
-from ..dataset_rows import letters, stored_texts, words
+from ..dataset_rows import letters, stored_texts, word_runs
 from ..faults import FEWEST_ROWS, CannotCheck, Fault, Text
 from ..printing import counted
 from ..sample import SampledRow, places_of, record_of, sample_of
 from .learning import changes_the_loss
-from .registry import Found, check, rows, targets, tokens
+from .registry import Compared, Found, check, check_of_sample, rows, targets, tokens
 
 _LEAKED_SHARE = 0.05  # of the evaluation set's tokens. Short texts, such as "Thanks!", are in every split.
 _RUN, _FEW_HOLDERS = 5, 5  # words, and rows that have them
@@ -153,18 +153,13 @@ def evaluation_overlap(group: BatchGroup) -> Found:
 
 def _near_copies(known: list[SampledRow], tried: list[SampledRow]) -> Iterator[int]:
     """The numbers of the rows that share about half of their rare runs of words with one known row."""
-
-    def runs(row: SampledRow) -> set[tuple[str, ...]]:
-        own = words(" ".join(row.inputs))
-        return {tuple(own[start : start + _RUN]) for start in range(len(own) - _RUN + 1)}
-
     holders = collections.defaultdict(list)
     prompts = collections.Counter(letters(row.prompt or row.text) for row in known)
-    for row, run in ((one, run) for one in known if not one.prompt for run in runs(one)):
+    for row, run in ((one, run) for one in known if not one.prompt for run in word_runs(*one.inputs, size=_RUN)):
         holders[run].append(row.place)
     for row in tried:
         # What many rows have, such as an instruction, is no leak.
-        rare = [places for run in runs(row) if len(places := holders.get(run, [])) < _FEW_HOLDERS]
+        rare = [holders[run] for run in word_runs(*row.inputs, size=_RUN) if len(holders[run]) < _FEW_HOLDERS]
         most = max(collections.Counter(itertools.chain(*rare)).values(), default=0)
         if most >= max(0.45 * len(rare), _RUN) or 0 < prompts[letters(row.prompt or row.text)] < _FEW_HOLDERS:
             yield row.number
@@ -213,24 +208,18 @@ def _unrelated_column(group: BatchGroup) -> str:
     return "" if any(spelled.values()) else next(iter(spelled), "")
 
 
-def _texts_with_targets(group: BatchGroup) -> Array | None:
-    return targets(group) if group.parts else None
-
-
-@check(_texts_with_targets, "seq2seq", "causal", "pairs", unless="wrong_objective", sampled=True)
-def copied_labels(group: BatchGroup) -> Found:
+@check_of_sample("seq2seq", "causal", "pairs", unless="wrong_objective")
+def copied_labels(group: BatchGroup) -> Compared:
     """The targets of these rows repeat their source or their prompt, so the model learns to copy.
     Fix: Make the targets from the answer alone, and leave it out of the prompt. For an encoder-decoder, pass it as
     text_target to the tokenizer."""
-    copies = set()
     for place, *both in group.prompts_and_answers(left_out="system"):
         # The source may have an instruction around it, and the tokens at both ends may merge with their neighbours.
         short, long = sorted(map(group.setup.words, both), key=len)
         is_most = 2 * len(short) + 4 >= len(long) or len(both[1]) > len(both[0])
         # An answer may be a part of its prompt, but it is not always the last part.
-        if len(short) > 4 and short[1:-1].tobytes() in (long if is_most else long[-len(short) - 4 :]).tobytes():
-            copies.add(place)
-    yield Fault(sorted(copies) if len(copies) >= 0.9 * len(group.rows) else [])
+        is_copy = len(short) > 4 and short[1:-1].tobytes() in (long if is_most else long[-len(short) - 4 :]).tobytes()
+        yield place, is_copy, 0.9, "", ""
 
 
 def _answers(group: BatchGroup) -> Array | None:

@@ -16,9 +16,7 @@ from .registry import TOO_FEW_ROWS, Compared, Found, check_of_sample
 _EXPLAINED = "equal_rows single_class swapped_columns"
 
 
-@check_of_sample(
-    unless=f"{_EXPLAINED} copied_labels changed_labels eos_not_learned truncated_targets", training_only=True
-)
+@check_of_sample(unless=f"{_EXPLAINED} copied_labels changed_labels eos_not_learned", training_only=True)
 def label_in_input(group: BatchGroup) -> Compared:
     """The input of these rows gives away their label or their answer, so the model learns to copy it from there.
     Fix: Leave the label out of the input, and make the input as it will be when the model is used."""
@@ -74,6 +72,7 @@ def mismatched_answers(group: BatchGroup) -> Compared:
     rows = [row for row in rows if (row.prompt and row.answer) or (row.inputs[1:] and group.questions.record_count)]
     if 0 < len(rows) < FEWEST_ROWS * (1 if group.questions.record_count else 2):
         raise CannotCheck(TOO_FEW_ROWS)
+    yield from [Fault([])] if rows else ()  # The check applies, even if it can compare nothing.
     for row in rows:
         if row.original:
             is_replaced = {*row.foreign} - {one.path for one in row.sources if one.is_whole}

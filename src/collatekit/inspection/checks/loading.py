@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from ...backends import Array, preserving_generators, to_numpy
+from ...backends import preserving_generators, to_numpy
 from ...rehearsal import rehearsal
 from ...rows.conventions import LOSS_MASKS
 from ...rows.values import is_sequence, to_python
@@ -52,20 +52,14 @@ def unreadable_batches(group: BatchGroup) -> Found:
     yield from ()
 
 
-def _small_batches(group: BatchGroup) -> list[CollatedBatch]:
-    return list(itertools.takewhile(lambda batch: batch.size <= _MOST_CELLS, group.batches[:_TRIES]))
-
-
-def _collated_twice(group: BatchGroup) -> Array | None:
-    count = sum(len(batch.rows) for batch in _small_batches(group))
-    return group.places[:count] if group.parts and count > len(_small_batches(group)) else None
-
-
-@check(_collated_twice, sampled=True)
+@check(rows, sampled=True, compares=True)
 def mixed_rows(group: BatchGroup) -> Found:
     """The collator gives these rows other labels or fewer tokens in a batch than it gives them alone.
     Fix: Keep each row whole. Sort or filter the rows before you read their columns."""
-    batches, collator, alone = _small_batches(group), group.loader.spare_collator(), []
+    batches = list(itertools.takewhile(lambda batch: batch.size <= _MOST_CELLS, group.batches[:_TRIES]))
+    if not group.parts or all(len(batch.rows) == 1 for batch in batches):
+        return
+    collator, alone = group.loader.spare_collator(), []
     for batch, at in ((one, at) for one in batches for at in range(len(one.rows))):
         try:
             made = collator(fresh(given := [batch.rows[at]]))
@@ -77,8 +71,8 @@ def mixed_rows(group: BatchGroup) -> Found:
         yield Fault(group.places, f"The batches have {kept:.0%} of their rows' tokens")
     before, after = _labelled_examples(apart), _labelled_examples(together)
     has_same = all(sorted(one[side] for one in before) == sorted(one[side] for one in after) for side in (0, 1))
-    if has_same and sorted(before) != sorted(after):
-        yield Fault(group.places, "The labels are in another order than the inputs")
+    is_mixed, cause = has_same and sorted(before) != sorted(after), "The labels are in another order than the inputs"
+    yield Fault(group.places if is_mixed else [], cause, compared=together.places)
 
 
 def _labelled_examples(group: BatchGroup) -> list[tuple[bytes, bytes]]:

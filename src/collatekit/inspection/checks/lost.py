@@ -185,13 +185,11 @@ def truncated_targets(group: BatchGroup) -> Found:
 
 def _cut_texts(group: BatchGroup, text: Text, may_be_cut: Array, sides: Iterable[int] = (END,)) -> dict[int, Part]:
     """The examples that end, or begin, in the middle of a text which their record still has."""
-    found = {}
+    found = dict[int, Part]()
     for index in np.flatnonzero(may_be_cut).tolist():
         ids, texts = text.example(index), [one for _, one in texts_in(record_of(group, text.owners[index]))]
-        pieces = map(
-            group.setup.letters, np.split(ids, np.flatnonzero(ids == group.setup.token("sep"))) if texts else ()
-        )
-        if parts := [part for piece in pieces for side in sides if (part := cut_part(texts, piece, side))]:
+        pieces = map(group.setup.letters, np.split(ids, np.flatnonzero(ids == group.setup.token("sep"))))
+        if texts and (parts := [part for one in pieces for side in sides if (part := cut_part(texts, one, side))]):
             found |= {index: max(parts)} if max(parts).size >= _COMPARED else {}
     return found
 

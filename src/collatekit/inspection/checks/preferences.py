@@ -3,7 +3,6 @@
 import collections
 import itertools
 import re
-from typing import NamedTuple
 
 import numpy as np
 
@@ -16,14 +15,8 @@ from ..word_statistics import off_the_rule, overlaps
 from .registry import Compared, Found, check_of_sample, with_records
 
 _NOISE, _MOST_ALTERNATIVES = 0.15, 10
-
-
-class Pick(NamedTuple):
-    """Which of its record's alternatives a row treats as the best, and which as worse."""
-
-    alternatives: list[str]
-    best: int
-    worse: list[int]
+# A record's alternatives, the one that its row treats as the best, and those that it treats as worse.
+Pick = tuple[list[str], int, list[int]]
 
 
 @check_of_sample(unless="unused_label swapped_columns mismatched_answers")
@@ -78,7 +71,7 @@ def _pick(group: BatchGroup, row: SampledRow) -> Pick | None:
     losers = set(found.values()) - {winner}
     kept = [at for at, (path, *_) in enumerate(texts) if path == texts[winner][0] or at in losers]
     worse = [place for place, at in enumerate(kept) if at in losers or (not losers and at != winner)]
-    return Pick([texts[at][1] for at in kept], kept.index(winner), worse) if worse else None
+    return ([texts[at][1] for at in kept], kept.index(winner), worse) if worse else None
 
 
 def _pointers(row: SampledRow) -> dict[str, str | int]:
@@ -88,16 +81,16 @@ def _pointers(row: SampledRow) -> dict[str, str | int]:
 def _against_grades(picks: list[tuple[SampledRow, Pick]]) -> Found:
     """A record may have several columns that could tell the best alternative. It is enough if one of them does."""
     agrees, pointed = collections.defaultdict[str, dict[int, bool]](dict), collections.defaultdict(list)
-    for row, pick in picks:
+    for row, (alternatives, best, worse) in picks:
         values = [(path[-1], str(int(one) if type(one) is bool else one)) for path, one in values_in(row.original)]
         for word in {found[0] for name, _ in values if (found := GRADE.search(name))}:
             grades = [value for name, value in values if word in name]
-            if len(grades) == len(pick.alternatives) and all(re.fullmatch(r"-?\d+\.?\d*", one) for one in grades):
+            if len(grades) == len(alternatives) and all(re.fullmatch(r"-?\d+\.?\d*", one) for one in grades):
                 numbers = np.array(grades, float) * (-1 if word == "rank" else 1)
-                agrees[word][row.place] = numbers[pick.best] >= numbers[pick.worse].max()
+                agrees[word][row.place] = numbers[best] >= numbers[worse].max()
         for name, value in _pointers(row).items():  # It is an alternative's text, or a name for its place.
-            place = pick.alternatives.index(str(value)) if value in pick.alternatives else value
-            pointed[name].append((row.place, place, pick.best))
+            place = alternatives.index(str(value)) if value in alternatives else value
+            pointed[name].append((row.place, place, best))
     for name, own in pointed.items():
         if len({value for _, value, _ in own}) <= _MOST_ALTERNATIVES:
             # Each value has to go with one alternative. If all rows take the same one, they need the same value.

@@ -15,7 +15,8 @@ from ..scoring import Objective
 
 TOO_FEW_ROWS = "Too few rows have text to tell a fault from chance. Audit more rows."
 UNSEEN_TEXTS = "The loss tokenizes a row's texts in several calls. All checks saw only the first call."
-Found, Compared = Iterator[Fault], Iterator[Fault | Comparison]
+Found = Iterator[Fault]
+Compared = Iterator[Fault | Comparison]
 Find = Callable[[BatchGroup], Found]  # It raises `CannotCheck` if it lacks something.
 # The places of the rows that have what a check reads. `None` means that a run of this kind cannot have the fault.
 Reads = Callable[[BatchGroup], Array | None]
@@ -101,5 +102,5 @@ def _by_cause(found: Compared) -> Found:
             yield one
         elif not answers[one[2:]].get(one[0]):
             answers[one[2:]][one[0]] = one[1]
-    for (least_share, cause, fix), own in answers.items():
+    for (least_share, cause, fix), own in (one for one in answers.items() if len(one[1]) >= FEWEST_ROWS):
         yield Fault([place for place in own if own[place]], cause, fix).among(own, least_share)

@@ -53,9 +53,7 @@ def _missing_texts(group: BatchGroup, row: SampledRow) -> Compared:
             reached[one.path] += one.is_seen
     for path, count in reached.items():
         fix = "The chat template does not print it. Move it into the content, or use a template that does."
-        yield row.has(
-            not count, 0.5, f"The text of {'.'.join(path)!r} is not among the tokens", fix if path[2:] else ""
-        )
+        yield row.has(not count, 0.5, f"The text of {'.'.join(path)!r} is not among the tokens", fix * bool(path[2:]))
 
 
 def _is_a_note(one: RecordText) -> bool:
@@ -69,14 +67,10 @@ def _missing_turns(group: BatchGroup, row: SampledRow) -> Compared:
     for turns in row.conversations():
         # A template may leave out the reasoning of earlier answers.
         is_seen = [one.is_seen or letters(one.text.rpartition("</think>")[2]) in row.seen for one in turns]
-        if group.questions.has_one_row_a_record and group.objective == "causal":
-            is_lost = any(one.role == "assistant" and not seen for one, seen in zip(turns, is_seen, strict=True))
-            yield row.has(is_lost, 0.3, "Some answers of the conversation are in no row", "Train on all of its turns.")
-        if len(turns) > 2:  # A row may have only the first turns or the last ones.
-            has_a_gap = sum(seen for seen, _ in itertools.groupby(is_seen)) > 1
-            yield row.has(
-                has_a_gap, 0.5, "Turns in the middle of the conversation are missing", "Keep all of its turns."
-            )
+        is_lost = sum(seen for seen, _ in itertools.groupby(is_seen)) > 1  # Other rows may have the first or the last.
+        if group.questions.has_one_row_a_record and not row.answers[1:]:
+            is_lost |= any(one.role == "assistant" and not seen for one, seen in zip(turns, is_seen, strict=True))
+        yield row.has(is_lost, 0.3, "Some turns of the conversation are missing", "Train on all of its turns.")
         if len(turns) > 1 and group.setup.template and group.objective in ("causal", "pairs") and not group.chats:
             end, start = re.escape(turns[0].text.strip()[-16:]), re.escape(turns[1].text.strip()[:16])
             text = decoded(group.setup.tokenizer, group.inputs.example(row.examples[0]))
@@ -91,9 +85,8 @@ def _missing_ends(group: BatchGroup, row: SampledRow) -> Compared:
     first, last = (None if is_a_text else cut_part(texts, spelled, side) for side in (END, START))
     # The longest rows may have been cut between two tokens, which other checks report.
     if group.ids.lengths[row.examples[0]] < group.ids.lengths.max():
-        is_inside = (
-            first and " " in first.whole and first.size not in itertools.accumulate(map(len, words(first.whole)))
-        )
+        ends = [*itertools.accumulate(map(len, words(first.whole)))] if first else []
+        is_inside = first and " " in first.whole and first.size not in ends
         fix = "Do not slice or index a string. Let the tokenizer truncate."
         # A text may begin with the letter of an option by chance.
         yield row.has(is_inside, 0.2 if spelled[3:] else 0.9, "The row ends inside a word of its record", fix)

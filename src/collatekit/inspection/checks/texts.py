@@ -44,7 +44,7 @@ _CLEANED = {
     "numbers": r" \d",
     "small words": r"(?i)\b(the|a|of|is|in)\b",
     "capitals": "[A-Z]",
-    "accents and other letters outside ASCII": r"[^\W\x00-\x7f]",
+    "accents and other letters outside ASCII": r"[^\W\x00-\x7f]|\\u",
 }
 
 
@@ -53,31 +53,23 @@ def garbled_text(group: BatchGroup) -> Compared:
     """The text of these rows was damaged on its way from the records. Fix: Mend the code that makes the text."""
     rows, generates = sample_of(group), group.objective in ("causal", "seq2seq", "pairs")
     is_prose = np.median([len(words(row.answer)) for row in rows]) > 4
-    tokenizer = group.setup.tokenizer
-    is_cased = callable(tokenizer) and "A\u00e9" in decoded(
-        tokenizer, np.array(group.setup.encoded("A\u00e9")["input_ids"])
-    )
+    ids = group.setup.encoded("A\u00e9")["input_ids"] if callable(group.setup.tokenizer) else []
+    kinds = list(_CLEANED)[: None if "A\u00e9" in decoded(group.setup.tokenizer, np.array(ids)) else -2]
     for row in rows:
         # A prompt may be damaged on purpose, if the model is to mend it. A tokenizer may drop the signs of damage.
-        texts = (
-            row.answers
-            if row.answer
-            else [*row.inputs, *(one.text for one in row.texts if one.is_seen and one.text[16:])]
-        )
+        inputs = [*row.inputs, *(one.text for one in row.texts if one.is_seen and one.text[16:])]
         for trace in _TRACES + _TRACES_IN_TARGETS * generates:
-            found = (re.search(trace[0], text) for text in texts + [row.prompt] * (trace is _MISSING))
-            yield row.has(any(one and one[0].strip() not in group.setup.added_tokens for one in found), *trace[1:])
-        yield row.has(
-            _prints_a_gap(row) or (is_prose and {"None", "null"} & {*map(str.strip, row.answers)}), *_MISSING[1:]
-        )
+            texts = [*row.answers, *[row.prompt] * (trace is _MISSING)] if row.answer else inputs
+            found = filter(None, (re.search(trace[0], text) for text in texts))
+            yield row.has(any(one[0].strip() not in group.setup.added_tokens for one in found), *trace[1:])
+        is_none = is_prose and {"None", "null"} & {*map(str.strip, row.answers)}
+        yield row.has(is_none or _prints_a_gap(row), *_MISSING[1:])
         seen, wholes = set(words(row.text)), (words(one.text) for one in row.texts if one.is_whole)
         plain = ({word for word in whole if word.isascii() and word.isalpha()} for whole in wholes)
         is_joined = any(len(own) > 3 and 3 * len(own & seen) < len(own) for own in plain)
-        yield row.has(
-            is_joined, 0.5, "The words have lost their spaces, or got more", "Tokenize whole texts, not words."
-        )
+        yield row.has(is_joined, 0.5, "The words have lost their spaces, or got more", "Tokenize whole texts.")
         if generates and not group.batches[0].has_media:  # Transcripts of speech are cleaned on purpose.
-            yield from _cleaned_target(row, list(_CLEANED)[: None if is_cased else -2])
+            yield from _cleaned_target(row, kinds)
 
 
 def _prints_a_gap(row: SampledRow) -> bool:
@@ -89,15 +81,15 @@ def _prints_a_gap(row: SampledRow) -> bool:
 
 
 def _cleaned_target(row: SampledRow, kinds: list[str]) -> Compared:
-    """Compares the target with the texts that it was made from: those that it has most of, and the prompt has not."""
-    target, prompt = row.answer or row.inputs[0], letters(row.prompt)
-    long = {
-        one.text: {word for word in words(one.text) if word[3:]} for one in row.sources if one.letters not in prompt
-    }
-    sources = [text for text, own in long.items() if len(own.intersection(words(target))) > max(0.7 * len(own), 2)]
+    """Compares the target with the texts that it has most of, unless they are in the prompt or begin there."""
+    seen, prompt = words(target := row.answer or row.inputs[0]), letters(row.prompt)
+    own = [one for one in row.sources if one.letters not in prompt]
+    texts = [one.text for one in own if one.letters in "".join(seen) or not one.is_whole]
+    long = {text: {word for word in words(text) if word[3:]} for text in texts}
+    sources = [text for text in texts if len(long[text].intersection(seen)) > max(0.7 * len(long[text]), 2)]
     for kind in kinds:
         lacking = [text for text in sources if not re.search(_CLEANED[kind], text)]
-        if lacking != sources and words(target) not in map(words, lacking):  # A record may have a cleaned text too.
+        if lacking != sources and seen not in map(words, lacking):  # A record may have a cleaned text too.
             fix = "Do not clean what the model learns to write, and use a tokenizer that keeps it."
             yield row.has(not re.search(_CLEANED[kind], target), 0.9, f"The target has lost its record's {kind}", fix)
 
@@ -112,7 +104,7 @@ def unusual_tokens(group: BatchGroup) -> Compared:
     if not callable(group.setup.tokenizer) or group.batches[0].has_media:
         return
     setup, ids, pair = group.setup, group.original_ids, group.setup.encoded("a", "b")
-    is_striped = any_of(ids, ids.values != 0) & ~any_of(ids, ids.values * (ids.positions() % 2) != 0)
+    is_striped = (ids.rows.sum(ids.values != 0) > 4) & ~any_of(ids, ids.values * (ids.positions() % 2) != 0)
     start, is_whole = pair["input_ids"][0], not (group.chats or group.is_cut_into_blocks or group.stored_examples)
     is_needed = start == setup.token("bos") or (start == setup.token("cls") and group.objective != "causal")
     lacks_its_start = (token_at(ids, 0) != start) & (is_needed and is_whole and setup.model is not None)
@@ -122,9 +114,7 @@ def unusual_tokens(group: BatchGroup) -> Compared:
     for row in sample_of(group):
         at, fix = row.examples[0], "Call tokenizer(first, second), and keep its token_type_ids."
         yield row.has(_is_tokenized_otherwise(group, at), 0.7, "Its text gives other tokens when it is tokenized again")
-        yield row.has(
-            is_striped[at] and ids.lengths[at] > 8, 0.9, "Every second id is 0", "Read the ids in their own dtype."
-        )
+        yield row.has(is_striped[at], 0.9, "Every second id is 0", "Read the ids in their own dtype.")
         yield row.has(lacks_its_start[at], 0.9, "It lacks the tokenizer's start token", "Pass add_special_tokens=True.")
         yield row.has(lacks_types[at], 0.9, "No token_type_ids mark the second text of the pair", fix)
 
