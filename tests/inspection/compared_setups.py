@@ -175,7 +175,20 @@ def many_contexts(template, count=4000):
     }
 
 
+def ending_in_short_rows():
+    records = [{"text": f"Note {number}: {s.text(number % 90, 60 if number % 9 else 1)}"} for number in range(530)]
+    kept = shuffled([one for number, one in enumerate(records) if number % 9] + records[:378:9]) + records[-18::9]
+    rows = [dict(gpt2()(one["text"] + gpt2().eos_token)) for one in kept]
+    return {
+        "dataset": rows,
+        "collator": s.Causal(gpt2()),
+        "model": s.build("LlamaForCausalLM", gpt2()),
+        "original": records,
+    }
+
+
 CORRECT = {
+    "filtered texts that end in short ones": ending_in_short_rows,
     "dialogues": lambda: rearranged(list),
     "a shuffled original of dialogues": lambda: sft(dialogues(), dialogues()[::-1]),
     "a row for each answer": one_row_an_answer,

@@ -19,7 +19,7 @@ from .checks import CHECKS, Check
 from .checks.counts import Tally
 from .checks.loading import UNREADABLE, collate_what_works, dropped_columns
 from .collated_batch import CollatedBatch
-from .faults import CannotCheck, Crash, Fault
+from .faults import NO_ROW, CannotCheck, Crash, Fault
 from .figures import Figures
 from .model_questions import ModelQuestions
 from .report import NO_ROW_JUDGED, Findings, Report
@@ -201,9 +201,10 @@ class _DatasetAudit:
             if readable is None or not len(readable):
                 raise CannotCheck(findings.unchecked.get(UNREADABLE, NO_ROW_JUDGED))
             found = list(check.find(group) if is_last or not check.is_last else ())
+            by_place = np.append(group.numbers, NO_ROW)  # `NO_ROW` is -1, so it stays what it is.
             for fault in found:
                 numbers = np.asarray(fault.places, np.int64)
-                for index, number in enumerate((numbers if check.is_last else group.numbers[numbers]).tolist()):
+                for index, number in enumerate((numbers if check.is_last else by_place[numbers]).tolist()):
                     faults.setdefault(number, (fault, index))
             if judged := {at for fault in found for at in fault.compared} if check.compares else set(readable.tolist()):
                 findings.judged[code] += len(judged)

@@ -102,7 +102,7 @@ def record_of(group: BatchGroup, place: int) -> Row:
     questions, sample = group.questions, sample_of(group)
     for row in (row for row in sample if group.is_first and row.place == place and row.original):
         return row.record
-    is_in_order = questions.has_one_row_a_record and not questions.has_moved_rows
+    is_in_order = questions.has_one_row_a_record and 2 * questions.moved_rows <= len(sample)
     return {**(questions.record(int(group.numbers[place])) if is_in_order else {}), **group.stored[place]}
 
 
@@ -149,10 +149,10 @@ def _with_records(group: BatchGroup, rows: list[SampledRow]) -> Iterator[Sampled
         original = {} if others and votes[best] - votes[others[0]] < 1e-9 else group.questions.record(best)
         texts, seen = [one for one in _located(original, row) if words(one.text)[1:]], set(words(row.text))
         is_close = any(one.is_seen or (best == row.number and seen <= {*words(one.text)}) for one in texts)
+        group.questions.moved_rows += is_close and best != row.number
         # The row's own record may not have been searched, and another one may share its system prompt or its context.
         if not is_close or not (is_complete or best == row.number or all(one.is_whole for one in texts)):
             original, others = {}, []
-        group.questions.has_moved_rows |= bool(original) and best != row.number
         known = letters(" ".join(text for _, text in texts_in(original)))
         near = ((path, letters(text)) for number in others for path, text in texts_in(group.questions.record(number)))
         foreign = [path for path, whole in near if whole[_COMPARED:] and whole in row.seen and whole not in known]

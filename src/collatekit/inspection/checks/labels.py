@@ -143,11 +143,11 @@ def bad_masking(group: BatchGroup) -> Found:
     share = group.scored[is_word].mean() if is_word.sum() > 500 else 0.15
     if (labels == mask).sum() > max(0.03 * len(labels), 2):
         yield text.at(text.labels == mask, "The target is the mask token", "Copy the labels before you mask the ids.")
-    elif np.isin(labels, setup.start_ids).sum() > max(0.05 * len(group.ids), 2):
-        yield text.at(np.isin(text.labels, setup.start_ids), "Special tokens are targets")
     elif 2 * (is_visible := group.scored & (text.labels == group.ids.values)).sum() > len(labels) > 16:
         fix = "Score only the tokens that you mask, as DataCollatorForLanguageModeling does with mlm=True."
         yield text.at(is_visible, "Most targets are not masked", fix)
+    elif np.isin(labels, setup.start_ids).sum() > max(0.05 * len(group.ids), 2):
+        yield text.at(np.isin(text.labels, setup.start_ids), "Special tokens are targets")
     elif not 0.03 < share < 0.7 and not group.setup.has_own_loss and "perm_mask" not in group.keys:
         yield Fault(group.places, f"{share:.1%} of the tokens are targets")
     elif len(labels) > 16 and 2 * counts.max() > len(labels) and mask not in (None, other := shown[counts.argmax()]):

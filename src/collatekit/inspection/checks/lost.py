@@ -71,12 +71,14 @@ def _prepared_rows(group: BatchGroup) -> Array | None:
     return rows(group) if filters or group.questions.original is not None else None
 
 
-@check(_prepared_rows, training_only=True, is_last=True)
+@check(_prepared_rows, training_only=True)
 def dropped_rows(group: BatchGroup) -> Found:
     """Rows of the original dataset are not in the one that the trainer reads.
     Fix: Raise max_length, or set it to None. If you mean to leave the rows out, filter them yourself first."""
     if (sizes := _before_and_after(group)) is None:
         raise CannotCheck("The trainer has not kept the rows that it dropped. Pass original=dataset to audit.")
+    if not group.is_first:  # The last group may be too small to stand for the dataset.
+        return
     (before, after), trainer = sizes, group.setup.trainer
     # Records that were joined on purpose keep their end tokens.
     has_ends = group.is_end.sum() > len(group.ids) or group.objective != "causal"
