@@ -7,6 +7,7 @@ import re
 import torch
 from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy
 
+import collatekit as kit
 from tests.chat.support import SMOL, assistant, system, tokenizer_for, user
 from tests.inspection import records as r
 from tests.inspection import setups as s
@@ -113,6 +114,11 @@ def prefilled():
     return sft(rows, sentences())
 
 
+def without_their_role():
+    records = each(r.exchanges(), lambda row: {"completion": f"Assistant:{row['completion']}"})
+    return {"dataset": s.causal(kit.tokenize_chats(r.chats(), load(SMOL)), tokenizer=load(SMOL)), "original": records}
+
+
 def starred(label):
     records = [{"text": row["text"], "stars": 1 + 3 * row["label"] + n % 2} for n, row in enumerate(r.reviews())]
     config = {"id2label": dict(enumerate(r.MOODS))}
@@ -177,7 +183,7 @@ def many_contexts(template, count=4000):
 
 def ending_in_short_rows():
     records = [{"text": f"Note {number}: {s.text(number % 90, 60 if number % 9 else 1)}"} for number in range(530)]
-    kept = shuffled([one for number, one in enumerate(records) if number % 9] + records[:378:9]) + records[-18::9]
+    kept = shuffled([one for number, one in enumerate(records) if number % 9] + records[:369:9]) + records[513::9]
     rows = [dict(gpt2()(one["text"] + gpt2().eos_token)) for one in kept]
     return {
         "dataset": rows,
@@ -222,6 +228,7 @@ CORRECT = {
         lambda row, draw: row["label"], lambda draw: draw.randrange(200), id2label=dict(enumerate(r.MOODS))
     ),
     "answers that the prompt begins": prefilled,
+    "answers whose role was taken off": without_their_role,
     "escaped accents": lambda: cleaned(json.dumps),
     "stars as moods": lambda: starred(lambda stars: stars > 3),
     "short names of classes": lambda: abbreviated(["neg", "pos"]),

@@ -137,7 +137,9 @@ def test_a_record_may_hold_any_values(name):
         assert report.judged["lost_text"] == 16 and "crashed" not in str(report)
 
 
-def test_a_row_does_not_get_the_record_of_another_row_with_its_system_prompt():
+@pytest.mark.parametrize(("searched", "judged"), [(2048, 20), (2200, 120)])
+def test_a_row_does_not_get_the_record_of_another_row_with_its_system_prompt(monkeypatch, searched, judged):
+    monkeypatch.setattr("collatekit.inspection.sample._SEARCHED_RECORDS", searched)
     draw, vocabulary = random.Random(0), s.text(0, 200).split() + s.text(1, 200).split()
 
     def sentence():
@@ -147,4 +149,4 @@ def test_a_row_does_not_get_the_record_of_another_row_with_its_system_prompt():
     records = [{"messages": [rule, user(sentence()), assistant(sentence())]} for _ in range(2200)]
     rows = kit.tokenize_chats([*records[-100:], *records[:20]], load(SMOL))
     report = kit.audit(rows, s.Causal(load(SMOL)), original=records)
-    assert list(report.rows) == ["dropped_rows"] and report.judged["lost_text"] == 20, str(report)
+    assert list(report.rows) == ["dropped_rows"] and report.judged["lost_text"] == judged, str(report)

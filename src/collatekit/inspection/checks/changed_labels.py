@@ -58,12 +58,12 @@ def changed_labels(group: BatchGroup) -> Found:
         fitting = [
             name for name, own in columns.items() if _class_of(group, own[0][1]) >= 0 or not _off(own, name).places
         ]
-        if not any(name in row.original for name in fitting for row in rows):
-            # Only the preparation's own column fits. It was made from one with as many values or the same scale.
-            sizes = {name: len({value for _, value, _ in own}) for name, own in columns.items()}
-            used = len({row.label for row in rows})
-            fitting = [name for name in columns if sizes[name] == used or _have_one_scale(columns[name])] or fitting
-        for name in fitting or list(columns)[:1]:
+        given = [name for name in fitting if any(name in row.original for row in rows)]
+        # If only the preparation's own column fits, it was made from one with as many values or the same scale.
+        sizes = {name: len({value for _, value, _ in own}) for name, own in columns.items()}
+        used = len({row.label for row in rows})
+        alike = [name for name in columns if sizes[name] == used or _have_one_scale(columns[name])]
+        for name in given or alike or fitting or list(columns)[:1]:
             yield (fault := _off(columns[name], name))
             yield from (
                 ()

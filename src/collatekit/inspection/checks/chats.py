@@ -137,9 +137,10 @@ def unscored_answer_start(group: BatchGroup) -> Found:
         first = int(group.scored[start:][: len(ids)].argmax())
         answer = letters(text_of(record_of(group, group.owners[index]), name))
         missed = answer.find(setup.letters(ids[first : first + min(8, group.target_counts[index] - 1)]))
-        # A mask may leave out the reasoning, which ends with a sign.
-        before = decoded(setup.tokenizer, ids[:first]) if missed > 0 else ""
-        if letters(before).endswith(answer[:missed]) and before.rstrip()[-1:].isalnum():
+        # A mask may leave out reasoning, which ends with a sign. A few letters or a header may fit by chance.
+        before = decoded(setup.tokenizer, ids[:first]) if missed > 0 and index not in group.chats else ""
+        is_clear = missed > 3 or missed == len(setup.letters(ids[first - 1 : first]))
+        if before.rstrip()[-1:].isalnum() and is_clear and letters(before).endswith(answer[:missed]):
             fix = "Tokenize the prompt and the answer apart, with any space at the start of the answer."
             yield group.inputs.at([start + first - 1], f"The beginning of {name!r} counts as part of the prompt", fix)
 

@@ -9,6 +9,7 @@ from ...backends import Array, to_numpy
 from ...models.facts import body_of, models_in
 from ...rows.conventions import IGNORED_LABEL
 from ..batch_group import BatchGroup
+from ..collated_batch import CollatedBatch
 from ..faults import CannotCheck, Fault
 from ..model_questions import Attempt
 from .learning import label_columns
@@ -38,13 +39,9 @@ def wrong_loss(group: BatchGroup) -> Found:
     if step.misuse is not None and not step.misuse.is_of_a_label:
         yield Fault(group.places, step.misuse.cause, step.misuse.fix)
     if group.setup.has_own_loss and group.objective in ("rows", "classes") and step.misuse is None:
-        # Where two rows of a batch have one class, a loss of 0 may only mean that the model knows them already.
-        batches, names = group.batches[:_TRIED_BATCHES], group.class_columns[:1]
-        lonely = [
-            one.rows for one in batches if len(one.rows) in (1, *(np.unique(one.arrays[at]).size for at in names))
-        ]
+        lonely = [batch.rows for batch in group.batches[:_TRIED_BATCHES] if _has_no_two_alike(group, batch)]
         steps = filter(None, map(group.questions.attempt, lonely))
-        if 2 * sum(one.loss == 0 for one in steps) > len(batches):
+        if 2 * sum(one.loss == 0 for one in steps) > len(group.batches[:_TRIED_BATCHES]):
             fix = "Raise the batch size, or use a sampler that puts rows of one class together."
             yield Fault(group.places, "The loss compares rows, and most batches have none to compare", fix)
     if group.setup.trainer is not None and group.setup.trainer.reference_trains():
@@ -92,6 +89,12 @@ def _wrong_optimum(group: BatchGroup, name: str) -> Found:
         cause = f"The best output is the same for the labels {usual[0]:g} and {highest[0]:g}"
         fix = "Remove the sigmoid or the clamp before the loss, or scale the labels to its range."
         yield Fault(group.places if np.array_equal(*best.outputs) else [], cause, fix)
+
+
+def _has_no_two_alike(group: BatchGroup, batch: CollatedBatch) -> bool:
+    """Elsewhere, a loss of 0 may only mean that the model knows these rows already."""
+    classes = [len(np.unique(batch.arrays[name])) for name in group.class_columns[:1]]
+    return len(batch.rows) in (1, *classes)
 
 
 def _wrong_direction(group: BatchGroup, step: Attempt, name: str) -> Found:
