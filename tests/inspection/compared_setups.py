@@ -3,6 +3,7 @@
 import json
 import random
 import re
+from itertools import permutations
 
 import torch
 from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy
@@ -193,7 +194,49 @@ def ending_in_short_rows():
     }
 
 
+def both_directions(count=1500):
+    """Both languages are made up. The sample rarely has both rows of one record."""
+    draw = random.Random(0)
+    slots = [["".join(draw.choices("bcdefghiklmnop", k=5)) for _ in range(5)] for _ in range(10)]
+    records = [{"en": " ".join(map(draw.choice, slots))} for _ in range(count)]
+    records = each(records, lambda row: {"xx": " ".join(word[::-1] + "a" for word in row["en"].split())})
+    rows = [s.answered(f"{row[one]} =", f" {row[other]}") for row in records for one, other in permutations(row)]
+    return r.language_model(shuffled(rows), records)
+
+
+def filtered_among_copies():
+    """Every third record stays. A few rows are closer to a record that the filter dropped than to their own."""
+    records = [row | {"keep": int(at % 3 == 0)} for at, row in enumerate(many_reviews(600))]
+    kept = [row for row in records if row["keep"]]
+    copies = [row | {"keep": 0} for row in kept[:4]]
+    records = [row | {"text": f"Yes, {row['text']}"} if row in kept[:4] else row for row in records] + copies
+    return r.classifier(kept) | {"original": records}
+
+
+def split_pairs(prompt_of):
+    rule = system("You answer as briefly as you can, and politely.")
+    records = [
+        {"chosen": [rule, *row["messages"]], "rejected": [rule, row["messages"][0], assistant(s.text(number))]}
+        for number, row in enumerate(r.chats())
+    ]
+    rows = [{"prompt": prompt_of(row["chosen"])} | {side: row[side][-1:] for side in row} for row in records]
+    return {"dataset": s.dpo(rows), "original": records}
+
+
+def masked_until(end_of):
+    records = [{"question": row["prompt"], "solution": row["completion"]} for row in r.exchanges()]
+    rows = [s.answered(row["question"], row["solution"]) for row in records]
+    for row in rows:
+        end = end_of(row["completion_mask"].count(0))
+        row["completion_mask"] = [int(at >= end) for at in range(len(row["input_ids"]))]
+    return r.language_model(rows, records)
+
+
 CORRECT = {
+    "both directions of many translations": both_directions,
+    "a filter among records that are alike": filtered_among_copies,
+    "pairs whose prompt has all earlier turns": lambda: split_pairs(lambda turns: turns[:-1]),
+    "a mask over the whole question": lambda: masked_until(int),
     "filtered texts that end in short ones": ending_in_short_rows,
     "dialogues": lambda: rearranged(list),
     "a shuffled original of dialogues": lambda: sft(dialogues(), dialogues()[::-1]),
@@ -309,6 +352,18 @@ FAULTS = {
             str.__add__,
         ),
         "sides in one format",
+    ),
+    "pairs whose prompt is the first turn": (
+        "lost_text",
+        "without its question",
+        lambda: split_pairs(lambda turns: turns[:1]),
+        "pairs whose prompt has all earlier turns",
+    ),
+    "a mask over half of the question": (
+        "misplaced_mask",
+        "end of the prompt",
+        lambda: masked_until(lambda length: length // 2),
+        "a mask over the whole question",
     ),
     "the wrong column": (
         "lost_text",

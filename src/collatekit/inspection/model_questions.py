@@ -5,6 +5,7 @@ import copy
 import functools
 import math
 import operator
+import random
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeVar, cast
 
@@ -59,6 +60,11 @@ class ModelQuestions:
     def record(self, number: int) -> Row:
         with running_users_code():
             return columns_of(self.original[number]) if number < self.record_count else {}
+
+    def some_records(self, count: int) -> list[Row]:
+        """They are drawn at random, since a fixed step would meet only one of the sources that take turns."""
+        numbers = random.Random(0).sample(range(self.record_count), min(count, self.record_count))
+        return list(map(self.record, sorted(numbers)))
 
     @property
     def has_one_row_a_record(self) -> bool:

@@ -63,7 +63,8 @@ def off_the_rule(pairs: Sequence[tuple[Hashable, Hashable]]) -> list[int]:
 def overlaps(firsts: Sequence[str], seconds: Sequence[str]) -> tuple[Array, float]:
     """For each first and each second text, the weight of the rare words that they share.
 
-    The number is how much a second text would share with its best match if its words had been drawn by chance.
+    The number is how much a second text would share with its best match by chance. That is more than its words alone
+    suggest if many first texts are like it, as those in its own language are.
     """
     sets = [
         [{word for word in words(text) if word.isalpha() and word[2:]} for text in side] for side in (firsts, seconds)
@@ -71,5 +72,5 @@ def overlaps(firsts: Sequence[str], seconds: Sequence[str]) -> tuple[Array, floa
     shared = sorted(set().union(*sets[0]) & set().union(*sets[1]))[:8192]
     first, second = (np.array([[word in one for word in shared] for one in side], np.float32) for side in sets)
     weighted = first * np.log(len(first) / np.maximum(first.sum(0), second.sum(0)))
-    by_chance = np.random.default_rng(0).permuted(second, axis=0)
-    return weighted @ second.T, float((weighted @ by_chance.T).max(0).mean())
+    found, drawn = weighted @ second.T, weighted @ np.random.default_rng(0).permuted(second, axis=0).T
+    return found, float(max(drawn.max(0).mean(), np.sort(found, 0)[-3].mean()))

@@ -1,5 +1,6 @@
 """What went in, and what came out: the rows and the tokens that never reach the model."""
 
+import collections
 import contextlib
 import itertools
 from collections.abc import Iterable, Iterator, Sized
@@ -101,12 +102,14 @@ def dropped_rows(group: BatchGroup) -> Found:
 
 
 def _filtered_by_a_column(group: BatchGroup) -> float:
-    """The share of the records that have, in one column with few values, a value that no sampled row has."""
-    kept, total = [row.original for row in sample_of(group) if row.original], group.questions.record_count
-    records, shares = [group.questions.record(at) for at in range(0, total if kept else 0, total // 256 + 1)], [0.0]
+    """The share of the records that have, in one column with few values, a value that the sampled rows lack."""
+    kept = [row.original for row in sample_of(group) if row.original]
+    records, shares = group.questions.some_records(256 if kept else 0), [0.0]
     for name in records[0] if records else ():
-        values, left = ([repr(one.get(name))[:64] for one in some] for some in (records, kept))
-        shares += [float(np.isin(values, left, invert=True).mean())] if len(set(values)) <= len(kept) / 4 else []
+        values, left = (collections.Counter(repr(one.get(name))[:64] for one in some) for some in (records, kept))
+        # A few rows may have been taken for a similar record that the filter dropped.
+        gone = [count for value, count in values.items() if left[value] / len(kept) < 0.1 * count / len(records)]
+        shares += [sum(gone) / len(records)] if len(values) <= len(kept) / 4 else []
     return max(shares)
 
 
@@ -116,7 +119,7 @@ def _kept_text(group: BatchGroup) -> float:
     # With one row for each record, a cleaner has removed the rest, or `truncated_targets` reports it.
     if (questions.has_one_row_a_record and not group.is_cut_into_blocks) or not sample_of(group):
         return 1
-    texts = [questions.record(at).get("text") for at in range(0, total, total // 2048 + 1)]
+    texts = [record.get("text") for record in questions.some_records(2048)]
     before = "".join(letters(one) for one in dict.fromkeys(texts) if isinstance(one, str))
     after = group.setup.letters(group.original_ids.values)
     share = len(after) * count / len(group.rows) / (len(before) * total / len(texts)) if before else 1

@@ -71,6 +71,9 @@ def _missing_turns(group: BatchGroup, row: SampledRow) -> Compared:
         if group.questions.has_one_row_a_record and not row.answers[1:]:
             is_lost |= any(one.role == "assistant" and not seen for one, seen in zip(turns, is_seen, strict=True))
         yield row.has(is_lost, 0.3, "Some turns of the conversation are missing", "Train on all of its turns.")
+        if [one.role for one in turns[-2:]] == ["user", "assistant"] and row.answer:
+            fix = "Make the prompt from all turns before the answer."
+            yield row.has(is_seen[-1] > is_seen[-2], 0.3, "The row has an answer without its question", fix)
         if len(turns) > 1 and group.setup.template and group.objective in ("causal", "pairs") and not group.chats:
             end, start = re.escape(turns[0].text.strip()[-16:]), re.escape(turns[1].text.strip()[:16])
             text = decoded(group.setup.tokenizer, group.inputs.example(row.examples[0]))
@@ -103,11 +106,11 @@ def misplaced_mask(group: BatchGroup) -> Compared:
     if not group.has_prompt.any():
         return
     for row in (row for row in sample_of(group) if group.has_prompt[row.examples[0]]):
-        scored, asked = letters(row.answer), [row.column(name) for name in (*ASKED, "question")]
-        if answers := [text for name in (*ANSWERED, "answer") if (text := row.column(name)) and scored.endswith(text)]:
-            before = scored.removesuffix(max(answers, key=len))
-            is_asked = before[4:] and any(one.endswith(before) for one in asked)
-            yield row.has(is_asked, 0.5, "The end of the prompt is scored")
+        spared, scored = letters(row.prompt), letters(row.answer)
+        for text in filter(None, map(row.column, (*ASKED, "question"))):
+            # The last token of a prompt may merge with the answer. A text that is scored whole is an answer.
+            is_split = text in row.seen and text[:-4] not in spared and text not in scored
+            yield row.has(is_split, 0.5, "The end of the prompt is scored")
         fix = "Give the observations the label -100, or the role tool."
         yield row.has(_OBSERVATION.search(row.answer), 0.3, "A tool's observation is scored", fix)
         turns = [turn for turn in group.chats.get(row.examples[0], ()) if turn.role == "assistant" and turn.stopped]
