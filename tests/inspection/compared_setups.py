@@ -5,11 +5,12 @@ import random
 import re
 from itertools import permutations
 
+import datasets
 import torch
 from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy
 
 import collatekit as kit
-from tests.chat.support import SMOL, assistant, system, tokenizer_for, user
+from tests.chat.support import SMOL, assistant, call, system, tokenizer_for, user
 from tests.inspection import records as r
 from tests.inspection import setups as s
 from tests.inspection.sampled_setups import each, sft
@@ -232,7 +233,50 @@ def masked_until(end_of):
     return r.language_model(rows, records)
 
 
+def exams(letter_of=lambda number: number, is_shuffled=False):
+    draw, records, rows = random.Random(0), [], []
+    for name, city, thing in r.facts():
+        cities = draw.sample([*draw.sample(sorted({*r.CITIES} - {city}), 3), city], 4)
+        question = f"Where did {name} buy the {thing} of {city[:2]}?"
+        records.append({"question": question, "choices": cities, "answer": cities.index(city)})
+        cities = draw.sample(cities, 4) if is_shuffled else cities
+        options = "".join(f"\n({letter}) {one}" for letter, one in zip("ABCD", cities, strict=True))
+        rows.append(
+            {"prompt": [user(question + options)], "completion": [assistant("ABCD"[letter_of(cities.index(city))])]}
+        )
+    return sft(rows, records)
+
+
+def two_tools(store, unit=()):
+    def exchange(number, name, city, thing):
+        asked = call("find_shop", city=city, **dict(unit)) if number % 2 else call("get_price", thing=thing)
+        return [user(f"Help {name} to buy a {thing} in {city}."), assistant("", tool_calls=[asked])]
+
+    records = [{"messages": exchange(number, *fact)} for number, fact in enumerate(r.facts())]
+    return {"dataset": s.sft(store(records), tokenizer_for("qwen2_5")), "original": records}
+
+
+def as_json(records):
+    return datasets.Dataset.from_list(records, on_mixed_types="use_json")
+
+
+def with_a_robust_loss(setup):
+    return r.with_loss(lambda logits, labels: torch.nn.functional.l1_loss(logits[:, 0], labels), lambda: setup)
+
+
+def with_gaps(keeps_them):
+    scores = [-999.0 if number % 16 == 3 else 1.0 + number % 5 for number in range(48)]
+    records = [row | {"label": one} for row, one in zip(r.reviews(), scores, strict=True) if keeps_them or one > 0]
+    return r.classifier(records, config={"num_labels": 1})
+
+
 CORRECT = {
+    "exams": exams,
+    "exams with shuffled options": lambda: exams(is_shuffled=True),
+    "calls as JSON": lambda: two_tools(as_json),
+    "an argument that is null on purpose": lambda: two_tools(as_json, {"distance": None}),
+    "ratings without gaps": lambda: with_gaps(False),
+    "outliers under a robust loss": lambda: with_a_robust_loss(with_gaps(True)),
     "both directions of many translations": both_directions,
     "a filter among records that are alike": filtered_among_copies,
     "pairs whose prompt has all earlier turns": lambda: split_pairs(lambda turns: turns[:-1]),
@@ -261,7 +305,7 @@ CORRECT = {
     "sides in one format": lambda: formats(as_question, as_question),
     "the column that tells the label": lambda: two_columns(lambda row: row["text"]),
     "an explanation that is left out": lambda: two_columns(lambda row: row["title"], "explanation"),
-    "prices": lambda: priced(lambda price: float(price.replace(",", ""))),
+    "prices": lambda: priced(lambda price: float(price.replace(",", "")) / 1000),
     "prices in thousands": lambda: priced(lambda price: price / 1000, int),
     "negated scores": lambda: rescored(lambda scores: [-one for one in scores]),
     "ratings beside an unrelated score": lambda: beside_a_score(
@@ -289,6 +333,10 @@ def cleaner(words, clean):
 
 # For each fault: its code, words of its cause and its fix, the set-up, and the correct one that has the fix.
 FAULTS = {
+    "a letter that is off by one": ("inverted_labels", "'answer' points", lambda: exams(lambda at: at - 1), "exams"),
+    "calls that Arrow has merged": ("garbled_text", "other tools", lambda: two_tools(list), "calls as JSON"),
+    "a number for a missing rating": ("bad_label", "missing value", lambda: with_gaps(True), "ratings without gaps"),
+    "prices that are not scaled": ("bad_label", "Scale the labels", lambda: priced(float, int), "prices in thousands"),
     "exchanges in the wrong order": (
         "swapped_columns",
         "another order",
@@ -374,7 +422,7 @@ FAULTS = {
     "prices that end at their comma": (
         "changed_labels",
         "order of 'price'",
-        lambda: priced(lambda price: float(price.split(",")[0])),
+        lambda: priced(lambda price: float(price.split(",")[0]) / 1000),
         "prices",
     ),
     "scores on two scales": (

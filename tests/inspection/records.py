@@ -241,5 +241,5 @@ def with_workers(is_split):
 
 def optimized(part):
     setup = classifier()
-    setup["dataset"].optimizer = transformers.Adafactor(setup["dataset"].model.get_submodule(part).parameters())
+    setup["dataset"].optimizer = torch.optim.AdamW(setup["dataset"].model.get_submodule(part).parameters())
     return setup

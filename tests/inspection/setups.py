@@ -145,7 +145,8 @@ def sft(records, tokenizer=None, model=None, extras=None, **settings):
 
     tokenizer = copy.deepcopy(tokenizer or load(SMOL))
     settings = arguments(_FOLDER.name, trl.SFTConfig, bf16=False, **settings)
-    data, model = datasets.Dataset.from_list(records), model or build("LlamaForCausalLM", tokenizer)
+    data = datasets.Dataset.from_list(records) if isinstance(records, list) else records
+    model = model or build("LlamaForCausalLM", tokenizer)
     return trl.SFTTrainer(model, settings, train_dataset=data, processing_class=tokenizer, **extras or {})
 
 

@@ -12,6 +12,8 @@ import pandas
 import pytest
 
 import collatekit as kit
+from collatekit.inspection.checks import CHECKS
+from collatekit.inspection.sample import record_of, sample_of
 from tests.chat.support import SMOL, assistant, system, user
 from tests.inspection import compared_setups, sampled_setups
 from tests.inspection import records as r
@@ -150,3 +152,14 @@ def test_a_row_does_not_get_the_record_of_another_row_with_its_system_prompt(mon
     rows = kit.tokenize_chats([*records[-100:], *records[:20]], load(SMOL))
     report = kit.audit(rows, s.Causal(load(SMOL)), original=records)
     assert list(report.rows) == ["dropped_rows"] and report.judged["lost_text"] == judged, str(report)
+
+
+def test_rows_of_a_shuffled_dataset_are_not_compared_by_their_numbers_if_few_find_their_record(monkeypatch):
+    monkeypatch.setattr("collatekit.inspection.sample._SEARCHED_RECORDS", 0)
+    records = [{"text": one["text"], "tag": f"n{at}"} for at, one in enumerate(compared_setups.many_reviews(800))]
+    rows = [dict(s.gpt2()(one["text"] + "<|endoftext|>")) for one in compared_setups.shuffled(records)]
+    sample = []
+    monkeypatch.setitem(CHECKS, "bad_id", CHECKS["bad_id"]._replace(find=lambda group: sample.append(group) or ()))
+    kit.audit(rows, s.Causal(s.gpt2()), original=records)
+    assert 0.1 < np.mean([row.has_moved for row in sample_of(sample[0])]) < 0.5
+    assert "tag" not in record_of(sample[0], 300)

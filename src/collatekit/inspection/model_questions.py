@@ -52,7 +52,6 @@ class ModelQuestions:
         self.setup, self.loader, self.original = setup, loader, original
         is_indexed = isinstance(original, Sized) and hasattr(original, "__getitem__")
         self.record_count = len(original) if is_indexed else 0  # of the original, if its records can be looked up
-        self.moved_rows = 0  # how many rows of the sample resemble a record with another number
         self.training = training or self  # those about the training set
         self.notes: list[str] = []  # what the checks have seen, but do not take for a fault
         self._answers: dict[object, Any] = {}

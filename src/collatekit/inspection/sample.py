@@ -22,8 +22,8 @@ from .printing import decoded
 _SAMPLED_ROWS, _SAMPLED_TOKENS, _OF_A_PACKED_ROW = 256, 2**17, 2**10
 _SEARCHED_RECORDS, _SEARCHED_PAIRS, _SEARCHED_CHARACTERS = 2**15, 2**21, 2048
 _MOST_HOLDERS, _FEWEST_PAIRS = 256, 32
-_COMPARED = 12  # letters, which are enough to tell a text from another one
-_EDGE = 8  # letters, which are enough to tell where a text begins or ends
+_DISTINCT = 12  # letters, which are enough to tell a text from another one
+EDGE = 8  # letters or tokens, which are enough to tell where a text begins or ends
 END, START = 1, -1  # A text's start is its end if it is read backwards.
 # A row's place, whether it has a fault, the share of the compared rows from which that counts, its cause and its fix.
 Comparison = tuple[int, bool, float, str, str]
@@ -63,6 +63,7 @@ class SampledRow(NamedTuple):
     original: Row
     texts: Sequence[RecordText] = ()
     foreign: Sequence[Path] = ()  # the paths of the texts that it has of other records
+    has_moved: bool = False  # whether it resembles a record with another number
 
     @property
     def answer(self) -> str:
@@ -83,7 +84,7 @@ class SampledRow(NamedTuple):
 
     def conversations(self) -> Iterator[list[RecordText]]:
         """In each column, the turns of the user and the assistant that no other turn could be taken for."""
-        turns = (one for one in self.sources if one.role in ("user", "assistant") and one.letters[_COMPARED:])
+        turns = (one for one in self.sources if one.role in ("user", "assistant") and one.letters[_DISTINCT:])
         for name, own in itertools.groupby(turns, lambda one: one.path[0]):
             whole = self.column(name)
             yield [one for one in own if whole.count(one.letters) == 1]
@@ -102,7 +103,7 @@ def record_of(group: BatchGroup, place: int) -> Row:
     questions, sample = group.questions, sample_of(group)
     for row in (row for row in sample if group.is_first and row.place == place and row.original):
         return row.record
-    is_in_order = questions.has_one_row_a_record and 10 * questions.moved_rows <= len(sample)
+    is_in_order = questions.has_one_row_a_record and 10 * sum(row.has_moved for row in sample) <= len(sample)
     return {**(questions.record(int(group.numbers[place])) if is_in_order else {}), **group.stored[place]}
 
 
@@ -147,17 +148,18 @@ def _with_records(group: BatchGroup, rows: list[SampledRow]) -> Iterator[Sampled
                 votes[number] += 1 / len(numbers)
         best, *others = heapq.nlargest(4, votes, key=votes.__getitem__)
         original = {} if others and votes[best] - votes[others[0]] < 1e-9 else group.questions.record(best)
-        texts, seen = [one for one in _located(original, row) if words(one.text)[1:]], set(words(row.text))
-        is_close = any(one.is_seen or (best == row.number and seen <= {*words(one.text)}) for one in texts)
-        group.questions.moved_rows += is_close and best != row.number
+        texts, seen = list(_located(original, row)), set(words(row.text))
+        prose = [one for one in texts if words(one.text)[1:]]
+        is_close = any(one.is_seen or (best == row.number and seen <= {*words(one.text)}) for one in prose)
         # The row's own record may not have been searched, and another one may share its system prompt or its context.
-        if not is_close or not (is_complete or best == row.number or all(one.is_whole for one in texts)):
-            original, others = {}, []
-        known = letters(" ".join(text for _, text in texts_in(original)))
+        if not is_close or not (is_complete or best == row.number or all(one.is_whole for one in prose)):
+            original, others, texts = {}, [], []
+        known = "".join(one.letters for one in texts)
         near = ((path, letters(text)) for number in others for path, text in texts_in(group.questions.record(number)))
-        foreign = [path for path, whole in near if whole[_COMPARED:] and whole in row.seen and whole not in known]
-        record = {**row.record, **original}
-        yield row._replace(record=record, texts=list(_located(record, row)), original=original, foreign=foreign)
+        foreign = [path for path, whole in near if whole[_DISTINCT:] and whole in row.seen and whole not in known]
+        texts[:0] = _located({name: value for name, value in row.record.items() if name not in original}, row)
+        row = row._replace(record={**row.record, **original}, has_moved=is_close and best != row.number)
+        yield row._replace(texts=texts, original=original, foreign=foreign)
 
 
 def _holders(group: BatchGroup, rows: list[SampledRow]) -> tuple[dict[tuple[str, ...], list[int]], bool]:
@@ -178,7 +180,7 @@ def _located(record: Row, row: SampledRow) -> Iterator[RecordText]:
     seen = word_runs(row.text)
     for path, text in texts_in(record):
         if whole := letters(text):
-            own, most = word_runs(text), max(int(0.6 * len(whole)), _COMPARED)
+            own, most = word_runs(text), max(int(0.6 * len(whole)), _DISTINCT)
             has_words = len(own & seen) > min(0.8 * len(own), 0.6 * len(seen), max(0.4 * len(seen), 8))
             has_an_end = whole[:most] in row.seen or whole[-most:] in row.seen
             yield RecordText(path, text, whole, whole in row.seen, has_words or has_an_end)
@@ -191,7 +193,7 @@ def cut_part(texts: Iterable[str], spelled: str, side: int = END) -> Part | None
         whole = letters(text)[::side]
         start = 0
         while start >= 0 and not whole.startswith(spelled[start:]):
-            start = spelled.find(whole[:_EDGE], start + 1) if len(whole) >= _EDGE else -1
+            start = spelled.find(whole[:EDGE], start + 1) if len(whole) >= EDGE else -1
         if start >= 0:
             found.append(Part(len(spelled) - start, (len(spelled) - start) / len(whole), text))
     # A short answer may begin as a long one does, so a whole text that fits as well clears it.

@@ -4,6 +4,7 @@ import contextlib
 import copy
 import importlib
 import inspect
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from typing import Any
 
@@ -15,10 +16,10 @@ from packaging.version import Version
 
 from ..guesses import package_of
 from ..models import runner_for
-from ..models.facts import body_of, models_in
 from ..rows.conventions import IGNORED_LABEL
 from .callback import collator_slot
 from .copied_loader import LoaderCopy, format_of
+from .copied_optimizer import Updates, missing_weight, try_updates
 from .copied_state import copied_state, deep_copy, with_own_state
 from .fitting import autocast_dtype, fit_to_trainer, patch_trainer
 
@@ -119,21 +120,21 @@ class TrainerCopy:
         before, after = np.flatnonzero(is_long), passed[is_long[passed]]
         return whole.select(before, keep_in_memory=True), whole.select(after, keep_in_memory=True)
 
-    def idle_optimizer(self) -> tuple[str, str] | None:
-        """Why the optimizer will leave weights as they are that are meant to train, and the fix."""
-        groups = getattr(self._original.optimizer, "param_groups", None)
-        if self._original.state.global_step:  # An engine may have put flat copies in the place of the weights.
-            return None
-        if not groups:
-            return None if self.args.learning_rate else ("The learning rate is 0", "Set learning_rate.")
-        held = {id(weight) for group in groups for weight in group["params"]}
-        missing = [name for name, one in self.model.named_parameters() if one.requires_grad and id(one) not in held]
-        in_body = {id(weight) for model in models_in(self.model) for weight in body_of(model).parameters()}
-        # An optimizer may leave out a part of the body on purpose, but not the head. Nor does it hold other weights.
-        has_head = all(id(self.model.get_parameter(name)) in in_body for name in missing)
-        if missing and not (has_head and held <= set(map(id, self.model.parameters()))):
-            return f"The optimizer lacks {missing[-1]}", "Make it from model.parameters(), once the model is complete."
-        return None
+    def missing_weight(self) -> str | None:
+        return missing_weight(self._original)
+
+    @property
+    def shows_its_optimizer(self) -> bool:
+        """Whether the arguments or a ready optimizer say how the weights will be updated."""
+        makers = ("create_optimizer", "create_scheduler", "create_optimizer_and_scheduler")
+        return not (any(map(self._overrides, makers)) or self._twin.is_deepspeed_enabled or self._twin.is_fsdp_enabled)
+
+    def try_updates(self) -> list[Updates]:
+        steps = self.args.max_steps
+        if steps <= 0:
+            batches = len(self._twin.get_train_dataloader()) / self.args.world_size
+            steps = math.ceil(self.args.num_train_epochs * math.ceil(batches / self.args.gradient_accumulation_steps))
+        return list(try_updates(self._original, steps))
 
     def reference_trains(self) -> bool:
         """Whether trl's reference model shares weights that training will change."""

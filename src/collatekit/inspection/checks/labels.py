@@ -19,6 +19,7 @@ from .packing import continues_elsewhere
 from .registry import Found, check, rows, targets
 
 _MASK_NAMES = (*LOSS_MASKS, "loss_mask", "loss_masks", "assistant_mask", "response_mask", "label_mask", "labels_mask")
+_HUGE_LOSS = 1e5  # A squared error of this size is out of the reach of fine-tuning.
 _BROKEN = "truncated_targets misaligned_labels split_answer joined_examples missing_answer malformed_chat"
 
 
@@ -179,6 +180,10 @@ def bad_label(group: BatchGroup) -> Found:
             step = _step(group, int((np.abs(np.nan_to_num(values) - 0.5).max(1) * is_large).argmax()))
             if step.misuse is not None and step.misuse.is_of_a_label:
                 yield Fault(group.places[is_large], step.misuse.cause, step.misuse.fix)
+            elif (step.loss or 0) > _HUGE_LOSS and group.loader.is_training:
+                cause = f"A label is so far from the model's outputs that the loss is {step.loss:,.0f}"
+                fix = "Scale the labels to a size near 1, and filter out those that stand for a missing value."
+                yield Fault(group.places[(values**2 > _HUGE_LOSS).any(1)], cause, fix)
     if {"start_positions", "end_positions"} <= set(group.class_columns) and len(group.ids) == len(group.rows):
         start, end, left = group.class_column("start_positions"), group.class_column("end_positions"), group.padding[0]
         is_outside = (start < left) | (end >= left + group.ids.lengths) | (end < start)

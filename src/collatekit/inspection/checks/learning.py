@@ -6,7 +6,7 @@ import numpy as np
 
 from ...rows.conventions import IGNORED_LABEL
 from ..batch_group import BatchGroup
-from ..faults import CannotCheck, Fault
+from ..faults import CannotCheck, Fault, described
 from .registry import Found, check, rows
 
 
@@ -63,8 +63,9 @@ def frozen_weights(group: BatchGroup) -> Found:
     runner, setup, outputs = group.questions.runner, group.setup, group.outputs
     from ...models import frozen
 
-    if setup.trainer is not None and (reason := setup.trainer.idle_optimizer()):
-        yield Fault(group.places, *reason)
+    if setup.trainer is not None and (name := setup.trainer.missing_weight()):
+        fix = "Make it from model.parameters(), once the model is complete."
+        yield Fault(group.places, f"The optimizer lacks {name}", fix)
     elif frozen.is_frozen(runner.model):
         if setup.trainer is not None and not setup.has_own_loss:  # That loss may have weights of its own.
             yield Fault(group.places, "No weight of the model is trained")
@@ -81,3 +82,29 @@ def frozen_weights(group: BatchGroup) -> Found:
 
 def _unfreeze(names: list[str]) -> str:
     return f"Pass modules_to_save={names} to the adapter's config, or set requires_grad on these modules."
+
+
+@check(lambda group: rows(group) if group.setup.trainer else None, training_only=True, sampled=True)
+def wrong_updates(group: BatchGroup) -> Found:
+    """The optimizer's steps would destroy the weights, or would hardly change them.
+    Fix: Set a learning_rate that suits the optimizer. For AdamW, that is between about 1e-6 and 1e-3."""
+    if (trainer := group.setup.trainer) is None or not trainer.shows_its_optimizer:
+        raise CannotCheck("An engine or a method of your own makes the optimizer. Watch the loss of the first steps.")
+    try:
+        trials = trainer.try_updates()
+    except Exception as error:  # An optimizer may need the whole model, or a package that is missing.
+        raise CannotCheck(f"The optimizer does not run on a copy of some weights ({described(error)}).") from None
+    in_float32 = "Keep the weights that train in float32. bf16=True still computes in 16 bits."
+    for dtype, are_finite, changed_share, largest_step, ends_in_warmup in trials:
+        if not are_finite:
+            yield Fault(group.places, f"The weights in {dtype} become infinite or NaN", in_float32)
+        elif ends_in_warmup:
+            yield Fault(group.places, "The run ends in the first half of its warm-up", "Lower warmup_steps.")
+        elif largest_step > 1:
+            yield Fault(group.places, f"One step is {largest_step:.1f} times as large as the weights")
+        elif not changed_share:
+            fix = f"Raise learning_rate. {in_float32}" * (dtype != "float32")
+            yield Fault(group.places, f"No step changes the weights in {dtype}", fix)
+        elif changed_share < 0.5:
+            note = f"The steps are so small that only about {changed_share:.0%} of the weights in {dtype} change."
+            group.questions.notes.append(f"{note} {in_float32}")

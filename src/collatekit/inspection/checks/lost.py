@@ -14,13 +14,12 @@ from ..batch_group import BatchGroup
 from ..by_example import token_at
 from ..dataset_rows import StoredText, columns_of, length_of, letters, stored_texts, targets_of, texts_in
 from ..faults import FEWEST_ROWS, NO_ROW, CannotCheck, Crash, Fault, Text, running_users_code
-from ..sample import END, START, Part, cut_part, record_of, sample_of
+from ..sample import EDGE, END, START, Part, cut_part, record_of, sample_of
 from ..word_statistics import tells_far_more
 from .packing import continues_elsewhere, pieces_of_long_examples
 from .registry import UNSEEN_TEXTS, Found, check, rows, targets, tokens
 
 _FILTERED = 0.4  # of the distinct rows, which a filter may remove on purpose
-_COMPARED = 8  # tokens or letters, which are enough to tell where a text begins or ends
 _SHORT_INPUT = 32  # tokens. Longer limits are a usual way to save time.
 _USUAL_INPUT = 512
 _KEPT = "The row keeps {:.0%} of a text that the dataset has"
@@ -125,7 +124,7 @@ def _kept_text(group: BatchGroup) -> float:
     share = len(after) * count / len(group.rows) / (len(before) * total / len(texts)) if before else 1
     if len(group.rows) == count and before:  # Rows that overlap have less of the text than their lengths say.
         starts = range(0, len(before), len(before) // 256 + 1)
-        share = min(share, sum(before[at : at + _COMPARED] in after for at in starts) / len(starts))
+        share = min(share, sum(before[at : at + EDGE] in after for at in starts) / len(starts))
     return share
 
 
@@ -152,7 +151,7 @@ def _cuts(group: BatchGroup) -> Iterator[Cut]:
         for example, ids, (whole, wanted) in zip(examples, own, given, strict=False):
             if (lost := len(whole) - len(ids)) > 0:
                 wanted = wanted & (whole != group.setup.pad_id)
-                end = ids[-np.clip(wanted.sum(), 1, _COMPARED) :]
+                end = ids[-np.clip(wanted.sum(), 1, EDGE) :]
                 is_left = np.array_equal(end, whole[len(whole) - len(end) :]) and not np.array_equal(ids, whole[:-lost])
                 lost_targets = wanted[:lost].sum() if is_left else wanted[-lost:].sum()
                 yield Cut(example, lost * is_left, int(wanted.argmax()), lost_targets)
@@ -174,9 +173,7 @@ def truncated_targets(group: BatchGroup) -> Found:
         yield text.at_ends(may_be_cut, f"The preparation cut {before.targets:,} targets to {after.targets:,}")
     may_be_cut &= ~continues_elsewhere(group) & (text is not group.inputs or not group.is_in_windows)
     parts = _cut_texts(group, text, may_be_cut)
-    # Where shorter rows have parts of texts too, no limit is the cause.
-    shorter = (lengths < lengths.max(initial=0)) & (np.arange(len(lengths)) < 4 * FEWEST_ROWS)
-    if parts and group.questions.once("wholes", lambda: len(_cut_texts(group, text, shorter)) <= 0.2 * shorter.sum()):
+    if len(parts) > 0 and group.questions.once("wholes", lambda: _shorter_rows_are_whole(group, text)):
         yield from (text.at_ends([at], _KEPT.format(part.share)) for at, part in parts.items())
     if group.objective != "tokens":
         is_ended = np.any([np.isin(token_at(text.ids, at), group.setup.end_ids) for at in (-1, -2)], 0)
@@ -188,6 +185,12 @@ def truncated_targets(group: BatchGroup) -> Found:
             yield text.at_ends(may_be_cut & ~is_ended, cause)
 
 
+def _shorter_rows_are_whole(group: BatchGroup, text: Text) -> bool:
+    """Where shorter rows have parts of texts too, no limit is the cause."""
+    shorter = (text.ids.lengths < text.ids.lengths.max()) & (np.arange(len(text.ids)) < 4 * FEWEST_ROWS)
+    return bool(len(_cut_texts(group, text, shorter)) <= 0.2 * shorter.sum())
+
+
 def _cut_texts(group: BatchGroup, text: Text, may_be_cut: Array, sides: Iterable[int] = (END,)) -> dict[int, Part]:
     """The examples that end, or begin, in the middle of a text which their record still has."""
     found = dict[int, Part]()
@@ -195,7 +198,7 @@ def _cut_texts(group: BatchGroup, text: Text, may_be_cut: Array, sides: Iterable
         ids, texts = text.example(index), [one for _, one in texts_in(record_of(group, text.owners[index]))]
         pieces = map(group.setup.letters, np.split(ids, np.flatnonzero(ids == group.setup.token("sep"))))
         if texts and (parts := [part for one in pieces for side in sides if (part := cut_part(texts, one, side))]):
-            found |= {index: max(parts)} if max(parts).size >= _COMPARED else {}
+            found |= {index: max(parts)} if max(parts).size >= EDGE else {}
     return found
 
 

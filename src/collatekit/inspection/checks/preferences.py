@@ -3,6 +3,7 @@
 import collections
 import itertools
 import re
+from typing import cast
 
 import numpy as np
 
@@ -10,8 +11,8 @@ from ..batch_group import BatchGroup
 from ..column_names import GRADE, POINTER, SIDES
 from ..dataset_rows import letters, values_in
 from ..faults import FEWEST_ROWS, Fault
-from ..sample import SampledRow, places_of
-from ..word_statistics import off_the_rule, overlaps
+from ..sample import SampledRow, places_of, sample_of
+from ..word_statistics import off_the_rule, overlaps, usual_values
 from .registry import Compared, Found, check_of_sample, with_records
 
 _NOISE, _MOST_ALTERNATIVES = 0.15, 10
@@ -26,7 +27,8 @@ def inverted_labels(group: BatchGroup) -> Compared:
     has_classes = group.setup.classifies and group.setup.limit("num_labels") > 1
     has_ratings = group.class_columns and group.setup.trainer and not has_classes  # as of how alike two texts are
     has_several_texts = len(group.ids) > len(group.rows) and not group.stored_examples
-    rows = with_records(group) if has_several_texts or has_ratings else []
+    names_options = sum(map(bool, map(_options, sample_of(group)))) >= FEWEST_ROWS
+    rows = with_records(group) if has_several_texts or has_ratings or names_options else []
     yield from (one for row in rows for one in _against_named_sides(row))
     yield from _against_grades([(row, pick) for row in rows if (pick := _pick(group, row))])
     texts = {row.place: [one.text for one in row.texts if one.is_whole and " " in one.text] for row in rows}
@@ -34,7 +36,7 @@ def inverted_labels(group: BatchGroup) -> Compared:
     labels, places = np.array([row.label for row in rows]), places_of(rows)
     may_be_classes = labels.dtype.kind == "i" and ({0, 1, 2} <= {*labels} or group.setup.head == "choice")
     if has_ratings and not (may_be_classes or group.setup.generates) and len(rows) >= 2 * FEWEST_ROWS:
-        shared = overlaps(*zip(*map(texts.__getitem__, places), strict=True))[0].diagonal()
+        shared = overlaps(*zip(*map(texts.__getitem__, places), strict=True)).diagonal()
         is_inverted = bool(np.corrcoef(shared, labels)[0, 1] < -0.6)
         yield Fault(places * is_inverted, "The more words two texts share, the lower is their label").among(places)
 
@@ -53,9 +55,17 @@ def _against_named_sides(row: SampledRow) -> Compared:
             yield row.has(has_better != row.label, 0.25, f"The label does not say if the answer is {better} or {worse}")
 
 
+def _options(row: SampledRow) -> dict[str, str]:
+    """The options that the prompt lists, by their letters, if the answer is one of those letters."""
+    found = dict(re.findall(r"(?m)^\W?([A-J])[.):] *(.+)", row.prompt))
+    return found if len(found) > 1 and letters(row.answer).upper() in found else {}
+
+
 def _pick(group: BatchGroup, row: SampledRow) -> Pick | None:
     inputs, has_query = list(map(letters, row.inputs)), group.objective == "rows" and not group.class_columns
     best = row.label if group.setup.head == "choice" else {"pairs": 0, "rows": 1}.get(group.objective)
+    if options := _options(row):
+        inputs, best = list(map(letters, options.values())), list(options).index(letters(row.answer).upper())
     if not isinstance(best, int) or not 0 <= best < len(inputs) or (group.objective == "rows" and not has_query):
         return None
     # The names of the sides say which one is better.
@@ -96,7 +106,11 @@ def _against_grades(picks: list[tuple[SampledRow, Pick]]) -> Found:
             # Each value has to go with one alternative. If all rows take the same one, they need the same value.
             varies = len({best for *_, best in own}) > 1
             off = off_the_rule([(value, best) if varies else (best, value) for _, value, best in own])
-            agrees[name] = {place: at not in off for at, (place, *_) in enumerate(own)}
+            # Numbers and letters also have the order of their alternatives, which an index that is off by one loses.
+            table = usual_values([(value, best) for _, value, best in own if len(str(value)) == 1])
+            order = [cast(int, table[value]) for value in sorted(table, key=str)]
+            is_turned = len(set(order)) == len(order) > 2 and order != sorted(order)
+            agrees[name] = {place: at not in off and not is_turned for at, (place, *_) in enumerate(own)}
     for name in sorted(agrees, key=lambda name: -np.mean(list(agrees[name].values())))[:1]:
         cause = f"The better text of the row is not the one that the record's {name!r} points to"
         fix = "Pick the text by that column. Compare grades as numbers, and move a label with its options."

@@ -7,7 +7,7 @@ import numpy as np
 
 from ..batch_group import BatchGroup
 from ..by_example import any_of, token_at
-from ..dataset_rows import letters, words
+from ..dataset_rows import letters, values_in, words
 from ..printing import decoded
 from ..sample import SampledRow, sample_of
 from .registry import Compared, check_of_sample
@@ -70,6 +70,20 @@ def garbled_text(group: BatchGroup) -> Compared:
         yield row.has(is_joined, 0.5, "The words have lost their spaces, or got more", "Tokenize whole texts.")
         if generates and not group.batches[0].has_media:  # Transcripts of speech are cleaned on purpose.
             yield from _cleaned_target(row, kinds)
+    yield from _merged_arguments(group, rows)
+
+
+def _merged_arguments(group: BatchGroup, rows: list[SampledRow]) -> Compared:
+    """Arrow gives the calls of all tools the same arguments, and fills those that a call lacks with null."""
+    stored = (values_in(group.stored[row.place], kinds=str | int | float | None) for row in rows)
+    calls = [[(path[path.index("tool_calls") :], one) for path, one in own if "tool_calls" in path] for own in stored]
+    tools = {one for own in calls for path, one in own if path[-1] == "name" and "arguments" not in path}
+    gaps = [{path[-1] for path, one in own if one is None and "arguments" in path[:-1]} for own in calls]
+    are_merged = len({frozenset(path[:4] for path, _ in own) for own in calls if own}) == 1 < len(tools)
+    for row, names in (one for one in zip(rows, gaps, strict=True) if one[1] and are_merged):
+        is_printed = any(f"{letters(name)}{gap}" in row.seen for name in names for gap in ("null", "none"))
+        fix = 'Store the arguments as JSON, as on_mixed_types="use_json" of datasets does. Or use tokenize_chats.'
+        yield row.has(is_printed, 0.5, "A tool call has the arguments of other tools, filled with null", fix)
 
 
 def _prints_a_gap(row: SampledRow) -> bool:
