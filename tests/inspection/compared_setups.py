@@ -10,11 +10,12 @@ import torch
 from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy
 
 import collatekit as kit
-from tests.chat.support import SMOL, assistant, call, system, tokenizer_for, user
+from tests.chat.support import SMOL, assistant, call, system, tokenizer_for, tool, user
 from tests.inspection import records as r
 from tests.inspection import setups as s
 from tests.inspection.sampled_setups import each, sft
 from tests.inspection.setups import gpt2, load
+from tests.training import arguments
 
 
 def dialogues(reasons=""):
@@ -247,17 +248,70 @@ def exams(letter_of=lambda number: number, is_shuffled=False):
     return sft(rows, records)
 
 
-def two_tools(store, unit=()):
+def two_tools(store, unit=(), **columns):
     def exchange(number, name, city, thing):
         asked = call("find_shop", city=city, **dict(unit)) if number % 2 else call("get_price", thing=thing)
         return [user(f"Help {name} to buy a {thing} in {city}."), assistant("", tool_calls=[asked])]
 
-    records = [{"messages": exchange(number, *fact)} for number, fact in enumerate(r.facts())]
+    records = [{"messages": exchange(number, *fact), **columns} for number, fact in enumerate(r.facts())]
     return {"dataset": s.sft(store(records), tokenizer_for("qwen2_5")), "original": records}
 
 
 def as_json(records):
     return datasets.Dataset.from_list(records, on_mixed_types="use_json")
+
+
+def offering(*names):
+    return two_tools(as_json, tools=json.dumps([tool(name, city="string") for name in names]))
+
+
+def corrected(make):
+    def chat(name, city, thing):
+        wrong = assistant(f"I guess that {name} stayed at home.", weight=0)
+        return [
+            user(f"Where did {name} buy the {thing}?"),
+            wrong,
+            user("Think again."),
+            assistant(f"It was in {city}."),
+        ]
+
+    return make([{"messages": chat(*fact)} for fact in r.facts()])
+
+
+def by_tokenize_chats(records):
+    return {"dataset": s.causal(kit.tokenize_chats(records, load(SMOL)), tokenizer=load(SMOL)), "original": records}
+
+
+def thanked(last):
+    records = each(r.chats(), lambda row: {"messages": [*row["messages"], user("Great, thanks.")]})
+    turns = [row["messages"] for row in records]
+    return sft([{"prompt": one[:last], "completion": [assistant(one[last]["content"])]} for one in turns], records)
+
+
+def zipped(shift):
+    chats = [row["messages"] for row in r.chats()]
+    rejected = ([chats[at - shift][0], assistant(s.text(at))] for at in range(len(chats)))
+    rows = [{"chosen": one, "rejected": other} for one, other in zip(chats, rejected, strict=True)]
+    return {"dataset": s.reward(rows), "original": rows}
+
+
+def odds_ratio(write):
+    from trl.experimental.orpo import ORPOConfig, ORPOTrainer
+
+    rows = [
+        write([user(row["prompt"])], [assistant(row["completion"].strip())], [assistant(s.text(at))])
+        for at, row in enumerate(r.exchanges())
+    ]
+    data = datasets.Dataset.from_list([dict(zip(("prompt", "chosen", "rejected"), one, strict=True)) for one in rows])
+    settings = arguments(s._FOLDER.name, ORPOConfig, bf16=False, remove_unused_columns=False)
+    return ORPOTrainer(
+        s.build("LlamaForCausalLM", load(SMOL)), settings, train_dataset=data, processing_class=load(SMOL)
+    )
+
+
+def as_text(prompt, *answers):
+    start = load(SMOL).apply_chat_template(prompt, tokenize=False, add_generation_prompt=True)
+    return [start, *(f"{one[0]['content']}<|im_end|>" for one in answers)]
 
 
 def with_a_robust_loss(setup):
@@ -272,6 +326,11 @@ def with_gaps(keeps_them):
 
 CORRECT = {
     "exams": exams,
+    "calls of listed tools": lambda: offering("find_shop", "get_price"),
+    "marks that are obeyed": lambda: corrected(by_tokenize_chats),
+    "the answer before the thanks": lambda: thanked(-2),
+    "pairs with one question": lambda: zipped(0),
+    "ORPO on text": lambda: odds_ratio(as_text),
     "exams with shuffled options": lambda: exams(is_shuffled=True),
     "calls as JSON": lambda: two_tools(as_json),
     "an argument that is null on purpose": lambda: two_tools(as_json, {"distance": None}),
@@ -333,6 +392,26 @@ def cleaner(words, clean):
 
 # For each fault: its code, words of its cause and its fix, the set-up, and the correct one that has the fix.
 FAULTS = {
+    "a renamed tool": (
+        "lost_text",
+        "not in its list",
+        lambda: offering("find_shop", "ask_cost"),
+        "calls of listed tools",
+    ),
+    "marks that trl ignores": (
+        "ignored_loss_mask",
+        "tokenize_chats",
+        lambda: corrected(lambda records: sft(records, assistant_only_loss=False)),
+        "marks that are obeyed",
+    ),
+    "the thanks as the answer": (
+        "swapped_columns",
+        "the user says",
+        lambda: thanked(-1),
+        "the answer before the thanks",
+    ),
+    "pairs with two questions": ("different_prompts", "questions", lambda: zipped(1), "pairs with one question"),
+    "ORPO on messages": ("doubled_end", "answers as text", lambda: odds_ratio(lambda *all: all), "ORPO on text"),
     "a letter that is off by one": ("inverted_labels", "'answer' points", lambda: exams(lambda at: at - 1), "exams"),
     "calls that Arrow has merged": ("garbled_text", "other tools", lambda: two_tools(list), "calls as JSON"),
     "a number for a missing rating": ("bad_label", "missing value", lambda: with_gaps(True), "ratings without gaps"),

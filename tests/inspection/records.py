@@ -5,7 +5,6 @@ import random
 
 import datasets
 import torch
-import transformers
 from torch.nn.functional import cross_entropy
 
 import collatekit as kit

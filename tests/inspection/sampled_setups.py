@@ -1112,5 +1112,5 @@ FAULTS = {
         lambda: r.optimized("bert"),
         "an optimizer for the head alone",
     ),
-    "no learning rate": ("wrong_updates", "No step changes", lambda: r.classifier(learning_rate=0.0), "reviews"),
+    "no learning rate": ("wrong_updates", "0% of the weights", lambda: r.classifier(learning_rate=0.0), "reviews"),
 }

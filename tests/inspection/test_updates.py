@@ -36,6 +36,14 @@ def warming_up(steps, rate=1e-4, scale=1):
     return make
 
 
+def decaying(steps):
+    return lambda weights: (one := torch.optim.AdamW(weights), torch.optim.lr_scheduler.StepLR(one, steps))
+
+
+def cycle(peak):
+    return lambda weights: (one := torch.optim.AdamW(weights), torch.optim.lr_scheduler.OneCycleLR(one, peak, 18))
+
+
 def with_frozen_body(**settings):
     setup = classifier(**settings)
     setup["dataset"].model.bert.requires_grad_(False)
@@ -59,6 +67,11 @@ CORRECT = {
         optimizer=lambda weights: (one := torch.optim.AdamW(weights), torch.optim.lr_scheduler.ReduceLROnPlateau(one))
     ),
     "a schedule that holds the rate": lambda: classifier(optimizer=warming_up(4, rate=1, scale=1e-4)),
+    "a schedule that counts steps": lambda: classifier(optimizer=decaying(18), num_train_epochs=9),
+    "a cycle": lambda: classifier(optimizer=cycle(1e-4)),
+    "an adapter that starts at 0": lambda: classifier(
+        adapter=peft.OFTConfig(task_type="SEQ_CLS", oft_block_size=8, target_modules=["query"]), learning_rate=1e-3
+    ),
     "a high rate for SGD": lambda: classifier(optim="sgd", learning_rate=0.1),
     "a high rate for a head": lambda: with_frozen_body(learning_rate=0.1),
     "a high rate for a prompt": lambda: classifier(
@@ -78,9 +91,12 @@ FAULTS = {
     "a long warm-up": ("half of its warm-up", lambda: classifier(warmup_steps=40)),
     "few steps after accumulation": ("warm-up", lambda: classifier(warmup_steps=9, gradient_accumulation_steps=6)),
     "a long warm-up of your own": ("warm-up", lambda: classifier(optimizer=warming_up(40))),
+    "one step, which warms up": ("warm-up", lambda: classifier(warmup_steps=1, max_steps=1)),
     "a high rate": ("times as large", lambda: classifier(learning_rate=0.1)),
     "a high rate of your own": ("times as large", lambda: classifier(optimizer=warming_up(1, rate=0.1))),
-    "a rate that is lost in rounding": ("No step changes", lambda: classifier(torch.bfloat16, learning_rate=1e-12)),
+    "a rate that is lost in rounding": ("bfloat16 change", lambda: classifier(torch.bfloat16, learning_rate=5e-7)),
+    "a schedule that counts epochs": ("near 0", lambda: classifier(optimizer=decaying(1), num_train_epochs=9)),
+    "a cycle that rises too high": ("times as large", lambda: classifier(optimizer=cycle(0.2))),
 }
 
 
@@ -102,22 +118,23 @@ def test_real_training_does_what_the_findings_say():
     assert not trained(FAULTS["float16"][1]())[1].isfinite().all()
     before, after = trained(FAULTS["a high rate"][1]())
     assert (after - before).norm() > before.norm()
-    assert torch.equal(*trained(FAULTS["a rate that is lost in rounding"][1]()))
+    assert torch.ne(*trained(FAULTS["a rate that is lost in rounding"][1]())).float().mean() < 0.05
     trained(setup := FAULTS["a long warm-up"][1]())
     assert max(entry.get("learning_rate", 0) for entry in setup["dataset"].state.log_history) < 5e-5 / 2
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("rate", [1e-6, 1e-5])
+@pytest.mark.parametrize("rate", [1e-5, 2e-5])
 def test_a_note_gives_the_share_of_the_weights_that_bfloat16_lets_change(rate):
     report = s.run(setup := classifier(torch.bfloat16, learning_rate=rate))
     before, after = trained(setup)
-    [stated] = re.findall(r"only about (\d+)% of the weights", str(report))
+    [stated] = re.findall(r"about (\d+)% of the weights", str(report))
     assert report.ok and int(stated) / 100 == pytest.approx((before != after).float().mean().item(), rel=0.35)
 
 
-def test_the_optimizer_and_its_schedule_stay_as_they_are():
-    trainer = classifier(optimizer=warming_up(4))["dataset"]
+@pytest.mark.parametrize("optimizer", [warming_up(4), cycle(1e-4)])
+def test_the_optimizer_and_its_schedule_stay_as_they_are(optimizer):
+    trainer = classifier(optimizer=optimizer)["dataset"]
     before = pickle.dumps([trainer.optimizer.state_dict(), trainer.lr_scheduler.state_dict()])
     assert s.run(trainer).judged["wrong_updates"]
     assert pickle.dumps([trainer.optimizer.state_dict(), trainer.lr_scheduler.state_dict()]) == before
@@ -125,9 +142,10 @@ def test_the_optimizer_and_its_schedule_stay_as_they_are():
 
 
 @pytest.mark.slow
-def test_a_trainer_that_has_trained_is_judged_by_its_first_rate():
-    trained(setup := classifier())
-    assert (report := s.run(setup)).ok and report.judged["wrong_updates"], str(report)
+@pytest.mark.parametrize("optimizer", [None, decaying(2)])
+def test_a_trainer_that_has_trained_is_not_judged_by_its_last_rate(optimizer):
+    trained(setup := classifier(optimizer=optimizer))
+    assert (report := s.run(setup)).ok and bool(report.judged["wrong_updates"]) == (not optimizer), str(report)
 
 
 def test_an_optimizer_that_cannot_be_copied_is_unchecked():

@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import types
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -14,6 +15,8 @@ from ..models.facts import body_of, models_in
 
 _SIDE = 64  # of the copied matrix. Optimizers of 8 bits treat a smaller one differently.
 _STEPS = 32  # They are spread over the whole schedule.
+_MOST_SCHEDULED = 20_000  # steps of a scheduler that has to take each of them
+_USUAL_WEIGHT = 0.02  # An adapter may start at 0, so its steps are compared with this size.
 _GRADIENT = 1e-3  # the usual size of a gradient's entries
 
 
@@ -23,6 +26,7 @@ class Updates(NamedTuple):
     dtype: str
     are_finite: bool
     changed_share: float
+    idle_share: float  # of the steps, whose rate is below a hundredth of the highest one
     largest_step: float  # as a multiple of the weights' size. It is 0 for a head or a prompt, which may take any step.
     ends_in_warmup: bool  # whether the rate would still double in a run that is twice as long
 
@@ -69,13 +73,14 @@ def _train(weight: torch.Tensor, optimizer: Any, factor: Callable[[int], float],
         weight.grad = (_GRADIENT * (direction + torch.randn(weight.shape, generator=draws))).to(weight)
         group["lr"] = rate and rate * share  # Adafactor may have no rate.
         optimizer.step()
-        largest = max(largest, ((weight - before).float().norm() / start.float().norm()).item())
+        largest = max(largest, (weight - before).float().norm().item())
     return Updates(
         str(weight.dtype).removeprefix("torch."),
         bool(weight.isfinite().all()),
         (weight != start).float().mean().item(),
-        largest,
-        factor(2 * steps) > 1.9 * max(factors),
+        float(np.mean(np.array(factors) < max(factors) / 100)),
+        largest / max(start.float().norm().item(), _USUAL_WEIGHT * _SIDE),
+        factor(2 * steps) > 1.9 * max(factors) or not any(factors),
     )
 
 
@@ -101,7 +106,19 @@ def _optimizer_for(layer: nn.Module, trainer: Any, group: dict[str, Any] | None)
 
 
 def _schedule(trainer: Any, optimizer: object, steps: int) -> Callable[[int], float]:
-    """The rate's factor in each step. A scheduler that is no function of the step counts as constant."""
+    """The rate in each step, as a multiple of the first one. A scheduler that waits for metrics counts as constant."""
     scheduler = copy.copy(trainer).create_scheduler(steps, optimizer)
-    factors: list[Callable[[int], float]] = getattr(scheduler, "lr_lambdas", [lambda step: 1])
-    return factors[-1]
+    scheduler = getattr(scheduler, "scheduler", scheduler)  # accelerate wraps it.
+    if isinstance(scheduler, torch.optim.lr_scheduler.LambdaLR):
+        return scheduler.lr_lambdas[-1]
+    if "metrics" in inspect.signature(scheduler.step).parameters:
+        return lambda step: 1
+    if steps > _MOST_SCHEDULED or trainer.state.global_step:
+        raise ValueError(f"The scheduler has begun already, or it has to take more than {_MOST_SCHEDULED:,} steps")
+    groups = [dict(group) for group in scheduler.optimizer.param_groups]
+    stand_in = types.SimpleNamespace(param_groups=groups, step=lambda: None)
+    own, rates = copy.deepcopy(scheduler, {id(scheduler.optimizer): stand_in}), []
+    for _ in range(steps):
+        rates.append(groups[-1]["lr"] / groups[-1]["initial_lr"])
+        own.step()
+    return lambda step: rates[min(step, steps - 1)]

@@ -30,7 +30,10 @@ def swapped_columns(group: BatchGroup) -> Compared:
                 cause = f"The model learns to write {first!r}, and {second!r} is not scored" if is_exchange else cause
                 yield row.has(place[first] > place[second], 0.25, cause)
         fix = "Give each turn the role that it has in the record, and score only the assistant."
-        for one in (one for one in row.texts if is_exchange and row.answer and one.role and one.letters[16:]):
+        for one in (one for one in row.texts if is_exchange and row.answer and one.role):
+            # A short text may be a part of any other, so it has to be the whole last answer.
+            if not one.letters[16:] and not row.seen.endswith(f"assistant{one.letters}{parts[1]}"):
+                continue
             own, speaker = (1, "user") if one.role == "assistant" else (0, "assistant")
             # A prompt may quote earlier answers, so only a whole turn of the user counts.
             is_moved = group.chats and f"user{one.letters}" in row.seen if own else one.letters in parts[1]

@@ -1,19 +1,23 @@
 """Faults in the labels."""
 
-from collections.abc import Iterator
+import functools
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 
 from ...backends import Array, to_numpy
+from ...chat.keys import MARKS, yes_or_no
 from ...collators.base import Collator
 from ...rows.conventions import IGNORED_LABEL, LOSS_MASKS
 from ..batch_group import BatchGroup
 from ..by_example import any_of, token_at
 from ..collated_batch import TARGET_NAMES
-from ..dataset_rows import length_of, targets_of
+from ..column_names import ROLES
+from ..dataset_rows import length_of, letters, targets_of, text_of, texts_in
 from ..faults import CannotCheck, Fault
 from ..model_questions import Attempt
 from ..printing import decoded
+from ..sample import EDGE, SampledRow, sample_of
 from ..word_statistics import off_the_rule
 from .packing import continues_elsewhere
 from .registry import Found, check, rows, targets
@@ -257,3 +261,17 @@ def ignored_loss_mask(group: BatchGroup) -> Found:
             is_comparable = group.is_traced[place] and kept[place] <= length == length_of(row, "input_ids")
             if is_comparable and scored[place] > np.count_nonzero(to_numpy(row[name]) != spared):
                 yield Fault([place], f"Nothing obeys the column {name!r}", "Apply it in your loss." * is_by_the_loss)
+    for sampled in filter(functools.partial(_scores_a_spared_message, group), sample_of(group) * group.is_first):
+        fix = "Make the rows with tokenize_chats, which obeys the marks."
+        yield Fault([sampled.place], "A message that the record marks as not to be trained is scored", fix)
+
+
+def _scores_a_spared_message(group: BatchGroup, row: SampledRow) -> bool:
+    for messages in (one for one in row.record.values() if isinstance(one, list)):
+        marked = [one for one in messages if isinstance(one, Mapping) and False in map(yes_or_no, map(one.get, MARKS))]
+        for text in (letters(text) for path, text in texts_in({"": marked}) if ROLES.get(path[1]) == "assistant"):
+            scored = group.inputs.labels[group.ids.spread(group.owners) == row.place]
+            others = letters(text_of({"": [one for one in messages if id(one) not in map(id, marked)]}, ""))
+            if text[EDGE:] and text not in others and text in group.setup.letters(scored[scored != IGNORED_LABEL]):
+                return True
+    return False

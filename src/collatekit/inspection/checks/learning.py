@@ -95,16 +95,18 @@ def wrong_updates(group: BatchGroup) -> Found:
     except Exception as error:  # An optimizer may need the whole model, or a package that is missing.
         raise CannotCheck(f"The optimizer does not run on a copy of some weights ({described(error)}).") from None
     in_float32 = "Keep the weights that train in float32. bf16=True still computes in 16 bits."
-    for dtype, are_finite, changed_share, largest_step, ends_in_warmup in trials:
+    for dtype, are_finite, changed_share, idle_share, largest_step, ends_in_warmup in trials:
+        rounded = f"The steps are so small that about {changed_share:.0%} of the weights in {dtype} change."
         if not are_finite:
             yield Fault(group.places, f"The weights in {dtype} become infinite or NaN", in_float32)
         elif ends_in_warmup:
             yield Fault(group.places, "The run ends in the first half of its warm-up", "Lower warmup_steps.")
+        elif idle_share > 0.75:
+            fix = "Count the schedule in steps. Trainer advances it after each step, and not after each epoch."
+            yield Fault(group.places, f"The rate is near 0 in {idle_share:.0%} of the steps", fix)
         elif largest_step > 1:
             yield Fault(group.places, f"One step is {largest_step:.1f} times as large as the weights")
-        elif not changed_share:
-            fix = f"Raise learning_rate. {in_float32}" * (dtype != "float32")
-            yield Fault(group.places, f"No step changes the weights in {dtype}", fix)
+        elif changed_share < 0.05:
+            yield Fault(group.places, rounded, in_float32 * (dtype != "float32"))
         elif changed_share < 0.5:
-            note = f"The steps are so small that only about {changed_share:.0%} of the weights in {dtype} change."
-            group.questions.notes.append(f"{note} {in_float32}")
+            group.questions.notes.append(f"{rounded} {in_float32}")

@@ -251,8 +251,14 @@ def lost_prompt(group: BatchGroup) -> Found:
 
 @check(tokens, "pairs")
 def different_prompts(group: BatchGroup) -> Found:
-    """Truncation from the left gave the chosen and the rejected answer of these rows different prompts.
+    """The chosen and the rejected answer of these rows have different prompts, as after truncation from the left.
     Fix: Raise max_length, filter the rows out, or shorten the prompt itself before you collate."""
     lost = {cut.example: min(cut.from_left, cut.prompt) for cut in _cuts(group)}
     sides = group.by_row(group.owners)
     yield Fault([place for place, both in enumerate(sides) if len({lost.get(example, 0) for example in both}) > 1])
+    questions = collections.defaultdict[int, set[bytes]](set)
+    for index, turns in group.chats.items() if group.is_traced.all() else ():
+        asked = [group.inputs.example(index)[turn.first : turn.end] for turn in turns if turn.role == "user"]
+        questions[group.owners[index]].update(one.tobytes() for one in asked[:1])
+    cause, fix = "The two sides answer different questions", "Pair answers to the same question, or use KTO."
+    yield Fault([place for place, own in questions.items() if len(own) > 1], cause, fix).among(questions, 0.25)
