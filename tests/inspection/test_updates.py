@@ -44,6 +44,11 @@ def cycle(peak):
     return lambda weights: (one := torch.optim.AdamW(weights), torch.optim.lr_scheduler.OneCycleLR(one, peak, 18))
 
 
+def for_the_head_alone(weights):
+    *body, weight, bias = weights
+    return torch.optim.AdamW([{"params": body, "lr": 0}, {"params": [weight, bias]}]), None
+
+
 def with_frozen_body(**settings):
     setup = classifier(**settings)
     setup["dataset"].model.bert.requires_grad_(False)
@@ -72,6 +77,7 @@ CORRECT = {
     "an adapter that starts at 0": lambda: classifier(
         adapter=peft.OFTConfig(task_type="SEQ_CLS", oft_block_size=8, target_modules=["query"]), learning_rate=1e-3
     ),
+    "a body with the rate 0": lambda: classifier(optimizer=for_the_head_alone),
     "a high rate for SGD": lambda: classifier(optim="sgd", learning_rate=0.1),
     "a high rate for a head": lambda: with_frozen_body(learning_rate=0.1),
     "a high rate for a prompt": lambda: classifier(
@@ -94,7 +100,7 @@ FAULTS = {
     "one step, which warms up": ("warm-up", lambda: classifier(warmup_steps=1, max_steps=1)),
     "a high rate": ("times as large", lambda: classifier(learning_rate=0.1)),
     "a high rate of your own": ("times as large", lambda: classifier(optimizer=warming_up(1, rate=0.1))),
-    "a rate that is lost in rounding": ("bfloat16 change", lambda: classifier(torch.bfloat16, learning_rate=5e-7)),
+    "a rate that is lost in rounding": ("bfloat16 change", lambda: classifier(torch.bfloat16, learning_rate=2e-7)),
     "a schedule that counts epochs": ("near 0", lambda: classifier(optimizer=decaying(1), num_train_epochs=9)),
     "a cycle that rises too high": ("times as large", lambda: classifier(optimizer=cycle(0.2))),
 }
@@ -118,13 +124,13 @@ def test_real_training_does_what_the_findings_say():
     assert not trained(FAULTS["float16"][1]())[1].isfinite().all()
     before, after = trained(FAULTS["a high rate"][1]())
     assert (after - before).norm() > before.norm()
-    assert torch.ne(*trained(FAULTS["a rate that is lost in rounding"][1]())).float().mean() < 0.05
+    assert torch.ne(*trained(FAULTS["a rate that is lost in rounding"][1]())).float().mean() < 0.01
     trained(setup := FAULTS["a long warm-up"][1]())
     assert max(entry.get("learning_rate", 0) for entry in setup["dataset"].state.log_history) < 5e-5 / 2
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("rate", [1e-5, 2e-5])
+@pytest.mark.parametrize("rate", [2e-6, 2e-5])
 def test_a_note_gives_the_share_of_the_weights_that_bfloat16_lets_change(rate):
     report = s.run(setup := classifier(torch.bfloat16, learning_rate=rate))
     before, after = trained(setup)

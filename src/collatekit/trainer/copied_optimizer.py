@@ -15,7 +15,7 @@ from ..models.facts import body_of, models_in
 
 _SIDE = 64  # of the copied matrix. Optimizers of 8 bits treat a smaller one differently.
 _STEPS = 32  # They are spread over the whole schedule.
-_MOST_SCHEDULED = 20_000  # steps of a scheduler that has to take each of them
+_MOST_SCHEDULED = 200_000  # steps of a scheduler that has to take each of them
 _USUAL_WEIGHT = 0.02  # An adapter may start at 0, so its steps are compared with this size.
 _GRADIENT = 1e-3  # the usual size of a gradient's entries
 
@@ -47,10 +47,18 @@ def _groups_by_weight(trainer: Any) -> dict[int, dict[str, Any]]:
     return {id(one): group for group in getattr(trainer.optimizer, "param_groups", ()) for one in group["params"]}
 
 
+def _first_rate(group: dict[str, Any]) -> float | None:
+    """The rate before any schedule. Adafactor may have none."""
+    rate: float | None = group.get("initial_lr", group["lr"])
+    return rate
+
+
 def try_updates(trainer: Any, steps: int) -> Iterator[Updates]:
     """One trial for each type of the weights that train. It takes the body's matrices, if they are among them."""
     groups = _groups_by_weight(trainer)
     trained = [one for one in trainer.model.parameters() if one.requires_grad and (id(one) in groups or not groups)]
+    # A group with the rate 0 is frozen on purpose, unless all are.
+    trained = [one for one in trained if groups and _first_rate(groups[id(one)]) != 0] or trained
     layers = (layer for model in models_in(trainer.model) for layer in body_of(model).modules())
     inner = {id(one) for layer in layers if not isinstance(layer, nn.Embedding) for one in layer.parameters(False)}
     for dtype in dict.fromkeys(one.dtype for one in trained):
@@ -65,13 +73,13 @@ def try_updates(trainer: Any, steps: int) -> Iterator[Updates]:
 def _train(weight: torch.Tensor, optimizer: Any, factor: Callable[[int], float], steps: int) -> Updates:
     """The gradients are made up. They share one direction, as real ones do in part."""
     [group] = optimizer.param_groups
-    start, rate, draws = weight.detach().clone(), group.get("initial_lr", group["lr"]), torch.Generator().manual_seed(0)
+    start, rate, draws = weight.detach().clone(), _first_rate(group), torch.Generator().manual_seed(0)
     direction, largest = torch.randn(weight.shape, generator=draws), 0.0
     factors = list(map(factor, np.unique(np.linspace(0, steps - 1, _STEPS, dtype=int)).tolist()))
     for share in factors:
         before = weight.detach().clone()
         weight.grad = (_GRADIENT * (direction + torch.randn(weight.shape, generator=draws))).to(weight)
-        group["lr"] = rate and rate * share  # Adafactor may have no rate.
+        group["lr"] = rate and rate * share
         optimizer.step()
         largest = max(largest, (weight - before).float().norm().item())
     return Updates(
@@ -86,9 +94,8 @@ def _train(weight: torch.Tensor, optimizer: Any, factor: Callable[[int], float],
 
 def _copy_of(weights: Sequence[torch.Tensor]) -> nn.Linear:
     """A layer with some values of each weight."""
-    values = torch.cat(
-        [one.detach().flatten()[: _SIDE**2 // len(weights) + 1].to(weights[-1].device) for one in weights]
-    )
+    count, device = _SIDE**2 // len(weights) + 1, weights[-1].device
+    values = torch.cat([one.detach().flatten()[:count].to(device) for one in weights])
     layer = nn.Linear(_SIDE, _SIDE, bias=False, device="meta")
     layer.weight = nn.Parameter(values[torch.arange(_SIDE**2) % len(values)].reshape(_SIDE, _SIDE))
     return layer
@@ -116,9 +123,10 @@ def _schedule(trainer: Any, optimizer: object, steps: int) -> Callable[[int], fl
     if steps > _MOST_SCHEDULED or trainer.state.global_step:
         raise ValueError(f"The scheduler has begun already, or it has to take more than {_MOST_SCHEDULED:,} steps")
     groups = [dict(group) for group in scheduler.optimizer.param_groups]
+    fastest = max(groups, key=lambda group: group["initial_lr"])
     stand_in = types.SimpleNamespace(param_groups=groups, step=lambda: None)
     own, rates = copy.deepcopy(scheduler, {id(scheduler.optimizer): stand_in}), []
     for _ in range(steps):
-        rates.append(groups[-1]["lr"] / groups[-1]["initial_lr"])
+        rates.append(fastest["lr"] / fastest["initial_lr"])
         own.step()
     return lambda step: rates[min(step, steps - 1)]

@@ -90,10 +90,11 @@ def wrong_updates(group: BatchGroup) -> Found:
     Fix: Set a learning_rate that suits the optimizer. For AdamW, that is between about 1e-6 and 1e-3."""
     if (trainer := group.setup.trainer) is None or not trainer.shows_its_optimizer:
         raise CannotCheck("An engine or a method of your own makes the optimizer. Watch the loss of the first steps.")
+    name = group.questions.runner.name  # It raises for a sharded model, whose weights one rank cannot read.
     try:
         trials = trainer.try_updates()
     except Exception as error:  # An optimizer may need the whole model, or a package that is missing.
-        raise CannotCheck(f"The optimizer does not run on a copy of some weights ({described(error)}).") from None
+        raise CannotCheck(f"The optimizer does not run on a copy of a part of {name} ({described(error)}).") from None
     in_float32 = "Keep the weights that train in float32. bf16=True still computes in 16 bits."
     for dtype, are_finite, changed_share, idle_share, largest_step, ends_in_warmup in trials:
         rounded = f"The steps are so small that about {changed_share:.0%} of the weights in {dtype} change."
@@ -106,7 +107,7 @@ def wrong_updates(group: BatchGroup) -> Found:
             yield Fault(group.places, f"The rate is near 0 in {idle_share:.0%} of the steps", fix)
         elif largest_step > 1:
             yield Fault(group.places, f"One step is {largest_step:.1f} times as large as the weights")
-        elif changed_share < 0.05:
+        elif changed_share < 0.01:
             yield Fault(group.places, rounded, in_float32 * (dtype != "float32"))
         elif changed_share < 0.5:
             group.questions.notes.append(f"{rounded} {in_float32}")
