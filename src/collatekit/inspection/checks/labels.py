@@ -1,6 +1,5 @@
 """Faults in the labels."""
 
-import functools
 from collections.abc import Iterator, Mapping
 
 import numpy as np
@@ -261,9 +260,10 @@ def ignored_loss_mask(group: BatchGroup) -> Found:
             is_comparable = group.is_traced[place] and kept[place] <= length == length_of(row, "input_ids")
             if is_comparable and scored[place] > np.count_nonzero(to_numpy(row[name]) != spared):
                 yield Fault([place], f"Nothing obeys the column {name!r}", "Apply it in your loss." * is_by_the_loss)
-    for sampled in filter(functools.partial(_scores_a_spared_message, group), sample_of(group) * group.is_first):
+    if group.is_first:
+        places = [row.place for row in sample_of(group) if _scores_a_spared_message(group, row)]
         fix = "Make the rows with tokenize_chats, which obeys the marks."
-        yield Fault([sampled.place], "A message that the record marks as not to be trained is scored", fix)
+        yield Fault(places, "A message that the record marks as not to be trained is scored", fix)
 
 
 def _scores_a_spared_message(group: BatchGroup, row: SampledRow) -> bool:
