@@ -103,7 +103,8 @@ def record_of(group: BatchGroup, place: int) -> Row:
     questions, sample = group.questions, sample_of(group)
     for row in (row for row in sample if group.is_first and row.place == place and row.original):
         return row.record
-    is_in_order = questions.has_one_row_a_record and 10 * sum(row.has_moved for row in sample) <= len(sample)
+    moved = questions.once("moved rows", lambda: sum(row.has_moved for row in sample))
+    is_in_order = questions.has_one_row_a_record and 10 * moved <= len(sample)
     return {**(questions.record(int(group.numbers[place])) if is_in_order else {}), **group.stored[place]}
 
 

@@ -45,7 +45,7 @@ def tells_far_more(wholes: Sequence[str], rows: Sequence[SampledRow]) -> bool:
     if rows[0].label is not None:
         labels = [row.label for row in rows]
         return _accuracy(wholes, labels) > max(_accuracy(kept, labels) + 0.25, 0.8)
-    before, after = (overlaps(texts, [row.answer for row in rows]) for texts in (wholes, kept))
+    before, after = (overlaps(texts, [row.answer for row in rows])[0] for texts in (wholes, kept))
     return bool(before.diagonal().mean() - before.mean() > 3 * max(after.diagonal().mean() - after.mean(), 0.5))
 
 
@@ -60,15 +60,17 @@ def off_the_rule(pairs: Sequence[tuple[Hashable, Hashable]]) -> list[int]:
     return [index for index, (first, second) in enumerate(pairs) if usual[first] != second]
 
 
-def overlaps(firsts: Sequence[str], seconds: Sequence[str], *, by_chance: bool = False) -> Array:
+def overlaps(firsts: Sequence[str], seconds: Sequence[str]) -> tuple[Array, float]:
     """For each first and each second text, the weight of the rare words that they share.
 
-    `by_chance` deals the words of the second texts out at random.
+    The number is how much a second text would share with its best match by chance. That is more than its words alone
+    suggest if many first texts are like it, as those in its own language are.
     """
     sets = [
         [{word for word in words(text) if word.isalpha() and word[2:]} for text in side] for side in (firsts, seconds)
     ]
     shared = sorted(set().union(*sets[0]) & set().union(*sets[1]))[:8192]
     first, second = (np.array([[word in one for word in shared] for one in side], np.float32) for side in sets)
-    weighted: Array = first * np.log(len(first) / np.maximum(first.sum(0), second.sum(0)))
-    return weighted @ (np.random.default_rng(0).permuted(second, axis=0) if by_chance else second).T
+    weighted = first * np.log(len(first) / np.maximum(first.sum(0), second.sum(0)))
+    found, drawn = weighted @ second.T, weighted @ np.random.default_rng(0).permuted(second, axis=0).T
+    return found, float(max(drawn.max(0).mean(), np.sort(found, 0)[-3].mean()))

@@ -49,6 +49,7 @@ class TrainerCopy:
         if trainer.train_dataset is None and package_of(type(trainer).get_train_dataloader) in ("transformers", "trl"):
             raise ValueError("The trainer has no train_dataset. Call audit(dataset, trainer.data_collator) instead.")
         self._original, self.model, self.args = trainer, trainer.model, trainer.args
+        self._made_loaders: dict[str | None, Any] = {}  # by the name of their evaluation set, or `None` for training
         patch_trainer()
         self.autocast_dtype = autocast_dtype(trainer)
         self._twin = twin = copy.copy(trainer)
@@ -132,7 +133,7 @@ class TrainerCopy:
     def try_updates(self) -> list[Updates]:
         steps = self.args.max_steps
         if steps <= 0:
-            batches = len(self._twin.get_train_dataloader()) / self.args.world_size
+            batches = len(self._made_loaders[None]) / self.args.world_size
             steps = math.ceil(self.args.num_train_epochs * math.ceil(batches / self.args.gradient_accumulation_steps))
         return list(try_updates(self._original, steps))
 
@@ -203,7 +204,7 @@ class TrainerCopy:
         twin, shared = self._twin, (tokenizer, self.processor, self.model, self._original, self._twin)
         twin.data_collator = deep_copy(self._original.data_collator, shared)
         with self._noting_removed_columns() as originals:
-            given = make_loader()
+            given = self._made_loaders[name] = make_loader()
         loader = getattr(given, "base_dataloader", given)
         is_plain = package_of(type(given).__iter__) in _PLAIN_LOADERS
         if not is_plain or getattr(loader, "batch_sampler", None) is None:

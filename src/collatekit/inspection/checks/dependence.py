@@ -82,9 +82,7 @@ def mismatched_answers(group: BatchGroup) -> Compared:
             yield row.has(len(starts) > 1 < len(ends), 0.5, "The choices of a row have different questions")
     rows = [row for row in rows if row.answer]
     for side in range(min(len(row.answers) for row in rows)) if len(rows) >= 2 * FEWEST_ROWS else ():
-        shared = overlaps(*(both := ([row.prompt for row in rows], [row.answers[side] for row in rows])))
-        # An answer's best match is better than its words alone suggest if many prompts are in its language.
-        by_chance = max(overlaps(*both, by_chance=True).max(0).mean(), np.sort(shared, 0)[-3].mean())
+        shared, by_chance = overlaps([row.prompt for row in rows], [row.answers[side] for row in rows])
         own, best, usual = shared.diagonal(), shared.max(0), shared.mean(0)
         others = [rows[at] for at in shared.argmax(0)]
         # In a dialogue, or in both directions of a translation, one row's answer is another one's prompt.

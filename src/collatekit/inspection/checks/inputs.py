@@ -52,10 +52,10 @@ def doubled_end(group: BatchGroup) -> Found:
     is_end = np.isin(last, group.setup.end_ids) & (not group.is_cut_into_blocks)
     yield group.outputs.at_ends(is_end & (last == before))
     # A chat template may print a line break after its end token. In a whole text, a second one then does no harm.
-    for index in np.flatnonzero(is_end & (last == earlier) & (group.objective != "seq2seq" and group.has_prompt)):
-        if decoded(group.setup.tokenizer, before[index : index + 1]).isspace():
-            fix = "Give the answers as text that ends with their end token. trl adds EOS if a line break follows it."
-            yield group.outputs.at_ends([int(index)], "A line break stands between the two", fix)
+    apart = np.flatnonzero(is_end & (last == earlier) & (group.objective != "seq2seq" and group.has_prompt)).tolist()
+    apart = [index for index in apart if decoded(group.setup.tokenizer, before[index : index + 1]).isspace()]
+    fix = "Give the answers as text that ends with their end token. trl adds EOS if a line break follows it."
+    yield group.outputs.at_ends(apart, "A line break stands between the two", fix)
     ends = [start + turn.end for start, turn, own, _ in group.answers() if turn.stopped and turn.end < len(own)]
     yield group.inputs.at([at for at in ends if group.ids.values[at] == group.ids.values[at - 1]], "It ends an answer")
 

@@ -268,10 +268,15 @@ def ignored_loss_mask(group: BatchGroup) -> Found:
 
 def _scores_a_spared_message(group: BatchGroup, row: SampledRow) -> bool:
     for messages in (one for one in row.record.values() if isinstance(one, list)):
-        marked = [one for one in messages if isinstance(one, Mapping) and False in map(yes_or_no, map(one.get, MARKS))]
-        for text in (letters(text) for path, text in texts_in({"": marked}) if ROLES.get(path[1]) == "assistant"):
-            scored = group.inputs.labels[group.ids.spread(group.owners) == row.place]
-            others = letters(text_of({"": [one for one in messages if id(one) not in map(id, marked)]}, ""))
-            if text[EDGE:] and text not in others and text in group.setup.letters(scored[scored != IGNORED_LABEL]):
+        spared = texts_in({"": list(filter(_is_spared, messages))})
+        if answers := [letters(text) for path, text in spared if ROLES.get(path[1]) == "assistant"]:
+            labels = group.inputs.labels[group.ids.spread(group.owners) == row.place]
+            scored = group.setup.letters(labels[labels != IGNORED_LABEL])
+            others = letters(text_of({"": [one for one in messages if not _is_spared(one)]}, ""))
+            if any(text[EDGE:] and text not in others and text in scored for text in answers):
                 return True
     return False
+
+
+def _is_spared(message: object) -> bool:
+    return isinstance(message, Mapping) and any(yes_or_no(message.get(mark)) is False for mark in MARKS)

@@ -36,7 +36,7 @@ def inverted_labels(group: BatchGroup) -> Compared:
     labels, places = np.array([row.label for row in rows]), places_of(rows)
     may_be_classes = labels.dtype.kind == "i" and ({0, 1, 2} <= {*labels} or group.setup.head == "choice")
     if has_ratings and not (may_be_classes or group.setup.generates) and len(rows) >= 2 * FEWEST_ROWS:
-        shared = overlaps(*zip(*map(texts.__getitem__, places), strict=True)).diagonal()
+        shared = overlaps(*zip(*map(texts.__getitem__, places), strict=True))[0].diagonal()
         is_inverted = bool(np.corrcoef(shared, labels)[0, 1] < -0.6)
         yield Fault(places * is_inverted, "The more words two texts share, the lower is their label").among(places)
 
@@ -57,8 +57,9 @@ def _against_named_sides(row: SampledRow) -> Compared:
 
 def _options(row: SampledRow) -> dict[str, str]:
     """The options that the prompt lists, by their letters, if the answer is one of those letters."""
-    found = dict(re.findall(r"(?m)^\W?([A-J])[.):] *(.+)", row.prompt))
-    return found if len(found) > 1 and letters(row.answer).upper() in found else {}
+    letter = letters(row.answer).upper()
+    found = dict(re.findall(r"(?m)^\W?([A-J])[.):] *(.+)", row.prompt)) if len(letter) == 1 else {}
+    return found if len(found) > 1 and letter in found else {}
 
 
 def _pick(group: BatchGroup, row: SampledRow) -> Pick | None:

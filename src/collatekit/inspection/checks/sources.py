@@ -46,12 +46,13 @@ def _missing_texts(group: BatchGroup, row: SampledRow) -> Compared:
     lacks_an_answer = group.objective in ("causal", "seq2seq") and letters(row.answer) in ("", row.column("id"))
     meant = {*ANSWERED * lacks_an_answer, *re.findall(r"\{(\w+)\}", row.text)}  # The latter were never filled in.
     reached = collections.Counter[tuple[str, ...]]()
+    offered = (tools := row.column("tools")) and tools + letters(row.prompt)
     for one in row.texts:
         if one.path[-1] == "name" and "tool_calls" in one.path:  # The list of tools has the name too.
             reached[one.path] += one.letters in letters(row.answer or row.text)
-            if row.column("tools") and "arguments" not in one.path:
+            if offered and "arguments" not in one.path:
                 cause, fix = "The row calls a tool that is not in its list", "Store each trace with the tools it had."
-                yield row.has(one.letters not in row.column("tools") + letters(row.prompt), 0.1, cause, fix)
+                yield row.has(one.letters not in offered, 0.1, cause, fix)
         elif (one.path[0] in meant or MEANT.fullmatch(one.path[0])) and not _is_a_note(one):
             reached[one.path] += one.is_seen
     for path, count in reached.items():
